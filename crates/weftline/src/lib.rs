@@ -1,0 +1,1 @@
+//! Messages and remote memory between processes, over the fastest link at hand.
