@@ -1,0 +1,29 @@
+//! Several hosts on one machine, for tests: network namespaces, the cables between them, faults on
+//! those cables, and copies of the running test as child processes.
+//!
+//! It needs `unshare` and `nsenter` (util-linux), `ip`, `tc` and `ss` (iproute2), `nft`, and a kernel
+//! that allows user namespaces. Nothing has a name on disk, so a killed test leaves nothing behind.
+//! Every failure is a panic that names the command.
+//!
+//! ```no_run
+//! use weftline_testkit::{Actor, Rig, hear, role, tell};
+//!
+//! // In a `#[test]` function, which each child runs again from the top:
+//! if role().as_deref() == Some("echo") {
+//!     return tell(hear());
+//! }
+//! let rig = Rig::new();
+//! let mut echo = Actor::start("echo", &mut rig.left.this_test());
+//! echo.tell("hello");
+//! assert_eq!(echo.hear(), "hello");
+//! echo.finish();
+//! ```
+#![forbid(unsafe_code)]
+
+mod actor;
+mod host;
+mod rig;
+
+pub use actor::{Actor, PATIENCE, hear, isolated, role, tell, this_test};
+pub use host::{Host, Network};
+pub use rig::{Fault, Rig};
