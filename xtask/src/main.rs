@@ -1,3 +1,20 @@
-//! Chores for developers: `cargo xtask --help`.
+//! Chores for developers: `cargo xtask --help`. Each chore is a module with a line in [`Chore`].
 
-fn main() {}
+mod full;
+mod shell;
+
+use clap::Parser;
+
+/// Chores for Weftline's developers.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Run the slow suites, of which CI runs only a short case.
+    Full(full::Args),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Chore::parse() {
+        Chore::Full(args) => full::run(&args),
+    }
+}
