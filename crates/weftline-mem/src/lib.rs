@@ -1,0 +1,3 @@
+//! Kinds of memory, copies between them, and their registration with network cards.
+
+pub mod registration;

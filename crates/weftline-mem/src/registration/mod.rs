@@ -1,0 +1,181 @@
+//! A bounded cache of memory registrations that never goes stale.
+//!
+//! A registration pins pages, not addresses. Once the program unmaps or discards a range, a kept
+//! registration would send the old pages' bytes. So the [`Cache`] keeps only what the kernel promises
+//! to report on, and takes in those reports before every look-up.
+
+mod maps;
+#[cfg(test)]
+mod tests;
+mod watcher;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use watcher::Watcher;
+
+/// The most that a [`Cache`] keeps. Registrations in use do not count once they have left it.
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds {
+    /// Bytes of memory.
+    pub bytes: usize,
+    /// Registrations.
+    pub entries: usize,
+}
+
+/// Why the address space cannot be watched, so that nothing is cached.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot watch the address space ({step}: {source})")]
+pub struct Unwatchable {
+    step: &'static str,
+    source: io::Error,
+}
+
+/// Whether a cache would work in this process. Starts no thread.
+///
+/// # Errors
+/// What the kernel refused.
+pub fn check_watchable() -> Result<(), Unwatchable> {
+    Watcher::open().map(drop)
+}
+
+struct Entry<R> {
+    end: usize,
+    rights: u32,
+    last_use: u64,
+    registration: Arc<R>,
+}
+
+enum Sight {
+    NotNeededYet,
+    Watching { watcher: &'static Watcher, changes_seen: u64 },
+    Blind(Unwatchable),
+}
+
+/// Keeps registrations of type `R`, which undo themselves when dropped.
+pub struct Cache<R> {
+    bounds: Bounds,
+    /// By first address. No entry holds another, so the ends rise with the starts.
+    entries: BTreeMap<usize, Entry<R>>,
+    bytes: usize,
+    uses: u64,
+    sight: Sight,
+}
+
+impl<R> Cache<R> {
+    /// An empty cache. Its first use starts the process's one watching thread, unless a bound is zero.
+    pub fn new(bounds: Bounds) -> Self {
+        Self { bounds, entries: BTreeMap::new(), bytes: 0, uses: 0, sight: Sight::NotNeededYet }
+    }
+
+    /// A registration that covers `range` with at least the bits of `rights`.
+    ///
+    /// On a miss it calls `register` with whole pages and rights. If that fails for want of memory,
+    /// the cache lets go of all that it holds and calls it once more.
+    ///
+    /// # Errors
+    /// Those of `register`.
+    pub fn get(
+        &mut self,
+        range: Range<usize>,
+        mut rights: u32,
+        mut register: impl FnMut(Range<usize>, u32) -> io::Result<R>,
+    ) -> io::Result<Arc<R>> {
+        let page = rustix::param::page_size();
+        let end = range.end.checked_next_multiple_of(page).ok_or(io::ErrorKind::InvalidInput)?;
+        let mut pages = range.start / page * page..end;
+        let fits = pages.len() <= self.bounds.bytes && self.bounds.entries > 0;
+        let watcher = if fits { self.settled_watcher() } else { None };
+        self.sweep();
+        self.uses += 1;
+        if watcher.is_some()
+            && let Some((&start, entry)) = self.entries.range_mut(..=pages.start).next_back()
+            && entry.end >= pages.end
+        {
+            if entry.rights & rights == rights {
+                entry.last_use = self.uses;
+                return Ok(Arc::clone(&entry.registration));
+            }
+            // A buffer that is both sent and received would otherwise be registered at every turn.
+            (pages, rights) = (start..entry.end, rights | entry.rights);
+        }
+        // Watch first: a change between the two steps must not go unseen.
+        let watched = watcher.is_some_and(|watcher| watcher.watch(&pages));
+        let registration = Arc::new(match register(pages.clone(), rights) {
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory && !self.entries.is_empty() => {
+                self.clear();
+                register(pages.clone(), rights)?
+            }
+            outcome => outcome?,
+        });
+        if watched {
+            let registration = Arc::clone(&registration);
+            self.insert(pages.start, Entry { end: pages.end, rights, last_use: self.uses, registration });
+        }
+        Ok(registration)
+    }
+
+    /// Lets go of memory that the program has given back. Makes no system call when there is none.
+    pub fn sweep(&mut self) {
+        let Sight::Watching { watcher, changes_seen } = &mut self.sight else { return };
+        let Some(changes) = watcher.changes_since(changes_seen) else { return };
+        for gone in changes.ranges() {
+            while let Some((&start, entry)) = self.entries.range(..gone.end).next_back()
+                && entry.end > gone.start
+            {
+                self.remove(start);
+            }
+        }
+    }
+
+    /// Lets go of everything.
+    pub fn clear(&mut self) {
+        self.entries.clear();
+        self.bytes = 0;
+    }
+
+    /// Why nothing is being cached, once a use has found that out.
+    pub fn blindness(&self) -> Option<&Unwatchable> {
+        if let Sight::Blind(why) = &self.sight { Some(why) } else { None }
+    }
+
+    /// The watcher, if it has heard of every change so far.
+    fn settled_watcher(&mut self) -> Option<&'static Watcher> {
+        if matches!(self.sight, Sight::Watching { watcher, .. } if watcher.is_inherited()) {
+            self.clear();
+            self.sight = Sight::NotNeededYet;
+        }
+        if matches!(self.sight, Sight::NotNeededYet) {
+            self.sight = match Watcher::shared() {
+                Ok(watcher) => Sight::Watching { watcher, changes_seen: 0 },
+                Err(why) => Sight::Blind(why),
+            };
+        }
+        let Sight::Watching { watcher, .. } = self.sight else { return None };
+        watcher.settle().then_some(watcher)
+    }
+
+    fn insert(&mut self, start: usize, entry: Entry<R>) {
+        while let Some((&inner, held)) = self.entries.range(start..).next()
+            && held.end <= entry.end
+        {
+            self.remove(inner);
+        }
+        let len = entry.end - start;
+        while (self.bytes + len > self.bounds.bytes || self.entries.len() >= self.bounds.entries)
+            && let Some((&oldest, _)) = self.entries.iter().min_by_key(|(_, held)| held.last_use)
+        {
+            self.remove(oldest);
+        }
+        self.bytes += len;
+        self.entries.insert(start, entry);
+    }
+
+    fn remove(&mut self, start: usize) {
+        if let Some(entry) = self.entries.remove(&start) {
+            self.bytes -= entry.end - start;
+        }
+    }
+}
