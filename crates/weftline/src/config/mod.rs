@@ -1,0 +1,245 @@
+//! Settings: one typed [`Config`], filled from `WEFTLINE_*` variables or by the program.
+
+mod table;
+#[cfg(test)]
+mod tests;
+mod units;
+mod values;
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Once;
+use std::time::Duration;
+
+use table::{Entry, TABLE};
+pub use units::{BadValue, Bytes, Time};
+pub use weftline_probe::Wanted;
+
+/// The name of every link, as [`Config::links`] takes them.
+pub const LINKS: &[&str] = &["shm", "tcp"];
+
+const PREFIX: &str = "WEFTLINE_";
+/// Test programs pass these to their child processes.
+const TEST_PREFIX: &str = "WEFTLINE_TEST_";
+
+/// An endpoint's settings. Each field has a variable of the same name: `links` is `WEFTLINE_LINKS`.
+///
+/// ```
+/// let mut config = weftline::Config::from_env()?;
+/// config.links = Some(vec!["tcp".into()]);
+/// # Ok::<(), weftline::ConfigError>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The links that may be used, out of [`LINKS`]. `None` allows all.
+    pub links: Option<Vec<String>>,
+    /// The network interfaces that may be used. Empty allows all.
+    pub interfaces: Vec<String>,
+    /// The ports to listen on. `None` lets the kernel choose.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// The addresses, and perhaps ports, that peers are told in place of the interfaces' own.
+    pub advertise: Vec<(IpAddr, Option<u16>)>,
+    /// The file with the key for `host:port` connections. `None` means the user's private one.
+    pub key_file: Option<PathBuf>,
+    /// A directory that containers share, for the Unix socket. `None` uses an abstract socket.
+    pub socket_dir: Option<PathBuf>,
+    /// Who moves transfers along while the caller is away.
+    pub progress: Progress,
+    /// How long a peer may stay silent before it counts as dead. `None` waits for ever.
+    pub peer_timeout: Option<Duration>,
+    /// How long closing waits for pending sends.
+    pub close_timeout: Duration,
+    /// How long a waiter spins before it sleeps.
+    pub spin: Duration,
+    /// Bytes that each peer may send ahead of the matching receives, from 64 KiB to 1 GiB.
+    pub eager_budget: usize,
+    /// When large messages on one host are copied straight between the processes.
+    pub cross_copy: CrossCopy,
+    /// Whether an endpoint prints its counters as it closes.
+    pub stats: bool,
+    /// Whether, and from where, to load `libibverbs`.
+    pub verbs: Wanted,
+    /// Whether, and from where, to load `librdmacm`.
+    pub rdmacm: Wanted,
+    /// Whether, and from where, to load the CUDA driver.
+    pub cuda: Wanted,
+    /// Whether, and from where, to load the HIP runtime.
+    pub hip: Wanted,
+    /// Whether, and from where, to load GDRCopy.
+    pub gdrcopy: Wanted,
+    pub(crate) warnings: Vec<String>,
+}
+
+/// Who moves transfers along while the caller is away.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Progress {
+    /// A helper thread.
+    #[default]
+    Thread,
+    /// No one: transfers move only inside the caller's own calls.
+    Manual,
+}
+
+/// When large messages on one host are copied straight between the processes, by the kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CrossCopy {
+    /// Where that is the quicker way.
+    #[default]
+    Auto,
+    /// Whenever the kernel allows it.
+    Always,
+    /// Never.
+    Never,
+}
+
+/// A setting has a value that cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{variable}={value:?}: {problem}")]
+#[non_exhaustive]
+pub struct ConfigError {
+    /// The setting's variable.
+    pub variable: &'static str,
+    /// The value that was refused.
+    pub value: String,
+    /// What is wrong with it.
+    pub problem: BadValue,
+}
+
+/// One setting, as [`Config::settings`] lists it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Setting {
+    /// Its variable.
+    pub variable: &'static str,
+    /// Its value, in a form that the variable accepts.
+    pub value: String,
+    /// Its value when the variable is unset or empty.
+    pub default: String,
+    /// What it does.
+    pub help: &'static str,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            links: None,
+            interfaces: Vec::new(),
+            ports: None,
+            advertise: Vec::new(),
+            key_file: None,
+            socket_dir: None,
+            progress: Progress::default(),
+            peer_timeout: Some(Duration::from_secs(30)),
+            close_timeout: Duration::from_secs(10),
+            spin: Duration::from_micros(100),
+            eager_budget: 1 << 20,
+            cross_copy: CrossCopy::default(),
+            stats: false,
+            verbs: Wanted::Guess,
+            rdmacm: Wanted::Guess,
+            cuda: Wanted::Guess,
+            hip: Wanted::Guess,
+            gdrcopy: Wanted::Guess,
+            warnings: Vec::new(),
+        }
+    }
+}
+
+impl Config {
+    /// Reads the process's environment. The first call prints any [warnings](Self::warnings) to stderr.
+    ///
+    /// # Errors
+    /// A variable has a value that cannot be used.
+    pub fn from_env() -> Result<Self, ConfigError> {
+        static WARNED: Once = Once::new();
+        let config = Self::from_vars(std::env::vars_os())?;
+        WARNED.call_once(|| {
+            for warning in &config.warnings {
+                // Unlike `eprintln!`, this does not panic in a host that has closed stderr.
+                let _ = writeln!(std::io::stderr(), "weftline: {warning}");
+            }
+        });
+        Ok(config)
+    }
+
+    /// Reads pairs of name and value. Other programs' variables and empty values are skipped.
+    ///
+    /// # Errors
+    /// A variable has a value that cannot be used.
+    pub fn from_vars(
+        vars: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
+    ) -> Result<Self, ConfigError> {
+        let mut config = Self::default();
+        for (name, value) in vars {
+            let (name, value) = (name.as_ref().to_string_lossy(), value.as_ref());
+            let Some(entry) = TABLE.iter().find(|entry| entry.variable == name) else {
+                config.warnings.extend(unknown_variable(&name));
+                continue;
+            };
+            match value.to_str().map(str::trim) {
+                Some("") => {}
+                Some(text) => config.set(entry, text)?,
+                None => return Err(entry.refusal(&value.to_string_lossy(), BadValue::new("not valid UTF-8"))),
+            }
+        }
+        Ok(config)
+    }
+
+    /// Holds fields that the program set to the same rules as the variables.
+    ///
+    /// # Errors
+    /// A field has a value that its variable would refuse.
+    pub fn check(&self) -> Result<(), ConfigError> {
+        let mut scratch = Self::default();
+        TABLE.iter().try_for_each(|entry| scratch.set(entry, &(entry.show)(self)))
+    }
+
+    /// Every setting, with its value.
+    pub fn settings(&self) -> Vec<Setting> {
+        let defaults = Self::default();
+        let describe = |entry: &Entry| Setting {
+            variable: entry.variable,
+            value: (entry.show)(self),
+            default: (entry.show)(&defaults),
+            help: entry.help,
+        };
+        TABLE.iter().map(describe).collect()
+    }
+
+    /// A sentence for each `WEFTLINE_*` variable that was read and is not a setting.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Whether [`links`](Self::links) allows the link of this name.
+    pub fn allows_link(&self, name: &str) -> bool {
+        self.links.as_ref().is_none_or(|links| links.iter().any(|link| link.eq_ignore_ascii_case(name)))
+    }
+
+    fn set(&mut self, entry: &Entry, text: &str) -> Result<(), ConfigError> {
+        (entry.set)(self, text).map_err(|problem| entry.refusal(text, problem))
+    }
+}
+
+impl Entry {
+    fn refusal(&self, value: &str, problem: BadValue) -> ConfigError {
+        ConfigError { variable: self.variable, value: value.into(), problem }
+    }
+}
+
+/// The warning for a variable that is not in the table, if it was meant for us.
+fn unknown_variable(name: &str) -> Option<String> {
+    let upper = name.to_ascii_uppercase();
+    let word = upper.strip_prefix(PREFIX).filter(|_| !upper.starts_with(TEST_PREFIX))?;
+    let advice = match values::nearest(word, TABLE.iter().map(|entry| &entry.variable[PREFIX.len()..])) {
+        Some(nearest) => format!("did you mean {PREFIX}{nearest}?"),
+        None => "`weftline info` lists the settings".into(),
+    };
+    Some(format!("{} is not a setting and is ignored; {advice}", name.escape_debug()))
+}
