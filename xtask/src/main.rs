@@ -1,5 +1,6 @@
 //! Chores for developers: `cargo xtask --help`. Each chore is a module with a line in [`Chore`].
 
+mod compare;
 mod full;
 mod shell;
 
@@ -9,12 +10,15 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Chore {
+    /// Measure Weftline beside UCX, Open MPI, MPICH and libfabric.
+    Compare(compare::Args),
     /// Run the slow suites, of which CI runs only a short case.
     Full(full::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Chore::parse() {
+        Chore::Compare(args) => compare::run(&args),
         Chore::Full(args) => full::run(&args),
     }
 }

@@ -3,6 +3,7 @@
 //! A part that cannot be used is an [`Unavailable`], which holds the reason and the remedy.
 //! Optional libraries are found by [`Library::open`], as far as the user's [`Wanted`] allows.
 
+mod cores;
 mod interfaces;
 mod library;
 mod limits;
@@ -10,6 +11,7 @@ mod netlink;
 mod numa;
 mod optional;
 
+pub use cores::cores;
 pub use interfaces::{Interface, interfaces};
 pub use library::{Library, LibrarySpec};
 pub use limits::{Limit, cross_copy, descriptor_limit, locked_memory_limit};

@@ -1,0 +1,129 @@
+//! The rows of the comparison.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+const SWEEP: [usize; 13] =
+    [1, 8, 64, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB];
+
+/// The rows that have targets of their own.
+pub const HEADLINES: [(&str, usize); 5] =
+    [("latency", 8), ("rate", 8), ("bandwidth", 64 * KIB), ("bandwidth", MIB), ("bandwidth", 16 * MIB)];
+
+/// Tests of `weftline bench` that no peer runs, with their links.
+const ALONE: &[(&str, usize, &[&str])] = &[
+    ("list", 4 * KIB, &["shm", "tcp"]),
+    ("overtake", 8, &["shm", "tcp"]),
+    ("idle", 0, &["shm", "tcp"]),
+    ("one-core", 8, &["shm", "tcp"]),
+    ("crowd", 8, &["shm"]),
+    ("match-posted", 8, &["shm"]),
+    ("match-unexpected", 8, &["shm"]),
+];
+
+/// One test at one size on one link.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Case {
+    pub link: String,
+    pub test: String,
+    pub size: usize,
+}
+
+impl Case {
+    pub fn is_headline(&self) -> bool {
+        HEADLINES.contains(&(&self.test, self.size))
+    }
+
+    /// Whether it is slow and has no peer, so that a few rounds are enough.
+    pub fn is_alone(&self) -> bool {
+        ALONE.iter().any(|(test, ..)| *test == self.test)
+    }
+
+    /// Whether `--rows` names it: as `headline`, `TEST` or `TEST:SIZE`.
+    fn matches(&self, filter: &str) -> bool {
+        let plain = |text: &str| text.to_lowercase().replace(' ', "").trim_end_matches(['b', 'i']).to_owned();
+        match filter.split_once(':') {
+            Some((test, size)) => {
+                self.matches(test)
+                    && [size_label(self.size), self.size.to_string()].iter().any(|s| plain(s) == plain(size))
+            }
+            None => plain(filter) == self.test || (plain(filter) == "headline" && self.is_headline()),
+        }
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_alone() {
+            f.write_str(&self.test)
+        } else {
+            write!(f, "{}, {}", self.test, size_label(self.size))
+        }
+    }
+}
+
+/// Every row of a link, in the order of the report.
+pub fn all(link: &str) -> Vec<Case> {
+    let rows = (SWEEP.map(|size| ("latency", size)).into_iter())
+        .chain([("rate", 8)])
+        .chain(SWEEP.map(|size| ("bandwidth", size)))
+        .chain([64 * KIB, MIB, 16 * MIB].map(|size| ("rewrite", size)))
+        .chain(ALONE.iter().filter(|(.., links)| links.contains(&link)).map(|&(test, size, _)| (test, size)));
+    rows.map(|(test, size)| Case { link: link.into(), test: test.into(), size }).collect()
+}
+
+/// The rows of `links` that some filter names, or all of them if there is no filter.
+pub fn select(links: &[&str], filters: &[String]) -> Result<Vec<Case>> {
+    let mut cases: Vec<_> = links.iter().flat_map(|link| all(link)).collect();
+    for filter in filters {
+        let mut tests: Vec<_> = cases.iter().map(|case| case.test.as_str()).collect();
+        tests.sort_unstable();
+        tests.dedup();
+        ensure!(
+            cases.iter().any(|case| case.matches(filter)),
+            "no row matches {filter:?}; the tests are {}, and the sizes {}",
+            tests.join(", "),
+            SWEEP.map(size_label).join(", ")
+        );
+    }
+    cases.retain(|case| filters.is_empty() || filters.iter().any(|filter| case.matches(filter)));
+    Ok(cases)
+}
+
+pub fn size_label(size: usize) -> String {
+    match size {
+        MIB.. => format!("{} MiB", size / MIB),
+        KIB.. => format!("{} KiB", size / KIB),
+        _ => format!("{size} B"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn labels(filters: &[&str]) -> Result<Vec<String>> {
+        let filters: Vec<_> = filters.iter().map(ToString::to_string).collect();
+        Ok(select(&["tcp"], &filters)?.iter().map(Case::to_string).collect())
+    }
+
+    #[test]
+    fn filters_name_rows_as_people_write_sizes() {
+        let chosen =
+            labels(&["Rate", "latency:8", "bandwidth:64k", "rewrite:1 MiB", "rewrite:65536"]).unwrap();
+        assert_eq!(
+            chosen,
+            ["latency, 8 B", "rate, 8 B", "bandwidth, 64 KiB", "rewrite, 64 KiB", "rewrite, 1 MiB"]
+        );
+        assert_eq!(labels(&["headline"]).unwrap().len(), HEADLINES.len());
+    }
+
+    #[test]
+    fn filter_that_names_nothing_is_an_error() {
+        assert!(labels(&["rate", "latency:9"]).unwrap_err().to_string().contains("\"latency:9\""));
+    }
+}

@@ -1,0 +1,125 @@
+//! Who is measured on each link, and the settings that force them onto it.
+
+mod install;
+mod mpi;
+mod native;
+mod ucx;
+
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+pub use install::{install_peers, peer_versions};
+use mpi::{Mpi, Stack};
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::cases::Case;
+use super::results::Role;
+
+/// The links that have peers.
+pub const LINKS: &[&str] = &["shm", "tcp"];
+/// Weftline through its Rust API.
+pub const WEFTLINE: &str = "Weftline";
+/// Far longer than a start or a row should take.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What all contenders share.
+#[derive(Clone)]
+pub struct Setup {
+    /// Holds the built programs.
+    pub programs: PathBuf,
+    pub cores: [usize; 2],
+    pub time_per_row: Duration,
+}
+
+/// One figure of one round.
+pub struct Sample {
+    pub name: String,
+    pub role: Role,
+    pub unit: String,
+    pub value: f64,
+}
+
+pub trait Contender {
+    fn name(&self) -> &str;
+
+    /// Measures once. A case that it does not run gives nothing. It uses no CPU between calls.
+    fn measure(&mut self, case: &Case) -> Result<Vec<Sample>>;
+}
+
+/// Every contender on a link. None starts before its first measurement.
+pub fn on_link(link: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
+    let (stacks, ucx_transports) = match link {
+        "shm" => (
+            vec![
+                Stack::open_mpi("sm", &[("pml", "ob1"), ("btl", "self,sm")]),
+                Stack::open_mpi_ucx("self,sm"),
+                Stack::mpich_ofi("shm"),
+                Stack::mpich_own_shm(),
+            ],
+            Some("self,sm"),
+        ),
+        "tcp" => (
+            vec![
+                Stack::open_mpi("tcp", &[("pml", "ob1"), ("btl", "self,tcp"), ("btl_tcp_if_include", "lo")]),
+                Stack::open_mpi_ucx("self,tcp"),
+                Stack::open_mpi_ofi("tcp;ofi_rxm"),
+                Stack::mpich_ofi("tcp"),
+            ],
+            Some("tcp"),
+        ),
+        _ => (Vec::new(), None),
+    };
+    let mut contenders: Vec<Box<dyn Contender>> = vec![Box::new(native::Native(setup.clone()))];
+    contenders.extend(stacks.into_iter().map(|stack| Box::new(Mpi::new(stack, setup)) as _));
+    contenders.extend(ucx_transports.map(|transports| Box::new(ucx::Ucx::new(transports, setup)) as _));
+    contenders
+}
+
+/// A figure in the unit that every contender uses for the test.
+fn sample(name: &str, role: Role, case: &Case, value: f64) -> Sample {
+    let unit = match case.test.as_str() {
+        "latency" | "allreduce" => "ns",
+        "rate" => "msg/s",
+        _ => "MB/s",
+    };
+    Sample { name: name.into(), role, unit: unit.into(), value }
+}
+
+/// A child process that does not outlive its owner.
+struct Process(Child);
+
+impl Process {
+    fn start(command: &mut Command) -> Result<Self> {
+        command.stdin(Stdio::null()).spawn().map(Self).with_context(|| format!("cannot start {command:?}"))
+    }
+
+    /// Waits until `check` gives a value, while the process lives.
+    fn wait_for<T>(&mut self, mut check: impl FnMut() -> Option<T>) -> Result<T> {
+        let start = Instant::now();
+        loop {
+            if let Some(value) = check() {
+                return Ok(value);
+            }
+            ensure!(self.0.try_wait()?.is_none(), "it ended while starting");
+            ensure!(start.elapsed() < PATIENCE, "it did not start within {PATIENCE:?}");
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    /// Gives it time to end by itself.
+    fn finish(&mut self) {
+        let _ = self.wait_for(|| None::<()>);
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if let Ok(None) = self.0.try_wait() {
+            // Unlike SIGKILL, this lets a launcher end its ranks.
+            let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
+            let _ = self.0.wait();
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! UCX with no MPI above it, through its own `ucx_perftest`.
+
+use std::fs;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use super::install::Flavour;
+use super::{Case, Contender, PATIENCE, Process, Role, Sample, Setup, sample};
+
+/// Its default, and free because the comparison has a network namespace to itself.
+const PORT: u16 = 13337;
+const WINDOW: &str = "64";
+
+pub struct Ucx {
+    transports: &'static str,
+    setup: Setup,
+}
+
+impl Ucx {
+    pub fn new(transports: &'static str, setup: &Setup) -> Self {
+        Self { transports, setup: setup.clone() }
+    }
+
+    fn perftest(&self, core: usize) -> Command {
+        let mut command = Command::new("timeout");
+        command.arg(PATIENCE.as_secs().to_string()).arg(Flavour::OpenMpi.root().join("bin/ucx_perftest"));
+        command.args(["-c", &core.to_string(), "-p", &PORT.to_string()]).env("UCX_TLS", self.transports);
+        command
+    }
+
+    /// It takes a count and not a time, so this guesses one that lasts about a row's time.
+    fn iterations(&self, case: &Case) -> u64 {
+        let overhead_s = if case.link == "shm" { 1e-7 } else { 5e-6 };
+        let each_s = overhead_s + case.size as f64 / 5e9;
+        (self.setup.time_per_row.as_secs_f64() / each_s).max(16.0) as u64
+    }
+}
+
+impl Contender for Ucx {
+    fn name(&self) -> &str {
+        "UCX"
+    }
+
+    fn measure(&mut self, case: &Case) -> Result<Vec<Sample>> {
+        // Each figure costs a start of half a second, too dear for every size.
+        if !case.is_headline() {
+            return Ok(Vec::new());
+        }
+        let (test, column, scale) = match case.test.as_str() {
+            "latency" => (&["tag_lat"][..], "50.0_percentile_lat", 1e3),
+            "rate" => (&["tag_bw", "-O", WINDOW][..], "overall_mr", 1.0),
+            _ => (&["tag_bw", "-O", WINDOW][..], "overall_mr", case.size as f64 / 1e6),
+        };
+        let mut server = Process::start(self.perftest(self.setup.cores[1]).stdout(Stdio::null()))?;
+        let listening = format!(":{PORT:04X} 00000000:0000 0A");
+        server.wait_for(|| fs::read_to_string("/proc/net/tcp").ok()?.find(&listening))?;
+
+        let iterations = self.iterations(case);
+        let mut client = self.perftest(self.setup.cores[0]);
+        client.args(["127.0.0.1", "-f", "-v", "-t"]).args(test).args(["-s", &case.size.to_string()]);
+        let output =
+            client.args(["-n", &iterations.to_string(), "-w", &(iterations / 4).to_string()]).output()?;
+        let table = String::from_utf8_lossy(&output.stdout);
+        ensure!(output.status.success(), "ucx_perftest failed ({}): {table}", output.status);
+        server.finish();
+        let value = cell(&table, column).with_context(|| format!("no {column} in {table:?}"))?;
+        Ok(vec![sample(self.name(), Role::Peer, case, value * scale)])
+    }
+}
+
+/// The last row's value under a heading.
+fn cell(csv: &str, heading: &str) -> Option<f64> {
+    let column = csv.lines().find_map(|line| line.split(',').position(|cell| cell == heading))?;
+    csv.lines().last()?.split(',').nth(column)?.trim().parse().ok()
+}

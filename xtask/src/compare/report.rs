@@ -1,0 +1,150 @@
+//! The results as Markdown, for the terminal and for the manual.
+
+use anyhow::{Context, Result};
+use comfy_table::{CellAlignment, Table, presets};
+
+use super::contenders::WEFTLINE;
+use super::results::{Results, Role, Row, Series};
+use super::targets;
+
+/// A figure to three digits, in a unit that suits it.
+pub fn figure(value: f64, unit: &str) -> String {
+    let (value, unit) = match unit {
+        "ns" if value >= 1e6 => (value / 1e6, "ms"),
+        "ns" if value >= 1e3 => (value / 1e3, "µs"),
+        "msg/s" => (value / 1e6, "M/s"),
+        "MB/s" if value >= 1e3 => (value / 1e3, "GB/s"),
+        _ => (value, unit),
+    };
+    let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| value < bound).count();
+    format!("{value:.decimals$} {unit}")
+}
+
+pub fn times(ratio: f64) -> String {
+    format!("{ratio:.2}×")
+}
+
+fn table(headings: &[&str], numeric: &[usize], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::ASCII_MARKDOWN).set_header(headings).add_rows(rows);
+    for column in table.column_iter_mut().filter(|column| numeric.contains(&column.index)) {
+        column.set_cell_alignment(CellAlignment::Right);
+    }
+    format!("{table}\n")
+}
+
+/// Each target, met or missed.
+pub fn target_table(results: &Results) -> String {
+    let rows = targets::judge(results).into_iter().map(|verdict| {
+        let outcome = if verdict.met { "met" } else { "**missed**" };
+        vec![verdict.link, verdict.row, verdict.goal, verdict.measured, outcome.into()]
+    });
+    table(&["link", "row", "target", "measured", ""], &[], rows)
+}
+
+/// A table for each link and each contender of ours: its figures beside the best peer's and the baseline.
+pub fn figure_tables(results: &Results) -> String {
+    let headings = ["row", "figure", "best peer", "its figure", "ratio", "baseline", "its figure", "ratio"];
+    let mut text = String::new();
+    for link in results.links() {
+        for name in names(results, link, |role| role == Role::Ours) {
+            let rows = results.rows_of(link).filter_map(|row| Some(line(row, row.named(name)?)));
+            text += &format!("\n### {name} on {link}\n\n{}", table(&headings, &[1, 3, 4, 6, 7], rows));
+        }
+    }
+    text
+}
+
+fn line(row: &Row, ours: &Series) -> Vec<String> {
+    let mut own = median(row, Some(ours));
+    if let Some(tail) = row.with_role(Role::Tail).next().filter(|_| ours.name == WEFTLINE && row.unit == "ns")
+    {
+        own += &format!(" (p99 {})", median(row, Some(tail)));
+    }
+    let beside = [row.best_peer(ours, ""), row.baseline(ours)].map(|other| {
+        other
+            .map(|(other, ratio)| [other.name.clone(), median(row, Some(other)), times(ratio)])
+            .unwrap_or_default()
+    });
+    [vec![row.case.to_string(), own], beside.concat()].concat()
+}
+
+/// A table for each link, with every contender's median on the rows that `keep` chooses.
+pub fn contender_tables(results: &Results, keep: fn(&Row) -> bool) -> String {
+    let mut text = String::new();
+    for link in results.links() {
+        let names = names(results, link, |role| matches!(role, Role::Ours | Role::Peer));
+        let rows = results.rows_of(link).filter(|row| keep(row)).map(|row| {
+            [row.case.to_string()]
+                .into_iter()
+                .chain(names.iter().map(|name| median(row, row.named(name))))
+                .collect()
+        });
+        let numeric: Vec<_> = (1..=names.len()).collect();
+        text += &format!("\n{}", table(&[&[link], &names[..]].concat(), &numeric, rows));
+    }
+    text
+}
+
+fn median(row: &Row, series: Option<&Series>) -> String {
+    series.and_then(Series::median).map(|value| figure(value, &row.unit)).unwrap_or_default()
+}
+
+/// The contenders on a link, ours first.
+pub fn names<'a>(results: &'a Results, link: &'a str, keep: fn(Role) -> bool) -> Vec<&'a str> {
+    let mut series: Vec<_> =
+        results.rows_of(link).flat_map(|row| &row.series).filter(|s| keep(s.role)).collect();
+    series.sort_by_key(|series| (series.name != WEFTLINE, series.role != Role::Ours, &series.name));
+    series.dedup_by_key(|series| &series.name);
+    series.iter().map(|series| series.name.as_str()).collect()
+}
+
+/// Puts the results between the page's `<!-- compare:NAME -->` and `<!-- /compare:NAME -->` lines.
+pub fn fill_page(page: &str, results: &Results) -> Result<String> {
+    let rounds = results.rows.iter().flat_map(|row| &row.series).map(|series| series.rounds.len()).max();
+    let machine = format!(
+        "Measured on {}, in {} rounds. Peers: {}.\n",
+        results.machine,
+        rounds.unwrap_or(0),
+        results.peers.join(", ")
+    );
+    let sections = [
+        ("headlines", machine + &contender_tables(results, |row| row.case.is_headline())),
+        ("targets", target_table(results)),
+        ("figures", figure_tables(results)),
+    ];
+    sections.iter().try_fold(page.to_owned(), |page, (name, text)| replace_section(&page, name, text))
+}
+
+fn replace_section(page: &str, name: &str, text: &str) -> Result<String> {
+    let (open, close) = (format!("<!-- compare:{name} -->"), format!("<!-- /compare:{name} -->"));
+    let (before, rest) = page.split_once(&open).with_context(|| format!("the page has no {open}"))?;
+    let (_, after) = rest.split_once(&close).with_context(|| format!("the page has no {close}"))?;
+    Ok(format!("{before}{open}\n{}\n\n{close}{after}", text.trim()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_keep_three_digits() {
+        let shown =
+            [(97.04, "ns"), (5930.0, "ns"), (170e3, "msg/s"), (123_456.0, "MB/s")].map(|(v, u)| figure(v, u));
+        assert_eq!(shown, ["97.0 ns", "5.93 µs", "0.170 M/s", "123 GB/s"]);
+    }
+
+    #[test]
+    fn only_the_marked_section_changes() {
+        let page = "a\n<!-- compare:x -->\nold\n<!-- /compare:x -->\nb\n";
+        assert_eq!(replace_section(page, "x", "new\n").unwrap(), page.replace("old", "new\n"));
+        assert!(replace_section(page, "y", "new").is_err());
+    }
+
+    #[test]
+    fn manual_has_every_section() {
+        let page = include_str!("../../../docs/performance.md");
+        let filled = fill_page(page, &Results::new("an abacus".into(), Vec::new(), Vec::new())).unwrap();
+        assert!(filled.contains("Measured on an abacus"));
+    }
+}
