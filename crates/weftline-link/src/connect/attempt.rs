@@ -1,0 +1,185 @@
+//! One handshake, run over one non-blocking socket.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
+use socket2::Socket;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::card::Card;
+use super::handshake::{Opening, Purpose, Refusal, Sealed, Secret, Session, Speaker};
+use crate::{Interest, Watched, explain, local_socket};
+
+/// Why an attempt failed.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Failure {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("{}", explain(.0))]
+    Io(#[from] io::Error),
+}
+
+impl Failure {
+    /// Whether it shows that the peer is not there, so that trying again is pointless.
+    pub fn is_final(&self) -> bool {
+        use io::ErrorKind::{ConnectionRefused, NotFound};
+        match self {
+            Self::Refused(_) => true,
+            Self::Io(error) => matches!(error.kind(), ConnectionRefused | NotFound),
+        }
+    }
+}
+
+enum State {
+    Connecting(Purpose, Secret),
+    AwaitingChallenge(Opening, Secret),
+    AwaitingAnswer(Session),
+    AwaitingHello,
+    AwaitingProof(Purpose, Session),
+}
+
+/// How far an attempt has got. Each but `Waiting` needs a decision.
+pub(super) enum Step {
+    Waiting,
+    /// The dialler has reached the right endpoint: `prove`, or drop.
+    Challenged,
+    /// The acceptor has proved itself. The flag says that this call yields to one that it crossed.
+    Answered(bool, Card),
+    /// A dialler says what it wants: `challenge`.
+    Hello(Result<Purpose, Refusal>),
+    /// The dialler has proved itself: `answer`. The flag says that this is its first path here.
+    Proved(Purpose, bool, Card),
+}
+
+pub(super) struct Attempt {
+    pub socket: Watched<Socket>,
+    /// It runs over a Unix socket, on which each side also passes a descriptor of its process.
+    pub local: bool,
+    pub peer_process: Option<OwnedFd>,
+    state: State,
+    message: [u8; size_of::<Sealed>()],
+    filled: usize,
+}
+
+fn nonce() -> io::Result<[u8; 16]> {
+    let mut nonce = [0; 16];
+    getrandom::fill(&mut nonce).map_err(io::Error::other)?;
+    Ok(nonce)
+}
+
+impl Attempt {
+    fn new(socket: Watched<Socket>, local: bool, state: State) -> Self {
+        Self { socket, local, peer_process: None, state, message: [0; _], filled: 0 }
+    }
+
+    /// `socket` is watched for writing, which shows that it has connected.
+    pub fn dial(socket: Watched<Socket>, local: bool, purpose: Purpose, secret: Secret) -> Self {
+        Self::new(socket, local, State::Connecting(purpose, secret))
+    }
+
+    pub fn accept(socket: Watched<Socket>, local: bool) -> Self {
+        Self::new(socket, local, State::AwaitingHello)
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        matches!(self.state, State::Connecting(..))
+    }
+
+    /// Whether the acceptor may already have made a path of this dial.
+    pub fn has_proved(&self) -> bool {
+        matches!(self.state, State::AwaitingAnswer(_))
+    }
+
+    pub fn advance(&mut self) -> Result<Step, Failure> {
+        let wanted = match &self.state {
+            State::Connecting(purpose, secret) => {
+                if let Some(error) = self.socket.take_error()? {
+                    return Err(error.into());
+                }
+                if self.socket.peer_addr().is_ok() {
+                    let hello = Opening::hello(*purpose, nonce()?);
+                    self.state = State::AwaitingChallenge(hello, secret.clone());
+                    self.socket.set_interest(Interest::Read)?;
+                    local_socket::send(&*self.socket, hello.as_bytes(), &[])?;
+                }
+                return Ok(Step::Waiting);
+            }
+            State::AwaitingChallenge(..) | State::AwaitingHello => size_of::<Opening>(),
+            State::AwaitingAnswer(_) | State::AwaitingProof(..) => size_of::<Sealed>(),
+        };
+        if !self.read(wanted)? {
+            return Ok(Step::Waiting);
+        }
+        Ok(match &self.state {
+            State::AwaitingHello => Step::Hello(self.opening().read_hello()),
+            State::AwaitingAnswer(session) => {
+                let (crossed, card) = session.open(Speaker::Acceptor, self.sealed())?;
+                Step::Answered(crossed, card)
+            }
+            State::AwaitingProof(purpose, session) => {
+                let opened = session.open(Speaker::Dialler, self.sealed());
+                // An answer that cannot be opened tells the dialler what is wrong.
+                let (first, card) = opened.inspect_err(|_| _ = self.send_sealed(&Sealed::new_zeroed()))?;
+                Step::Proved(*purpose, first, card)
+            }
+            _ => self.opening().read_challenge().map(|()| Step::Challenged)?,
+        })
+    }
+
+    /// Reads no further than the message, since what follows it is the link's.
+    fn read(&mut self, wanted: usize) -> Result<bool, Failure> {
+        let mut received = match local_socket::receive(&*self.socket, &mut self.message[self.filled..wanted])
+        {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+            other => other?,
+        };
+        if received.len == 0 {
+            return Err(
+                io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up during the handshake").into()
+            );
+        }
+        self.peer_process = received.descriptors.pop();
+        self.filled += received.len;
+        if wanted == size_of::<Opening>() && !Opening::may_start_with(&self.message[..self.filled]) {
+            return Err(Refusal::Stranger.into());
+        }
+        self.filled %= wanted;
+        Ok(self.filled == 0)
+    }
+
+    fn opening(&self) -> Opening {
+        Opening::read_from_prefix(&self.message).expect("the buffer holds the largest message").0
+    }
+
+    fn sealed(&self) -> &Sealed {
+        zerocopy::transmute_ref!(&self.message)
+    }
+
+    fn send_sealed(&self, sealed: &Sealed) -> io::Result<()> {
+        // Without it, the socket's end still shows most deaths.
+        let process = self.local.then(|| pidfd_open(getpid(), PidfdFlags::empty()).ok()).flatten();
+        local_socket::send(&*self.socket, sealed.as_bytes(), process.as_ref().map(AsFd::as_fd).as_slice())
+    }
+
+    pub fn prove(&mut self, first: bool, own: &Card) -> io::Result<()> {
+        let State::AwaitingChallenge(hello, secret) = &self.state else { return Ok(()) };
+        let session = Session::new(secret, hello, &self.opening());
+        self.send_sealed(&session.seal(Speaker::Dialler, first, own))?;
+        self.state = State::AwaitingAnswer(session);
+        Ok(())
+    }
+
+    pub fn challenge(&mut self, verdict: Result<(Purpose, Secret), Refusal>) -> Result<(), Failure> {
+        let challenge = Opening::challenge(verdict.as_ref().err().copied(), nonce()?);
+        local_socket::send(&*self.socket, challenge.as_bytes(), &[])?;
+        let (purpose, secret) = verdict?;
+        self.state = State::AwaitingProof(purpose, Session::new(&secret, &self.opening(), &challenge));
+        Ok(())
+    }
+
+    pub fn answer(&self, crossed: bool, own: &Card) -> io::Result<()> {
+        let State::AwaitingProof(_, session) = &self.state else { return Ok(()) };
+        self.send_sealed(&session.seal(Speaker::Acceptor, crossed, own))
+    }
+}

@@ -1,0 +1,271 @@
+//! What the connector knows of one peer: the routes to it, and which of them to dial when.
+//!
+//! The local socket is tried first, and the network only if that gives no shared memory. The side
+//! that made the first path keeps every rail up; the other dials only when it has no path at all.
+//! This file does no I/O.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::card::{Card, Rails};
+use super::own::Own;
+use crate::{Address, LinkId, PathId};
+
+const FIRST_RETRY: Duration = Duration::from_millis(10);
+/// The longest gaps between tries: when the peer has no path, and when only one rail is missing.
+const URGENT_RETRY: Duration = Duration::from_millis(200);
+const SPARE_RETRY: Duration = Duration::from_secs(2);
+/// A rail that has never worked is given up after this many tries.
+const TRIES_OF_A_NEW_RAIL: u32 = 4;
+/// On one host loopback goes first, by this much.
+const LOOPBACK_LEAD: Duration = Duration::from_millis(50);
+/// The rail of a way that is on no card.
+const UNLISTED: u8 = u8::MAX;
+
+/// One thing to dial.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Target {
+    /// `None` is the local socket.
+    pub way: Option<SocketAddr>,
+    pub link: LinkId,
+    pub rail: u8,
+}
+
+impl Target {
+    pub const LOCAL: Self = Self { way: None, link: LinkId::SHM, rail: 0 };
+
+    pub fn same_rail(self, other: Self) -> bool {
+        (self.link, self.rail) == (other.link, other.rail)
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.way {
+            Some(way) => write!(f, "{} to {way}", self.link.name()),
+            None => f.write_str("the local socket"),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Route {
+    target: Target,
+    /// When it may next be dialled, or `None` while it is being dialled.
+    due: Option<Instant>,
+    failures: u32,
+    has_worked: bool,
+    /// How it last failed, and whether that showed the peer not to be there.
+    failure: Option<(String, bool)>,
+}
+
+/// A path that a link has adopted.
+#[derive(Debug)]
+pub(super) struct Live {
+    pub path: PathId,
+    pub target: Target,
+    pub dialed: bool,
+    pub born: Instant,
+    pub up: bool,
+    pub stalled: bool,
+}
+
+/// What trying the local socket showed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Local {
+    Unknown,
+    Absent,
+    /// The peer answers there, but shares no memory with us.
+    Present,
+    Shared,
+}
+
+pub(super) struct Contact {
+    pub address: Address,
+    card: Option<Card>,
+    /// Where a listener was found, which may be the only way through a mapped port.
+    pub found_at: Option<SocketAddr>,
+    routes: Vec<Route>,
+    pub paths: Vec<Live>,
+    pub local: Local,
+    /// The engine knows this peer. Until then nothing is dialled.
+    pub wanted: bool,
+    pub has_had_path: bool,
+    pub keeps_rails: bool,
+    /// The listeners that accept it once it has a path.
+    pub listeners: Vec<u64>,
+    /// Its process's slot among those watched.
+    pub process: Option<usize>,
+    /// When to report it gone, or to forget it if it is still not wanted.
+    pub ends_at: Option<Instant>,
+}
+
+impl Contact {
+    pub fn new(address: Address) -> Self {
+        Self {
+            address,
+            card: None,
+            found_at: None,
+            routes: Vec::new(),
+            paths: Vec::new(),
+            local: Local::Unknown,
+            wanted: false,
+            has_had_path: false,
+            keeps_rails: false,
+            listeners: Vec::new(),
+            process: None,
+            ends_at: None,
+        }
+    }
+
+    pub fn learn(&mut self, card: Card, own: &Own, now: Instant) {
+        self.card = Some(card);
+        self.plan(own, now);
+    }
+
+    /// The rail that a path of `link` to or from `way` is on. `asked` is the dialler's number for it.
+    pub fn rail_of(&self, link: LinkId, way: SocketAddr, asked: u8, own: &Own) -> u8 {
+        match (own.card.links[link.index()], &self.card) {
+            (Rails::Fixed(_), _) => asked,
+            (_, Some(card)) if !own.shares_host_with(&self.address) => card
+                .ways
+                .iter()
+                .find(|known| known.socket.ip() == way.ip())
+                .map_or(UNLISTED, |known| known.interface),
+            _ => 0,
+        }
+    }
+
+    /// Lists the routes anew from all that is known, keeping the record of those that stay.
+    pub fn plan(&mut self, own: &Own, now: Instant) {
+        let port = self.address.port();
+        let loopback = own.loopback.filter(|_| port != 0 && own.shares_host_with(&self.address));
+        let mut ways: Vec<_> =
+            loopback.map(|ip| SocketAddr::new(ip, port)).into_iter().chain(self.found_at).collect();
+        match &self.card {
+            Some(card) => ways.extend(card.ways.iter().map(|way| way.socket)),
+            None => ways.extend(self.address.ways()),
+        }
+        let network =
+            [LinkId::TCP, LinkId::VERBS, LinkId::UDP].into_iter().filter(|&link| own.card.has(link));
+        // Until the peer's card has come, any one link will fetch it.
+        let network = network.take(if self.card.is_some() { LinkId::COUNT } else { 1 });
+
+        let mut targets = vec![Target::LOCAL];
+        for link in network {
+            let theirs = self.card.as_ref().map_or(Rails::PerInterface, |card| card.links[link.index()]);
+            let rails = match (own.card.links[link.index()], theirs) {
+                (_, Rails::None) => 0,
+                (Rails::Fixed(ours), Rails::Fixed(theirs)) => ours.min(theirs),
+                _ => 1,
+            };
+            for (asked, &way) in (0..rails).flat_map(|asked| ways.iter().map(move |way| (asked, way))) {
+                let target = Target { way: Some(way), link, rail: self.rail_of(link, way, asked, own) };
+                if !targets.contains(&target) {
+                    targets.push(target);
+                }
+            }
+        }
+        let mut old = std::mem::take(&mut self.routes);
+        for target in targets {
+            let behind = loopback.is_some() && target.way.is_some_and(|way| Some(way.ip()) != loopback);
+            let due = Some(if behind { now + LOOPBACK_LEAD } else { now });
+            self.routes.push(match old.iter().position(|route| route.target == target) {
+                Some(index) => old.swap_remove(index),
+                None => Route { target, due, failures: 0, has_worked: false, failure: None },
+            });
+        }
+    }
+
+    fn has_path(&self) -> bool {
+        self.paths.iter().any(|live| !live.stalled)
+    }
+
+    pub fn covers(&self, target: Target) -> bool {
+        self.paths.iter().any(|live| !live.stalled && live.target.same_rail(target))
+    }
+
+    fn needs(&self, route: &Route) -> bool {
+        let spare = self.keeps_rails && (route.has_worked || route.failures < TRIES_OF_A_NEW_RAIL);
+        match (route.target.way, self.local) {
+            _ if !self.wanted || self.covers(route.target) => false,
+            (None, local) => local != Local::Absent && !self.has_path(),
+            (_, Local::Unknown | Local::Shared) => false,
+            _ if self.has_path() => spare && (route.target.rail != UNLISTED || route.has_worked),
+            _ => true,
+        }
+    }
+
+    /// Something to dial now. It is not returned again until `ended`.
+    pub fn take_due(&mut self, now: Instant) -> Option<(Target, u32)> {
+        let is_due = |route: &Route| route.due.is_some_and(|due| due <= now) && self.needs(route);
+        let index = self.routes.iter().position(is_due)?;
+        let route = &mut self.routes[index];
+        route.due = None;
+        Some((route.target, route.failures))
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        let routes = self.routes.iter().filter(|route| self.needs(route));
+        routes.filter_map(|route| route.due).chain(self.ends_at).min()
+    }
+
+    /// A dial of `target` is over, with this failure if it had one.
+    pub fn ended(&mut self, target: Target, failure: Option<(String, bool)>, now: Instant) {
+        let longest = if self.has_path() { SPARE_RETRY } else { URGENT_RETRY };
+        let Some(route) = self.routes.iter_mut().find(|route| route.target == target) else { return };
+        route.due = Some(now + longest.min(FIRST_RETRY * (1 << route.failures.min(10))));
+        route.failures = route.failures.saturating_add(failure.is_some().into());
+        route.failure = failure.or(route.failure.take());
+    }
+
+    /// A path on `target`'s rail came up.
+    pub fn worked(&mut self, target: Target) {
+        for route in self.routes.iter_mut().filter(|route| route.target.same_rail(target)) {
+            (route.failures, route.has_worked, route.failure) = (0, true, None);
+        }
+    }
+
+    /// A path died or stalled: if it was the last, every route is tried at once.
+    pub fn hurry(&mut self, now: Instant) {
+        if !self.has_path() {
+            self.routes
+                .iter_mut()
+                .filter_map(|route| route.due.as_mut())
+                .for_each(|due| *due = now.min(*due));
+        }
+    }
+
+    /// Whether the peer has never been reached, and every route shows that it is not there.
+    pub fn is_hopeless(&self, own: &Own) -> bool {
+        let hopeless = |route: &Route| match (route.target.way, self.local) {
+            (None, Local::Absent) => true,
+            (None, Local::Present) => {
+                !(own.card.has(LinkId::SHM) && self.card.as_ref().is_some_and(|card| card.has(LinkId::SHM)))
+            }
+            _ => route.failure.as_ref().is_some_and(|failure| failure.1),
+        };
+        self.wanted && !self.has_had_path && self.paths.is_empty() && self.routes.iter().all(hopeless)
+    }
+
+    /// For people: each route, and how it went.
+    pub fn account(&self, own: &Own) -> String {
+        let tried = self.routes.iter().filter_map(|route| match (&route.failure, route.due) {
+            (Some((failure, _)), _) => Some(format!("{}: {failure}", route.target)),
+            (None, None) => Some(format!("{}: no answer yet", route.target)),
+            _ => None,
+        });
+        let mut account: Vec<_> = tried.collect();
+        if self.routes.len() == 1 {
+            let ours = own.card.link_names();
+            account.push(match &self.card {
+                Some(card) => {
+                    format!("no usable link is common to ours ({ours}) and its ({})", card.link_names())
+                }
+                None => format!("no network route is open between its address and our links ({ours})"),
+            });
+        }
+        format!("tried {}", account.join("; "))
+    }
+}

@@ -1,0 +1,346 @@
+//! The connector's decisions in each handshake: whom to let in, and which of two crossed calls stays.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+
+use super::attempt::{Attempt, Failure, Step};
+use super::card::Card;
+use super::contact::{Local, Target};
+use super::handshake::{Purpose, Refusal, Secret};
+use super::{Candidate, Connector, Greeted, Notice, Order, Token, os};
+use crate::{EndpointId, Interest, LinkId, explain};
+
+/// How long the other side may take over a handshake.
+pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a first try may take to connect. It doubles with each failure, up to `PATIENCE`.
+const FIRST_CONNECT: Duration = Duration::from_millis(250);
+/// Past this many callers that have proved nothing, the oldest is dropped.
+const MAX_STRANGERS: usize = 512;
+/// When descriptors run out, callers that have been silent this long are dropped.
+const PRESSED_PATIENCE: Duration = Duration::from_millis(250);
+
+pub(super) enum Role {
+    Dial(EndpointId, Target),
+    Introduce(u64, SocketAddr),
+    /// With the number and key of the listener that it came to, if any.
+    Accept(Option<(u64, Secret)>),
+}
+
+pub(super) struct Greeting {
+    attempt: Attempt,
+    pub role: Role,
+    pub deadline: Instant,
+}
+
+impl Connector {
+    fn call(
+        &mut self,
+        socket: io::Result<Socket>,
+        role: Role,
+        (purpose, secret): (Purpose, Secret),
+        deadline: Instant,
+    ) {
+        let token = Token::Greeting(self.greetings.vacant_key()).encode();
+        match socket.and_then(|socket| self.poller.watch(socket, token, Interest::ReadWrite)) {
+            Ok(socket) => {
+                let local = matches!(role, Role::Dial(_, Target::LOCAL));
+                self.greetings.insert(Greeting {
+                    attempt: Attempt::dial(socket, local, purpose, secret),
+                    role,
+                    deadline,
+                });
+            }
+            Err(error) => self.failed(role, error.into(), Instant::now()),
+        }
+    }
+
+    pub(super) fn dial(&mut self, id: EndpointId, target: Target, failures: u32, now: Instant) {
+        let secret = Secret::new(self.contacts[&id].address.secret());
+        let socket =
+            target.way.map_or_else(|| os::connect_local(id, self.own.socket_dir.as_deref()), os::connect_tcp);
+        let purpose = Purpose::Path { target: id, link: target.link, rail: target.rail };
+        let deadline = now + PATIENCE.min(FIRST_CONNECT * (1 << failures.min(5)));
+        self.call(socket, Role::Dial(id, target), (purpose, secret), deadline);
+    }
+
+    /// Asks who listens at any of `candidates`. It ends in [`Notice::Introduced`], or by `abandon`.
+    pub fn introduce(&mut self, request: u64, candidates: &[SocketAddr], secret: &Secret) {
+        let never = Instant::now() + Duration::from_secs(1 << 30);
+        for &at in candidates {
+            self.call(
+                os::connect_tcp(at),
+                Role::Introduce(request, at),
+                (Purpose::Introduction, secret.clone()),
+                never,
+            );
+        }
+        self.conclude_if_failed(request);
+    }
+
+    /// Stops an introduction, and returns what was tried.
+    pub fn abandon(&mut self, request: u64) -> String {
+        let mut tried = self.introductions.remove(&request).unwrap_or_default();
+        self.greetings.retain(|_, greeting| match greeting.role {
+            Role::Introduce(number, at) if number == request => {
+                tried.push(format!("{at}: no answer"));
+                false
+            }
+            _ => true,
+        });
+        tried.join("; ")
+    }
+
+    fn conclude_if_failed(&mut self, request: u64) {
+        let mut greetings = self.greetings.iter();
+        if !greetings
+            .any(|(_, greeting)| matches!(greeting.role, Role::Introduce(number, _) if number == request))
+        {
+            let tried = self.abandon(request);
+            self.notices.push_back(Notice::Introduced(request, Err(tried)));
+        }
+    }
+
+    pub(super) fn admit(&mut self, door: usize, now: Instant) {
+        for _ in 0..16 {
+            let token = Token::Greeting(self.greetings.vacant_key()).encode();
+            let admitted = self.doors.accept(door, now).and_then(|caller| {
+                let Some((socket, door)) = caller else { return Ok(None) };
+                let attempt = Attempt::accept(self.poller.watch(socket, token, Interest::Read)?, door.local);
+                Ok(Some(Greeting {
+                    attempt,
+                    role: Role::Accept(door.listener.clone()),
+                    deadline: now + PATIENCE,
+                }))
+            });
+            match admitted {
+                Ok(Some(greeting)) => _ = self.greetings.insert(greeting),
+                Ok(None) => return self.complained = false,
+                Err(error) => return self.cannot_accept(&error, now),
+            }
+            if self.greetings.len() > MAX_STRANGERS {
+                let strangers =
+                    self.greetings.iter().filter(|(_, greeting)| matches!(greeting.role, Role::Accept(_)));
+                let mut strangers: Vec<_> =
+                    strangers.map(|(index, greeting)| (greeting.deadline, index)).collect();
+                strangers.sort_unstable();
+                strangers
+                    .iter()
+                    .rev()
+                    .skip(MAX_STRANGERS)
+                    .for_each(|&(_, index)| _ = self.greetings.remove(index));
+            }
+        }
+    }
+
+    fn cannot_accept(&mut self, error: &io::Error, now: Instant) {
+        let before = self.greetings.len();
+        self.greetings.retain(|_, greeting| {
+            !matches!(greeting.role, Role::Accept(_)) || greeting.deadline + PRESSED_PATIENCE > now + PATIENCE
+        });
+        if self.greetings.len() == before && !std::mem::replace(&mut self.complained, true) {
+            let reason = explain(error);
+            tracing::warn!("cannot accept a connection: {reason}");
+            self.notices.push_back(Notice::CannotAccept(reason));
+        }
+    }
+
+    pub(super) fn expire_greetings(&mut self, now: Instant) {
+        let late = self.greetings.iter().filter(|(_, greeting)| greeting.deadline <= now);
+        for index in Vec::from_iter(late.map(|(index, _)| index)) {
+            // It may be we who were away.
+            self.advance(index, now);
+            if self.greetings.get(index).is_some_and(|greeting| greeting.deadline <= now) {
+                let role = self.greetings.remove(index).role;
+                self.failed(role, io::Error::new(io::ErrorKind::TimedOut, "no answer").into(), now);
+            }
+        }
+    }
+
+    pub(super) fn advance(&mut self, index: usize, now: Instant) {
+        let Err(failure) = self.step(index, now) else { return };
+        let Some(Greeting { role, .. }) = self.greetings.try_remove(index) else { return };
+        let request = if let Role::Introduce(request, _) = role { Some(request) } else { None };
+        self.failed(role, failure, now);
+        request.into_iter().for_each(|request| self.conclude_if_failed(request));
+    }
+
+    fn step(&mut self, index: usize, now: Instant) -> Result<(), Failure> {
+        let Some(greeting) = self.greetings.get_mut(index) else { return Ok(()) };
+        let was_connecting = greeting.attempt.is_connecting();
+        let step = greeting.attempt.advance()?;
+        let moved = !matches!(step, Step::Waiting) || was_connecting != greeting.attempt.is_connecting();
+        if moved {
+            greeting.deadline = greeting.deadline.max(now + PATIENCE);
+        }
+        let allowed =
+            || os::ends(&greeting.attempt.socket).is_none_or(|(ours, _)| self.own.allows(ours.ip()));
+        match (step, &greeting.role) {
+            (Step::Hello(purpose), Role::Accept(listener)) => {
+                let verdict = purpose.and_then(|purpose| match (purpose, listener) {
+                    (Purpose::Introduction, Some((_, key))) => Ok((purpose, key.clone())),
+                    (Purpose::Introduction, None) => Err(Refusal::NotListening),
+                    (Purpose::Path { target, link, .. }, _)
+                        if target == self.own.id
+                            && (link == LinkId::SHM) == greeting.attempt.local
+                            && allowed() =>
+                    {
+                        Ok((purpose, self.own.secret.clone()))
+                    }
+                    _ => Err(Refusal::OtherEndpoint),
+                });
+                greeting.attempt.challenge(verdict)?;
+            }
+            (Step::Challenged, &Role::Dial(id, target)) => {
+                if !allowed() {
+                    return Err(
+                        io::Error::other("it leaves by an interface not in WEFTLINE_INTERFACES").into()
+                    );
+                }
+                let contact = &self.contacts[&id];
+                if contact.covers(target) || self.is_proving(id, target) {
+                    self.greetings.remove(index);
+                    self.ended(id, target, None, now);
+                } else {
+                    self.greetings[index].attempt.prove(!contact.has_had_path, &self.own.card)?;
+                }
+            }
+            (Step::Challenged, _) => greeting.attempt.prove(true, &self.own.card)?,
+            (Step::Proved(purpose, first, card), _) => {
+                let crossed = first
+                    && matches!(purpose, Purpose::Path { .. })
+                    && self.prevails_over(card.address.id(), index);
+                self.greetings[index].attempt.answer(crossed, &self.own.card)?;
+                let greeting = self.greetings.remove(index);
+                match (purpose, &greeting.role) {
+                    (Purpose::Path { link, rail, .. }, _) if !crossed => {
+                        self.greeted(greeting.attempt, card, (link, rail), false, now);
+                    }
+                    (Purpose::Introduction, &Role::Accept(Some((listener, _)))) => {
+                        self.introduced(listener, card, now)
+                    }
+                    _ => {}
+                }
+            }
+            (Step::Answered(crossed, card), &Role::Dial(id, target)) => {
+                if card.address.id() != id {
+                    return Err(Refusal::OtherEndpoint.into());
+                }
+                let attempt = self.greetings.remove(index).attempt;
+                self.ended(id, target, None, now);
+                if !crossed {
+                    self.greeted(attempt, card, (target.link, target.rail), true, now);
+                }
+            }
+            (Step::Answered(_, card), &Role::Introduce(request, at)) => {
+                self.abandon(request);
+                self.notices.push_back(Notice::Introduced(request, Ok(card.address)));
+                self.contact(&card.address, now).found_at = Some(at);
+                self.learn(card, now);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Whether a call of ours to the peer, on the rail of `target`, may already be a path there.
+    fn is_proving(&self, id: EndpointId, target: Target) -> bool {
+        self.greetings.iter().any(|(_, greeting)| {
+            greeting.attempt.has_proved()
+                && matches!(greeting.role, Role::Dial(peer, other) if peer == id && other.same_rail(target))
+        })
+    }
+
+    /// Whether the peer's first call, `index`, crossed one of ours that stays in its place.
+    fn prevails_over(&self, id: EndpointId, index: usize) -> bool {
+        let Some(contact) = self.contacts.get(&id).filter(|_| self.own.id < id) else { return false };
+        let local = self.greetings[index].attempt.local;
+        // A local call that only finds out that there is no shared memory is no rival.
+        let rival =
+            |target: Target| (target == Target::LOCAL) == local && (!local || self.own.card.has(LinkId::SHM));
+        contact.paths.iter().any(|live| live.dialed && !live.stalled && rival(live.target))
+            || self.greetings.iter().any(|(_, greeting)| {
+                greeting.attempt.has_proved()
+                    && matches!(greeting.role, Role::Dial(peer, target) if peer == id && rival(target))
+            })
+    }
+
+    fn learn(&mut self, card: Card, now: Instant) -> EndpointId {
+        let id = card.address.id();
+        self.contact(&card.address, now);
+        self.contacts.entry(id).and_modify(|contact| contact.learn(card, &self.own, now));
+        id
+    }
+
+    fn introduced(&mut self, listener: u64, card: Card, now: Instant) {
+        let (address, to_self) = (card.address, card.address.id() == self.own.id);
+        let id = self.learn(card, now);
+        match self.contacts.get_mut(&id).filter(|contact| !contact.has_had_path && !to_self) {
+            Some(contact) if contact.listeners.contains(&listener) => {}
+            Some(contact) => contact.listeners.push(listener),
+            None => self.notices.push_back(Notice::Accepted(listener, address)),
+        }
+    }
+
+    fn greeted(
+        &mut self,
+        attempt: Attempt,
+        card: Card,
+        (link, asked): (LinkId, u8),
+        dialed: bool,
+        now: Instant,
+    ) {
+        let common = card.has(link) && self.own.card.has(link);
+        let id = self.learn(card, now);
+        let Some(contact) = self.contacts.get_mut(&id) else { return };
+        let way = os::ends(&attempt.socket).map(|(_, theirs)| theirs);
+        if attempt.local {
+            contact.local = if common { Local::Shared } else { Local::Present };
+        } else if contact.local == Local::Unknown {
+            // The peer would not be calling this way if the local socket gave shared memory.
+            contact.local = Local::Absent;
+        }
+        if let (None, Some(process)) = (contact.process, attempt.peer_process) {
+            let watched = self.poller.watch(
+                process,
+                Token::Process(self.processes.vacant_key()).encode(),
+                Interest::Read,
+            );
+            contact.process = watched.ok().map(|process| self.processes.insert((id, process)));
+        }
+        if common {
+            let target =
+                Target { way, link, rail: way.map_or(0, |way| contact.rail_of(link, way, asked, &self.own)) };
+            let greeted = Greeted { socket: attempt.socket.into_inner(), dialed, rail: asked };
+            self.orders.push_back(Order::Adopt(Candidate { peer: id, target, dialed }, greeted));
+        }
+    }
+
+    fn ended(&mut self, id: EndpointId, target: Target, failure: Option<(String, bool)>, now: Instant) {
+        self.contacts.entry(id).and_modify(|contact| contact.ended(target, failure, now));
+        self.restless.insert(id);
+    }
+
+    fn failed(&mut self, role: Role, failure: Failure, now: Instant) {
+        match role {
+            Role::Accept(_) => tracing::debug!("dropped a caller: {failure}"),
+            Role::Introduce(request, at) => {
+                self.introductions.entry(request).or_default().push(format!("{at}: {failure}"))
+            }
+            Role::Dial(id, target) => {
+                self.ended(id, target, Some((failure.to_string(), failure.is_final())), now);
+                let denied =
+                    matches!(&failure, Failure::Io(error) if error.kind() == io::ErrorKind::PermissionDenied);
+                let Some(contact) = self.contacts.get_mut(&id) else { return };
+                match contact.local {
+                    _ if target != Target::LOCAL || !(failure.is_final() || denied) => {}
+                    Local::Unknown | Local::Absent => contact.local = Local::Absent,
+                    // It answered there once, so it has gone.
+                    _ => self.lose(id, Some("its process ended, or closed its endpoint")),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,371 @@
+//! The connector: it listens, dials and redials for every link, and hands each link sockets whose
+//! other end has proved itself.
+
+mod attempt;
+mod card;
+mod contact;
+mod doors;
+mod greet;
+mod handshake;
+mod os;
+mod own;
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use hashbrown::{HashMap, HashSet};
+use slab::Slab;
+use socket2::Socket;
+
+pub use self::card::Rails;
+use self::contact::{Contact, Live, Local, Target};
+use self::greet::{Greeting, Role};
+pub use self::handshake::{Secret, WIRE_VERSION};
+use self::{doors::Doors, own::Own};
+use crate::{Address, EndpointId, LinkId, Options, PathEvent, PathId, Poller, Watched};
+
+/// After a peer's process ends, how long what it sent has to come out of the kernel.
+const LAST_WORDS: Duration = Duration::from_millis(100);
+/// Two paths on one rail born this close together come from calls that crossed.
+const CROSSING: Duration = Duration::from_millis(200);
+
+/// A socket whose other end has proved itself.
+#[derive(Debug)]
+pub struct Greeted {
+    /// Connected and non-blocking: a Unix packet socket for `shm`, else TCP.
+    pub socket: Socket,
+    /// This side called.
+    pub dialed: bool,
+    /// For a link with [`Rails::Fixed`], which of them the dialler asked for.
+    pub rail: u8,
+}
+
+impl Greeted {
+    /// Our end and theirs, unless the socket is local.
+    pub fn ends(&self) -> Option<(SocketAddr, SocketAddr)> {
+        os::ends(&self.socket)
+    }
+
+    /// Those, for people.
+    pub fn route(&self) -> String {
+        self.ends().map_or_else(String::new, |(ours, theirs)| format!("{} to {theirs}", ours.ip()))
+    }
+}
+
+/// News of listening and of connecting to a listener.
+#[derive(Debug)]
+pub enum Notice {
+    /// A peer that came through this listener has a path.
+    Accepted(u64, Address),
+    /// Callers are being kept waiting, for this reason.
+    CannotAccept(String),
+    /// The end of an introduction: who listens there, or what was tried.
+    Introduced(u64, Result<Address, String>),
+}
+
+/// What the connector needs the links to do.
+pub(crate) enum Order {
+    /// Pass the socket to its link, and say what came of it in [`Connector::adopted`].
+    Adopt(Candidate, Greeted),
+    /// Report this path down, since another has its place.
+    Retire(PathId),
+    /// Drain these paths, and report the peer lost.
+    Lose(Address, Vec<PathId>, String),
+}
+
+/// A path that is yet to be adopted.
+pub(crate) struct Candidate {
+    peer: EndpointId,
+    target: Target,
+    dialed: bool,
+}
+
+impl Candidate {
+    pub fn link(&self) -> LinkId {
+        self.target.link
+    }
+}
+
+/// What a ready descriptor is.
+#[derive(Clone, Copy)]
+enum Token {
+    Door(usize),
+    Greeting(usize),
+    Process(usize),
+}
+
+impl Token {
+    fn encode(self) -> u32 {
+        let (kind, index) = match self {
+            Self::Door(index) => (0, index),
+            Self::Greeting(index) => (1, index),
+            Self::Process(index) => (2, index),
+        };
+        (index as u32) << 2 | kind
+    }
+
+    fn decode(token: u32) -> Self {
+        [Self::Door, Self::Greeting, Self::Process][token as usize % 4 % 3](token as usize >> 2)
+    }
+}
+
+pub(crate) struct Connector {
+    own: Own,
+    doors: Doors,
+    greetings: Slab<Greeting>,
+    contacts: HashMap<EndpointId, Contact>,
+    /// The contacts that may have something to do.
+    restless: HashSet<EndpointId>,
+    peer_of: HashMap<PathId, EndpointId>,
+    processes: Slab<(EndpointId, Watched<OwnedFd>)>,
+    /// For each introduction under way, how its calls have failed so far.
+    introductions: HashMap<u64, Vec<String>>,
+    /// The user has been told that callers cannot be accepted, and none has been since.
+    complained: bool,
+    pub orders: VecDeque<Order>,
+    pub notices: VecDeque<Notice>,
+    poller: Poller,
+    _socket_file: Option<os::SocketFile>,
+}
+
+fn context(what: String) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{what}: {}", crate::explain(&error)))
+}
+
+impl Connector {
+    pub fn new(poller: Poller, options: &Options, links: [Rails; LinkId::COUNT]) -> io::Result<Self> {
+        let (mut doors, mut port, mut socket_file) = (Doors::default(), 0, None);
+        if links[LinkId::SHM.index() + 1..].iter().any(|&rails| rails != Rails::None) {
+            let ports = options.ports.clone().unwrap_or(0..=0);
+            let what =
+                format!("listening on a port from {} to {} (WEFTLINE_PORTS)", ports.start(), ports.end());
+            let socket = os::listen_everywhere(ports).map_err(context(what))?;
+            port = socket.local_addr()?.as_socket().map_or(0, |at| at.port());
+            doors.add(&poller, socket, None)?;
+        }
+        let own = Own::new(options, links, port)?;
+        doors.add(&poller, os::listen_abstract(own.id)?, None)?;
+        if let Some(directory) = &own.socket_dir {
+            let what = format!("listening in {} (WEFTLINE_SOCKET_DIR)", directory.display());
+            let (socket, file) = os::listen_in(directory, own.id).map_err(context(what))?;
+            doors.add(&poller, socket, None)?;
+            socket_file = Some(file);
+        }
+        Ok(Self {
+            own,
+            doors,
+            greetings: Slab::new(),
+            contacts: HashMap::new(),
+            restless: HashSet::new(),
+            peer_of: HashMap::new(),
+            processes: Slab::new(),
+            introductions: HashMap::new(),
+            complained: false,
+            orders: VecDeque::new(),
+            notices: VecDeque::new(),
+            poller,
+            _socket_file: socket_file,
+        })
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.own.card.address
+    }
+
+    /// Whether handshakes are under way, which deserve prompt polling.
+    pub fn is_greeting(&self) -> bool {
+        !self.greetings.is_empty()
+    }
+
+    pub fn listen(&mut self, number: u64, at: SocketAddr, secret: Secret) -> io::Result<SocketAddr> {
+        let socket = os::listen_tcp(at)?;
+        let bound = socket.local_addr()?.as_socket().unwrap_or(at);
+        self.doors.add(&self.poller, socket, Some((number, secret)))?;
+        Ok(bound)
+    }
+
+    pub fn unlisten(&mut self, number: u64) {
+        self.doors.remove_listener(number);
+    }
+
+    fn contact(&mut self, address: &Address, now: Instant) -> &mut Contact {
+        self.restless.insert(address.id());
+        self.contacts.entry(address.id()).or_insert_with(|| {
+            let mut contact = Contact::new(*address);
+            contact.plan(&self.own, now);
+            contact.ends_at = Some(now + greet::PATIENCE * 6);
+            contact
+        })
+    }
+
+    pub fn reach(&mut self, address: &Address) {
+        let now = Instant::now();
+        let contact = self.contact(address, now);
+        if !std::mem::replace(&mut contact.wanted, true) {
+            contact.ends_at = None;
+        }
+        self.attend(address.id(), now);
+    }
+
+    pub fn forget(&mut self, id: EndpointId) -> String {
+        let Some(contact) = self.contacts.remove(&id) else { return String::new() };
+        self.greetings.retain(|_, greeting| !matches!(greeting.role, Role::Dial(peer, _) if peer == id));
+        contact.process.map(|slot| self.processes.remove(slot));
+        contact.account(&self.own)
+    }
+
+    pub fn ready(&mut self, token: u32) {
+        let now = Instant::now();
+        match Token::decode(token) {
+            Token::Door(index) => self.admit(index, now),
+            Token::Greeting(index) => self.advance(index, now),
+            Token::Process(slot) => {
+                let Some((id, process)) = self.processes.get(slot) else { return };
+                // The slot may have changed hands since `epoll` named it.
+                let mut ended = [rustix::event::PollFd::new(&**process, rustix::event::PollFlags::IN)];
+                if rustix::event::poll(&mut ended, Some(&Default::default())) == Ok(1) {
+                    let id = *id;
+                    self.processes.remove(slot);
+                    self.restless.insert(id);
+                    if let Some(contact) = self.contacts.get_mut(&id) {
+                        (contact.process, contact.ends_at) = (None, Some(now + LAST_WORDS));
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn tick(&mut self, now: Instant) -> Option<Instant> {
+        self.expire_greetings(now);
+        let next = self.attend_all(now).into_iter().chain(self.doors.tick(now));
+        self.greetings.iter().map(|(_, greeting)| greeting.deadline).chain(next).min()
+    }
+
+    /// Does what contacts have due, and returns when the next thing is.
+    pub fn attend_all(&mut self, now: Instant) -> Option<Instant> {
+        let mut next: Option<Instant> = None;
+        for id in Vec::from_iter(self.restless.drain()) {
+            self.attend(id, now);
+            if let Some(due) = self.contacts.get(&id).and_then(Contact::next_due) {
+                self.restless.insert(id);
+                next = Some(next.map_or(due, |next| next.min(due)));
+            }
+        }
+        next
+    }
+
+    /// Dials what is due, and gives up a peer that is gone.
+    fn attend(&mut self, id: EndpointId, now: Instant) {
+        while let Some((target, failures)) =
+            self.contacts.get_mut(&id).and_then(|contact| contact.take_due(now))
+        {
+            self.dial(id, target, failures, now);
+        }
+        let Some(contact) = self.contacts.get(&id) else { return };
+        if contact.ends_at.is_some_and(|end| end <= now) {
+            self.lose(id, Some("its process ended"));
+        } else if contact.is_hopeless(&self.own) {
+            self.lose(id, None);
+        }
+    }
+
+    /// With no `reason`, what was tried is the reason.
+    fn lose(&mut self, id: EndpointId, reason: Option<&str>) {
+        let Some(contact) = self.contacts.get(&id) else { return };
+        let (address, wanted) = (contact.address, contact.wanted);
+        let (up, starting): (Vec<_>, Vec<_>) = contact.paths.iter().partition(|live| live.up);
+        let paths = up.iter().map(|live| live.path).collect();
+        self.orders.extend(starting.iter().map(|live| Order::Retire(live.path)));
+        let account = self.forget(id);
+        if wanted {
+            let reason = reason.map_or_else(|| format!("it cannot be reached: {account}"), str::to_owned);
+            self.orders.push_back(Order::Lose(address, paths, reason));
+        }
+    }
+
+    pub fn adopted(&mut self, Candidate { peer, target, dialed }: Candidate, result: io::Result<PathId>) {
+        let now = Instant::now();
+        match (result, self.contacts.get_mut(&peer)) {
+            (Ok(path), Some(contact)) => {
+                contact.paths.push(Live { path, target, dialed, born: now, up: false, stalled: false });
+                self.peer_of.insert(path, peer);
+            }
+            (Ok(path), None) => self.orders.push_back(Order::Retire(path)),
+            (Err(error), _) => self.start_failed(peer, target, crate::explain(&error), now),
+        }
+    }
+
+    fn start_failed(&mut self, peer: EndpointId, target: Target, reason: String, now: Instant) {
+        let Some(contact) = self.contacts.get_mut(&peer) else { return };
+        tracing::warn!(%peer, "{target} could not be set up: {reason}");
+        if target == Target::LOCAL {
+            contact.local = Local::Present;
+        }
+        contact.ended(target, Some((reason, false)), now);
+        self.restless.insert(peer);
+    }
+
+    /// Follows a path's news, and returns its peer if the engine is to hear it too.
+    pub fn observe(&mut self, path: PathId, event: &PathEvent) -> Option<Address> {
+        let (now, &id) = (Instant::now(), self.peer_of.get(&path)?);
+        let contact = self.contacts.get_mut(&id)?;
+        let index = contact.paths.iter().position(|live| live.path == path)?;
+        let address = contact.address;
+        self.restless.insert(id);
+        match event {
+            PathEvent::Up(_) => self.came_up(id, index, now),
+            PathEvent::Stalled | PathEvent::Healed => {
+                contact.paths[index].stalled = *event == PathEvent::Stalled;
+                contact.hurry(now);
+            }
+            PathEvent::Down(reason) => {
+                let live = contact.paths.remove(index);
+                if !live.up {
+                    self.start_failed(id, live.target, reason.clone(), now);
+                    return None;
+                }
+                // A path that dies young is not replaced at once, lest that become a loop.
+                if now >= live.born + CROSSING || !live.dialed {
+                    contact.hurry(now);
+                }
+            }
+            PathEvent::Finished { .. } | PathEvent::Shared(_) => {}
+        }
+        Some(address)
+    }
+
+    fn came_up(&mut self, id: EndpointId, index: usize, now: Instant) {
+        let Some(contact) = self.contacts.get_mut(&id) else { return };
+        contact.paths[index].up = true;
+        let Live { path, target, dialed, .. } = contact.paths[index];
+        contact.worked(target);
+        contact.keeps_rails |= dialed && !contact.has_had_path;
+        if !contact.wanted {
+            contact.ends_at = None;
+        }
+        (contact.wanted, contact.has_had_path) = (true, true);
+        let address = contact.address;
+        self.notices.extend(contact.listeners.drain(..).map(|listener| Notice::Accepted(listener, address)));
+
+        let twin =
+            contact.paths.iter().find(|old| old.up && old.path != path && old.target.same_rail(target));
+        if let Some(old) = twin.filter(|_| target.link != LinkId::SHM && target.rail != u8::MAX) {
+            // Both sides pick the same one: after a crossing the lower endpoint's, else the newer.
+            let crossed = old.dialed != dialed && !old.stalled && now < old.born + CROSSING;
+            let keep_old = crossed && old.dialed == (self.own.id < id);
+            self.orders.push_back(Order::Retire(if keep_old { path } else { old.path }));
+        }
+    }
+
+    pub fn closed(&mut self, path: PathId) {
+        let Some(id) = self.peer_of.remove(&path) else { return };
+        if let Some(contact) = self.contacts.get_mut(&id) {
+            contact.paths.retain(|live| live.path != path);
+            self.restless.insert(id);
+        }
+        self.orders.retain(|order| !matches!(order, Order::Retire(retired) if *retired == path));
+    }
+}

@@ -1,0 +1,105 @@
+//! This endpoint as peers see it: its secret, and the ways in that its interfaces give.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use weftline_probe::Interface;
+
+use super::card::{Card, Rails, Way};
+use super::handshake::Secret;
+use super::os;
+use crate::{Address, EndpointId, LinkId, Options};
+
+pub(super) struct Own {
+    pub card: Card,
+    pub id: EndpointId,
+    pub secret: Secret,
+    /// How to reach this host from itself, if loopback is up and allowed.
+    pub loopback: Option<IpAddr>,
+    pub socket_dir: Option<PathBuf>,
+    /// If the user named interfaces, their addresses.
+    allowed: Option<Vec<IpAddr>>,
+}
+
+impl Own {
+    pub fn new(options: &Options, links: [Rails; LinkId::COUNT], port: u16) -> io::Result<Self> {
+        let interfaces = chosen_interfaces(options)?;
+        let ips = |interface: &Interface| interface.addresses.iter().map(|&(ip, _)| ip).collect::<Vec<_>>();
+        let loopback = interfaces.iter().filter(|interface| interface.loopback).flat_map(ips).min();
+        let mut ways = ways(&interfaces, port);
+        if !options.advertise.is_empty() {
+            let advertised = options.advertise.iter().zip(0..).map(|(&(ip, mapped), interface)| Way {
+                socket: SocketAddr::new(ip, mapped.unwrap_or(port)),
+                interface,
+            });
+            ways = advertised.collect();
+        }
+        if port == 0 {
+            ways.clear();
+        }
+
+        let mut secret = [0; 16];
+        getrandom::fill(&mut secret).map_err(io::Error::other)?;
+        let port = ways.first().map_or(port, |way| way.socket.port());
+        let in_address = ways.iter().filter(|way| way.socket.port() == port).map(|way| way.socket.ip());
+        let address = Address::new(secret, os::host_identity(), port, &in_address.collect::<Vec<_>>());
+        Ok(Self {
+            card: Card { address, links, ways },
+            id: address.id(),
+            secret: Secret::new(&secret),
+            loopback,
+            socket_dir: options.socket_dir.clone(),
+            allowed: (!options.interfaces.is_empty()).then(|| interfaces.iter().flat_map(ips).collect()),
+        })
+    }
+
+    /// Whether a path may use this address of ours.
+    pub fn allows(&self, ip: IpAddr) -> bool {
+        self.allowed.as_ref().is_none_or(|allowed| allowed.contains(&ip))
+    }
+
+    pub fn shares_host_with(&self, peer: &Address) -> bool {
+        self.card.address.host() == peer.host()
+    }
+}
+
+/// The interfaces that are up and allowed, best first.
+fn chosen_interfaces(options: &Options) -> io::Result<Vec<Interface>> {
+    let mut interfaces = weftline_probe::interfaces()?;
+    let place = |name: &str| options.interfaces.iter().position(|wanted| wanted == name);
+    if !options.interfaces.is_empty() {
+        let names = interfaces.iter().map(|interface| interface.name.as_str()).collect::<Vec<_>>().join(", ");
+        // One list often serves hosts that differ, so only matching nothing is an error.
+        interfaces.retain(|interface| place(&interface.name).is_some());
+        if interfaces.is_empty() {
+            let wanted = options.interfaces.join(",");
+            return Err(io::Error::other(format!("WEFTLINE_INTERFACES={wanted} names none of {names}")));
+        }
+    }
+    interfaces.retain(|interface| interface.up);
+    interfaces.sort_by_key(|interface| {
+        (place(&interface.name), !interface.default_route, std::cmp::Reverse(interface.speed_mbps))
+    });
+    Ok(interfaces)
+}
+
+/// One way for each interface and family. The best of each family come first, so that an address
+/// has room for both.
+fn ways(interfaces: &[Interface], port: u16) -> Vec<Way> {
+    let family = |v4: bool| {
+        let numbered = interfaces.iter().filter(|interface| !interface.loopback).zip(0..=u8::MAX - 1);
+        numbered.filter_map(move |(interface, number)| {
+            let mut ips = interface.addresses.iter().map(|&(ip, _)| ip);
+            let ip = ips.find(|ip| match ip {
+                IpAddr::V4(_) => v4,
+                // Its meaning depends on an interface number that only its own host knows.
+                IpAddr::V6(ip) => !v4 && !ip.is_unicast_link_local(),
+            })?;
+            Some(Way { socket: SocketAddr::new(ip, port), interface: number })
+        })
+    };
+    let (mut v4, mut v6) = (family(true), family(false));
+    let best = [v4.next(), v6.next()];
+    best.into_iter().flatten().chain(v4).chain(v6).collect()
+}

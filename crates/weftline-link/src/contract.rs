@@ -1,0 +1,422 @@
+//! What the engine may ask of a link, and what a link tells the engine.
+//!
+//! A *path* is one reliable, ordered pipe to one peer, until it dies. It carries *frames* (a code, a
+//! few words and a small payload, delivered whole) and *bulk* (numbered bytes of a transfer, which
+//! the link may cut anywhere), in the order given. A link whose wire loses or reorders repairs that
+//! itself; the engine repairs the loss of a whole path. A link keeps no pointer past the call that
+//! gave it, except where a method says so.
+
+use std::sync::atomic::AtomicU64;
+use std::time::Instant;
+
+use crate::{Address, Greeted, SharedMemory, Span, SpanMut};
+
+/// The most words in a frame's head.
+pub const MAX_HEAD_WORDS: usize = 7;
+/// The most bytes in a frame's payload. Every link carries this much.
+pub const MAX_PAYLOAD: usize = 8192;
+/// The most parts in one call that gathers or scatters.
+pub const MAX_PARTS: usize = 256;
+
+/// Which link, numbered as on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct LinkId(u8);
+
+impl LinkId {
+    /// From an endpoint to itself.
+    pub const SELF: Self = Self(0);
+    /// Shared memory.
+    pub const SHM: Self = Self(1);
+    /// RDMA verbs.
+    pub const VERBS: Self = Self(2);
+    /// TCP.
+    pub const TCP: Self = Self(3);
+    /// Reliable UDP.
+    pub const UDP: Self = Self(4);
+    /// Every index is below this.
+    pub const COUNT: usize = 8;
+
+    /// The link with this index.
+    pub fn from_index(index: usize) -> Option<Self> {
+        (index < Self::COUNT).then_some(Self(index as u8))
+    }
+
+    /// For tables by link.
+    #[inline]
+    pub fn index(self) -> usize {
+        usize::from(self.0) % Self::COUNT
+    }
+
+    /// The name in settings and reports.
+    pub fn name(self) -> &'static str {
+        ["self", "shm", "verbs", "tcp", "udp"].get(self.index()).unwrap_or(&"unknown")
+    }
+}
+
+/// A path: its link, and a small slot number that the link reuses only after [`Link::close`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PathId(u32);
+
+impl PathId {
+    /// The path in `slot` of `link`.
+    #[inline]
+    pub fn new(link: LinkId, slot: usize) -> Self {
+        Self((slot * LinkId::COUNT + link.index()) as u32)
+    }
+
+    /// The link that carries it.
+    #[inline]
+    pub fn link(self) -> LinkId {
+        LinkId((self.index() % LinkId::COUNT) as u8)
+    }
+
+    /// The link's own number for it.
+    #[inline]
+    pub fn slot(self) -> usize {
+        self.index() / LinkId::COUNT
+    }
+
+    /// A small number, distinct across links, for tables by path.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The engine's part of a frame, opaque to links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Head<'a> {
+    /// Any value but `u16::MAX`, which links use to mark bulk.
+    pub code: u16,
+    /// At most [`MAX_HEAD_WORDS`].
+    pub words: &'a [u64],
+}
+
+/// Where some bulk bytes belong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Chunk {
+    /// The transfer's number, opaque to links.
+    pub transfer: u64,
+    /// The first byte's place in the transfer.
+    pub offset: u64,
+}
+
+/// What a path is like, fixed for its life.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PathInfo {
+    /// It ends only when the peer does, so the engine keeps no copies to replay.
+    pub durable: bool,
+    /// Frames take the usable path with the least. An estimate is enough.
+    pub latency_ns: u32,
+    /// For people: "10.0.0.1 to 10.0.0.2:4000".
+    pub route: String,
+}
+
+/// How a path would like messages cut, at this moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Longer messages wait at the sender for their receive. At least 2 KiB is always assumed.
+    pub eager_bytes: usize,
+    /// How much of a longer message to send behind its header, in the hope that it is expected.
+    pub push_bytes: usize,
+}
+
+/// News of one path.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PathEvent {
+    /// It carries frames from now on. Comes once, before any frame.
+    Up(PathInfo),
+    /// Nothing gets through, but it may recover.
+    Stalled,
+    /// It recovered.
+    Healed,
+    /// It is dead, for this reason, and says nothing more. May come in place of `Up`.
+    Down(String),
+    /// A direct operation that had [`Direct::Started`] ended. `Down` ends all of them, as failures.
+    Finished {
+        /// As given when it started.
+        token: u64,
+        /// If not, the engine does the work with frames, where that is safe.
+        ok: bool,
+    },
+    /// The peer opened the region with this key to [`Link::window`] or [`Link::access`].
+    Shared(u64),
+}
+
+/// Whether a link should go on delivering.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// Deliver what else has come.
+    Continue,
+    /// Leave the rest for the next poll, if that is cheap: the user will post a receive for it.
+    Pause,
+}
+
+/// Where a link delivers.
+pub trait Sink {
+    /// One whole frame.
+    fn frame(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> Flow;
+
+    /// Bulk bytes, for the sink to copy.
+    fn bulk(&mut self, path: PathId, chunk: Chunk, bytes: Span<'_>) -> Flow;
+
+    /// Lets `fill` write up to `len` bulk bytes straight to where they belong. It is given at most
+    /// [`MAX_PARTS`] parts, and returns how many bytes it wrote. Returns `None`, without calling it,
+    /// if the bytes have no such place: pass those to [`Sink::bulk`].
+    fn land(
+        &mut self,
+        path: PathId,
+        chunk: Chunk,
+        len: usize,
+        fill: &mut dyn FnMut(&[SpanMut<'_>]) -> usize,
+    ) -> Option<Flow>;
+
+    /// News of a path.
+    fn event(&mut self, path: PathId, event: PathEvent);
+}
+
+/// A sink that also follows whole peers: what a [`Transport`] delivers to.
+pub trait PeerSink: Sink {
+    /// `path` leads to `peer`. Comes just before its [`PathEvent::Up`].
+    fn introduce(&mut self, path: PathId, peer: &Address);
+
+    /// Whether `path` has been introduced, and not closed since.
+    fn knows(&self, path: PathId) -> bool;
+
+    /// `peer` is known to be gone, or not to be there at all.
+    fn lost(&mut self, peer: &Address, reason: String);
+}
+
+/// The fate of a direct operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direct {
+    /// It is complete.
+    Done,
+    /// [`PathEvent::Finished`] will follow. The link uses the memory until then, or until `close`.
+    Started,
+    /// Not now. A link that is only short of room says so, and wakes a sleeper when it has some.
+    Later,
+    /// Use frames.
+    Declined,
+}
+
+/// Memory that a peer may fetch, until retracted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exposure {
+    /// The link that holds it.
+    pub link: LinkId,
+    /// That link's name for it.
+    pub id: u64,
+}
+
+/// A request to copy part of what a peer exposed.
+#[derive(Debug)]
+pub struct Fetch<'a> {
+    /// From the peer's [`Link::expose`], unchecked. After a failover it may be another path's.
+    pub ticket: &'a [u8],
+    /// The first byte wanted.
+    pub offset: u64,
+    /// The length of the whole transfer, for links that choose by size.
+    pub total: u64,
+    /// Where the bytes go.
+    pub into: &'a [SpanMut<'a>],
+    /// Comes back in [`PathEvent::Finished`].
+    pub token: u64,
+}
+
+/// What peers may do to a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Rights(u8);
+
+impl Rights {
+    /// Get from it.
+    pub const READ: Self = Self(1);
+    /// Put into it.
+    pub const WRITE: Self = Self(2);
+    /// Run atomic operations on it.
+    pub const ATOMIC: Self = Self(4);
+    /// Nothing.
+    pub const NONE: Self = Self(0);
+    /// All three.
+    pub const ALL: Self = Self(7);
+
+    /// Whether every right of `other` is among these.
+    #[inline]
+    pub fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    pub(crate) fn bits(self) -> u8 {
+        self.0
+    }
+
+    pub(crate) fn from_bits(bits: u8) -> Self {
+        Self(bits & Self::ALL.0)
+    }
+}
+
+impl std::ops::BitOr for Rights {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// A region that a peer has shown it holds the key to.
+#[derive(Clone, Copy, Debug)]
+pub struct Share<'a> {
+    /// Its key.
+    pub key: u64,
+    /// Its bytes.
+    pub bytes: Span<'a>,
+    /// The offset by which peers name its first byte.
+    pub base: u64,
+    /// What peers may do.
+    pub rights: Rights,
+    /// Its owner accepts a network card's atomics.
+    pub native_atomics: bool,
+    /// What backs it, if it can be mapped.
+    pub backing: Option<&'a SharedMemory>,
+}
+
+/// A peer's region, mapped into this process.
+#[derive(Clone, Copy, Debug)]
+pub struct Window<'a> {
+    /// Its bytes. They can be written only if `rights` has more than `READ`.
+    pub bytes: Span<'a>,
+    /// See [`Share::base`].
+    pub base: u64,
+    /// What the owner allows.
+    pub rights: Rights,
+    /// Zero once the owner has revoked it.
+    pub open: &'a AtomicU64,
+}
+
+/// A remote access that a network card might do by itself.
+#[derive(Clone, Copy, Debug)]
+pub enum Access<'a> {
+    /// Write these bytes. Finished means that they are visible.
+    Put(Span<'a>),
+    /// Read into these bytes.
+    Get(SpanMut<'a>),
+    /// Add to a 64-bit word, and store what it was.
+    #[allow(missing_docs)]
+    FetchAdd { add: u64, old: SpanMut<'a> },
+    /// Replace a 64-bit word if it is as expected, and store what it was.
+    #[allow(missing_docs)]
+    CompareSwap { expected: u64, new: u64, old: SpanMut<'a> },
+}
+
+/// What the engine asks of a link. Calls on a path that is down are harmless.
+pub trait Link {
+    /// Takes a frame, or returns `false` if there is no room; it then wakes a sleeper when there is.
+    /// `more` promises another frame or bulk at once. The link may hold any frame until `flush`.
+    fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, more: bool) -> bool;
+
+    /// How many bulk bytes `send_bulk` would take now. With 0, it wakes a sleeper when there is room.
+    fn bulk_room(&mut self, path: PathId) -> usize;
+
+    /// Takes bulk bytes: at most [`MAX_PARTS`] parts, within what `bulk_room` just returned.
+    fn send_bulk(&mut self, path: PathId, chunk: Chunk, parts: &[Span<'_>], more: bool);
+
+    /// Sends what it has held back.
+    fn flush(&mut self) {}
+
+    /// See [`Limits`].
+    fn limits(&mut self, path: PathId) -> Limits;
+
+    /// Ends a path, up or down, and frees its slot. What was sent may still arrive. Afterwards
+    /// neither the peer nor a device touches any memory by way of this path.
+    fn close(&mut self, path: PathId);
+
+    /// Offers `parts` for the peer to [`Link::fetch`], and appends what it needs to `ticket`,
+    /// starting with the link's index as one byte.
+    ///
+    /// # Safety
+    /// The parts stay readable until [`Link::retract`].
+    unsafe fn expose(
+        &mut self,
+        _path: PathId,
+        _parts: &[Span<'_>],
+        _ticket: &mut Vec<u8>,
+    ) -> Option<Exposure> {
+        None
+    }
+
+    /// Ends an exposure. A fetch that overlaps this call, or follows it, must fail.
+    fn retract(&mut self, _exposure: Exposure) {}
+
+    /// Copies from memory that the peer exposed.
+    ///
+    /// # Safety
+    /// If this returns [`Direct::Started`], the memory stays writable as that says.
+    unsafe fn fetch(&mut self, _path: PathId, _fetch: Fetch<'_>) -> Direct {
+        Direct::Declined
+    }
+
+    /// Opens a region to direct access along `path`, if the link can. Called once a path and key.
+    ///
+    /// # Safety
+    /// The bytes stay valid, and writable if the rights need it, until [`Link::unshare`].
+    unsafe fn share(&mut self, _path: PathId, _share: Share<'_>) {}
+
+    /// Closes a region to every path. On return no device touches it.
+    fn unshare(&mut self, _key: u64) {}
+
+    /// The peer's region with this key, if it is mapped here.
+    fn window(&mut self, _path: PathId, _key: u64) -> Option<Window<'_>> {
+        None
+    }
+
+    /// Has the device access a region that the peer shared. It declines what the region does not
+    /// allow, so that the peer can say what is wrong.
+    ///
+    /// # Safety
+    /// As for [`Link::fetch`].
+    unsafe fn access(
+        &mut self,
+        _path: PathId,
+        _key: u64,
+        _offset: u64,
+        _what: Access<'_>,
+        _token: u64,
+    ) -> Direct {
+        Direct::Declined
+    }
+}
+
+/// Every link of an endpoint as one, with the means to find peers: what the engine runs on.
+pub trait Transport: Link {
+    /// Makes paths to `peer`, and replaces those that fail, until `forget`. Peers that call us are
+    /// looked after in the same way.
+    fn reach(&mut self, peer: &Address);
+
+    /// Stops looking after `peer`, and returns for people what was tried and how it failed.
+    fn forget(&mut self, peer: &Address) -> String;
+}
+
+/// How the endpoint keeps one link running.
+pub trait Driver: Link + Send {
+    /// Starts a path on a socket whose other end has proved itself. The link reports `Up` or `Down`
+    /// later, and may use the socket to set the path up, to carry it, or both.
+    fn adopt(&mut self, greeted: Greeted) -> std::io::Result<PathId>;
+
+    /// Delivers what has come, without blocking. Returns whether anything happened.
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool;
+
+    /// The descriptor that the link watches under `token` may be ready.
+    fn ready(&mut self, token: u32, sink: &mut dyn Sink) -> bool;
+
+    /// Runs timers, about every millisecond while awake, and says when they next need to run.
+    fn tick(&mut self, now: Instant, sink: &mut dyn Sink) -> Option<Instant>;
+
+    /// Prepares to sleep: what the next `poll` does not find must make a watched descriptor ready.
+    fn arm(&mut self);
+
+    /// The sleep is over, or never began.
+    fn disarm(&mut self) {}
+
+    /// The peer's process has ended: delivers all that it left on `path`.
+    fn drain(&mut self, _path: PathId, _sink: &mut dyn Sink) {}
+}

@@ -1,0 +1,36 @@
+//! Weftline's links: the ways to carry frames between endpoints, behind one contract.
+//!
+//! Two things matter here. [`Link`] and [`Sink`] are the contract between a link and the engine,
+//! and [`Links`] is every link of an endpoint as one. This crate is internal to Weftline.
+
+mod address;
+pub mod conformance;
+mod connect;
+mod contract;
+mod links;
+mod local_socket;
+mod loopback;
+mod poller;
+mod shm;
+mod span;
+pub mod stream;
+mod sync;
+mod tcp;
+
+pub use address::{Address, AddressError, EndpointId};
+pub use connect::{Greeted, Notice, Rails, Secret, WIRE_VERSION};
+pub use contract::*;
+pub use links::{Links, Options};
+pub use poller::{Interest, Poller, Watched};
+pub use shm::SharedMemory;
+pub use span::{Span, SpanMut};
+
+/// A system error for people, with the limit and the remedy where it is a limit that was met.
+pub fn explain(error: &std::io::Error) -> String {
+    match (error.raw_os_error(), weftline_probe::descriptor_limit().soft) {
+        (Some(libc::EMFILE), Some(limit)) => {
+            format!("this process is at its limit of {limit} open descriptors; raise it with `ulimit -n`")
+        }
+        _ => error.to_string(),
+    }
+}

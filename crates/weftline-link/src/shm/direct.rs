@@ -1,0 +1,99 @@
+//! When the `shm` link lets one process reach into another: by fetching, or by mapping a region.
+
+use std::io;
+use std::time::Instant;
+
+use hashbrown::HashMap;
+use rustix::io::Errno;
+use socket2::Socket;
+
+use super::Path;
+use super::cross_copy::{Exposures, Fetcher};
+use super::notice::Notice;
+use crate::{Direct, Exposure, Fetch, LinkId, Rights, Share, Span, local_socket};
+
+pub(super) struct DirectAccess {
+    cross_copy: Option<bool>,
+    exposures: Exposures,
+    fetcher: Fetcher,
+    /// The slots that each region has been passed to.
+    shared: HashMap<u64, Vec<usize>>,
+}
+
+impl DirectAccess {
+    pub fn new(cross_copy: Option<bool>) -> io::Result<Self> {
+        Ok(Self {
+            cross_copy,
+            exposures: Exposures::new()?,
+            fetcher: Fetcher::default(),
+            shared: HashMap::new(),
+        })
+    }
+
+    /// The process to fetch from, on the kernel's word and never the peer's.
+    pub fn process_of(&self, socket: &Socket) -> Option<i32> {
+        local_socket::peer_process(socket).filter(|_| self.cross_copy != Some(false))
+    }
+
+    /// Whether to fetch from `pid`, if that is not a matter of measuring.
+    pub fn overruled(&self, pid: Option<i32>) -> Option<bool> {
+        if pid.is_some() { self.cross_copy } else { Some(false) }
+    }
+
+    pub fn expose(&mut self, parts: &[Span<'_>], ticket: &mut Vec<u8>) -> Option<Exposure> {
+        if self.cross_copy == Some(false) {
+            return None;
+        }
+        Some(Exposure { link: LinkId::SHM, id: self.exposures.expose(parts, ticket)? })
+    }
+
+    pub fn retract(&mut self, exposure: Exposure) {
+        self.exposures.retract(exposure.id);
+    }
+
+    pub fn fetch(&mut self, path: &mut Path, fetch: &Fetch<'_>) -> Direct {
+        let Some(pid) = path.pid else { return Direct::Declined };
+        let chooser = &mut path.pair.chooser;
+        if !self.cross_copy.unwrap_or_else(|| chooser.takes_fetch(fetch.total - fetch.offset)) {
+            return Direct::Declined;
+        }
+        let started = Instant::now();
+        match self.fetcher.fetch(pid, fetch) {
+            Ok(true) => {
+                chooser.fetched(fetch.into.iter().map(|part| part.len()).sum(), started.elapsed());
+                // A path that only fetches sees few frames, but is as busy as any.
+                path.recent_frames = path.recent_frames.saturating_add(1);
+                return Direct::Done;
+            }
+            // These concern one buffer. The rest mean that the kernel forbids the call.
+            Ok(false) => {}
+            Err(error)
+                if matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::FAULT | Errno::NOMEM | Errno::INVAL)
+                ) => {}
+            Err(error) => {
+                tracing::info!(%error, "cannot read the peer's memory; large messages take the pipelined copy");
+                path.pid = None;
+                path.pair.review(started, Some(false));
+            }
+        }
+        Direct::Declined
+    }
+
+    pub fn share(&mut self, slot: usize, socket: &Socket, share: Share<'_>) {
+        // Whatever is mapped can be read.
+        let Some(backing) = share.backing.filter(|_| share.rights.contains(Rights::READ)) else { return };
+        let Share { key, base, rights, .. } = share;
+        let notice = Notice::Region { key, len: share.bytes.len() as u64, base, rights };
+        match notice.send(socket, &[backing.file()]) {
+            Ok(()) => self.shared.entry(key).or_default().push(slot),
+            Err(error) => tracing::info!(%error, "cannot pass a region to a peer; frames will serve it"),
+        }
+    }
+
+    /// The slots to tell.
+    pub fn unshare(&mut self, key: u64) -> Vec<usize> {
+        self.shared.remove(&key).unwrap_or_default()
+    }
+}

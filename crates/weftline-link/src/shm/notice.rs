@@ -1,0 +1,70 @@
+//! The packets that a pair sends over its Unix socket.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use socket2::Socket;
+use zerocopy::IntoBytes;
+
+use crate::{Rights, local_socket};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Notice {
+    /// With the sender's doorbell, and from the dialler the pair's segment.
+    Setup {
+        slot: u64,
+        heavy_fences: bool,
+    },
+    /// The dialler has mapped everything. Until then neither side sends a frame that could be lost.
+    Ready,
+    Wake,
+    /// With the region's segment.
+    Region {
+        key: u64,
+        len: u64,
+        base: u64,
+        rights: Rights,
+    },
+    /// Some region is no longer open.
+    Revoked,
+}
+
+impl Notice {
+    pub fn send(self, socket: &Socket, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let words: [u64; 5] = match self {
+            Self::Setup { slot, heavy_fences } => [1, slot, heavy_fences.into(), 0, 0],
+            Self::Ready => [2, 0, 0, 0, 0],
+            Self::Wake => [3, 0, 0, 0, 0],
+            Self::Region { key, len, base, rights } => [4, key, len, base, rights.bits().into()],
+            Self::Revoked => [5, 0, 0, 0, 0],
+        };
+        local_socket::send(socket, words.as_bytes(), descriptors)
+    }
+
+    pub fn wake(socket: &Socket) {
+        // A full socket wakes the peer already, and a broken one is noticed by reading it.
+        let _ = Self::Wake.send(socket, &[]);
+    }
+
+    /// The next packet and its descriptors, if one has come.
+    pub fn receive(socket: &Socket) -> io::Result<Option<(Self, Vec<OwnedFd>)>> {
+        let mut words = [0u64; 5];
+        let received = match local_socket::receive(socket, words.as_mut_bytes()) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            Ok(received) if received.len == 0 => return Err(io::ErrorKind::ConnectionReset.into()),
+            other => other?,
+        };
+        let notice = match words {
+            [1, ..] if received.descriptors_lost => return Err(rustix::io::Errno::MFILE.into()),
+            [1, slot, heavy_fences, ..] => Self::Setup { slot, heavy_fences: heavy_fences != 0 },
+            [2, ..] => Self::Ready,
+            [3, ..] => Self::Wake,
+            [4, key, len, base, rights] => {
+                Self::Region { key, len, base, rights: Rights::from_bits(rights as u8) }
+            }
+            [5, ..] => Self::Revoked,
+            _ => return Err(io::Error::other("the peer sent an unknown packet")),
+        };
+        Ok(Some((notice, received.descriptors)))
+    }
+}

@@ -1,0 +1,343 @@
+//! A working path through shared memory: frames in the rings, and larger payloads pipelined through
+//! the bulk areas so that both cores copy at once.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Instant;
+
+use socket2::Socket;
+
+use super::chooser::{Chooser, Cost};
+use super::doorbell::must_ring;
+use super::notice::Notice;
+use super::os::Mapping;
+use super::ring::{CELLS, Corrupt, Payload};
+use super::segment::{BULK_BYTES, MappedDoorbell, Segment};
+use crate::stream::BULK_CODE;
+use crate::sync::fence;
+use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathId, Sink, Span, SpanMut, Watched};
+
+/// Longer payloads go through the bulk area, so that the ring stays deep.
+const MAX_INLINE: usize = 232;
+/// The pipeline's step (`weftline bench bandwidth`).
+pub(super) const CHUNK_BYTES: usize = 32 << 10;
+/// The step of a pair that has no bulk area, and sends bulk through its ring.
+const RING_CHUNK_BYTES: usize = 4 << 10;
+/// Shorter copies are too quick to time.
+const LEAST_TIMED: usize = 4 << 10;
+/// One copy is timed for every this many bytes.
+const BYTES_PER_SAMPLE: u64 = 96 << 10;
+/// So that a stream of frames leaves time for other peers, and for the caller.
+const FRAMES_PER_POLL: u32 = 64;
+
+/// A position in a bulk area. Writer and reader work out the same places from the same lengths.
+#[derive(Clone, Copy, Default)]
+struct BulkCursor(u64);
+
+impl BulkCursor {
+    /// Where `len` bytes go, on a line of their own and in one piece, and the position after them.
+    #[inline]
+    fn place(self, len: usize) -> (usize, Self) {
+        let offset = self.0 as usize % BULK_BYTES;
+        let (offset, skipped) =
+            if offset + len > BULK_BYTES { (0, BULK_BYTES - offset) } else { (offset, 0) };
+        (offset, Self(self.0 + (skipped + len.next_multiple_of(64)) as u64))
+    }
+
+    fn is_sampled(self, next: Self, len: usize) -> bool {
+        len >= LEAST_TIMED && self.0 / BYTES_PER_SAMPLE != next.0 / BYTES_PER_SAMPLE
+    }
+}
+
+/// What one `deliver` found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Found {
+    Nothing,
+    /// This many frames; there may be more.
+    Frames(u32),
+    /// The sink asked for a pause.
+    Pause,
+}
+
+pub(super) struct Pair {
+    segment: Segment,
+    heavy_fences: bool,
+    /// This pair may use its outgoing bulk area. Few may at once, which bounds memory.
+    pub has_bulk: bool,
+    /// A send found no room since the last sleep.
+    pub starved: bool,
+    bulk_written: BulkCursor,
+    /// What the peer had consumed of that, when last read.
+    bulk_consumed: u64,
+    bulk_read: BulkCursor,
+    /// The cells read when we last published them, and with the bulk when we last woke the writer.
+    published: u32,
+    offered: (u32, u64),
+    peer_doorbell: MappedDoorbell,
+    peer_slot: usize,
+    /// The number of the peer's sleep that we last ended.
+    ended_sleep: u64,
+    write_cost: Cost,
+    pub chooser: Chooser,
+    pub socket: Watched<Socket>,
+}
+
+impl Pair {
+    pub fn new(
+        socket: Watched<Socket>,
+        segment: Segment,
+        (peer_doorbell, peer_slot): (MappedDoorbell, usize),
+        heavy_fences: bool,
+    ) -> Self {
+        Self {
+            segment,
+            heavy_fences,
+            has_bulk: false,
+            starved: false,
+            bulk_written: BulkCursor::default(),
+            bulk_consumed: 0,
+            bulk_read: BulkCursor::default(),
+            published: 0,
+            offered: (0, 0),
+            peer_doorbell,
+            peer_slot,
+            ended_sleep: 0,
+            write_cost: Cost::default(),
+            chooser: Chooser::default(),
+            socket,
+        }
+    }
+
+    pub fn wants_bulk_area(payload: Span<'_>) -> bool {
+        payload.len() > MAX_INLINE
+    }
+
+    /// Sends a frame with its payload in the ring.
+    #[inline(always)]
+    pub fn send_inline(&mut self, head: Head<'_>, payload: Span<'_>) -> bool {
+        let sent = self.segment.duplex.push(head, Payload::Inline(payload));
+        if sent {
+            self.announce()
+        } else {
+            self.starved = true
+        }
+        sent
+    }
+
+    /// Sends a frame with its payload in the bulk area, if this pair has one.
+    #[inline(never)]
+    pub fn send_large(&mut self, head: Head<'_>, payload: Span<'_>) -> bool {
+        if !self.has_bulk {
+            return self.send_inline(head, payload);
+        }
+        let fits = self.bulk_fits(payload.len()) && self.segment.duplex.has_room(head.words.len(), 0);
+        if fits {
+            self.write_apart(head, payload.len(), |room| _ = room.copy_from(payload));
+        }
+        self.starved |= !fits;
+        fits
+    }
+
+    pub fn bulk_room(&mut self) -> usize {
+        let (room, fits) = match self.has_bulk {
+            true => (CHUNK_BYTES, self.bulk_fits(CHUNK_BYTES) && self.segment.duplex.has_room(2, 0)),
+            false => (RING_CHUNK_BYTES, self.segment.duplex.has_room(2, RING_CHUNK_BYTES)),
+        };
+        self.starved |= !fits;
+        if fits { room } else { 0 }
+    }
+
+    pub fn send_bulk(&mut self, chunk: Chunk, parts: &[Span<'_>]) {
+        let head = Head { code: BULK_CODE, words: &[chunk.transfer, chunk.offset] };
+        let len = parts.iter().map(|part| part.len()).sum();
+        if self.has_bulk {
+            self.write_apart(head, len, |room| room.gather(parts));
+        } else {
+            let mut gathered = [0; RING_CHUNK_BYTES];
+            SpanMut::from(&mut gathered[..]).gather(parts);
+            self.send_inline(head, gathered[..len].into());
+        }
+    }
+
+    fn bulk_fits(&mut self, len: usize) -> bool {
+        let end = self.bulk_written.place(len).1.0;
+        let fits = |consumed: u64| end.wrapping_sub(consumed) <= BULK_BYTES as u64;
+        fits(self.bulk_consumed) || {
+            // Pairs with the Release in `publish`.
+            self.bulk_consumed = self.segment.parts().outgoing.consumed.bulk_bytes.load(Acquire);
+            fits(self.bulk_consumed)
+        }
+    }
+
+    #[inline(always)]
+    fn write_apart(&mut self, head: Head<'_>, len: usize, fill: impl FnOnce(SpanMut<'_>)) {
+        let parts = self.segment.parts();
+        let (offset, next) = self.bulk_written.place(len);
+        let started = self.bulk_written.is_sampled(next, len).then(Instant::now);
+        fill(parts.outgoing_bulk.skip(offset).take(len));
+        parts.duplex.push(head, Payload::Apart(len));
+        if let Some(started) = started {
+            self.write_cost.record(len, started.elapsed());
+        }
+        self.bulk_written = next;
+        self.announce();
+    }
+
+    #[inline(always)]
+    fn announce(&mut self) {
+        if must_ring(&self.segment.parts().outgoing.advice.polled, self.heavy_fences) {
+            self.ring_doorbell();
+        }
+    }
+
+    #[cold]
+    fn ring_doorbell(&mut self) {
+        if let Some(sleep) =
+            self.peer_doorbell.ring(self.peer_slot).filter(|&sleep| sleep != self.ended_sleep)
+        {
+            self.ended_sleep = sleep;
+            Notice::wake(&self.socket);
+        }
+    }
+
+    /// Whether `deliver` has anything to do.
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        self.segment.duplex.has_frame()
+    }
+
+    /// Delivers some of the frames that have come.
+    #[inline(always)]
+    pub fn deliver<S: Sink + ?Sized>(&mut self, path: PathId, sink: &mut S) -> Result<Found, Corrupt> {
+        let mut count = 0;
+        loop {
+            let parts = self.segment.parts();
+            let (bulk_read, cost) = (&mut self.bulk_read, &mut self.chooser.pipeline);
+            let delivered = parts.duplex.pop(
+                #[inline(always)]
+                |head, payload| match payload {
+                    Payload::Inline(bytes) if head.code != BULK_CODE => Ok(sink.frame(path, head, bytes)),
+                    _ => deliver_large(
+                        path,
+                        head,
+                        payload,
+                        (parts.incoming_bulk.span(), bulk_read, cost),
+                        sink,
+                    ),
+                },
+            );
+            let Some(flow) = delivered?.transpose()? else {
+                return Ok(if count == 0 { Found::Nothing } else { Found::Frames(count) });
+            };
+            count += 1;
+            if self.segment.duplex.cells_read().wrapping_sub(self.offered.0) >= CELLS / 4
+                || self.bulk_read.0 - self.offered.1 >= CHUNK_BYTES as u64
+            {
+                self.offer_room();
+            }
+            match flow {
+                Flow::Pause => return Ok(Found::Pause),
+                Flow::Continue if count == FRAMES_PER_POLL => return Ok(Found::Frames(count)),
+                Flow::Continue => {}
+            }
+        }
+    }
+
+    /// Gives back what has been read. A starved writer has more outstanding than the thresholds in
+    /// `deliver`, so it is always woken.
+    #[inline(never)]
+    fn offer_room(&mut self) {
+        self.publish();
+        self.offered = (self.published, self.bulk_read.0);
+        // Pairs with the fence that follows `ask_for_room`.
+        fence(SeqCst);
+        let wants_room = &self.segment.parts().incoming.writer.wants_room;
+        if wants_room.load(Relaxed) != 0 {
+            wants_room.store(0, Relaxed);
+            Notice::wake(&self.socket);
+        }
+    }
+
+    /// Gives back what has been read, waking no one.
+    pub fn publish(&mut self) {
+        let parts = self.segment.parts();
+        if self.published != parts.duplex.cells_read() {
+            self.published = parts.duplex.cells_read();
+            parts.duplex.publish_consumed();
+            // Pairs with the Acquire in `bulk_fits`.
+            parts.incoming.consumed.bulk_bytes.store(self.bulk_read.0, Release);
+        }
+    }
+
+    /// Has the reader wake us when it frees room. Fence, and try again, before sleeping.
+    pub fn ask_for_room(&mut self) {
+        self.segment.parts().outgoing.writer.wants_room.store(1, Relaxed);
+    }
+
+    /// After `false`, run a heavy fence and look at the ring once more.
+    pub fn set_polled(&mut self, polled: bool) {
+        self.segment.parts().incoming.advice.polled.store(polled.into(), Relaxed);
+    }
+
+    pub fn peer_advises_fetch(&mut self) -> bool {
+        self.segment.parts().outgoing.advice.fetch.load(Relaxed) != 0
+    }
+
+    /// Swaps measurements with the peer. `fetch` overrules the chooser.
+    pub fn review(&mut self, now: Instant, fetch: Option<bool>) {
+        let parts = self.segment.parts();
+        self.chooser.review(now, Cost(parts.incoming.writer.copy_cost.load(Relaxed)));
+        let advice = fetch.unwrap_or(self.chooser.advises_fetch()).into();
+        // Storing what is there already would still take the line from the peer.
+        for (word, value) in
+            [(&parts.incoming.advice.fetch, advice), (&parts.outgoing.writer.copy_cost, self.write_cost.0)]
+        {
+            if word.load(Relaxed) != value {
+                word.store(value, Relaxed);
+            }
+        }
+    }
+
+    /// Changes whenever the outgoing bulk area is used.
+    pub fn bulk_use(&self) -> u64 {
+        self.bulk_written.0
+    }
+
+    /// Frees the outgoing bulk area's pages, if the peer has read all of it.
+    pub fn give_up_bulk(&mut self) -> bool {
+        let parts = self.segment.parts();
+        if parts.outgoing.consumed.bulk_bytes.load(Acquire) == self.bulk_written.0 {
+            Mapping::release(parts.outgoing_bulk);
+            self.has_bulk = false;
+        }
+        !self.has_bulk
+    }
+}
+
+#[inline(never)]
+fn deliver_large<S: Sink + ?Sized>(
+    path: PathId,
+    head: Head<'_>,
+    payload: Payload<'_>,
+    (area, cursor, cost): (Span<'_>, &mut BulkCursor, &mut Cost),
+    sink: &mut S,
+) -> Result<Flow, Corrupt> {
+    let (bytes, started) = match payload {
+        Payload::Inline(bytes) => (bytes, None),
+        Payload::Apart(len) => {
+            let (offset, next) = cursor.place(len);
+            let sampled = std::mem::replace(cursor, next).is_sampled(next, len);
+            (area.get(offset, len).ok_or(Corrupt(len as u64))?, sampled.then(Instant::now))
+        }
+    };
+    let flow = match (head.code, head.words) {
+        (BULK_CODE, &[transfer, offset]) => sink.bulk(path, Chunk { transfer, offset }, bytes),
+        (code, _) if code == BULK_CODE || bytes.len() > MAX_PAYLOAD => {
+            return Err(Corrupt(bytes.len() as u64));
+        }
+        _ => sink.frame(path, head, bytes),
+    };
+    if let Some(started) = started {
+        cost.record(bytes.len(), started.elapsed());
+    }
+    Ok(flow)
+}

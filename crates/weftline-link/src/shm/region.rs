@@ -1,0 +1,82 @@
+//! Memory that an endpoint allocates so that peers on its host can map it.
+//!
+//! The segment's first page holds one word, nonzero until the region is revoked.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::param::page_size;
+
+use super::os::Mapping;
+use crate::{Rights, Span, SpanMut, Window};
+
+fn segment_bytes(len: usize) -> io::Result<usize> {
+    len.checked_add(page_size()).ok_or(io::ErrorKind::OutOfMemory.into())
+}
+
+fn open_word(mapping: &Mapping) -> &AtomicU64 {
+    // SAFETY: a segment is at least a page, and its first word is only used as an atomic.
+    unsafe { mapping.at(0).as_ref() }
+}
+
+/// Page-aligned zeros in a segment of their own, which is never reused.
+#[derive(Debug)]
+pub struct SharedMemory {
+    mapping: Mapping,
+    file: OwnedFd,
+    len: usize,
+}
+
+impl SharedMemory {
+    /// The kernel stops peers from writing unless `rights` has more than `READ`.
+    pub fn new(len: usize, rights: Rights) -> io::Result<Self> {
+        // A segment's pages are charged only when touched, which would turn a refusal into a crash.
+        Vec::<u8>::new().try_reserve_exact(len).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        let (mapping, file) =
+            Mapping::create("weftline-region", segment_bytes(len)?, rights != Rights::READ)?;
+        open_word(&mapping).store(1, Ordering::Release);
+        Ok(Self { mapping, file, len })
+    }
+
+    /// Its bytes.
+    pub fn bytes(&self) -> SpanMut<'_> {
+        // SAFETY: they follow the first page of the mapping, and no reference to them is made.
+        unsafe { SpanMut::from_raw(self.mapping.at(page_size()).as_ptr(), self.len) }
+    }
+
+    /// Tells the peers that have mapped it to stop.
+    pub fn revoke(&self) {
+        open_word(&self.mapping).store(0, Ordering::SeqCst);
+    }
+
+    pub(super) fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// A peer's region, mapped here.
+pub(super) struct MappedRegion {
+    mapping: Mapping,
+    bytes: Span<'static>,
+    base: u64,
+    rights: Rights,
+}
+
+impl MappedRegion {
+    pub fn open(file: &OwnedFd, len: usize, base: u64, rights: Rights) -> io::Result<Self> {
+        let mapping = Mapping::open(file, segment_bytes(len)?, rights != Rights::READ)?;
+        // SAFETY: they follow the first page of the mapping, and `window` ties them to its life.
+        let bytes = unsafe { Span::from_raw(mapping.at(page_size()).as_ptr(), len) };
+        Ok(Self { mapping, bytes, base, rights })
+    }
+
+    #[inline]
+    pub fn window(&self) -> Window<'_> {
+        Window { bytes: self.bytes, base: self.base, rights: self.rights, open: open_word(&self.mapping) }
+    }
+
+    pub fn is_open(&self) -> bool {
+        open_word(&self.mapping).load(Ordering::Relaxed) != 0
+    }
+}

@@ -1,0 +1,117 @@
+//! A connection's way in: frames through a buffer, and bulk straight to where it belongs.
+
+use std::io;
+
+use socket2::Socket;
+
+use super::os;
+use crate::stream::{Decoder, MAX_FRAME_BYTES};
+use crate::{Flow, PathId, Sink};
+
+/// A buffer starts small and grows whenever a read fills it, so quiet peers cost little.
+const FIRST_BYTES: usize = 2 * MAX_FRAME_BYTES;
+const MOST_BYTES: usize = 160 << 10;
+/// Where bulk is likely to follow, read only enough for the frames before it.
+const BYTES_BEFORE_BULK: usize = 512;
+/// So that a stream leaves time for other peers, and for the caller.
+const READS_PER_POLL: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    bytes: Vec<u8>,
+    /// The bytes that are not yet delivered.
+    start: usize,
+    end: usize,
+    decoder: Decoder,
+    has_seen_bulk: bool,
+    /// The sink paused, so whole frames may be waiting here, unknown to `epoll`.
+    pub paused: bool,
+}
+
+impl Inbox {
+    /// Delivers what has come, and returns whether anything had.
+    pub fn deliver<S: Sink + ?Sized>(
+        &mut self,
+        socket: &Socket,
+        path: PathId,
+        sink: &mut S,
+    ) -> io::Result<bool> {
+        let mut moved = self.paused;
+        if self.paused && self.decode(path, sink)? == Flow::Pause {
+            return Ok(true);
+        }
+        for _ in 0..READS_PER_POLL {
+            let (read, more_likely, flow) = self.read(socket, path, sink)?;
+            moved |= read > 0;
+            self.paused = flow == Flow::Pause && self.start < self.end;
+            if read == 0 || flow == Flow::Pause || self.decode(path, sink)? == Flow::Pause || !more_likely {
+                break;
+            }
+        }
+        Ok(moved)
+    }
+
+    fn decode<S: Sink + ?Sized>(&mut self, path: PathId, sink: &mut S) -> io::Result<Flow> {
+        let (used, flow) =
+            self.decoder.feed(path, &self.bytes[self.start..self.end], sink).map_err(io::Error::other)?;
+        self.start += used;
+        self.paused = flow == Flow::Pause && self.start < self.end;
+        Ok(flow)
+    }
+
+    /// One system call. Returns how much came, whether it filled all that was offered, and what the
+    /// sink said if some went straight to it.
+    fn read<S: Sink + ?Sized>(
+        &mut self,
+        socket: &Socket,
+        path: PathId,
+        sink: &mut S,
+    ) -> io::Result<(usize, bool, Flow)> {
+        if self.start > 0 || self.bytes.is_empty() {
+            self.make_room();
+        }
+        if let Some((chunk, left)) = self.decoder.bulk_ahead() {
+            self.has_seen_bulk = true;
+            let (mut result, mut landed, mut offered) = (Ok(0), 0, 0);
+            let flow = sink.land(path, chunk, left, &mut |parts| {
+                let room: usize = parts.iter().map(|part| part.len()).sum();
+                let tail = if room == left { BYTES_BEFORE_BULK } else { 0 };
+                result = os::read(socket, parts, &mut self.bytes[..tail]);
+                (landed, offered) = (room.min(*result.as_ref().unwrap_or(&0)), room + tail);
+                landed
+            });
+            if let Some(flow) = flow {
+                let read = result?;
+                self.decoder.bulk_arrived(landed);
+                self.end = read - landed;
+                return Ok((read, read == offered, flow));
+            }
+        }
+        let bulk_likely = self.has_seen_bulk && self.decoder.frames_since_bulk() < 4;
+        let room = &mut self.bytes[self.end..];
+        let offered = match self.decoder.bulk_ahead() {
+            None if bulk_likely && self.end < BYTES_BEFORE_BULK => BYTES_BEFORE_BULK,
+            _ => room.len(),
+        };
+        let read = os::read(socket, &[], &mut room[..offered])?;
+        self.end += read;
+        Ok((read, read == offered, Flow::Continue))
+    }
+
+    /// Moves the part of a frame that is left to the front.
+    fn make_room(&mut self) {
+        let was_full = self.end == self.bytes.len();
+        self.bytes.copy_within(self.start..self.end, 0);
+        (self.start, self.end) = (0, self.end - self.start);
+        if was_full {
+            self.bytes.resize((4 * self.bytes.len()).clamp(FIRST_BYTES, MOST_BYTES), 0);
+        }
+    }
+
+    /// Frees the buffer of a connection that has gone quiet.
+    pub fn shrink(&mut self) {
+        if self.start == self.end {
+            (self.bytes, self.start, self.end) = (Vec::new(), 0, 0);
+        }
+    }
+}

@@ -1,0 +1,306 @@
+//! The `tcp` link: one non-blocking connection a path.
+//!
+//! The connection that last brought something is read directly, and the rest through `epoll`. The
+//! kernel's own acknowledgements show whether a path works, so a busy peer never looks dead.
+
+mod inbox;
+mod os;
+mod outbox;
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use socket2::Socket;
+
+use self::{inbox::Inbox, outbox::Outbox};
+use crate::{
+    Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, PathEvent, PathId, PathInfo, Poller, Sink,
+    Span, Watched, explain,
+};
+
+/// How often connections with unacknowledged bytes are looked at.
+const CHECK: Duration = Duration::from_millis(50);
+/// Silence for this long, plus four round trips, is a stall. The kernel's first retry comes at 200 ms.
+const STALL: Duration = Duration::from_millis(300);
+/// A connection that brings this many reads in a row leaves `epoll` until the next sleep, which
+/// spares its sender the cost of notifying us.
+const READS_TO_LEAVE_EPOLL: u32 = 16;
+
+struct Connection {
+    socket: Watched<Socket>,
+    inbox: Inbox,
+    outbox: Outbox,
+    /// It is in `unflushed`.
+    listed: bool,
+    /// Since when it has had unacknowledged bytes.
+    outstanding_since: Option<Instant>,
+    stalled: bool,
+    /// Something came since the last check.
+    heard: bool,
+}
+
+/// The `tcp` link of one endpoint.
+pub(crate) struct Tcp {
+    /// `None` is a path that is down and not yet closed.
+    connections: Slab<Option<Connection>>,
+    favourite: Option<usize>,
+    favourite_reads: u32,
+    unflushed: Vec<usize>,
+    paused: Vec<usize>,
+    news: Vec<(PathId, PathEvent)>,
+    next_check: Option<Instant>,
+    used_since_check: bool,
+    armed: bool,
+    probe_idle: Duration,
+    poller: Poller,
+}
+
+impl Tcp {
+    pub fn new(poller: Poller, peer_timeout: Option<Duration>) -> Self {
+        let probe_idle = (peer_timeout.unwrap_or(Duration::MAX) / 10)
+            .clamp(Duration::from_secs(1), Duration::from_secs(60));
+        Self {
+            connections: Slab::new(),
+            favourite: None,
+            favourite_reads: 0,
+            unflushed: Vec::new(),
+            paused: Vec::new(),
+            news: Vec::new(),
+            next_check: None,
+            used_since_check: false,
+            armed: false,
+            probe_idle,
+            poller,
+        }
+    }
+
+    fn connection(&mut self, slot: usize) -> Option<&mut Connection> {
+        self.connections.get_mut(slot)?.as_mut()
+    }
+
+    /// Runs a write. After a failure the connection is read to its end, which reports it.
+    fn write<R: Default>(
+        &mut self,
+        slot: usize,
+        write: impl FnOnce(&mut Outbox, &Socket) -> io::Result<R>,
+    ) -> R {
+        let Some(Some(connection)) = self.connections.get_mut(slot) else { return R::default() };
+        if !std::mem::replace(&mut connection.listed, true) {
+            self.unflushed.push(slot);
+        }
+        self.used_since_check = true;
+        write(&mut connection.outbox, &connection.socket).unwrap_or_else(|_| {
+            connection.outbox = Outbox::default();
+            let _ = connection.socket.shutdown(std::net::Shutdown::Both);
+            R::default()
+        })
+    }
+
+    fn read<S: Sink + ?Sized>(&mut self, slot: usize, sink: &mut S) -> bool {
+        let Some(Some(connection)) = self.connections.get_mut(slot) else { return false };
+        let path = PathId::new(LinkId::TCP, slot);
+        match connection.inbox.deliver(&connection.socket, path, sink) {
+            Ok(false) => return false,
+            Ok(true) => {
+                (connection.heard, self.used_since_check) = (true, true);
+                if connection.inbox.paused && !self.paused.contains(&slot) {
+                    self.paused.push(slot);
+                }
+                self.favour(slot);
+            }
+            Err(error) => {
+                self.connections[slot] = None;
+                sink.event(path, PathEvent::Down(explain(&error)));
+            }
+        }
+        true
+    }
+
+    fn favour(&mut self, slot: usize) {
+        if self.favourite != Some(slot) {
+            self.watch_favourite();
+            self.favourite = Some(slot);
+        }
+        self.favourite_reads = self.favourite_reads.saturating_add(u32::from(!self.armed));
+        if self.favourite_reads == READS_TO_LEAVE_EPOLL {
+            self.watch(slot, Interest::None);
+        }
+    }
+
+    fn watch_favourite(&mut self) {
+        if let (READS_TO_LEAVE_EPOLL.., Some(slot)) =
+            (std::mem::take(&mut self.favourite_reads), self.favourite)
+        {
+            self.watch(slot, Interest::Read);
+        }
+    }
+
+    fn watch(&mut self, slot: usize, interest: Interest) {
+        if let Some(Err(error)) =
+            self.connection(slot).map(|connection| connection.socket.set_interest(interest))
+        {
+            self.connections[slot] = None;
+            self.news.push((PathId::new(LinkId::TCP, slot), PathEvent::Down(explain(&error))));
+        }
+    }
+
+    fn report<S: Sink + ?Sized>(&mut self, sink: &mut S) -> bool {
+        self.news.drain(..).map(|(path, event)| sink.event(path, event)).count() > 0
+    }
+
+    /// [`Driver::poll`], without its virtual calls.
+    pub fn poll_into<S: Sink + ?Sized>(&mut self, sink: &mut S) -> bool {
+        if !self.news.is_empty() {
+            return self.report(sink);
+        }
+        if !self.paused.is_empty() {
+            let slot = self.paused.remove(0);
+            if self.read(slot, sink) {
+                return true;
+            }
+        }
+        self.favourite.is_some_and(|slot| self.read(slot, sink))
+    }
+
+    /// Looks for stalls, and frees what quiet connections hold. Returns whether to look again.
+    fn check(&mut self, now: Instant) -> bool {
+        let mut again = false;
+        for (slot, connection) in &mut self.connections {
+            let Some(connection) = connection else { continue };
+            let heard = std::mem::take(&mut connection.heard);
+            again |= heard || connection.outbox.unconfirmed;
+            if !connection.outbox.unconfirmed {
+                if !heard {
+                    connection.inbox.shrink();
+                    connection.outbox.shrink();
+                }
+                continue;
+            }
+            let health = os::health(&connection.socket);
+            connection.outbox.unconfirmed = health.outstanding;
+            let since = connection.outstanding_since.take().unwrap_or(now);
+            connection.outstanding_since = health.outstanding.then_some(since);
+            let silence = health.since_answer.min(now - since);
+            let stalled = health.outstanding && health.retrying && silence >= STALL + 4 * health.round_trip;
+            if std::mem::replace(&mut connection.stalled, stalled) != stalled {
+                let event = if stalled { PathEvent::Stalled } else { PathEvent::Healed };
+                self.news.push((PathId::new(LinkId::TCP, slot), event));
+            }
+        }
+        again
+    }
+}
+
+impl Link for Tcp {
+    fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, more: bool) -> bool {
+        self.write(path.slot(), |outbox, socket| outbox.send(socket, head, payload, more))
+    }
+
+    fn bulk_room(&mut self, path: PathId) -> usize {
+        self.connection(path.slot()).map_or(0, |connection| connection.outbox.bulk_room())
+    }
+
+    fn send_bulk(&mut self, path: PathId, chunk: Chunk, parts: &[Span<'_>], more: bool) {
+        self.write(path.slot(), |outbox, socket| outbox.send_bulk(socket, chunk, parts, more));
+    }
+
+    #[inline]
+    fn flush(&mut self) {
+        for index in (0..self.unflushed.len()).rev() {
+            let slot = self.unflushed[index];
+            self.write(slot, Outbox::flush);
+            if self.connection(slot).is_none_or(|connection| {
+                connection.listed = !connection.outbox.is_empty();
+                !connection.listed
+            }) {
+                self.unflushed.swap_remove(index);
+            }
+        }
+    }
+
+    fn limits(&mut self, _path: PathId) -> Limits {
+        Limits { eager_bytes: 64 << 10, push_bytes: 512 << 10 }
+    }
+
+    fn close(&mut self, path: PathId) {
+        if let Some(Some(mut connection)) = self.connections.try_remove(path.slot()) {
+            let _ = connection.outbox.flush(&connection.socket);
+            // A forked child may hold the socket too.
+            let _ = connection.socket.shutdown(std::net::Shutdown::Write);
+        }
+        if self.favourite == Some(path.slot()) {
+            (self.favourite, self.favourite_reads) = (None, 0);
+        }
+        self.unflushed.retain(|&slot| slot != path.slot());
+        self.news.retain(|(about, _)| *about != path);
+    }
+}
+
+impl Driver for Tcp {
+    fn adopt(&mut self, greeted: Greeted) -> io::Result<PathId> {
+        os::configure(&greeted.socket, self.probe_idle)?;
+        let info = PathInfo { durable: false, latency_ns: 10_000, route: greeted.route() };
+        let slot = self.connections.vacant_key();
+        self.connections.insert(Some(Connection {
+            socket: self.poller.watch(greeted.socket, slot as u32, Interest::Read)?,
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+            listed: false,
+            outstanding_since: None,
+            stalled: false,
+            heard: false,
+        }));
+        let path = PathId::new(LinkId::TCP, slot);
+        self.news.push((path, PathEvent::Up(info)));
+        Ok(path)
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        self.poll_into(sink)
+    }
+
+    fn ready(&mut self, token: u32, sink: &mut dyn Sink) -> bool {
+        let slot = token as usize;
+        self.report(sink);
+        if self.connection(slot).is_some_and(|connection| connection.socket.interest() == Interest::ReadWrite)
+        {
+            self.watch(slot, Interest::Read);
+            self.flush();
+        }
+        self.read(slot, sink);
+        true
+    }
+
+    fn tick(&mut self, now: Instant, sink: &mut dyn Sink) -> Option<Instant> {
+        if self.next_check.is_some_and(|due| now >= due) {
+            self.used_since_check = self.check(now);
+            self.next_check = None;
+        }
+        if self.used_since_check {
+            self.next_check.get_or_insert(now + CHECK);
+        }
+        self.report(sink);
+        self.next_check
+    }
+
+    fn arm(&mut self) {
+        self.armed = true;
+        self.watch_favourite();
+        for index in 0..self.unflushed.len() {
+            let slot = self.unflushed[index];
+            if self.connection(slot).is_some_and(|connection| connection.outbox.blocked) {
+                self.watch(slot, Interest::ReadWrite);
+            }
+        }
+    }
+
+    fn disarm(&mut self) {
+        self.armed = false;
+    }
+
+    fn drain(&mut self, path: PathId, sink: &mut dyn Sink) {
+        self.report(sink);
+        while self.read(path.slot(), sink) {}
+    }
+}

@@ -1,0 +1,110 @@
+//! The operating system's part in the `tcp` link.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use socket2::{Socket, TcpKeepalive};
+
+use crate::{MAX_PARTS, Span, SpanMut};
+
+/// Unsent bytes beyond this wait with us, where a small message can still overtake them.
+const UNSENT_BYTES: u32 = 512 << 10;
+
+/// `probe_idle` is how long the connection may be silent before the kernel tests it.
+pub(super) fn configure(socket: &Socket, probe_idle: Duration) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
+    let probes =
+        TcpKeepalive::new().with_time(probe_idle).with_interval(Duration::from_secs(1)).with_retries(3);
+    socket.set_tcp_keepalive(&probes)
+}
+
+/// Where a would-block means no bytes. An interruption is treated alike: the next poll tries again.
+fn moved(result: io::Result<usize>) -> io::Result<Option<usize>> {
+    match result {
+        Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}
+
+/// `first`, `middle` and `last` as one list for the kernel. The closure gets the list.
+fn with_message(
+    first: Span<'_>,
+    middle: &[Span<'_>],
+    last: Span<'_>,
+    call: impl FnOnce(&mut libc::msghdr) -> isize,
+) -> io::Result<usize> {
+    let mut list = [const { std::mem::MaybeUninit::<Span<'_>>::uninit() }; MAX_PARTS + 2];
+    let parts = std::iter::once(&first).chain(middle).chain([&last]).filter(|part| !part.is_empty());
+    let count = list.iter_mut().zip(parts).map(|(slot, part)| slot.write(*part)).count();
+    // SAFETY: a `msghdr` of zeros is an empty one.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (list.as_mut_ptr().cast(), count as _);
+    usize::try_from(call(&mut message)).map_err(|_| io::Error::last_os_error())
+}
+
+/// Writes `bytes` and then `parts`, and returns how much the kernel took.
+pub(super) fn write(socket: &Socket, bytes: &[u8], parts: &[Span<'_>], more: bool) -> io::Result<usize> {
+    let result = if parts.is_empty() {
+        rustix::net::send(socket, bytes, rustix::net::SendFlags::NOSIGNAL).map_err(Into::into)
+    } else {
+        let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
+        // SAFETY: the list is of readable spans, which are laid out as `iovec`s.
+        with_message(bytes.into(), parts, Span::EMPTY, |list| unsafe {
+            libc::sendmsg(socket.as_raw_fd(), list, flags)
+        })
+    };
+    Ok(moved(result)?.unwrap_or(0))
+}
+
+/// Reads into `parts` and then `bytes`, and returns how much came. The stream's end is an error.
+pub(super) fn read(socket: &Socket, parts: &[SpanMut<'_>], bytes: &mut [u8]) -> io::Result<usize> {
+    let result = if parts.is_empty() {
+        rustix::net::recv(socket, bytes, rustix::net::RecvFlags::empty())
+            .map(|(len, _)| len)
+            .map_err(Into::into)
+    } else {
+        // SAFETY: a `SpanMut` is a transparent `Span`.
+        let parts = unsafe { std::slice::from_raw_parts(parts.as_ptr().cast::<Span<'_>>(), parts.len()) };
+        let tail = SpanMut::from(bytes).span();
+        // SAFETY: the list is of writable spans, which are laid out as `iovec`s.
+        with_message(Span::EMPTY, parts, tail, |list| unsafe { libc::recvmsg(socket.as_raw_fd(), list, 0) })
+    };
+    match moved(result)? {
+        Some(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the other end closed the connection")),
+        read => Ok(read.unwrap_or(0)),
+    }
+}
+
+/// What the kernel knows of the bytes that we gave it.
+pub(super) struct Health {
+    /// Some are not yet acknowledged.
+    pub outstanding: bool,
+    /// It has had to send something again, and has had no answer.
+    pub retrying: bool,
+    pub since_answer: Duration,
+    pub round_trip: Duration,
+}
+
+pub(super) fn health(socket: &Socket) -> Health {
+    // SAFETY: it is all integers.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let (fd, mut len, mut queued) =
+        (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t, 0 as libc::c_int);
+    // SAFETY: the kernel writes at most `len` bytes. On failure the zeros mean all is well.
+    unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len) };
+    // SAFETY: this request writes one `int`.
+    unsafe { libc::ioctl(fd, libc::TIOCOUTQ, &raw mut queued) };
+    Health {
+        outstanding: queued > 0,
+        // One probe is normal for a full window, whose reader is merely busy.
+        retrying: info.tcpi_retransmits > 0
+            || info.tcpi_probes > 1
+            || (info.tcpi_probes > 0 && info.tcpi_backoff == 0),
+        since_answer: Duration::from_millis(info.tcpi_last_ack_recv.into()),
+        round_trip: Duration::from_micros(info.tcpi_rtt.into()),
+    }
+}

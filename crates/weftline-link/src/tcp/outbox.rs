@@ -1,0 +1,110 @@
+//! A connection's way out: a lone frame goes at once, and a burst in one system call.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+
+use super::os;
+use crate::{Chunk, Head, Span, stream};
+
+/// A frame this soon after a write, with no poll between them, is part of a burst.
+const BURST: Duration = Duration::from_micros(50);
+/// A burst is written when it reaches this size: just under two full segments on loopback.
+const BURST_BYTES: usize = 120 << 10;
+/// With this much refused by the kernel, the outbox is full.
+const FULL_BYTES: usize = 256 << 10;
+/// The kernel may take only part of a piece of bulk, and the rest is then copied. This bounds that.
+const BULK_BYTES: usize = 512 << 10;
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    bytes: Vec<u8>,
+    /// How many of them the kernel has taken.
+    taken: usize,
+    /// When the last write ended, unless there has been a poll since.
+    burst_began: Option<Instant>,
+    /// The kernel refused some of the last write.
+    pub blocked: bool,
+    /// The last write told the kernel to wait for more.
+    corked: bool,
+    /// Something was written since the connection's health was last good.
+    pub unconfirmed: bool,
+}
+
+impl Outbox {
+    fn waiting(&self) -> usize {
+        self.bytes.len() - self.taken
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    pub fn send(
+        &mut self,
+        socket: &Socket,
+        head: Head<'_>,
+        payload: Span<'_>,
+        more: bool,
+    ) -> io::Result<bool> {
+        if self.waiting() >= FULL_BYTES {
+            return Ok(false);
+        }
+        stream::encode(head, payload, &mut self.bytes);
+        let in_burst = || self.burst_began.is_some_and(|began| began.elapsed() < BURST);
+        if !self.blocked && (self.waiting() >= BURST_BYTES || !(more || in_burst())) {
+            self.write(socket, &[], false)?;
+            self.burst_began = Some(Instant::now());
+        }
+        Ok(true)
+    }
+
+    pub fn bulk_room(&self) -> usize {
+        if self.blocked { 0 } else { BULK_BYTES }
+    }
+
+    pub fn send_bulk(
+        &mut self,
+        socket: &Socket,
+        chunk: Chunk,
+        parts: &[Span<'_>],
+        more: bool,
+    ) -> io::Result<()> {
+        stream::encode_bulk_head(chunk, parts.iter().map(|part| part.len()).sum(), &mut self.bytes);
+        self.write(socket, parts, more)
+    }
+
+    /// Writes what waits, and ends the burst.
+    pub fn flush(&mut self, socket: &Socket) -> io::Result<()> {
+        self.burst_began = None;
+        if !self.is_empty() {
+            self.write(socket, &[], false)?;
+        } else if std::mem::take(&mut self.corked) {
+            // Setting it pushes what the kernel holds.
+            socket.set_tcp_nodelay(true)?;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, socket: &Socket, parts: &[Span<'_>], more: bool) -> io::Result<()> {
+        let written = os::write(socket, &self.bytes[self.taken..], parts, more)?;
+        let mut of_parts = written.saturating_sub(self.waiting());
+        self.taken += written - of_parts;
+        if self.taken >= self.waiting() {
+            self.bytes.drain(..self.taken);
+            self.taken = 0;
+        }
+        for part in parts {
+            part.skip(of_parts).append_to(&mut self.bytes);
+            of_parts = of_parts.saturating_sub(part.len());
+        }
+        (self.blocked, self.corked, self.unconfirmed) = (!self.is_empty(), more, true);
+        Ok(())
+    }
+
+    /// Frees the buffer of a connection that has gone quiet.
+    pub fn shrink(&mut self) {
+        self.bytes.shrink_to_fit();
+    }
+}
