@@ -16,6 +16,8 @@ mod span;
 pub mod stream;
 mod sync;
 mod tcp;
+#[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
+pub mod verbs;
 
 pub use address::{Address, AddressError, EndpointId};
 pub use connect::{Greeted, Notice, Rails, Secret, WIRE_VERSION};

@@ -29,6 +29,7 @@ const MOST_SKIPS: u32 = 127;
 pub struct Options {
     pub shm: bool,
     pub tcp: bool,
+    pub verbs: Option<crate::verbs::Settings>,
     pub interfaces: Vec<String>,
     pub ports: Option<RangeInclusive<u16>>,
     pub advertise: Vec<(IpAddr, Option<u16>)>,
@@ -118,6 +119,18 @@ impl Links {
         let mut drivers: Vec<(LinkId, Box<dyn Driver>)> = Vec::new();
         if options.shm {
             rails[LinkId::SHM.index()] = Rails::Fixed(1);
+        }
+        if let Some(settings) = &options.verbs {
+            match crate::verbs::open(poller_of(LinkId::VERBS), settings) {
+                Ok((driver, count)) => {
+                    rails[LinkId::VERBS.index()] = Rails::Fixed(count);
+                    drivers.push((LinkId::VERBS, driver));
+                }
+                Err(why) if settings.verbs.is_required() || settings.rdmacm.is_required() => {
+                    return Err(io::Error::other(format!("the verbs link is required, but: {why}")));
+                }
+                Err(why) => tracing::debug!("no verbs link: {why}"),
+            }
         }
         if options.tcp {
             rails[LinkId::TCP.index()] = Rails::PerInterface;

@@ -15,9 +15,13 @@ pub const MAX_FRAME_BYTES: usize = 8 + 8 * MAX_HEAD_WORDS + MAX_PAYLOAD;
 #[error("the peer sent a malformed frame (prefix {0:#018x})")]
 pub struct Malformed(u64);
 
+#[inline]
+pub(crate) fn prefix(head: Head<'_>, payload_len: usize) -> u64 {
+    u64::from(head.code) | (head.words.len() as u64) << 16 | (payload_len as u64) << 32
+}
+
 fn encode_head(head: Head<'_>, payload_len: usize, out: &mut Vec<u8>) {
-    let prefix = u64::from(head.code) | (head.words.len() as u64) << 16 | (payload_len as u64) << 32;
-    out.extend_from_slice(&prefix.to_le_bytes());
+    out.extend_from_slice(&prefix(head, payload_len).to_le_bytes());
     for word in head.words {
         out.extend_from_slice(&word.to_le_bytes());
     }

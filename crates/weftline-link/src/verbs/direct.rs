@@ -1,0 +1,392 @@
+//! What the adapter does by itself: fetches of exposed memory, and puts, gets and atomics on regions.
+//!
+//! A cached registration outlives its exposure, so its key alone cannot make a late fetch fail. Each
+//! exposure therefore has a stamp in a table, and a fetch ends by reading that: RDMA keeps reads in order.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{io, ptr};
+
+use slab::Slab;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Verbs;
+use super::ib::{Device, Pages, Registration, sys};
+use super::packets::Lane;
+use super::path::Stage;
+use super::rail::Rail;
+use super::sizes::BUFFER_BYTES;
+use super::transmit::{Ends, RESULT_WORDS, Request};
+use super::wire::{Extent, Notice, TicketHead};
+use crate::{Access, Direct, Exposure, Fetch, LinkId, Rights, Share, Span, SpanMut};
+
+/// The most exposures on a rail: one page of stamps.
+const TABLE_WORDS: usize = 512;
+/// Memory in more parts than this, or in parts that are shorter on average, is copied.
+const MAX_EXTENTS: usize = 64;
+const MIN_EXTENT_BYTES: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// The engine's, with its token.
+    Engine(u64),
+    /// Shows that a new path crosses the fabric.
+    Proof,
+    /// Shows that a closed path's frames have all arrived.
+    Farewell,
+}
+
+/// Requests that end together, and what they hold until then.
+pub struct Operation {
+    pub path: usize,
+    pub sender: usize,
+    purpose: Purpose,
+    buffer: Option<u32>,
+    word: Option<u16>,
+    /// Where the contents of the buffer or the word go at the end.
+    copy_to: Range<usize>,
+    /// What the word must hold at the end.
+    stamp: Option<u64>,
+    registrations: Vec<Arc<Registration>>,
+}
+
+pub struct Exposures {
+    /// By their place in the table.
+    live: Slab<(u64, Vec<Arc<Registration>>)>,
+    pub table: Pages,
+}
+
+impl Exposures {
+    pub fn new(device: &Arc<Device>, node: Option<u32>) -> io::Result<Self> {
+        let table =
+            Pages::new(device, TABLE_WORDS * 8, node, sys::ACCESS_LOCAL_WRITE | sys::ACCESS_REMOTE_READ)?;
+        Ok(Self { live: Slab::new(), table })
+    }
+
+    fn stamp(&self, word: usize, stamp: u64) {
+        assert!(word < TABLE_WORDS);
+        // SAFETY: the word lies in our page, is aligned, and is otherwise only read by the device.
+        let word =
+            unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(self.table.start() + 8 * word)) };
+        // The caller's next writes to the exposed memory must not be seen before this one.
+        word.swap(stamp.to_le(), Ordering::SeqCst);
+    }
+}
+
+fn addresses(bytes: Span<'_>) -> Range<usize> {
+    let start = bytes.as_ptr().expose_provenance();
+    start..start + bytes.len()
+}
+
+fn suits_rdma(parts: usize, total: usize) -> bool {
+    parts <= MAX_EXTENTS && total >= parts * MIN_EXTENT_BYTES
+}
+
+impl Rail {
+    /// Ends an operation whose last request has succeeded.
+    pub fn finish(&mut self, key: u32) {
+        let operation = &self.operations[key as usize];
+        let result = match (operation.buffer, operation.word) {
+            (Some(buffer), _) => self.transmitter.buffer(buffer).span(),
+            (_, Some(word)) => self.transmitter.result_word(word.into()).span(),
+            _ => Span::EMPTY,
+        };
+        if let Range { start, end } = operation.copy_to
+            && start < end
+        {
+            // SAFETY: the engine keeps the memory writable until it hears of the end, or closes the path.
+            unsafe { SpanMut::from_raw(ptr::with_exposed_provenance_mut(start), end - start) }
+                .copy_from(result);
+        }
+        let is_met = operation.stamp.is_none_or(|stamp| {
+            let mut seen = [0; 8];
+            SpanMut::from(&mut seen[..]).copy_from(result);
+            u64::from_le_bytes(seen) == stamp
+        });
+        self.finished.push((operation.path, operation.purpose, is_met));
+        self.discard(key as usize);
+    }
+
+    /// Frees what an operation holds, once the device is done with it.
+    pub fn discard(&mut self, key: usize) {
+        let operation = self.operations.remove(key);
+        self.free_result_words.extend(operation.word);
+        if let Some(buffer) = operation.buffer {
+            self.transmitter.return_buffer(buffer);
+        }
+    }
+
+    fn has_atomics(&self) -> bool {
+        self.port.device.limits.orig_attr.atomic_cap != sys::ATOMIC_NONE
+    }
+}
+
+impl Lane<'_> {
+    fn operation(&self, path: usize, purpose: Purpose) -> Operation {
+        let registrations = Vec::new();
+        Operation {
+            path,
+            sender: self.sender,
+            purpose,
+            buffer: None,
+            word: None,
+            copy_to: 0..0,
+            stamp: None,
+            registrations,
+        }
+    }
+
+    /// A read of one word of the peer's table, into the result word `into`.
+    fn table_read(&self, word: u16, into: Option<u16>) -> Request {
+        let (transmitter, peer) = (&self.rail.transmitter, &self.path.peer);
+        let into = transmitter.result_word(into.map_or(RESULT_WORDS - 1, usize::from));
+        let remote = peer.table.get().wrapping_add(8 * u64::from(word));
+        Request { remote, remote_key: peer.table_key.get(), ..transmitter.request(sys::WR_RDMA_READ, into) }
+    }
+
+    /// Queues requests behind the frames sent so far. The last one ends `operation`.
+    fn launch(&mut self, operation: Operation, requests: impl IntoIterator<Item = Request>) -> Direct {
+        self.seal();
+        let ends = Ends::Operation(self.rail.operations.insert(operation) as u32);
+        let (transfers, queue) =
+            (&mut self.rail.transmitter.senders[self.sender].transfers, self.path.peer.queue.get());
+        transfers.extend(requests.into_iter().map(|request| Request { queue, ..request }));
+        transfers.back_mut().expect("an operation has a request").ends = ends;
+        Direct::Started
+    }
+
+    /// A request on the user's own memory, whose registration `operation` then holds.
+    fn pinned(&mut self, opcode: u32, bytes: Span<'_>, operation: &mut Operation) -> Option<Request> {
+        let (range, access) =
+            (addresses(bytes), if opcode == sys::WR_RDMA_READ { self.rail.read_sink } else { 0 });
+        // SAFETY: the key is used for this request alone, which writes only where the engine asked for it.
+        let registration = unsafe { self.rail.pinner.for_transfer(range.clone(), access, self.work) }?;
+        let local_key = registration.local_key;
+        operation.registrations.push(registration);
+        Some(Request { opcode, local: range.start as u64, local_key, len: range.len(), ..Request::default() })
+    }
+
+    fn fetch(&mut self, slot: usize, fetch: &Fetch<'_>) -> Option<Direct> {
+        let (head, extents) = TicketHead::read_from_prefix(fetch.ticket).ok()?;
+        let extents = <[Extent]>::ref_from_bytes(extents).ok()?;
+        let wanted: usize = fetch.into.iter().map(|part| part.len()).sum();
+        let is_ours = usize::from(head.link) == LinkId::VERBS.index() && head.rail == self.path.peer.rail;
+        let is_sane = usize::from(head.word.get()) < TABLE_WORDS && extents.len() <= MAX_EXTENTS;
+        let pays = (fetch.into.len() == 1 || suits_rdma(fetch.into.len(), wanted))
+            && self.rail.pinner.is_worthwhile(fetch.total as usize);
+        if !(is_ours && is_sane && pays) {
+            return None;
+        }
+        let Some(&word) = self.rail.free_result_words.last() else { return Some(Direct::Later) };
+        let mut operation = self.operation(slot, Purpose::Engine(fetch.token));
+        let (mut requests, mut extents, mut offset) = (Vec::new(), extents, fetch.offset);
+        for part in fetch.into.iter().filter(|part| !part.is_empty()) {
+            let mut rest = self.pinned(sys::WR_RDMA_READ, part.span(), &mut operation)?;
+            while rest.len > 0 {
+                let extent = extents.first()?;
+                if offset >= extent.len.get() {
+                    (offset, extents) = (offset - extent.len.get(), &extents[1..]);
+                    continue;
+                }
+                let len = (extent.len.get() - offset).min(rest.len as u64);
+                let (remote, remote_key) =
+                    (extent.address.get().checked_add(offset)?, extent.remote_key.get());
+                requests.push(Request { len: len as usize, remote, remote_key, ..rest });
+                (rest.local, rest.len, offset) = (rest.local + len, rest.len - len as usize, offset + len);
+            }
+        }
+        requests.push(self.table_read(head.word.get(), Some(word)));
+        (operation.word, operation.stamp) = (self.rail.free_result_words.pop(), Some(head.stamp.get()));
+        Some(self.launch(operation, requests))
+    }
+
+    fn access(
+        &mut self,
+        mut operation: Operation,
+        key: u64,
+        offset: u64,
+        what: Access<'_>,
+    ) -> Option<Direct> {
+        let (opcode, right, bytes, operands) = match what {
+            Access::Put(from) => (sys::WR_RDMA_WRITE, sys::ACCESS_REMOTE_WRITE, from, [0; 2]),
+            Access::Get(into) => (sys::WR_RDMA_READ, sys::ACCESS_REMOTE_READ, into.span(), [0; 2]),
+            Access::FetchAdd { add, old } => {
+                (sys::WR_ATOMIC_FETCH_AND_ADD, sys::ACCESS_REMOTE_ATOMIC, old.span(), [add, 0])
+            }
+            Access::CompareSwap { expected, new, old } => {
+                (sys::WR_ATOMIC_CMP_AND_SWP, sys::ACCESS_REMOTE_ATOMIC, old.span(), [expected, new])
+            }
+        };
+        let (is_put, is_atomic) = (opcode == sys::WR_RDMA_WRITE, right == sys::ACCESS_REMOTE_ATOMIC);
+        let len = if is_atomic { 8 } else { bytes.len() };
+        let region = self.path.regions.get(&key).filter(|region| region.access.get() & right != 0)?;
+        let start = offset.checked_sub(region.base.get())?;
+        let (remote, remote_key) = (region.address.get().checked_add(start)?, region.remote_key.get());
+        if len == 0
+            || start.checked_add(len as u64)? > region.len.get()
+            || (is_atomic && (remote % 8 != 0 || !self.rail.has_atomics()))
+            || (len > BUFFER_BYTES && !self.rail.pinner.is_worthwhile(len))
+        {
+            return None;
+        }
+        // Every access takes a word, which bounds how many there can be.
+        let Some(&word) = self.rail.free_result_words.last() else { return Some(Direct::Later) };
+        let transmitter = &mut self.rail.transmitter;
+        let local = if is_atomic {
+            transmitter.request(opcode, transmitter.result_word(word.into()))
+        } else if len > BUFFER_BYTES {
+            self.pinned(opcode, bytes, &mut operation)?
+        } else {
+            // A copy costs less than finding a registration.
+            let Some(buffer) = transmitter.take_buffer() else { return Some(Direct::Later) };
+            let staged = transmitter.buffer(buffer).take(len);
+            staged.copy_from(if is_put { bytes } else { Span::EMPTY });
+            operation.buffer = Some(buffer);
+            transmitter.request(opcode, staged)
+        };
+        operation.word = self.rail.free_result_words.pop();
+        if !is_put && len <= BUFFER_BYTES {
+            operation.copy_to = addresses(bytes.take(len));
+        }
+        // The target may run a read or an atomic after the write that follows it, and a read after an atomic.
+        let unfenced = &mut self.rail.transmitter.senders[self.sender].unfenced;
+        let needs_fence =
+            unfenced.is_some_and(|earlier| is_put || (is_atomic && earlier == sys::WR_RDMA_READ));
+        *unfenced = (!is_put).then_some(opcode);
+        let flags = if needs_fence { sys::SEND_FENCE } else { 0 };
+        let request = Request { remote, remote_key, operands, flags, ..local };
+        // On iWARP a write completes as it leaves, and only a read behind it shows that it has landed.
+        let confirmation = (is_put && self.rail.port.is_iwarp()).then(|| self.table_read(0, None));
+        Some(self.launch(operation, [request].into_iter().chain(confirmation)))
+    }
+}
+
+impl Verbs {
+    /// Starts a read that always succeeds if the path works, behind all that the path has sent.
+    pub(super) fn probe(&mut self, slot: usize, purpose: Purpose) {
+        if let Some(mut lane) = self.lane(slot) {
+            let (operation, request) = (lane.operation(slot, purpose), lane.table_read(0, None));
+            lane.launch(operation, [request]);
+            lane.post();
+        }
+    }
+
+    pub(super) fn expose_parts(
+        &mut self,
+        slot: usize,
+        parts: &[Span<'_>],
+        ticket: &mut Vec<u8>,
+    ) -> Option<Exposure> {
+        let path = self.paths.get(slot).filter(|path| path.stage == Stage::Up)?;
+        let (rail, total) = (&mut self.rails[path.rail?], parts.iter().map(|part| part.len()).sum());
+        let word = rail.exposures.live.vacant_key();
+        if word >= TABLE_WORDS || !suits_rdma(parts.len(), total) || !rail.pinner.is_worthwhile(total) {
+            return None;
+        }
+        let parts = parts.iter().map(|part| addresses(*part)).filter(|range| !range.is_empty());
+        // SAFETY: the keys only read.
+        let pin = |range| unsafe { rail.pinner.for_transfer(range, sys::ACCESS_REMOTE_READ, &mut self.work) };
+        let registrations = parts.clone().map(pin).collect::<Option<Vec<_>>>()?;
+        self.exposures_made += 1;
+        let stamp = self.exposures_made * TABLE_WORDS as u64 + word as u64;
+        rail.exposures.stamp(word, stamp);
+        let link = LinkId::VERBS.index() as u8;
+        ticket.extend(
+            TicketHead { link, rail: rail.identity.into(), word: (word as u16).into(), stamp: stamp.into() }
+                .as_bytes(),
+        );
+        for (range, registration) in parts.zip(&registrations) {
+            let (address, len) = ((range.start as u64).into(), (range.len() as u64).into());
+            ticket.extend(Extent { address, len, remote_key: registration.remote_key.into() }.as_bytes());
+        }
+        rail.exposures.live.insert((stamp, registrations));
+        Some(Exposure { link: LinkId::VERBS, id: stamp })
+    }
+
+    pub(super) fn retract_exposure(&mut self, stamp: u64) {
+        let word = stamp as usize % TABLE_WORDS;
+        for (_, Rail { exposures, .. }) in &mut self.rails {
+            if exposures.live.get(word).is_some_and(|(live, _)| *live == stamp) {
+                exposures.stamp(word, 0);
+                exposures.live.remove(word);
+            }
+        }
+    }
+
+    pub(super) fn start_fetch(&mut self, slot: usize, fetch: &Fetch<'_>) -> Direct {
+        let Some((mut lane, _)) = self.sending_lane(slot) else { return Direct::Declined };
+        let fate = lane.fetch(slot, fetch).unwrap_or(Direct::Declined);
+        lane.post();
+        fate
+    }
+
+    pub(super) fn start_access(
+        &mut self,
+        slot: usize,
+        key: u64,
+        offset: u64,
+        what: Access<'_>,
+        token: u64,
+    ) -> Direct {
+        let Some((mut lane, in_burst)) = self.sending_lane(slot) else { return Direct::Declined };
+        let operation = lane.operation(slot, Purpose::Engine(token));
+        let fate = lane.access(operation, key, offset, what).unwrap_or(Direct::Declined);
+        if fate == Direct::Later {
+            self.flush_all();
+        } else if !in_burst {
+            lane.post();
+        }
+        fate
+    }
+
+    /// # Safety
+    /// As for [`crate::Link::share`].
+    pub(super) unsafe fn share_region(&mut self, slot: usize, share: &Share<'_>) {
+        let Some((lane, _)) = self.sending_lane(slot) else { return };
+        let may = |right, access| if share.rights.contains(right) { access } else { 0 };
+        let atomics =
+            if share.native_atomics && lane.rail.has_atomics() { sys::ACCESS_REMOTE_ATOMIC } else { 0 };
+        let writes = may(Rights::WRITE, sys::ACCESS_REMOTE_WRITE) | may(Rights::ATOMIC, atomics);
+        let (access, range) = (writes | may(Rights::READ, sys::ACCESS_REMOTE_READ), addresses(share.bytes));
+        if access == 0 || range.is_empty() {
+            return;
+        }
+        if !lane.rail.regions.contains_key(&share.key) {
+            let local = if writes == 0 { 0 } else { sys::ACCESS_LOCAL_WRITE };
+            // SAFETY: the caller keeps the bytes open to these rights until `unshare`, which drops this.
+            let Some(registration) =
+                (unsafe { lane.rail.pinner.for_region(range.clone(), access | local, lane.work) })
+            else {
+                return;
+            };
+            lane.rail.regions.insert(share.key, registration);
+        }
+        lane.path.shared.push(share.key);
+        lane.path.notices.push_back(Notice {
+            key: share.key.into(),
+            base: share.base.into(),
+            address: (range.start as u64).into(),
+            len: (range.len() as u64).into(),
+            remote_key: lane.rail.regions[&share.key].remote_key.into(),
+            access: access.into(),
+        });
+        self.settle(slot);
+    }
+
+    pub(super) fn unshare_region(&mut self, key: u64) {
+        if self.rails.iter_mut().filter_map(|(_, rail)| rail.regions.remove(&key)).count() == 0 {
+            return;
+        }
+        let told: Vec<_> =
+            self.paths.iter().filter(|(_, path)| path.shared.contains(&key)).map(|(slot, _)| slot).collect();
+        for slot in told {
+            if let Some((lane, _)) = self.sending_lane(slot) {
+                lane.path.shared.retain(|&shared| shared != key);
+                // An access with a dead key breaks the queue pair, so the peer hears before any later frame.
+                lane.path.notices.push_back(Notice { key: key.into(), ..Notice::default() });
+                self.settle(slot);
+            }
+        }
+    }
+}

@@ -1,0 +1,386 @@
+//! The `verbs` link: InfiniBand, RoCE and iWARP, through libibverbs.
+//!
+//! A path is a reliable connection on a *rail*, which is a port with one completion queue, one shared
+//! receive queue and pools of buffers. A rail is made for its first path, so an endpoint that has no
+//! verbs peer pins nothing and polls nothing.
+//!
+//! Set-up runs `survey`, `route`, `setup`, then one of `pairs`, `xrc` and `rdmacm`. Frames go through
+//! `packets` and RDMA through `direct`, both down to `transmit` and `receive`. Only `ib` calls C.
+
+mod credits;
+mod description;
+mod direct;
+#[cfg(test)]
+mod double;
+mod faults;
+mod ib;
+mod packets;
+mod pairs;
+mod path;
+mod pinning;
+mod rail;
+mod rdmacm;
+mod receive;
+mod report;
+mod route;
+mod settings;
+mod setup;
+mod sizes;
+mod survey;
+#[cfg(test)]
+mod tests;
+mod transmit;
+mod wire;
+mod xrc;
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use weftline_probe::Unavailable;
+
+pub use self::description::{RdmaPort, RdmaReport};
+use self::direct::Purpose;
+use self::ib::{CmChannel, Device, Maker};
+use self::path::{LINGER, Path, Stage};
+use self::rail::Rail;
+pub use self::report::report;
+pub use self::settings::{OnDemand, ServiceLevel, Settings, VerbsConnect};
+use self::survey::Libraries;
+use crate::{
+    Access, Chunk, Direct, Driver, Exposure, Fetch, Greeted, Head, Limits, Link, LinkId, PathEvent, PathId,
+    Poller, Share, Sink, Span, Watched,
+};
+
+/// Up to here two copies cost less than a rendezvous's round trips.
+const EAGER_BYTES: usize = 32 << 10;
+const MAX_RAILS: usize = 4;
+/// How often to look for removed devices and freed memory, while awake.
+const UPKEEP: Duration = Duration::from_millis(200);
+
+/// What the link has asked of its devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Work {
+    /// Work requests on send queues.
+    requests: u64,
+    /// Calls that posted them.
+    doorbells: u64,
+    /// Those that asked for a completion.
+    signalled: u64,
+    /// Registrations of the user's memory.
+    registrations: u64,
+}
+
+/// The kinds of descriptor that the link watches.
+#[derive(Clone, Copy)]
+enum Source {
+    Socket,
+    Completions,
+    Device,
+    Manager,
+}
+
+impl Source {
+    const ALL: [Self; 4] = [Self::Socket, Self::Completions, Self::Device, Self::Manager];
+
+    fn token(self, index: usize) -> u32 {
+        (index * Self::ALL.len() + self as usize) as u32
+    }
+}
+
+fn path_id(slot: usize) -> PathId {
+    PathId::new(LinkId::VERBS, slot)
+}
+
+/// Opens the link, and says how many paths it would like to each peer.
+pub(crate) fn open(poller: Poller, settings: &Settings) -> Result<(Box<dyn Driver>, u8), Unavailable> {
+    let link = Verbs::open(poller, settings.clone())?;
+    let rails = link.rails();
+    Ok((Box::new(link), rails))
+}
+
+/// The `verbs` link of one endpoint.
+struct Verbs {
+    paths: Slab<Path>,
+    rails: Slab<Rail>,
+    /// Paths that have sent since the last flush, or have something to send.
+    unsettled: Vec<usize>,
+    /// Paths that may have a deadline.
+    timed: Vec<usize>,
+    /// Events that come before a path's arrivals.
+    news: VecDeque<(PathId, PathEvent)>,
+    /// Paths whose end comes after their arrivals, with the reasons.
+    deaths: Vec<(usize, String)>,
+    work: Work,
+    devices: Slab<Watched<Arc<Device>>>,
+    devices_at_start: usize,
+    cm_channel: Option<Watched<Arc<CmChannel>>>,
+    failures: setup::Failures,
+    /// Lets a dialler tell which of its paths lead here.
+    identity: u64,
+    paths_made: u32,
+    exposures_made: u64,
+    next_upkeep: Instant,
+    maker: Maker,
+    settings: Settings,
+    libraries: Libraries,
+    poller: Poller,
+}
+
+impl Verbs {
+    fn open(poller: Poller, settings: Settings) -> Result<Self, Unavailable> {
+        let libraries = Libraries::load(&settings)?;
+        let devices = libraries.open_devices(&settings, &[])?;
+        let no_random = |error| Unavailable::absent(format!("getrandom: {error}"), "allow that system call");
+        let mut link = Self {
+            paths: Slab::new(),
+            rails: Slab::new(),
+            unsettled: Vec::new(),
+            timed: Vec::new(),
+            news: VecDeque::new(),
+            deaths: Vec::new(),
+            work: Work::default(),
+            devices: Slab::new(),
+            devices_at_start: devices.len(),
+            cm_channel: None,
+            failures: setup::Failures::default(),
+            identity: getrandom::u64().map_err(no_random)?,
+            paths_made: 0,
+            exposures_made: 0,
+            next_upkeep: Instant::now(),
+            maker: Maker::this_process(),
+            settings,
+            libraries,
+            poller,
+        };
+        link.watch_devices(devices);
+        survey::check_usable(&link.survey())?;
+        Ok(link)
+    }
+
+    /// One for each port that is named, or else nearest.
+    fn rails(&self) -> u8 {
+        let distances: Vec<_> =
+            self.survey().iter().filter_map(|port| Some(port.doors().first()?.distance)).collect();
+        let counts = |distance| !self.settings.ports.is_empty() || Some(distance) == distances.iter().min();
+        distances.iter().filter(|distance| counts(*distance)).count().clamp(1, MAX_RAILS) as u8
+    }
+
+    /// Takes in a rail's completions, and says whether there were any.
+    #[inline]
+    fn gather(&mut self, index: usize) -> bool {
+        let Some(rail) = self.rails.get_mut(index) else { return false };
+        let any = rail.collect(&mut self.work);
+        if rail.finished.is_empty() && rail.broken.is_empty() {
+            return any;
+        }
+        self.apply_outcomes(index);
+        true
+    }
+
+    fn apply_outcomes(&mut self, index: usize) {
+        loop {
+            let mut finished = std::mem::take(&mut self.rails[index].finished);
+            for (slot, purpose, ok) in finished.drain(..) {
+                match (purpose, self.paths[slot].stage) {
+                    (Purpose::Engine(token), Stage::Up | Stage::Failed) => {
+                        self.news.push_back((path_id(slot), PathEvent::Finished { token, ok }));
+                    }
+                    (Purpose::Proof, Stage::SettingUp) => self.proven(slot),
+                    (Purpose::Farewell, Stage::Lingering) => self.finish_closing(slot),
+                    _ => {}
+                }
+            }
+            // Ending a path collects completions too. The emptied list is kept for its room.
+            let rail = &mut self.rails[index];
+            finished.append(&mut rail.finished);
+            rail.finished = finished;
+            match rail.broken.pop() {
+                Some((Some(sender), reason)) => self.fail_sender(index, sender, &reason),
+                Some((None, reason)) => return self.lose_rail(index, &reason),
+                None if rail.finished.is_empty() => return,
+                None => {}
+            }
+        }
+    }
+
+    /// Delivers what has come. Unless `thorough`, it may leave some when the sink asks for a pause.
+    fn run(&mut self, thorough: bool, sink: &mut dyn Sink) -> bool {
+        // A path's end is reported only after everything that it brought.
+        let (dead, mut any) = (self.deaths.len(), false);
+        let thorough = thorough || dead > 0;
+        for index in 0..self.rails.capacity() {
+            let Some(rail) = self.rails.get(index) else { continue };
+            if thorough || rail.receiver.arrivals.is_empty() {
+                any |= self.gather(index);
+            }
+            any |= self.report_news(sink);
+            if self.rails.get(index).is_some_and(|rail| !rail.receiver.arrivals.is_empty()) {
+                self.deliver(index, thorough, sink);
+                any = true;
+            }
+        }
+        any |= self.report_news(sink);
+        if dead > 0 {
+            for (slot, reason) in self.deaths.drain(..dead) {
+                self.paths[slot].stage = Stage::Down;
+                sink.event(path_id(slot), PathEvent::Down(reason));
+            }
+        }
+        self.flush_all();
+        any || dead > 0 || !self.deaths.is_empty()
+    }
+
+    #[inline]
+    fn report_news(&mut self, sink: &mut dyn Sink) -> bool {
+        let any = !self.news.is_empty();
+        while let Some((path, event)) = self.news.pop_front() {
+            sink.event(path, event);
+        }
+        any
+    }
+}
+
+impl Link for Verbs {
+    fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, more: bool) -> bool {
+        self.send_frame(path.slot(), head, payload, more)
+    }
+
+    fn bulk_room(&mut self, path: PathId) -> usize {
+        self.room_for_bulk(path.slot())
+    }
+
+    fn send_bulk(&mut self, path: PathId, chunk: Chunk, parts: &[Span<'_>], more: bool) {
+        self.send_chunk(path.slot(), chunk, parts, more);
+    }
+
+    fn flush(&mut self) {
+        self.flush_all();
+    }
+
+    fn limits(&mut self, _path: PathId) -> Limits {
+        Limits { eager_bytes: EAGER_BYTES, push_bytes: 0 }
+    }
+
+    fn close(&mut self, path: PathId) {
+        self.close_path(path.slot());
+    }
+
+    unsafe fn expose(&mut self, path: PathId, parts: &[Span<'_>], ticket: &mut Vec<u8>) -> Option<Exposure> {
+        self.expose_parts(path.slot(), parts, ticket)
+    }
+
+    fn retract(&mut self, exposure: Exposure) {
+        self.retract_exposure(exposure.id);
+    }
+
+    unsafe fn fetch(&mut self, path: PathId, fetch: Fetch<'_>) -> Direct {
+        self.start_fetch(path.slot(), &fetch)
+    }
+
+    unsafe fn share(&mut self, path: PathId, share: Share<'_>) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.share_region(path.slot(), &share) };
+    }
+
+    fn unshare(&mut self, key: u64) {
+        self.unshare_region(key);
+    }
+
+    unsafe fn access(&mut self, path: PathId, key: u64, offset: u64, what: Access<'_>, token: u64) -> Direct {
+        self.start_access(path.slot(), key, offset, what, token)
+    }
+}
+
+impl Driver for Verbs {
+    fn adopt(&mut self, greeted: Greeted) -> io::Result<PathId> {
+        self.begin_path(greeted)
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        !self.paths.is_empty() && self.run(false, sink)
+    }
+
+    fn ready(&mut self, token: u32, sink: &mut dyn Sink) -> bool {
+        let index = token as usize / Source::ALL.len();
+        match Source::ALL[token as usize % Source::ALL.len()] {
+            Source::Socket if self.paths.contains(index) => {
+                let outcome = self.read_socket(index);
+                self.check(index, outcome);
+            }
+            Source::Socket => {}
+            Source::Completions => {
+                if let Some(rail) = self.rails.get_mut(index) {
+                    rail.completions.take_notification();
+                    rail.armed = false;
+                }
+            }
+            Source::Device => self.take_device_events(index),
+            Source::Manager => self.take_cm_events(),
+        }
+        self.run(false, sink);
+        true
+    }
+
+    fn tick(&mut self, now: Instant, sink: &mut dyn Sink) -> Option<Instant> {
+        if now >= self.next_upkeep {
+            self.next_upkeep = now + UPKEEP;
+            self.check_presence();
+            self.rails.iter_mut().for_each(|(_, rail)| rail.pinner.sweep());
+        }
+        let deadline = |link: &Self, slot: usize| link.paths.get(slot).and_then(|path| path.deadline);
+        for place in (0..self.timed.len()).rev() {
+            let slot = self.timed[place];
+            if deadline(self, slot).is_some_and(|due| due <= now) {
+                self.run(true, sink);
+            }
+            // That may have changed its stage.
+            if deadline(self, slot).is_some_and(|due| due <= now) {
+                self.expire(slot);
+            }
+            if deadline(self, slot).is_none() {
+                self.timed.swap_remove(place);
+            }
+        }
+        // No one polls a link whose only paths are closed ones.
+        if !(self.deaths.is_empty()
+            && self.timed.iter().all(|&slot| self.paths[slot].stage != Stage::Lingering))
+        {
+            self.run(true, sink);
+        }
+        self.timed.iter().filter_map(|&slot| deadline(self, slot)).min()
+    }
+
+    fn arm(&mut self) {
+        for (_, rail) in &mut self.rails {
+            if !std::mem::replace(&mut rail.armed, true)
+                && let Err(error) = rail.completions.arm()
+            {
+                rail.broken.push((None, error.to_string()));
+            }
+        }
+    }
+
+    fn drain(&mut self, _path: PathId, sink: &mut dyn Sink) {
+        self.run(true, sink);
+    }
+}
+
+impl Drop for Verbs {
+    /// Gives the last frames a moment to arrive, as a socket's would.
+    fn drop(&mut self) {
+        if !self.maker.is_us() {
+            return;
+        }
+        (0..self.paths.capacity()).for_each(|slot| self.close_path(slot));
+        let end = Instant::now() + LINGER;
+        while self.paths.iter().any(|(_, path)| path.stage == Stage::Lingering) && Instant::now() < end {
+            if (0..self.rails.capacity()).filter(|&index| self.gather(index)).count() == 0 {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+        }
+        tracing::debug!("verbs link closed after {:?}", self.work);
+    }
+}

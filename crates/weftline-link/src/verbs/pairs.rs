@@ -1,0 +1,77 @@
+//! Takes a queue pair through its states, when the addresses were exchanged out of band.
+
+use std::io;
+
+use super::ib::{QueuePair, sys};
+use super::path::Path;
+use super::rail::Rail;
+use super::route::same_subnet;
+use super::settings::Settings;
+use super::wire::{PairEnd, fabric};
+
+pub const REMOTE_ACCESS: u32 = sys::ACCESS_REMOTE_READ | sys::ACCESS_REMOTE_WRITE;
+/// 4.096 µs times two to this power: 268 ms. With the retries, a dead route fails in about two seconds.
+pub const ACK_TIMEOUT: u8 = 16;
+pub const RETRIES: u8 = 7;
+/// This value means no limit. Credits should leave it unused.
+pub const NOT_READY_RETRIES: u8 = 7;
+/// 0.64 ms.
+const NOT_READY_DELAY: u8 = 12;
+const HOP_LIMIT: u8 = 64;
+
+/// The attributes that a route gives its queue pairs.
+pub struct Way(pub sys::QpAttr);
+
+impl Way {
+    pub fn of(path: &mut Path, rail: &Rail, settings: &Settings) -> io::Result<Self> {
+        let (own, theirs) = (path.route.own, path.route.yours);
+        let mut address = sys::AhAttr {
+            dlid: theirs.lid.get(),
+            sl: path.setup()?.service_level.unwrap_or(0),
+            port_num: rail.port.number,
+            ..Default::default()
+        };
+        if own.fabric != fabric::INFINIBAND
+            || own.needs_routing | theirs.needs_routing != 0
+            || !same_subnet(&own, &theirs)
+        {
+            (address.is_global, address.dgid, address.sgid_index) =
+                (1, sys::Gid(theirs.address), own.gid_index);
+            (address.hop_limit, address.traffic_class) = (HOP_LIMIT, settings.traffic_class);
+        }
+        let has_atomics = rail.port.device.limits.orig_attr.atomic_cap != sys::ATOMIC_NONE;
+        Ok(Self(sys::QpAttr {
+            qp_access_flags: REMOTE_ACCESS | if has_atomics { sys::ACCESS_REMOTE_ATOMIC } else { 0 },
+            pkey_index: rail.port.partition_index(),
+            port_num: rail.port.number,
+            ah_attr: address,
+            path_mtu: u32::from(own.mtu.min(theirs.mtu)).clamp(sys::MTU_256, sys::MTU_4096),
+            max_dest_rd_atomic: rail.sizes.reads_served,
+            max_rd_atomic: rail.sizes.reads_issued.min(path.peer.reads).max(1),
+            min_rnr_timer: NOT_READY_DELAY,
+            timeout: ACK_TIMEOUT,
+            retry_cnt: RETRIES,
+            rnr_retry: NOT_READY_RETRIES,
+            ..Default::default()
+        }))
+    }
+
+    /// Makes a new pair of the type `kind` ready. Each type takes its own part of the attributes.
+    pub fn connect(&self, pair: &QueuePair, kind: u32, own: PairEnd, theirs: PairEnd) -> io::Result<()> {
+        let (sends, receives) = (kind != sys::QPT_XRC_RECV, kind != sys::QPT_XRC_SEND);
+        let only = |applies, mask| if applies { mask } else { 0 };
+        let attributes = sys::QpAttr {
+            dest_qp_num: theirs.number.get(),
+            rq_psn: theirs.first_packet.get(),
+            sq_psn: own.first_packet.get(),
+            ..self.0
+        };
+        let enter =
+            |qp_state, mask| pair.modify(sys::QpAttr { qp_state, ..attributes }, sys::QP_STATE | mask);
+        enter(sys::QPS_INIT, sys::QP_PKEY_INDEX | sys::QP_PORT | sys::QP_ACCESS_FLAGS)?;
+        let serving = only(receives, sys::QP_MAX_DEST_RD_ATOMIC | sys::QP_MIN_RNR_TIMER);
+        enter(sys::QPS_RTR, sys::QP_AV | sys::QP_PATH_MTU | sys::QP_DEST_QPN | sys::QP_RQ_PSN | serving)?;
+        let issuing = only(sends, sys::QP_RETRY_CNT | sys::QP_RNR_RETRY | sys::QP_MAX_QP_RD_ATOMIC);
+        enter(sys::QPS_RTS, sys::QP_TIMEOUT | sys::QP_SQ_PSN | issuing)
+    }
+}

@@ -1,0 +1,139 @@
+//! Registers the user's own memory with a device, where that is safe and allowed.
+
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, Once};
+
+use weftline_mem::registration::{Bounds, Cache};
+
+use super::Work;
+use super::ib::{Device, Registration, sys};
+use super::settings::{OnDemand, Settings};
+
+pub const RAISE_THE_LIMIT: &str = "raise the locked-memory limit: `ulimit -l unlimited`, memlock in \
+    /etc/security/limits.conf, LimitMEMLOCK=infinity in a systemd unit, or `docker run --ulimit memlock=-1`";
+const MAX_ENTRIES: usize = 1024;
+/// Below this, two copies cost less than a registration that serves once.
+const WORTH_A_REGISTRATION: usize = 256 << 10;
+
+pub struct Pinner {
+    cache: Cache<Registration>,
+    caches: bool,
+    policy: Policy,
+}
+
+struct Policy {
+    device: Arc<Device>,
+    /// On older kernels a fork would part pinned pages from this process.
+    may_pin: bool,
+    on_demand: OnDemand,
+}
+
+/// Whether a device can read and write memory that is not pinned.
+pub fn has_on_demand_paging(device: &Device, xrc: bool) -> bool {
+    const NEEDED: u32 = sys::ODP_SUPPORT_READ | sys::ODP_SUPPORT_WRITE;
+    let operations = if xrc { device.limits.xrc_odp_caps } else { device.limits.rc_odp_caps };
+    device.limits.odp_general_caps & sys::ODP_SUPPORT != 0 && operations & NEEDED == NEEDED
+}
+
+impl Pinner {
+    pub fn new(device: &Arc<Device>, settings: &Settings, xrc: bool, lockable: Option<u64>) -> Self {
+        // Leaves half the limit for buffers, regions and other libraries.
+        let bytes = settings.cache_bytes.min(lockable.map_or(usize::MAX, |limit| (limit / 2) as usize));
+        let entries = MAX_ENTRIES.min(device.limits.orig_attr.max_mr as usize / 4);
+        let on_demand = if has_on_demand_paging(device, xrc) { settings.on_demand } else { OnDemand::Never };
+        let policy = Policy { device: Arc::clone(device), may_pin: device.survives_fork(), on_demand };
+        Self { cache: Cache::new(Bounds { bytes, entries }), caches: bytes > 0, policy }
+    }
+
+    /// Whether a transfer of this length is better registered than copied.
+    pub fn is_worthwhile(&self, len: usize) -> bool {
+        (self.policy.may_pin || self.policy.on_demand != OnDemand::Never)
+            && (self.caches || len >= WORTH_A_REGISTRATION)
+    }
+
+    /// A registration for a transfer, which may cover more and allow more.
+    ///
+    /// # Safety
+    /// Keys of `access` that writes are given out only for bytes that may be written.
+    pub unsafe fn for_transfer(
+        &mut self,
+        range: Range<usize>,
+        access: u32,
+        work: &mut Work,
+    ) -> Option<Arc<Registration>> {
+        let outcome = self.cache.get(range, access, |pages, access| {
+            work.registrations += 1;
+            // SAFETY: the caller vouches for what is done with the keys.
+            let register = |access| unsafe { self.policy.register(pages.clone(), access) };
+            // Pinned for reading only, a page that was never written could be replaced at its first write.
+            register(access | sys::ACCESS_LOCAL_WRITE).or_else(|error| {
+                match access & sys::ACCESS_LOCAL_WRITE {
+                    0 if error.kind() != io::ErrorKind::OutOfMemory => register(access),
+                    _ => Err(error),
+                }
+            })
+        });
+        if self.caches
+            && let Some(why) = self.cache.blindness()
+        {
+            tracing::warn!("RDMA registrations are not cached: {why}");
+            self.caches = false;
+        }
+        outcome.inspect_err(report).ok()
+    }
+
+    /// A registration of exactly these bytes and rights.
+    ///
+    /// # Safety
+    /// As for [`Registration::new`].
+    pub unsafe fn for_region(
+        &mut self,
+        range: Range<usize>,
+        access: u32,
+        work: &mut Work,
+    ) -> Option<Registration> {
+        work.registrations += 1;
+        // SAFETY: the caller vouches for the range.
+        let register = || unsafe { self.policy.register(range.clone(), access) };
+        let outcome = register().or_else(|_| {
+            self.cache.clear();
+            register()
+        });
+        outcome.inspect_err(report).ok()
+    }
+
+    /// Unpins what the program has freed.
+    pub fn sweep(&mut self) {
+        self.cache.sweep();
+    }
+}
+
+impl Policy {
+    unsafe fn register(&self, range: Range<usize>, access: u32) -> io::Result<Registration> {
+        // SAFETY: the caller vouches for the range.
+        let register = |extra| unsafe { Registration::new(&self.device, range.clone(), access | extra) };
+        // A device may page in for reads and writes, and yet not for atomics.
+        let on_demand =
+            if access & sys::ACCESS_REMOTE_ATOMIC == 0 { self.on_demand } else { OnDemand::Never };
+        match (on_demand, self.may_pin) {
+            (OnDemand::Never, false) => {
+                Err(io::Error::other("this kernel does not keep pinned pages across fork"))
+            }
+            (OnDemand::Never, true) => register(0),
+            (OnDemand::Auto, true) => register(0).or_else(|_| register(sys::ACCESS_ON_DEMAND)),
+            _ => register(sys::ACCESS_ON_DEMAND),
+        }
+    }
+}
+
+fn report(error: &io::Error) {
+    static WARNED: Once = Once::new();
+    if error.kind() == io::ErrorKind::OutOfMemory {
+        WARNED.call_once(|| {
+            tracing::warn!("large RDMA transfers are being copied ({error}); {RAISE_THE_LIMIT}")
+        });
+    } else {
+        tracing::debug!("an RDMA transfer is copied: {error}");
+    }
+}

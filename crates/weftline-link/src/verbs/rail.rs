@@ -1,0 +1,210 @@
+//! A rail: a port that carries paths, with the queues and buffers that they share.
+
+use std::io;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use slab::Slab;
+
+use super::Work;
+use super::direct::{Exposures, Operation, Purpose};
+use super::ib::{CmId, CompletionQueue, QueuePair, Registration, SharedQueue, sys};
+use super::pinning::Pinner;
+use super::receive::{RECEIVE_MARK, Receiver};
+use super::settings::{Settings, VerbsConnect};
+use super::sizes::{Sizes, lockable_bytes};
+use super::survey::Port;
+use super::transmit::{RESULT_WORDS, Transmitter};
+use super::{faults, xrc};
+use crate::{Interest, Poller, Watched};
+
+const POLL_BATCH: usize = 32;
+/// No call says how much a device can send inline, so each is tried. More only makes queues larger.
+const INLINE_SIZES: [u32; 5] = [220, 128, 96, 48, 0];
+
+pub struct Rail {
+    pub port: Port,
+    pub sizes: Sizes,
+    /// Tells this rail's tickets from others'.
+    pub identity: u64,
+    /// Names its XRC domain on this host.
+    pub domain: u64,
+    /// The access that memory needs to be the target of our RDMA reads.
+    pub read_sink: u32,
+    // The queue pairs come first, to be destroyed before the memory that they use.
+    pub transmitter: Transmitter,
+    pub receiver: Receiver,
+    pub operations: Slab<Operation>,
+    pub free_result_words: Vec<u16>,
+    pub exposures: Exposures,
+    /// Our regions that peers access through this rail, by key.
+    pub regions: HashMap<u64, Registration>,
+    pub pinner: Pinner,
+    /// Under rdmacm, one for each local address in use, with its port number.
+    pub listeners: HashMap<[u8; 16], (CmId, u16)>,
+    /// What the subnet said about the paths to these GIDs.
+    pub service_levels: HashMap<[u8; 16], u8>,
+    /// Operations that have ended: the path, the purpose, and whether it was met.
+    pub finished: Vec<(usize, Purpose, bool)>,
+    /// Senders that have failed, and why. `None` stands for all.
+    pub broken: Vec<(Option<usize>, String)>,
+    pub completions: Watched<Arc<CompletionQueue>>,
+    pub armed: bool,
+    batch: Box<[sys::Completion; POLL_BATCH]>,
+    unblocked: Vec<usize>,
+    inline_sizes: &'static [u32],
+}
+
+impl Rail {
+    pub fn open(port: Port, settings: &Settings, poller: &Poller, token: u32) -> io::Result<Self> {
+        let (device, node, lockable) = (&port.device, port.node, lockable_bytes());
+        let sizes = Sizes::new(&device.limits.orig_attr, &port.attributes, lockable);
+        let completions = CompletionQueue::new(device, sizes.completions())?;
+        let (domain, domain_name) =
+            (settings.connect == VerbsConnect::Xrc).then(|| xrc::domain(device)).transpose()?.unzip();
+        let has_shared_queue = device.limits.orig_attr.max_srq > 0;
+        let shared =
+            has_shared_queue.then(|| SharedQueue::new(&completions, sizes.receive_limit, domain.as_ref()));
+        // iWARP answers a read with a write.
+        let read_sink = sys::ACCESS_LOCAL_WRITE | if port.is_iwarp() { sys::ACCESS_REMOTE_WRITE } else { 0 };
+        Ok(Self {
+            sizes,
+            identity: getrandom::u64().map_err(io::Error::other)?,
+            domain: domain_name.unwrap_or(0),
+            read_sink,
+            transmitter: Transmitter::new(device, node, sizes, read_sink)?,
+            receiver: Receiver::new(device, node, sizes, shared.transpose()?),
+            operations: Slab::new(),
+            free_result_words: (0..RESULT_WORDS as u16 - 1).collect(),
+            exposures: Exposures::new(device, node)?,
+            regions: HashMap::new(),
+            pinner: Pinner::new(device, settings, domain.is_some(), lockable),
+            listeners: HashMap::new(),
+            service_levels: HashMap::new(),
+            finished: Vec::new(),
+            broken: Vec::new(),
+            completions: poller.watch(completions, token, Interest::Read)?,
+            armed: false,
+            batch: Box::default(),
+            unblocked: Vec::new(),
+            inline_sizes: &INLINE_SIZES,
+            port,
+        })
+    }
+
+    /// Creates a queue pair that sends, of the type `kind`.
+    pub fn create_pair(&mut self, kind: u32) -> io::Result<QueuePair> {
+        let shared = self.receiver.shared.as_ref();
+        let own_receives = u32::from(shared.is_none());
+        let mut outcome = Err(io::ErrorKind::Unsupported.into());
+        for (place, &max_inline_data) in self.inline_sizes.iter().enumerate() {
+            let sizes = sys::QpCap {
+                max_send_wr: self.sizes.pair_requests,
+                max_recv_wr: own_receives * self.sizes.pair_requests,
+                max_send_sge: 1,
+                max_recv_sge: own_receives,
+                max_inline_data,
+            };
+            outcome = QueuePair::new(kind, &self.completions, shared, sizes);
+            if outcome.is_ok() {
+                self.inline_sizes = &self.inline_sizes[place..];
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// Posts what waits at a sender.
+    #[inline]
+    pub fn post(&mut self, sender: usize, work: &mut Work) {
+        if let Err(error) = self.transmitter.post(sender, work) {
+            self.broken.push((Some(sender), error.to_string()));
+        }
+    }
+
+    /// Empties the completion queue, and says whether it held anything.
+    #[inline]
+    pub fn collect(&mut self, work: &mut Work) -> bool {
+        let (mut any, mut sends) = (false, false);
+        loop {
+            let Some(count) = self.completions.poll(&mut self.batch[..]) else {
+                self.broken
+                    .push((None, "its completion queue cannot be read; the adapter may have failed".into()));
+                return true;
+            };
+            for place in 0..count {
+                let completion = self.batch[place];
+                if completion.status != sys::WC_SUCCESS {
+                    self.note_failure(&completion);
+                }
+                if completion.wr_id & RECEIVE_MARK != 0 {
+                    self.receiver.complete(&completion);
+                } else if completion.status == sys::WC_SUCCESS
+                    && let Some(sender) = self.transmitter.sender_of(completion.wr_id)
+                {
+                    sends = true;
+                    if let Some(operation) = self.transmitter.complete(sender, completion.wr_id) {
+                        self.finish(operation);
+                    }
+                }
+            }
+            any |= count > 0;
+            if count < POLL_BATCH {
+                break;
+            }
+        }
+        if sends {
+            self.retry_blocked(work);
+        }
+        any
+    }
+
+    fn retry_blocked(&mut self, work: &mut Work) {
+        self.transmitter.take_blocked(&mut self.unblocked);
+        while let Some(sender) = self.unblocked.pop() {
+            self.post(sender, work);
+        }
+    }
+
+    pub fn sender_with_pair(&self, number: u32) -> Option<usize> {
+        self.transmitter
+            .senders
+            .iter()
+            .find(|(_, sender)| sender.pair.number == number)
+            .map(|(index, _)| index)
+    }
+
+    #[cold]
+    fn note_failure(&mut self, completion: &sys::Completion) {
+        let sender = match completion.wr_id & RECEIVE_MARK {
+            0 => self.transmitter.sender_of(completion.wr_id),
+            // A flushed receive is the echo of a failure that is reported elsewhere, and better.
+            _ if completion.status == sys::WC_WR_FLUSH_ERR => None,
+            _ => self.sender_with_pair(completion.qp_num),
+        };
+        if sender.is_some() && self.broken.iter().all(|(broken, _)| *broken != sender) {
+            self.broken.push((sender, faults::explain_completion(&self.port.device, completion)));
+        }
+    }
+
+    /// Ends a queue pair and its operations. On return the device touches none of their memory.
+    pub fn destroy_sender(&mut self, sender: usize, work: &mut Work) {
+        let doomed = &mut self.transmitter.senders[sender];
+        doomed.transfers.clear();
+        doomed.pair.halt();
+        // Some drivers drop a pair's completions as they destroy it, and we would lose their buffers.
+        self.collect(work);
+        self.transmitter.remove(sender);
+        self.broken.retain(|(broken, _)| *broken != Some(sender));
+        let ended: Vec<_> = self
+            .operations
+            .iter()
+            .filter(|(_, operation)| operation.sender == sender)
+            .map(|(key, _)| key)
+            .collect();
+        for operation in ended {
+            self.discard(operation);
+        }
+        self.retry_blocked(work);
+    }
+}

@@ -1,0 +1,74 @@
+//! What `weftline info` says about RDMA.
+
+use std::fs;
+
+use super::description::{RdmaPort, RdmaReport};
+use super::ib::sys;
+use super::pinning::{RAISE_THE_LIMIT, has_on_demand_paging};
+use super::route::fabric_name;
+use super::settings::Settings;
+use super::sizes::{AMPLE_LOCKED_BYTES, lockable_bytes};
+use super::survey::{self, Libraries, Port};
+
+/// Looks at this host's ports as a link with these settings would.
+pub fn report(settings: &Settings) -> RdmaReport {
+    let libraries = match Libraries::load(settings) {
+        Ok(libraries) => libraries,
+        Err(why) => return RdmaReport { usable: Err(why), ports: Vec::new(), warnings: Vec::new() },
+    };
+    let devices = libraries.open_devices(settings, &[]);
+    let ports = survey::ports(&libraries, settings, devices.iter().flatten().enumerate());
+    let usable = devices.and_then(|_| survey::check_usable(&ports));
+    let warnings = ports.first().map_or_else(Vec::new, |port| warnings(port, settings));
+    RdmaReport { usable, ports: ports.iter().map(describe).collect(), warnings }
+}
+
+fn describe(port: &Port) -> RdmaPort {
+    let (device, limits) = (&port.device, &port.device.limits.orig_attr);
+    let features = [
+        (limits.max_srq > 0, "shared receive queue"),
+        (limits.atomic_cap != sys::ATOMIC_NONE, "atomics"),
+        (limits.device_cap_flags & sys::DEVICE_XRC != 0, "XRC"),
+        (has_on_demand_paging(device, false), "on-demand paging"),
+    ];
+    let rate = fs::read_to_string(device.entry.folder.join(format!("ports/{}/rate", port.number)));
+    RdmaPort {
+        name: port.name(),
+        fabric: match port.attributes.link_layer {
+            _ if port.is_iwarp() => "iWARP",
+            sys::LINK_LAYER_ETHERNET => "RoCE",
+            _ => "InfiniBand",
+        },
+        state: port.state(),
+        rate: rate.ok().map(|rate| rate.trim().into()),
+        mtu: 128 << port.attributes.active_mtu.min(sys::MTU_4096),
+        numa_node: port.node,
+        gids: port
+            .gids
+            .iter()
+            .map(|gid| (gid.gid_index, gid.gid.0.into(), fabric_name(port.fabric_of(gid))))
+            .collect(),
+        features: features.into_iter().filter_map(|(present, name)| present.then_some(name)).collect(),
+        problem: port.access.clone().err(),
+    }
+}
+
+fn warnings(port: &Port, settings: &Settings) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if let Some(bytes) = lockable_bytes().filter(|&bytes| bytes < AMPLE_LOCKED_BYTES) {
+        let kib = bytes >> 10;
+        warnings.push(format!("only {kib} KiB can be locked, so longer messages are copied through a small pool; {RAISE_THE_LIMIT}"));
+    }
+    if !port.device.survives_fork() {
+        warnings.push("this kernel does not keep pinned pages across fork, so messages are copied; use Linux 5.12 or later, or set RDMAV_FORK_SAFE=1".into());
+    }
+    if settings.cache_bytes == 0 {
+        warnings.push(
+            "registrations are not cached, as WEFTLINE_VERBS_CACHE is 0 or WEFTLINE_PROGRESS is manual"
+                .into(),
+        );
+    } else if let Err(why) = weftline_mem::registration::check_watchable() {
+        warnings.push(format!("registrations are not cached: {why}; use Linux 5.11 or later, and let the container call userfaultfd"));
+    }
+    warnings
+}

@@ -1,0 +1,342 @@
+//! Sets a path up over its socket: the choice of ports, the exchange of terms, and the proof that it works.
+//!
+//! `wire::message` has the order. The middle depends on the method: see `pairs`, `xrc` and `rdmacm`.
+
+use std::io::{self, Read};
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::direct::Purpose;
+use super::ib::sys;
+use super::path::{Path, SLOT_BITS, Stage};
+use super::pinning::RAISE_THE_LIMIT;
+use super::rail::Rail;
+use super::settings::ServiceLevel;
+use super::survey::{self, Port};
+use super::wire::{Choice, Door, MAX_DOORS, MessageHead, PairEnd, Terms, VERSION, fabric, message, method};
+use super::{Source, Verbs, pairs, path_id, route};
+use crate::{Greeted, Interest, PathId};
+
+/// Long enough for a peer that is busy setting up a thousand others.
+const SETUP_TIME: Duration = Duration::from_secs(30);
+const MAX_MESSAGE_BYTES: usize = 8 + MAX_DOORS * size_of::<Door>();
+
+#[derive(Default)]
+pub struct Setup {
+    /// The ports as they were when the path began.
+    ports: Vec<Port>,
+    pub own: Terms,
+    has_terms: bool,
+    /// Missing while the subnet is asked.
+    pub service_level: Option<u8>,
+    /// The method's first step has been taken.
+    pub begun: bool,
+    /// Under XRC: the peer's offer, until we answer it, and whether it has answered ours.
+    pub offer: Option<PairEnd>,
+    pub answered: bool,
+    /// Our side can send and receive.
+    pub connected: bool,
+    pub said_ready: bool,
+    peer_is_ready: bool,
+    probed: bool,
+}
+
+/// How often each route to each peer has failed to come up, so that others get their turn.
+#[derive(Default)]
+pub struct Failures(HashMap<(u64, [u8; 16], [u8; 16], u8), u32>);
+
+impl Failures {
+    pub fn note(&mut self, peer: u64, route: &Choice) {
+        if self.0.len() >= 4096 {
+            self.0.clear();
+        }
+        *self.0.entry((peer, route.own.address, route.yours.address, route.own.fabric)).or_default() += 1;
+    }
+
+    /// A route gets two tries to each of the next one's, since a peer's mishap counts against it too.
+    fn rank(&self, peer: u64, route: &Choice) -> u32 {
+        self.0
+            .get(&(peer, route.own.address, route.yours.address, route.own.fabric))
+            .map_or(0, |count| count / 2)
+    }
+}
+
+pub fn out_of_turn() -> io::Error {
+    io::Error::other("the peer sent a set-up message that is malformed or out of turn")
+}
+
+pub fn parse<T: FromBytes>(body: &[u8]) -> io::Result<T> {
+    T::read_from_bytes(body).map_err(|_| out_of_turn())
+}
+
+impl Path {
+    /// Sends a message on the socket. All of them together are far less than its buffer holds.
+    pub fn tell(&self, kind: u8, body: &[u8]) -> io::Result<()> {
+        let bytes =
+            [MessageHead { version: VERSION, kind, len: (body.len() as u16).into() }.as_bytes(), body]
+                .concat();
+        let socket = self.socket.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+        let sent = socket.send_with_flags(&bytes, libc::MSG_NOSIGNAL)?;
+        if sent == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+    }
+
+    /// The next whole message on the socket.
+    fn hear(&mut self) -> io::Result<Option<(u8, Vec<u8>)>> {
+        let Some(socket) = &self.socket else { return Ok(None) };
+        loop {
+            if let Ok((head, rest)) = MessageHead::read_from_prefix(&self.inbox) {
+                let len = usize::from(head.len.get());
+                if head.version != VERSION {
+                    return Err(io::Error::other(format!(
+                        "the peer's verbs protocol is version {}, not {VERSION}",
+                        head.version
+                    )));
+                } else if len > MAX_MESSAGE_BYTES {
+                    return Err(out_of_turn());
+                } else if let Some((body, after)) = rest.split_at_checked(len) {
+                    let body = body.to_vec();
+                    self.inbox = after.to_vec();
+                    return Ok(Some((head.kind, body)));
+                }
+            }
+            let mut bytes = [0; 512];
+            match (&**socket).read(&mut bytes) {
+                Ok(0) => return Err(io::Error::other("the peer closed the path")),
+                Ok(len) => self.inbox.extend(&bytes[..len]),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    pub fn setup(&mut self) -> io::Result<&mut Setup> {
+        self.setup.as_deref_mut().ok_or_else(out_of_turn)
+    }
+}
+
+fn doors_of(ports: &[Port]) -> Vec<Door> {
+    // A port with very many addresses must not crowd out the others.
+    let mut doors: Vec<_> = ports.iter().flat_map(|port| port.doors().iter().rev().enumerate()).collect();
+    doors.sort_by_key(|(place, door)| (door.fabric == fabric::ROCE_V1, *place));
+    doors.into_iter().take(MAX_DOORS).map(|(_, door)| *door).collect()
+}
+
+impl Verbs {
+    pub(super) fn begin_path(&mut self, greeted: Greeted) -> io::Result<PathId> {
+        let slot = self.paths.vacant_key();
+        if slot >> SLOT_BITS != 0 {
+            return Err(io::Error::other("too many verbs paths"));
+        }
+        greeted.socket.set_tcp_nodelay(true)?;
+        self.reopen_devices();
+        let ports = self.survey();
+        let usable = survey::check_usable(&ports).map_err(io::Error::other);
+        let greeting = [self.identity.to_le_bytes().as_slice(), doors_of(&ports).as_bytes()].concat();
+        self.paths_made = self.paths_made.wrapping_add(1);
+        self.paths.insert(Path {
+            token: self.paths_made << SLOT_BITS | slot as u32,
+            description: greeted.route(),
+            dialled: greeted.dialed,
+            place: greeted.rail,
+            socket: Some(self.poller.watch(greeted.socket, Source::Socket.token(slot), Interest::Read)?),
+            setup: Some(Box::new(Setup { ports, ..Setup::default() })),
+            ..Path::default()
+        });
+        self.set_deadline(slot, SETUP_TIME);
+        let outcome = usable.and_then(|()| {
+            if greeted.dialed { Ok(()) } else { self.paths[slot].tell(message::GREETING, &greeting) }
+        });
+        self.check(slot, outcome);
+        Ok(path_id(slot))
+    }
+
+    /// Fails the path if a step of its set-up did.
+    pub(super) fn check(&mut self, slot: usize, outcome: io::Result<()>) {
+        match outcome {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => {
+                self.fail(slot, &format!("{error}; {RAISE_THE_LIMIT}"))
+            }
+            Err(error) => self.fail(slot, &error.to_string()),
+        }
+    }
+
+    pub(super) fn read_socket(&mut self, slot: usize) -> io::Result<()> {
+        while let Some((kind, body)) = self.paths[slot].hear()? {
+            self.take_message(slot, kind, &body)?;
+            self.advance(slot)?;
+        }
+        Ok(())
+    }
+
+    fn take_message(&mut self, slot: usize, kind: u8, body: &[u8]) -> io::Result<()> {
+        let path = &mut self.paths[slot];
+        let (dialled, has_route) = (path.dialled, path.rail.is_some());
+        let has_terms = path.setup.as_ref().is_some_and(|setup| setup.has_terms);
+        let by_xrc = has_terms && path.route.own.method == method::XRC;
+        match kind {
+            message::REFUSAL => {
+                let reason = String::from_utf8_lossy(body).replace(char::is_control, " ");
+                Err(io::Error::other(format!("the peer reports: {reason}")))
+            }
+            message::GREETING if dialled && !has_route => self.choose_route(slot, body),
+            message::CHOICE if !dialled && !has_route => {
+                let (peer, choice) = U64::read_from_prefix(body).map_err(|_| out_of_turn())?;
+                let Choice { own: yours, yours: own } = parse(choice)?;
+                path.peer_link = peer.get();
+                if (own.fabric, own.method) != (yours.fabric, yours.method) {
+                    return Err(out_of_turn());
+                }
+                self.take_route(slot, Choice { own, yours })
+            }
+            message::TERMS if has_route && !has_terms => {
+                path.setup()?.has_terms = true;
+                path.peer = parse(body)?;
+                Ok(())
+            }
+            message::OFFER if by_xrc => {
+                path.setup()?.offer = Some(parse(body)?);
+                Ok(())
+            }
+            message::ANSWER if by_xrc => self.take_xrc_answer(slot, parse::<U32>(body)?.get()),
+            // The dialler's first packet may have overtaken these two.
+            message::READY if has_terms || path.stage == Stage::Up => {
+                path.credits.earn(parse(body)?);
+                if let Some(setup) = &mut path.setup {
+                    setup.peer_is_ready = true;
+                }
+                self.sending_lane(slot);
+                Ok(())
+            }
+            message::PROVEN if !dialled && path.stage == Stage::Up => Ok(()),
+            message::PROVEN if !dialled && path.setup()?.said_ready => {
+                self.news.push_back((path_id(slot), path.come_up()));
+                Ok(())
+            }
+            _ => Err(out_of_turn()),
+        }
+    }
+
+    fn choose_route(&mut self, slot: usize, greeting: &[u8]) -> io::Result<()> {
+        let (peer, theirs) = U64::read_from_prefix(greeting).map_err(|_| out_of_turn())?;
+        let (peer, theirs) = (peer.get(), <[Door]>::ref_from_bytes(theirs).map_err(|_| out_of_turn())?);
+        let place = self.paths[slot].place;
+        let is_sibling = |path: &&Path| path.is_live() && path.peer_link == peer && path.place != place;
+        let taken: Vec<_> = self
+            .paths
+            .iter()
+            .map(|(_, path)| path)
+            .filter(is_sibling)
+            .map(|path| (path.place, path.route))
+            .collect();
+        let path = &mut self.paths[slot];
+        let own = doors_of(&path.setup()?.ports);
+        let route = route::choose_for(place, &own, theirs, &taken, |route| self.failures.rank(peer, route))
+            .map_err(io::Error::other)?;
+        path.peer_link = peer;
+        path.tell(message::CHOICE, &[&self.identity.to_le_bytes(), route.as_bytes()].concat())?;
+        self.take_route(slot, route)
+    }
+
+    /// Makes what the path needs on its port, and tells the peer.
+    fn take_route(&mut self, slot: usize, route: Choice) -> io::Result<()> {
+        let path = &mut self.paths[slot];
+        let ports = std::mem::take(&mut path.setup()?.ports);
+        let port =
+            ports.into_iter().find(|port| port.doors().contains(&route.own)).ok_or_else(out_of_turn)?;
+        (path.route, path.description) = (route, port.describe(&route.own, &route.yours));
+        let index = self.rail_for(port)?;
+        let (path, rail) = (&mut self.paths[slot], &mut self.rails[index]);
+        path.credits.window = rail.receiver.admit()?;
+        path.rail = Some(index);
+        let random = getrandom::u64().map_err(io::Error::other)?;
+        let mut own = Terms {
+            token: path.token.into(),
+            pair: PairEnd {
+                first_packet: (getrandom::u32().map_err(io::Error::other)? >> 8).into(),
+                ..PairEnd::default()
+            },
+            rail: rail.identity.into(),
+            table: (rail.exposures.table.start() as u64).into(),
+            table_key: rail.exposures.table.remote_key().into(),
+            reads: rail.sizes.reads_served,
+            queue: rail.receiver.shared.as_ref().map_or(0, |shared| shared.number).into(),
+            domain: rail.domain.into(),
+            listener: 0.into(),
+            password: random.to_le_bytes(),
+        };
+        if route.own.method != method::XRC {
+            let pair = rail.create_pair(sys::QPT_RC)?;
+            (own.pair.number, path.inbound) = (pair.number.into(), pair.number);
+            path.sender = Some(rail.transmitter.add(pair, None));
+        }
+        if route.own.method == method::RDMACM && !path.dialled {
+            own.listener = self.listener(index, &route.own)?.into();
+        }
+        let service_level = match self.settings.service_level {
+            ServiceLevel::Fixed(level) => Some(level),
+            ServiceLevel::PathRecord
+                if route.own.fabric == fabric::INFINIBAND && route.own.method != method::RDMACM =>
+            {
+                self.ask_for_service_level(slot, index)?
+            }
+            _ => Some(0),
+        };
+        let setup = self.paths[slot].setup()?;
+        (setup.own, setup.service_level) = (own, service_level);
+        self.paths[slot].tell(message::TERMS, own.as_bytes())
+    }
+
+    fn rail_for(&mut self, port: Port) -> io::Result<usize> {
+        if let Some((index, rail)) = self.rails.iter_mut().find(|(_, rail)| rail.port.is(&port)) {
+            rail.port = port;
+            return Ok(index);
+        }
+        let token = Source::Completions.token(self.rails.vacant_key());
+        Ok(self.rails.insert(Rail::open(port, &self.settings, &self.poller, token)?))
+    }
+
+    /// Takes every step of the set-up that has become possible.
+    pub(super) fn advance(&mut self, slot: usize) -> io::Result<()> {
+        let path = &mut self.paths[slot];
+        let Some(setup) =
+            path.setup.as_mut().filter(|setup| setup.has_terms && setup.service_level.is_some())
+        else {
+            return Ok(());
+        };
+        match path.route.own.method {
+            method::XRC => self.advance_xrc(slot)?,
+            method::RDMACM => self.advance_rdmacm(slot)?,
+            _ if setup.connected => {}
+            _ => {
+                let (rail, sender) = path.rail.zip(path.sender).ok_or_else(out_of_turn)?;
+                let (own, rail) = (setup.own.pair, &self.rails[rail]);
+                let way = pairs::Way::of(path, rail, &self.settings)?;
+                way.connect(&rail.transmitter.senders[sender].pair, sys::QPT_RC, own, path.peer.pair)?;
+                path.setup()?.connected = true;
+            }
+        }
+        let Some(mut lane) = self.lane(slot) else { return Ok(()) };
+        let setup = lane.path.setup()?;
+        if setup.connected && !std::mem::replace(&mut setup.said_ready, true) {
+            let credits = lane.lend();
+            lane.path.tell(message::READY, &[credits])?;
+        }
+        // Two fabrics can look alike and not touch. And iWARP wants the dialler to send first.
+        let (dialled, setup) = (lane.path.dialled, lane.path.setup()?);
+        if dialled && setup.connected && setup.peer_is_ready && !std::mem::replace(&mut setup.probed, true) {
+            self.probe(slot, Purpose::Proof);
+        }
+        Ok(())
+    }
+
+    pub(super) fn proven(&mut self, slot: usize) {
+        let path = &mut self.paths[slot];
+        self.news.push_back((path_id(slot), path.come_up()));
+        let outcome = path.tell(message::PROVEN, &[]);
+        self.check(slot, outcome);
+    }
+}

@@ -1,0 +1,365 @@
+//! Finds this host's RDMA ports, says how each can be reached, and explains those that cannot.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::path::Path;
+use std::sync::Arc;
+use std::{fs, io};
+
+use weftline_probe::{Interface, Library, LibrarySpec, Unavailable};
+
+use super::ib::{self, CmChannel, CmId, Device, DeviceEntry, cm_sys, sys};
+use super::route::{fabric_name, method_name};
+use super::settings::{Settings, VerbsConnect};
+use super::wire::{Door, fabric, method};
+
+const VERBS: LibrarySpec = LibrarySpec {
+    variable: "WEFTLINE_VERBS",
+    names: &["libibverbs.so.1"],
+    remedy: "install rdma-core 35 or later (Debian: libibverbs1 and ibverbs-providers)",
+};
+const RDMACM: LibrarySpec = LibrarySpec {
+    variable: "WEFTLINE_RDMACM",
+    names: &["librdmacm.so.1"],
+    remedy: "install rdma-core 35 or later (Debian: librdmacm1)",
+};
+/// Linux's distance from a NUMA node to itself.
+pub const LOCAL_DISTANCE: u8 = 10;
+
+/// The two libraries' functions.
+#[derive(Clone)]
+pub struct Libraries {
+    pub verbs: Arc<sys::Functions>,
+    pub cm: Result<Arc<cm_sys::Functions>, Unavailable>,
+}
+
+impl Libraries {
+    pub fn load(settings: &Settings) -> Result<Self, Unavailable> {
+        #[cfg(test)]
+        if let Some(double) = super::double::libraries() {
+            return Ok(double);
+        }
+        // In this order, librdmacm binds to the same copy of libibverbs.
+        let verbs = Arc::new(sys::Functions::load(&Library::open(&VERBS, &settings.verbs)?)?);
+        let cm =
+            Library::open(&RDMACM, &settings.rdmacm).and_then(|library| cm_sys::Functions::load(&library));
+        match cm {
+            Err(why) if settings.rdmacm.is_required() => Err(why),
+            cm => Ok(Self { verbs, cm: cm.map(Arc::new) }),
+        }
+    }
+
+    pub fn cm_channel(&self) -> io::Result<Arc<CmChannel>> {
+        let functions =
+            self.cm.as_ref().map_err(|why| io::Error::other(format!("it needs librdmacm: {why}")))?;
+        CmChannel::open(functions).map_err(|error| io::Error::other(format!("{error}; is rdma_ucm loaded?")))
+    }
+
+    /// Opens the devices that the settings allow, except those that are `open` already.
+    pub fn open_devices(
+        &self,
+        settings: &Settings,
+        open: &[String],
+    ) -> Result<Vec<Arc<Device>>, Unavailable> {
+        const NO_DEVICE: &str = "load the adapter's driver and ib_uverbs, and install its user-space driver \
+                                 (Debian: ibverbs-providers); a container needs /dev/infiniband";
+        let mut present = Vec::new();
+        let wanted = |entry: &DeviceEntry| {
+            present.push(entry.name.clone());
+            let named =
+                settings.ports.is_empty() || settings.ports.iter().any(|(name, _)| *name == entry.name);
+            named && !open.contains(&entry.name)
+        };
+        let (mut devices, mut refusals) = (Vec::new(), Vec::new());
+        let listed = ib::devices(&self.verbs, wanted);
+        for (entry, device) in
+            listed.map_err(|error| Unavailable::absent(format!("no RDMA device ({error})"), NO_DEVICE))?
+        {
+            match device {
+                Ok(device) => devices.push(device),
+                Err(error) => refusals.push(format!("{}: {error}", entry.name)),
+            }
+        }
+        if !devices.is_empty() {
+            devices.sort_by(|left, right| left.entry.name.cmp(&right.entry.name));
+            Ok(devices)
+        } else if !refusals.is_empty() {
+            Err(Unavailable::absent(
+                refusals.join("; "),
+                "check the rights on /dev/infiniband and `ulimit -l`",
+            ))
+        } else if present.is_empty() {
+            Err(Unavailable::absent("no RDMA device", NO_DEVICE))
+        } else {
+            let reason = format!("WEFTLINE_VERBS_DEVICES names none of {}", present.join(", "));
+            Err(Unavailable::absent(reason, "correct it, or unset it"))
+        }
+    }
+}
+
+/// A port, as it is now.
+#[derive(Clone)]
+pub struct Port {
+    pub device: Arc<Device>,
+    pub number: u8,
+    pub attributes: sys::PortAttr,
+    pub node: Option<u32>,
+    pub gids: Vec<sys::GidEntry>,
+    /// Its doors and the index of its partition, or why it cannot be used.
+    pub access: Result<(Vec<Door>, u16), String>,
+}
+
+impl Port {
+    /// As people and `WEFTLINE_VERBS_DEVICES` name it.
+    pub fn name(&self) -> String {
+        format!("{}:{}", self.device.entry.name, self.number)
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.device, &other.device) && self.number == other.number
+    }
+
+    pub fn is_iwarp(&self) -> bool {
+        self.device.entry.transport == sys::TRANSPORT_IWARP
+    }
+
+    pub fn doors(&self) -> &[Door] {
+        self.access.as_ref().map_or(&[], |(doors, _)| doors)
+    }
+
+    pub fn partition_index(&self) -> u16 {
+        self.access.as_ref().map_or(0, |(_, index)| *index)
+    }
+
+    pub fn state(&self) -> &'static str {
+        match self.attributes.state {
+            sys::PORT_ACTIVE => "active",
+            sys::PORT_DOWN => "down",
+            sys::PORT_INIT => "initialising",
+            sys::PORT_ARMED => "armed",
+            _ => "unknown",
+        }
+    }
+
+    pub fn fabric_of(&self, gid: &sys::GidEntry) -> u8 {
+        match gid.gid_type {
+            _ if self.is_iwarp() => fabric::IWARP,
+            sys::GID_TYPE_ROCE_V1 => fabric::ROCE_V1,
+            sys::GID_TYPE_ROCE_V2 => fabric::ROCE_V2,
+            _ => fabric::INFINIBAND,
+        }
+    }
+
+    /// For people: "mlx5_0:1 10.0.0.1 to 10.0.0.2 (RoCE v2, oob)".
+    pub fn describe(&self, own: &Door, theirs: &Door) -> String {
+        let (fabric, method) = (fabric_name(own.fabric), method_name(own.method));
+        format!("{} {} to {} ({fabric}, {method})", self.name(), own.ip(), theirs.ip())
+    }
+}
+
+/// Looks at each port of `devices` that the settings allow. A device keeps the place that comes with it.
+pub fn ports<'a>(
+    libraries: &Libraries,
+    settings: &Settings,
+    devices: impl Iterator<Item = (usize, &'a Arc<Device>)>,
+) -> Vec<Port> {
+    // Without them, subnets are guessed to be of the usual size.
+    let interfaces = weftline_probe::interfaces().unwrap_or_default();
+    let survey = Survey { libraries, settings, interfaces };
+    let mut ports = Vec::new();
+    for (place, device) in devices {
+        let node = device_node(&device.entry.folder);
+        let distance = node.and_then(|node| distance(Path::new("/sys"), own_node()?, node));
+        let gids = device.gids().unwrap_or_default();
+        for number in 1..=device.limits.orig_attr.phys_port_cnt {
+            let allows = |(name, port): &(String, Option<u8>)| {
+                *name == device.entry.name && port.is_none_or(|port| port == number)
+            };
+            if !settings.ports.is_empty() && !settings.ports.iter().any(allows) {
+                continue;
+            }
+            let Ok(attributes) = device.port(number) else { continue };
+            let gids = gids.iter().filter(|gid| gid.port_num == number.into()).copied().collect();
+            let mut port = Port {
+                device: Arc::clone(device),
+                number,
+                attributes,
+                node,
+                gids,
+                access: Err(String::new()),
+            };
+            let common = Door {
+                port: (place as u8).wrapping_mul(4).wrapping_add(number),
+                distance: distance.unwrap_or(LOCAL_DISTANCE),
+                mtu: settings
+                    .mtu
+                    .map_or(u32::MAX, |bytes| bytes.max(256).ilog2() - 7)
+                    .min(attributes.active_mtu) as u8,
+                needs_routing: attributes.flags & sys::QPF_GRH_REQUIRED,
+                lid: attributes.lid.into(),
+                ..Door::default()
+            };
+            port.access =
+                survey.doors(&port, common).and_then(|doors| Ok((doors, survey.partition_index(&port)?)));
+            ports.push(port);
+        }
+    }
+    ports
+}
+
+/// Why none of `ports` can be used, if that is so.
+pub fn check_usable(ports: &[Port]) -> Result<(), Unavailable> {
+    let mut reasons = Vec::new();
+    for port in ports {
+        match &port.access {
+            Ok(_) => return Ok(()),
+            Err(why) => reasons.push(format!("{} {why}", port.name())),
+        }
+    }
+    let reason = if ports.is_empty() { "no such RDMA port".into() } else { reasons.join("; ") };
+    Err(Unavailable::absent(
+        reason,
+        "check the ports with `ibv_devinfo -v`, and the WEFTLINE_VERBS_* settings",
+    ))
+}
+
+struct Survey<'a> {
+    libraries: &'a Libraries,
+    settings: &'a Settings,
+    interfaces: Vec<Interface>,
+}
+
+impl Survey<'_> {
+    fn doors(&self, port: &Port, common: Door) -> Result<Vec<Door>, String> {
+        match port.attributes.state {
+            sys::PORT_ACTIVE => {}
+            sys::PORT_INIT => return Err("has a link but no subnet manager".into()),
+            _ => return Err(format!("is {}", port.state())),
+        }
+        let common = Door { method: self.method(port)?, ..common };
+        let on_ethernet = port.attributes.link_layer == sys::LINK_LAYER_ETHERNET;
+        if common.method == method::RDMACM {
+            let fabric = match (port.is_iwarp(), on_ethernet) {
+                (true, _) => fabric::IWARP,
+                (false, true) => fabric::ROCE_V2,
+                (false, false) => fabric::INFINIBAND,
+            };
+            return self.doors_by_ip(port, Door { fabric, ..common });
+        }
+        // Further InfiniBand GIDs are aliases of the first.
+        let only = self.settings.gid_index.or((!on_ethernet).then_some(0));
+        let usable = port.gids.iter().filter_map(|gid| {
+            let gid_index =
+                u8::try_from(gid.gid_index).ok().filter(|&index| only.is_none_or(|only| only == index))?;
+            let (address, fabric) = (gid.gid.0, port.fabric_of(gid));
+            Some(Door { address, prefix_bits: self.prefix_bits(address), fabric, gid_index, ..common })
+        });
+        let doors: Vec<_> = usable.collect();
+        match only {
+            _ if !doors.is_empty() => Ok(doors),
+            Some(index) => Err(format!("has no GID at index {index}")),
+            None => Err("has no GID, so its interface may have no address".into()),
+        }
+    }
+
+    fn method(&self, port: &Port) -> Result<u8, String> {
+        let device = &port.device;
+        if ![sys::TRANSPORT_IB, sys::TRANSPORT_IWARP].contains(&device.entry.transport)
+            || device.limits.orig_attr.max_qp_rd_atom == 0
+        {
+            return Err("has no reliable connections with RDMA read".into());
+        }
+        match (self.settings.connect, port.is_iwarp()) {
+            (VerbsConnect::Rdmacm, _) | (VerbsConnect::Auto, true) => Ok(method::RDMACM),
+            (_, true) => Err("is iWARP, which connects only by rdmacm".into()),
+            (VerbsConnect::Xrc, _) if device.limits.orig_attr.device_cap_flags & sys::DEVICE_XRC == 0 => {
+                Err("does not offer XRC".into())
+            }
+            (VerbsConnect::Xrc, _) => Ok(method::XRC),
+            _ => Ok(method::OUT_OF_BAND),
+        }
+    }
+
+    /// The connection manager knows best which of this host's addresses lead to a port.
+    fn doors_by_ip(&self, port: &Port, common: Door) -> Result<Vec<Door>, String> {
+        let channel = self.libraries.cm_channel().map_err(|error| format!("cannot use rdmacm: {error}"))?;
+        let addresses = self.interfaces.iter().flat_map(|interface| &interface.addresses).map(|(ip, _)| *ip);
+        let chosen_gid = self
+            .settings
+            .gid_index
+            .and_then(|index| port.gids.iter().find(|gid| gid.gid_index == index.into()));
+        let leads_here = |ip: &IpAddr| {
+            let bound = CmId::bound(&channel, 0, (*ip, 0).into()).ok().and_then(|id| id.port());
+            bound.is_some_and(|(name, number)| name == port.device.entry.name && number == port.number)
+        };
+        let doors: Vec<_> = addresses
+            .filter(|ip| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
+            .filter(|ip| {
+                common.fabric != fabric::ROCE_V2 || chosen_gid.is_none_or(|gid| gid.gid.0 == as_gid(*ip))
+            })
+            .filter(leads_here)
+            .map(|ip| Door { address: as_gid(ip), prefix_bits: self.prefix_bits(as_gid(ip)), ..common })
+            .collect();
+        if doors.is_empty() { Err("has no IP address, which rdmacm needs".into()) } else { Ok(doors) }
+    }
+
+    fn prefix_bits(&self, address: [u8; 16]) -> u8 {
+        let ip = Ipv6Addr::from(address).to_canonical();
+        let known =
+            self.interfaces.iter().flat_map(|interface| &interface.addresses).find(|(own, _)| *own == ip);
+        let bits = known.map(|(_, bits)| *bits);
+        if ip.is_ipv4() { 96 + bits.unwrap_or(24) } else { bits.unwrap_or(64) }
+    }
+
+    fn partition_index(&self, port: &Port) -> Result<u16, String> {
+        /// The other bit says whether this port is a full member.
+        const PARTITION: u16 = 0x7fff;
+        let Some(wanted) = self.settings.partition_key.filter(|_| !port.is_iwarp()) else { return Ok(0) };
+        let keys = (0..port.attributes.pkey_tbl_len)
+            .filter_map(|index| Some((port.device.partition_key(port.number, index).ok()?, index)));
+        let best = keys.filter(|(key, _)| key & PARTITION == wanted & PARTITION).max_by_key(|(key, _)| *key);
+        best.map(|(_, index)| index).ok_or_else(|| format!("is not in partition {wanted:#06x}"))
+    }
+}
+
+fn as_gid(ip: IpAddr) -> [u8; 16] {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+/// A device with no place of its own has -1 here.
+fn device_node(folder: &Path) -> Option<u32> {
+    fs::read_to_string(folder.join("device/numa_node")).ok()?.trim().parse().ok()
+}
+
+fn own_node() -> Option<u32> {
+    let cpu = rustix::thread::sched_getcpu() as u32;
+    let nodes = weftline_probe::numa_nodes(Path::new("/sys")).ok()?;
+    nodes.iter().find(|node| node.cpus.contains(&cpu)).map(|node| node.id)
+}
+
+fn distance(sysfs: &Path, from: u32, to: u32) -> Option<u8> {
+    // The row has a column for each node that exists, whose numbers may have gaps.
+    let column = weftline_probe::numa_nodes(sysfs).ok()?.iter().position(|node| node.id == to)?;
+    let row = fs::read_to_string(sysfs.join(format!("devices/system/node/node{from}/distance"))).ok()?;
+    row.split_whitespace().nth(column)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn distance_is_read_across_gaps_in_the_nodes_numbers() {
+        let sysfs = tempfile::tempdir().unwrap();
+        for (node, row) in [(0, "10 32\n"), (8, "32 10\n")] {
+            let folder = sysfs.path().join(format!("devices/system/node/node{node}"));
+            fs::create_dir_all(&folder).unwrap();
+            for (file, text) in [("distance", row), ("cpulist", ""), ("meminfo", "Node MemTotal: 1 kB")] {
+                fs::write(folder.join(file), text).unwrap();
+            }
+        }
+        assert_eq!([0, 8, 1].map(|node| distance(sysfs.path(), 0, node)), [Some(10), Some(32), None]);
+    }
+}

@@ -1,0 +1,38 @@
+//! Tests of the link. Those that start with [`any_fabric`] also run on real devices, in `cargo xtask vm-test`.
+
+mod bench;
+mod fabrics;
+mod traffic;
+
+use self::bench::any_fabric;
+use super::double::{Adapter, Fabric, Kind};
+use super::{Settings, VerbsConnect};
+use crate::conformance::{CASES, Joined};
+use crate::{LinkId, Links, Options};
+
+fn conforms(connect: VerbsConnect) {
+    let verbs = Some(Settings { connect, cache_bytes: 1 << 30, ..Settings::default() });
+    let options = Options { verbs, interfaces: vec!["lo".into()], ..Options::default() };
+    for (name, case) in CASES {
+        println!("{name}");
+        case(&mut Joined::new([0, 1].map(|_| Links::open(&options).unwrap()), LinkId::VERBS));
+    }
+}
+
+#[test]
+fn out_of_band_conforms() {
+    let _fabric = any_fabric(Kind::Roce);
+    conforms(VerbsConnect::Auto);
+}
+
+#[test]
+fn rdmacm_conforms() {
+    let _fabric = any_fabric(Kind::Iwarp);
+    conforms(VerbsConnect::Rdmacm);
+}
+
+#[test]
+fn xrc_conforms() {
+    let _fabric = Fabric::new(vec![Adapter::of(Kind::InfiniBand)]);
+    conforms(VerbsConnect::Xrc);
+}

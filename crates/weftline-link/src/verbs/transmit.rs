@@ -1,0 +1,314 @@
+//! A port's send queues: what waits for each, what is in flight, and the buffers that packets are built in.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::{io, ptr};
+
+use slab::Slab;
+
+use super::Work;
+use super::ib::{Device, Pages, QueuePair, sys};
+use super::sizes::{BUFFER_BYTES, Sizes};
+use super::xrc::Host;
+use crate::SpanMut;
+
+/// Asking for a completion costs about as much as posting a request.
+const SIGNAL_EVERY: u32 = 16;
+/// Pieces of reads and writes in flight on a queue pair. A frame waits behind at most so many.
+const MAX_PIECES: u32 = 8;
+/// Words that catch what atomics and checks return. The last is for results that no one reads.
+pub const RESULT_WORDS: usize = 257;
+/// The bits of a sender's key that hold its index. The rest tell it from earlier ones.
+const INDEX_BITS: u32 = 20;
+
+/// What is over when a request completes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ends {
+    #[default]
+    Nothing,
+    Buffer(u32),
+    Operation(u32),
+}
+
+/// A work request, of any length.
+#[derive(Clone, Copy, Default)]
+pub struct Request {
+    pub opcode: u32,
+    pub local: u64,
+    pub local_key: u32,
+    pub len: usize,
+    pub remote: u64,
+    pub remote_key: u32,
+    /// Under XRC, the receive queue of the process that it is for.
+    pub queue: u32,
+    /// An atomic's addend, or its expected and its new value.
+    pub operands: [u64; 2],
+    pub flags: u32,
+    pub ends: Ends,
+}
+
+/// The sending side of a queue pair. Under XRC, all paths to one host share it.
+pub struct Sender {
+    pub pair: QueuePair,
+    pub host: Option<Host>,
+    pub packets: VecDeque<Request>,
+    /// Reads, writes and atomics. Packets overtake them.
+    pub transfers: VecDeque<Request>,
+    /// The opcode of the last get or atomic, which later requests could overtake at the target.
+    pub unfenced: Option<u32>,
+    key: u32,
+    /// With whether it is a long piece.
+    in_flight: VecDeque<(Ends, bool)>,
+    completed: u32,
+    unsignalled: u32,
+    pieces: u32,
+}
+
+pub struct Transmitter {
+    pub senders: Slab<Sender>,
+    /// Senders that are short of room.
+    blocked: Vec<usize>,
+    free: Vec<u32>,
+    in_flight: u32,
+    senders_made: u32,
+    chain: Vec<(sys::SendWr, sys::Sge)>,
+    pages: Pages,
+    sizes: Sizes,
+}
+
+// SAFETY: the pointers in `chain` are set afresh for each use, and point into this value.
+unsafe impl Send for Transmitter {}
+
+impl Transmitter {
+    pub fn new(
+        device: &Arc<Device>,
+        node: Option<u32>,
+        sizes: Sizes,
+        read_sink_access: u32,
+    ) -> io::Result<Self> {
+        let len = sizes.send_buffers as usize * BUFFER_BYTES + RESULT_WORDS * 8;
+        Ok(Self {
+            senders: Slab::new(),
+            blocked: Vec::new(),
+            free: (0..sizes.send_buffers).rev().collect(),
+            in_flight: 0,
+            senders_made: 0,
+            chain: Vec::with_capacity(sizes.pair_requests as usize),
+            pages: Pages::new(device, len, node, read_sink_access)?,
+            sizes,
+        })
+    }
+
+    pub fn add(&mut self, pair: QueuePair, host: Option<Host>) -> usize {
+        self.senders_made = self.senders_made.wrapping_add(1);
+        let key = (self.senders_made << INDEX_BITS | self.senders.vacant_key() as u32) & (u32::MAX >> 1);
+        let (packets, transfers, in_flight) = Default::default();
+        let sender = Sender {
+            pair,
+            host,
+            packets,
+            transfers,
+            unfenced: None,
+            key,
+            in_flight,
+            completed: 0,
+            unsignalled: 0,
+            pieces: 0,
+        };
+        self.senders.insert(sender)
+    }
+
+    /// Destroys a queue pair, after which the device touches nothing that was given to it.
+    pub fn remove(&mut self, index: usize) {
+        let Sender { pair, packets, in_flight, .. } = self.senders.remove(index);
+        drop(pair);
+        self.in_flight -= in_flight.len() as u32;
+        self.blocked.retain(|&blocked| blocked != index);
+        for ends in packets.iter().map(|packet| packet.ends).chain(in_flight.iter().map(|(ends, _)| *ends)) {
+            if let Ends::Buffer(buffer) = ends {
+                self.free.push(buffer);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn free_buffers(&self) -> usize {
+        self.free.len()
+    }
+
+    #[inline]
+    pub fn take_buffer(&mut self) -> Option<u32> {
+        self.free.pop()
+    }
+
+    pub fn return_buffer(&mut self, buffer: u32) {
+        self.free.push(buffer);
+    }
+
+    #[inline]
+    fn bytes(&self, offset: usize, len: usize) -> SpanMut<'_> {
+        assert!(offset + len <= self.sizes.send_buffers as usize * BUFFER_BYTES + RESULT_WORDS * 8);
+        // SAFETY: the range lies in our pages, to which there are no references.
+        unsafe { SpanMut::from_raw(ptr::with_exposed_provenance_mut(self.pages.start() + offset), len) }
+    }
+
+    #[inline]
+    pub fn buffer(&self, buffer: u32) -> SpanMut<'_> {
+        self.bytes(buffer as usize * BUFFER_BYTES, BUFFER_BYTES)
+    }
+
+    pub fn result_word(&self, word: usize) -> SpanMut<'_> {
+        self.bytes(self.sizes.send_buffers as usize * BUFFER_BYTES + word * 8, 8)
+    }
+
+    /// A request whose local side is `bytes`, which are part of a buffer or a result word.
+    #[inline]
+    pub fn request(&self, opcode: u32, bytes: SpanMut<'_>) -> Request {
+        let (local, local_key) = (bytes.as_ptr().addr() as u64, self.pages.local_key());
+        Request { opcode, local, local_key, len: bytes.len(), ..Request::default() }
+    }
+
+    /// Posts what waits at a sender, as far as there is room, behind one doorbell.
+    pub fn post(&mut self, index: usize, work: &mut Work) -> io::Result<()> {
+        let Self { sizes, chain, .. } = self;
+        let sender = &mut self.senders[index];
+        let room =
+            (sizes.pair_requests - sender.in_flight.len() as u32).min(sizes.port_requests - self.in_flight);
+        // Only a later completion frees what an unsignalled request holds, and an idle pair has none.
+        let buffers_are_short = self.free.len() as u32 <= sizes.send_buffers / 4;
+        chain.clear();
+        while (chain.len() as u32) < room
+            && let Some(request) = sender.next(sizes.piece_bytes)
+        {
+            let (mut flags, mut ends) = (request.flags, request.ends);
+            let copies_out = matches!(request.opcode, sys::WR_SEND | sys::WR_RDMA_WRITE);
+            if copies_out && request.len <= sender.pair.sizes.max_inline_data as usize {
+                flags |= sys::SEND_INLINE;
+                if let Ends::Buffer(buffer) = ends {
+                    // No one takes it before the device has copied it, below.
+                    self.free.push(buffer);
+                    ends = Ends::Nothing;
+                }
+            }
+            let is_long = request.len > BUFFER_BYTES;
+            sender.unsignalled += 1;
+            if is_long
+                || matches!(ends, Ends::Operation(_))
+                || (buffers_are_short && ends != Ends::Nothing)
+                || sender.unsignalled >= SIGNAL_EVERY.min(sizes.pair_requests)
+                || self.in_flight >= sizes.port_requests / 2
+            {
+                (flags, sender.unsignalled) = (flags | sys::SEND_SIGNALED, 0);
+                work.signalled += 1;
+            }
+            sender.in_flight.push_back((ends, is_long));
+            sender.pieces += u32::from(is_long);
+            self.in_flight += 1;
+            let number = sender.completed.wrapping_add(sender.in_flight.len() as u32);
+            chain.push(request.for_device(u64::from(sender.key) << 32 | u64::from(number), flags));
+        }
+        if !sender.is_idle() && !self.blocked.contains(&index) {
+            self.blocked.push(index);
+        }
+        if chain.is_empty() {
+            return Ok(());
+        }
+        work.requests += chain.len() as u64;
+        work.doorbells += 1;
+        let (links, count) = (chain.as_mut_ptr(), chain.len());
+        // SAFETY: the links lie in `chain`. Whoever queued a request keeps its memory until it `Ends`.
+        unsafe {
+            for place in 0..count {
+                let link = links.add(place);
+                (*link).0.sg_list = &raw mut (*link).1;
+                if place + 1 < count {
+                    (*link).0.next = &raw mut (*link.add(1)).0;
+                }
+            }
+            sender.pair.post_sends(&raw mut (*links).0)
+        }
+    }
+
+    /// Moves the senders that may have room by now to `into`.
+    #[inline]
+    pub fn take_blocked(&mut self, into: &mut Vec<usize>) {
+        into.append(&mut self.blocked);
+    }
+
+    /// The sender that a completion belongs to, unless that has gone.
+    #[inline]
+    pub fn sender_of(&self, wr_id: u64) -> Option<usize> {
+        let key = (wr_id >> 32) as u32;
+        let index = (key % (1 << INDEX_BITS)) as usize;
+        self.senders.get(index).filter(|sender| sender.key == key).map(|_| index)
+    }
+
+    /// Takes in the success of a request, and so of all before it. Returns the operation that it ends.
+    pub fn complete(&mut self, index: usize, wr_id: u64) -> Option<u32> {
+        let sender = &mut self.senders[index];
+        let count = ((wr_id as u32).wrapping_sub(sender.completed) as usize).min(sender.in_flight.len());
+        sender.completed = wr_id as u32;
+        self.in_flight -= count as u32;
+        let mut operation = None;
+        for (ends, is_long) in sender.in_flight.drain(..count) {
+            sender.pieces -= u32::from(is_long);
+            match ends {
+                Ends::Nothing => {}
+                Ends::Buffer(buffer) => self.free.push(buffer),
+                Ends::Operation(ended) => operation = Some(ended),
+            }
+        }
+        operation
+    }
+}
+
+impl Sender {
+    /// Whether nothing waits to be posted.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.packets.is_empty() && self.transfers.is_empty()
+    }
+
+    /// The next packet, or else the next piece of a transfer.
+    #[inline]
+    fn next(&mut self, piece_bytes: usize) -> Option<Request> {
+        if let Some(packet) = self.packets.pop_front() {
+            return Some(packet);
+        }
+        let rest = self.transfers.front_mut()?;
+        if rest.len > piece_bytes / 2 && self.pieces >= MAX_PIECES {
+            return None;
+        }
+        if rest.len <= piece_bytes {
+            return self.transfers.pop_front();
+        }
+        let piece = Request { len: piece_bytes, ends: Ends::Nothing, ..*rest };
+        (rest.local, rest.remote) =
+            (rest.local + piece_bytes as u64, rest.remote.wrapping_add(piece_bytes as u64));
+        (rest.len, rest.flags) = (rest.len - piece_bytes, 0);
+        Some(piece)
+    }
+}
+
+impl Request {
+    #[inline]
+    fn for_device(&self, wr_id: u64, send_flags: u32) -> (sys::SendWr, sys::Sge) {
+        let Self { opcode, remote: remote_addr, queue: remote_srqn, .. } = *self;
+        let mut request = sys::SendWr {
+            wr_id,
+            num_sge: 1,
+            opcode,
+            send_flags,
+            remote_addr,
+            remote_srqn,
+            ..Default::default()
+        };
+        if matches!(opcode, sys::WR_ATOMIC_CMP_AND_SWP | sys::WR_ATOMIC_FETCH_AND_ADD) {
+            (request.second.compare_add, request.swap) = (self.operands[0], self.operands[1]);
+            request.atomic_rkey = self.remote_key;
+        } else {
+            request.second.rkey = self.remote_key;
+        }
+        (request, sys::Sge { addr: self.local, length: self.len as u32, lkey: self.local_key })
+    }
+}
