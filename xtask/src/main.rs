@@ -3,6 +3,7 @@
 mod compare;
 mod full;
 mod shell;
+mod vm;
 
 use clap::Parser;
 
@@ -14,11 +15,14 @@ enum Chore {
     Compare(compare::Args),
     /// Run the slow suites, of which CI runs only a short case.
     Full(full::Args),
+    /// Test the verbs link in a QEMU guest that has Soft-RoCE devices.
+    VmTest(vm::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Chore::parse() {
         Chore::Compare(args) => compare::run(&args),
         Chore::Full(args) => full::run(&args),
+        Chore::VmTest(args) => vm::run(&args),
     }
 }
