@@ -1,3 +1,4 @@
 //! Kinds of memory, copies between them, and their registration with network cards.
 
+pub mod device;
 pub mod registration;

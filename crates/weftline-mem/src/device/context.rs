@@ -1,0 +1,243 @@
+//! What we keep in one of the program's contexts: streams, events and pinned chunks.
+
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
+
+use super::calls::finished;
+use super::driver::{
+    Allocation, Driver, EVENT_DISABLE_TIMING, Home, PINNED_MAPPED, PINNED_PORTABLE, POINTER_SYNC_MEMOPS,
+    STREAM_NON_BLOCKING, Stream,
+};
+use super::gdrcopy::GdrCopy;
+use super::sharing::Imports;
+use super::{Drivers, Result, lock};
+
+/// The size of a pinned chunk.
+pub(super) const CHUNK_BYTES: usize = 1 << 20;
+/// Past this many in one context, transfers go through ordinary memory.
+const MOST_CHUNKS: usize = 64;
+/// Drivers clamp it to their highest, so that our copies go ahead of the program's queued kernels.
+const STREAM_PRIORITY: c_int = -100;
+
+/// Bytes of GPU memory moved in each way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Fetched from GPU memory on this host.
+    pub direct_bytes: u64,
+    /// Copied to or from the host by the driver.
+    pub staged_bytes: u64,
+    /// Copied to or from the host by GDRCopy.
+    pub gdrcopy_bytes: u64,
+    /// How often an allocation of another process was mapped.
+    pub mappings: u64,
+}
+
+/// Indexes [`Context::count`].
+#[derive(Clone, Copy)]
+pub(super) enum Count {
+    Direct,
+    Staged,
+    GdrCopy,
+    Mappings,
+}
+
+/// Our streams. Each kind of copy has its own, so that none waits behind another kind.
+#[derive(Clone, Copy)]
+pub(super) enum Lane {
+    Small,
+    ToHost,
+    ToDevice,
+    Direct,
+}
+
+#[derive(Default)]
+struct Spares {
+    events: Vec<usize>,
+    chunks: Vec<usize>,
+    chunks_made: usize,
+}
+
+pub(super) struct Context {
+    pub drivers: &'static Drivers,
+    pub driver: &'static Driver,
+    pub gdrcopy: Option<&'static GdrCopy>,
+    pub home: Home,
+    pub imports: Imports,
+    streams: [usize; 4],
+    list_kernel: OnceLock<Option<usize>>,
+    spares: Mutex<Spares>,
+    counts: [AtomicU64; 4],
+}
+
+/// The thread is in a context until this is dropped; then it is back in its own.
+pub(super) struct Inside {
+    driver: &'static Driver,
+    entered: c_int,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl Inside {
+    fn new(driver: &'static Driver, home: Home) -> Result<Self> {
+        Ok(Self { driver, entered: driver.specific.enter(home)?, this_thread: PhantomData })
+    }
+}
+
+impl Drop for Inside {
+    fn drop(&mut self) {
+        self.driver.specific.leave(self.entered);
+    }
+}
+
+impl Context {
+    pub(super) fn new(
+        drivers: &'static Drivers,
+        driver: &'static Driver,
+        gdrcopy: Option<&'static GdrCopy>,
+        home: Home,
+    ) -> Result<Self> {
+        let _inside = Inside::new(driver, home)?;
+        let mut streams = [0; 4];
+        for stream in &mut streams {
+            // SAFETY: `stream` is ours to write.
+            unsafe { driver.shared.stream_create(stream, STREAM_NON_BLOCKING, STREAM_PRIORITY)? };
+        }
+        Ok(Self {
+            drivers,
+            driver,
+            gdrcopy,
+            home,
+            imports: Imports::default(),
+            streams,
+            list_kernel: OnceLock::new(),
+            spares: Mutex::default(),
+            counts: Default::default(),
+        })
+    }
+
+    pub(super) fn enter(&self) -> Result<Inside> {
+        Inside::new(self.driver, self.home)
+    }
+
+    pub(super) fn stream(&self, lane: Lane) -> usize {
+        self.streams[lane as usize]
+    }
+
+    /// Waits for all that a lane has queued.
+    pub(super) fn drain(&self, lane: Lane, _: &Inside) -> Result<()> {
+        // SAFETY: the stream is ours, in this context.
+        Ok(unsafe { self.driver.shared.stream_wait(self.stream(lane)) }?)
+    }
+
+    pub(super) fn list_kernel(&self, _: &Inside) -> Option<usize> {
+        *self.list_kernel.get_or_init(|| self.driver.specific.load_list_kernel())
+    }
+
+    /// The end of the work now queued on one of the program's streams, unless it is idle.
+    pub(super) fn mark_if_busy(&'static self, Stream(stream): Stream) -> Result<Option<Mark>> {
+        let inside = self.enter()?;
+        // SAFETY: `Stream`'s constructor vouches for it.
+        let idle = finished(unsafe { self.driver.shared.stream_query(stream) })?;
+        if idle { Ok(None) } else { self.mark(stream, &inside).map(Some) }
+    }
+
+    /// The end of the work now queued on `stream`.
+    pub(super) fn mark(&'static self, stream: usize, _: &Inside) -> Result<Mark> {
+        let mut event = lock(&self.spares).events.pop().unwrap_or(0);
+        if event == 0 {
+            // SAFETY: `event` is ours to write.
+            unsafe { self.driver.shared.event_create(&mut event, EVENT_DISABLE_TIMING)? };
+        }
+        let mark = Mark { context: self, event };
+        // SAFETY: both belong to this context.
+        unsafe { self.driver.shared.event_record(event, stream)? };
+        Ok(mark)
+    }
+
+    /// A pinned chunk, unless too many are out or the driver has none.
+    pub(super) fn chunk(&'static self) -> Option<Chunk> {
+        let mut spares = lock(&self.spares);
+        if let Some(address) = spares.chunks.pop() {
+            return Some(Chunk { context: self, address });
+        }
+        if spares.chunks_made == MOST_CHUNKS {
+            return None;
+        }
+        let address = self.allocate_pinned(CHUNK_BYTES).ok()? as usize;
+        spares.chunks_made += 1;
+        Some(Chunk { context: self, address })
+    }
+
+    /// Zeroed pinned memory, which the GPU knows by the same address.
+    pub(super) fn allocate_pinned(&self, len: usize) -> Result<*mut u8> {
+        let _inside = self.enter()?;
+        let mut start = std::ptr::null_mut();
+        // SAFETY: `start` is ours to write, and then has `len` bytes.
+        unsafe {
+            self.driver.shared.allocate_pinned(&mut start, len.max(1), PINNED_PORTABLE | PINNED_MAPPED)?;
+            start.write_bytes(0, len);
+        }
+        Ok(start)
+    }
+
+    /// Makes the program's blocking copies into an allocation end before they return, as they must
+    /// when it is read from outside the GPU. Mapped ranges refuse this, and are left as they are.
+    pub(super) fn make_synchronous(&self, allocation: &Allocation) {
+        if let Ok(_inside) = self.enter() {
+            // SAFETY: the attribute is a flag, and the driver checks the address.
+            _ = unsafe { self.driver.shared.set_attribute(&1, POINTER_SYNC_MEMOPS, allocation.start) };
+        }
+    }
+
+    pub(super) fn count(&self, what: Count, amount: usize) {
+        self.counts[what as usize].fetch_add(amount as u64, Relaxed);
+    }
+
+    pub(super) fn add_counters_to(&self, sum: &mut Counters) {
+        let read = |what: Count| self.counts[what as usize].load(Relaxed);
+        sum.direct_bytes += read(Count::Direct);
+        sum.staged_bytes += read(Count::Staged);
+        sum.gdrcopy_bytes += read(Count::GdrCopy);
+        sum.mappings += read(Count::Mappings);
+    }
+}
+
+/// A point in a stream.
+pub(super) struct Mark {
+    context: &'static Context,
+    event: usize,
+}
+
+impl Mark {
+    pub(super) fn is_passed(&self) -> Result<bool> {
+        let _inside = self.context.enter()?;
+        // SAFETY: the event is ours.
+        finished(unsafe { self.context.driver.shared.event_query(self.event) })
+    }
+
+    pub(super) fn wait(&self) -> Result<()> {
+        let _inside = self.context.enter()?;
+        // SAFETY: the event is ours.
+        Ok(unsafe { self.context.driver.shared.event_wait(self.event) }?)
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        lock(&self.context.spares).events.push(self.event);
+    }
+}
+
+/// [`CHUNK_BYTES`] of pinned memory, on loan.
+pub(super) struct Chunk {
+    context: &'static Context,
+    pub address: usize,
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        lock(&self.context.spares).chunks.push(self.address);
+    }
+}

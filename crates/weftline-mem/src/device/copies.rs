@@ -1,0 +1,110 @@
+//! Queues a list of copies on a stream, and follows it to its end.
+
+use super::Result;
+use super::context::{CHUNK_BYTES, Chunk, Context, Inside, Lane, Mark};
+use super::driver::ListEntry;
+
+/// From this many pieces on, one launch is quicker than a call for each.
+const LIST_FROM: usize = 4;
+/// One block of threads copies one entry, so longer pieces are cut to keep the whole GPU busy.
+const ENTRY_BYTES: usize = 64 << 10;
+const CHUNK_ENTRIES: usize = CHUNK_BYTES / size_of::<ListEntry>();
+
+/// Copies that are under way. Dropping it waits for them.
+pub(super) struct Flight {
+    end: Option<Mark>,
+    _lists: Vec<Chunk>,
+}
+
+impl Flight {
+    pub(super) fn has_landed(&mut self) -> Result<bool> {
+        if self.end.as_ref().map_or(Ok(false), Mark::is_passed)? {
+            self.end = None;
+        }
+        Ok(self.end.is_none())
+    }
+
+    pub(super) fn wait(&mut self) -> Result<()> {
+        self.end.take().map_or(Ok(()), |end| end.wait())
+    }
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        _ = self.wait();
+    }
+}
+
+/// What to copy.
+#[derive(Clone, Copy)]
+pub(super) struct Copies<'a> {
+    pub entries: &'a [ListEntry],
+    /// Every range is in pinned memory, or mapped on this context's GPU, so a kernel can reach it.
+    pub reachable: bool,
+}
+
+impl Copies<'_> {
+    /// # Safety
+    /// The ranges stay valid, and out of others' way, until the flight has landed or is dropped.
+    pub(super) unsafe fn start(self, context: &'static Context, lane: Lane) -> Result<Flight> {
+        let inside = context.enter()?;
+        let mut lists = Vec::new();
+        // SAFETY: the flight holds the lists, and after a failure we wait here.
+        let queued = unsafe { self.queue(context, lane, &mut lists, &inside) };
+        match queued.and_then(|()| context.mark(context.stream(lane), &inside)) {
+            Ok(end) => Ok(Flight { end: Some(end), _lists: lists }),
+            Err(error) => {
+                _ = context.drain(lane, &inside);
+                Err(error)
+            }
+        }
+    }
+
+    /// Copies and waits, which costs one call less than a flight.
+    ///
+    /// # Safety
+    /// The ranges are valid, and out of others' way.
+    pub(super) unsafe fn run(self, context: &'static Context) -> Result<()> {
+        let inside = context.enter()?;
+        let mut lists = Vec::new();
+        // SAFETY: the copies end before this returns.
+        let queued = unsafe { self.queue(context, Lane::Small, &mut lists, &inside) };
+        queued.and(context.drain(Lane::Small, &inside))
+    }
+
+    unsafe fn queue(
+        self,
+        context: &'static Context,
+        lane: Lane,
+        lists: &mut Vec<Chunk>,
+        inside: &Inside,
+    ) -> Result<()> {
+        let (specific, stream) = (&context.driver.specific, context.stream(lane));
+        let kernel = (self.reachable && self.entries.len() >= LIST_FROM).then(|| context.list_kernel(inside));
+        let mut rest = self.entries.iter().copied();
+        let mut next = rest.next();
+        while next.is_some()
+            && let Some(Some(kernel)) = kernel
+            && let Some(chunk) = context.chunk()
+        {
+            // SAFETY: the chunk is ours, aligned to a page, and initialised.
+            let list =
+                unsafe { std::slice::from_raw_parts_mut(chunk.address as *mut ListEntry, CHUNK_ENTRIES) };
+            lists.push(chunk);
+            let mut listed = 0;
+            while listed < CHUNK_ENTRIES
+                && let Some(entry @ ListEntry { to, from, len }) = next
+            {
+                let part = len.min(ENTRY_BYTES);
+                list[listed] = ListEntry { len: part, ..entry };
+                listed += 1;
+                let left = ListEntry { to: to + part, from: from + part, len: len - part };
+                next = if left.len == 0 { rest.next() } else { Some(left) };
+            }
+            // SAFETY: the caller vouches for the ranges, and keeps `lists`.
+            unsafe { specific.copy_list(kernel, &list[..listed], stream)? };
+        }
+        // SAFETY: the caller vouches for the ranges.
+        next.into_iter().chain(rest).try_for_each(|entry| unsafe { specific.copy(entry, stream) })
+    }
+}

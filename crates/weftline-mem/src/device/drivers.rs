@@ -1,0 +1,270 @@
+//! Opens the vendors' libraries when they are first needed, and tells pointers apart.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use weftline_probe::{Unavailable, Wanted};
+
+use super::context::{Context, Counters};
+use super::driver::{Allocation, Driver, Found};
+use super::gdrcopy::GdrCopy;
+use super::sharing::Exports;
+use super::{DeviceError, Result, Vendor, cuda, hip, lock};
+
+/// Handles, mappings and pins keep freed memory alive, so idle ones go after this long.
+const IDLE_LIFE: Duration = Duration::from_secs(5);
+
+/// Whether, and from where, to load each library.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Wishes {
+    pub cuda: Wanted,
+    pub hip: Wanted,
+    pub gdrcopy: Wanted,
+}
+
+/// Where an address lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Place {
+    /// Ordinary memory.
+    Host,
+    /// Host memory that a GPU driver has pinned.
+    Pinned,
+    /// GPU memory, or managed memory.
+    Device(Allocation),
+}
+
+/// The GPU libraries under one set of [`Wishes`], with all that we keep in their contexts.
+///
+/// It lasts as long as the process: we cannot know when the program destroys a context, after which
+/// even freeing our streams in it would be an error.
+pub struct Drivers {
+    wishes: Wishes,
+    drivers: [OnceLock<Result<Driver, Unavailable>>; 2],
+    gdrcopy: OnceLock<Result<GdrCopy, Unavailable>>,
+    /// How many libraries the process had ever loaded when we last looked for drivers among them.
+    loads_seen: AtomicU64,
+    contexts: Mutex<Vec<&'static Context>>,
+    pub(super) exports: Exports,
+}
+
+impl std::fmt::Debug for Drivers {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.wishes.fmt(f)
+    }
+}
+
+impl Drivers {
+    /// The process's drivers for these wishes. Opens nothing yet.
+    pub fn get(wishes: Wishes) -> &'static Self {
+        static ALL: Mutex<Vec<&'static Drivers>> = Mutex::new(Vec::new());
+        let mut all = lock(&ALL);
+        if let Some(drivers) = all.iter().find(|drivers| drivers.wishes == wishes) {
+            return drivers;
+        }
+        let drivers = Box::leak(Box::new(Self {
+            wishes,
+            drivers: Default::default(),
+            gdrcopy: OnceLock::new(),
+            loads_seen: AtomicU64::new(0),
+            contexts: Mutex::default(),
+            exports: Exports::default(),
+        }));
+        all.push(drivers);
+        drivers
+    }
+
+    /// Opens the libraries that the wishes require. It starts no driver, so the program may still fork.
+    ///
+    /// # Errors
+    /// One of them is absent.
+    pub fn require(&self) -> Result<(), Unavailable> {
+        for vendor in Vendor::ALL.into_iter().filter(|vendor| self.wanted(*vendor).is_required()) {
+            self.driver(vendor)?;
+        }
+        if self.wishes.gdrcopy.is_required() {
+            self.gdrcopy()?;
+        }
+        Ok(())
+    }
+
+    /// Whether a vendor's library can be opened. It starts no driver.
+    pub fn has(&self, vendor: Vendor) -> bool {
+        self.driver(vendor).is_ok()
+    }
+
+    /// For people: a vendor's library and its GPUs. It starts the driver, but creates no context.
+    ///
+    /// # Errors
+    /// Why there are none.
+    pub fn describe(&self, vendor: Vendor) -> Result<String, Unavailable> {
+        let driver = self.driver(vendor)?;
+        let gpus = (|| -> Result<Vec<_>> {
+            (0..driver.count()?)
+                .map(|n| Ok(format!("{n}: {} at {}", driver.name(n)?, driver.bus(n)?)))
+                .collect()
+        })();
+        let remedy = "check that a GPU is visible to this process, and that its kernel driver is loaded";
+        match gpus {
+            Ok(gpus) if gpus.is_empty() => Err(Unavailable::absent("the driver finds no GPU", remedy)),
+            Ok(gpus) => Ok(format!("{}; {}", driver.path.display(), gpus.join(", "))),
+            Err(error) => Err(Unavailable::absent(error.to_string(), remedy)),
+        }
+    }
+
+    /// Whether small copies of CUDA memory use GDRCopy.
+    ///
+    /// # Errors
+    /// Why they use the driver's copy instead.
+    pub fn check_gdrcopy(&self) -> Result<(), Unavailable> {
+        self.gdrcopy().map(drop)
+    }
+
+    /// Where `address` lies. It asks only drivers that are in the process already, as no other can
+    /// have allocated anything, and creates no context.
+    ///
+    /// # Errors
+    /// The driver has failed.
+    pub fn locate(&self, address: usize) -> Result<Place> {
+        self.open_loaded();
+        for driver in self.drivers.iter().filter_map(|driver| driver.get()?.as_ref().ok()) {
+            match driver.find(address)? {
+                Found::Nothing => {}
+                Found::Pinned => return Ok(Place::Pinned),
+                Found::Device(allocation) => return Ok(Place::Device(allocation)),
+            }
+        }
+        Ok(Place::Host)
+    }
+
+    /// Readies an allocation for a network card, and returns a dma-buf of `pages` if there can be one.
+    ///
+    /// # Errors
+    /// The driver has failed.
+    pub fn open_to_card(
+        &'static self,
+        of: &Allocation,
+        pages: std::ops::Range<usize>,
+    ) -> Result<Option<OwnedFd>> {
+        let context = self.context(of.vendor, of.ordinal, Some(of.context))?;
+        context.make_synchronous(of);
+        let _inside = context.enter()?;
+        Ok(context.driver.specific.dma_buf(pages.start, pages.len()))
+    }
+
+    /// The PCI address of an allocation's GPU, as sysfs spells it.
+    pub fn bus(&self, of: &Allocation) -> Option<String> {
+        self.driver(of.vendor).ok()?.bus(of.ordinal).ok()
+    }
+
+    /// What has moved, and how, in the whole process.
+    pub fn counters(&self) -> Counters {
+        let mut sum = Counters::default();
+        lock(&self.contexts).iter().for_each(|context| context.add_counters_to(&mut sum));
+        sum
+    }
+
+    /// Lets go of idle handles, mappings and pins, and says when to call again.
+    pub fn sweep(&self, now: Instant) -> Option<Instant> {
+        let Some(until) = now.checked_sub(IDLE_LIFE) else { return Some(now + IDLE_LIFE) };
+        let mut held = self.exports.sweep(until);
+        for context in lock(&self.contexts).iter() {
+            held |= context.imports.sweep(until);
+        }
+        if let Some(Ok(gdrcopy)) = self.gdrcopy.get() {
+            held |= gdrcopy.sweep(until);
+        }
+        held.then(|| now + IDLE_LIFE / 5)
+    }
+
+    pub(super) fn driver(&self, vendor: Vendor) -> Result<&Driver, Unavailable> {
+        let opened = self.drivers[vendor as usize].get_or_init(|| match vendor {
+            Vendor::Cuda => cuda::open(&self.wishes.cuda),
+            Vendor::Hip => {
+                hip::open(&self.wishes.hip, loaded_files().iter().find_map(|file| hip::name_of(file)))
+            }
+        });
+        opened.as_ref().map_err(Clone::clone)
+    }
+
+    pub(super) fn context(
+        &'static self,
+        vendor: Vendor,
+        ordinal: usize,
+        context: Option<usize>,
+    ) -> Result<&'static Context> {
+        let driver = self.driver(vendor)?;
+        let home = driver.specific.home(ordinal, context)?;
+        let mut contexts = lock(&self.contexts);
+        if let Some(known) = contexts.iter().find(|known| known.driver.vendor == vendor && known.home == home)
+        {
+            return Ok(known);
+        }
+        let gdrcopy = if vendor == Vendor::Cuda { self.gdrcopy().ok() } else { None };
+        let context = Box::leak(Box::new(Context::new(self, driver, gdrcopy, home)?));
+        contexts.push(context);
+        Ok(context)
+    }
+
+    /// The error for an address that should have been on a GPU.
+    pub fn not_on_device(&self, address: usize) -> DeviceError {
+        let switched_off = self.drivers.iter().filter_map(|driver| driver.get()?.as_ref().err()).next();
+        switched_off.map_or(DeviceError::NotOnDevice { address }, |why| why.clone().into())
+    }
+
+    fn wanted(&self, vendor: Vendor) -> &Wanted {
+        [&self.wishes.cuda, &self.wishes.hip][vendor as usize]
+    }
+
+    fn gdrcopy(&self) -> Result<&GdrCopy, Unavailable> {
+        self.gdrcopy.get_or_init(|| GdrCopy::open(&self.wishes.gdrcopy)).as_ref().map_err(Clone::clone)
+    }
+
+    /// Opens the drivers that the program has loaded since the last look.
+    fn open_loaded(&self) {
+        let mut loads = 0;
+        each_loaded(&mut |library| {
+            loads = library.dlpi_adds;
+            false
+        });
+        if self.loads_seen.load(Acquire) == loads {
+            return;
+        }
+        for file in loaded_files() {
+            if file.starts_with("libcuda.so") {
+                _ = self.driver(Vendor::Cuda);
+            } else if hip::name_of(&file).is_some() {
+                _ = self.driver(Vendor::Hip);
+            }
+        }
+        // Pairs with the Acquire above, so that whoever skips the search sees what it opened.
+        self.loads_seen.store(loads, Release);
+    }
+}
+
+/// The file names of the process's libraries.
+fn loaded_files() -> Vec<String> {
+    let mut files = Vec::new();
+    each_loaded(&mut |library| {
+        // SAFETY: the loader gives each library a name, which lasts for this call.
+        let path = unsafe { CStr::from_ptr(library.dlpi_name) }.to_string_lossy();
+        files.extend(path.rsplit('/').next().map(String::from));
+        true
+    });
+    files
+}
+
+/// Shows `visit` the process's libraries for as long as it returns `true`.
+fn each_loaded(mut visit: &mut dyn FnMut(&libc::dl_phdr_info) -> bool) {
+    unsafe extern "C" fn step(library: *mut libc::dl_phdr_info, _size: usize, visit: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid description, and the pointer given below.
+        unsafe { c_int::from(!(*visit.cast::<&mut dyn FnMut(&libc::dl_phdr_info) -> bool>())(&*library)) }
+    }
+    // SAFETY: `visit` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(step), (&raw mut visit).cast()) };
+}

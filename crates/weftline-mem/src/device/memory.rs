@@ -1,0 +1,308 @@
+//! One operation's buffer in GPU memory.
+
+use super::context::{CHUNK_BYTES, Context, Count, Lane, Mark};
+use super::copies::{Copies, Flight};
+use super::driver::{Allocation, ListEntry, Origin, Stream};
+use super::gdrcopy::HostEnd;
+use super::layout::Layout;
+use super::sharing::{Export, Source};
+use super::staging::{Reader, Writer};
+use super::{Drivers, Result, ticket};
+
+/// Up to this many bytes are copied in one blocking step, which is quicker than following a copy.
+pub const SMALL_BYTES: usize = 16 << 10;
+/// The host reads a mapping of the GPU uncached, so past this the driver is quicker.
+const GDRCOPY_READ_BYTES: usize = 1 << 10;
+
+/// Where a buffer's bytes lie, and the ways to copy them.
+pub(super) struct Pieces {
+    pub context: &'static Context,
+    pub layout: Layout,
+    /// All of them are in `context`'s reach.
+    reachable: bool,
+}
+
+/// The pieces of one buffer, of which at least one is on a GPU, as one row of bytes.
+///
+/// No call waits for the program's stream. Dropping it waits for the copies that it started.
+pub struct Memory {
+    // The copies come first, so that they end before what they use is dropped.
+    reader: Reader,
+    writer: Writer,
+    fetches: Vec<Fetch>,
+    exports: Vec<Export>,
+    pieces: Pieces,
+    /// The program's work that must end before we touch the bytes.
+    after: Option<Mark>,
+}
+
+struct Fetch {
+    flight: Option<Flight>,
+    entries: Vec<ListEntry>,
+    _source: Source,
+}
+
+impl std::fmt::Debug for Memory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} bytes of {} memory", self.len(), self.pieces.context.driver.vendor)
+    }
+}
+
+impl Memory {
+    /// The buffer made of `pieces`, each an address and a length, or `None` if none is on a GPU. It is
+    /// not touched until the work now queued on `after` is done.
+    ///
+    /// # Safety
+    /// Until it is dropped the pieces stay allocated, and others neither write to them nor, if it is
+    /// written to, read them.
+    ///
+    /// # Errors
+    /// A piece runs out of its allocation, or the driver has failed.
+    pub unsafe fn new(
+        drivers: &'static Drivers,
+        pieces: impl IntoIterator<Item = (usize, usize)>,
+        after: Option<Stream>,
+    ) -> Result<Option<Self>> {
+        let layout = Layout::new(drivers, pieces.into_iter())?;
+        let Some(first) = layout.allocations.first() else { return Ok(None) };
+        let context = drivers.context(first.vendor, first.ordinal, Some(first.context))?;
+        let is_near = |other: &Allocation| (other.ordinal, other.context) == (first.ordinal, first.context);
+        let reachable = !layout.has_host_pieces && layout.allocations.iter().all(is_near);
+        Ok(Some(Self {
+            reader: Reader::default(),
+            writer: Writer::default(),
+            fetches: Vec::new(),
+            exports: Vec::new(),
+            pieces: Pieces { context, layout, reachable },
+            after: after.map_or(Ok(None), |stream| context.mark_if_busy(stream))?,
+        }))
+    }
+
+    /// Its length in bytes, which is never 0.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.pieces.layout.len()
+    }
+
+    /// Its address and its allocation, if it is one block that a network card could be given.
+    pub fn as_block(&self) -> Option<(usize, &Allocation)> {
+        let layout = &self.pieces.layout;
+        let [only] = &layout.allocations[..] else { return None };
+        let start = layout.walk(0, 1).next()?.address;
+        let mut next = start;
+        let is_whole = layout.walk(0, layout.len()).all(|run| {
+            next += run.len;
+            run.address + run.len == next
+        });
+        (is_whole && !layout.has_host_pieces && only.origin != Origin::Managed).then_some((start, only))
+    }
+
+    /// Whether the program's stream has finished with it.
+    ///
+    /// # Errors
+    /// Here and below: the driver has failed.
+    pub fn is_ready(&mut self) -> Result<bool> {
+        if self.after.as_ref().map_or(Ok(false), Mark::is_passed)? {
+            self.after = None;
+        }
+        Ok(self.after.is_none())
+    }
+
+    /// Some of the bytes from `offset` up to `end`, or `None` until they have come from the GPU. It
+    /// reads ahead as far as `end`, and gives a range of at most [`SMALL_BYTES`] whole.
+    pub fn read(&mut self, offset: usize, end: usize) -> Result<Option<&[u8]>> {
+        if !self.is_ready()? {
+            return Ok(None);
+        }
+        self.reader.read(&self.pieces, offset, end.min(self.pieces.layout.len()))
+    }
+
+    /// Gives back what was read ahead. It can be read again.
+    pub fn end_reading(&mut self) {
+        self.reader = Reader::default();
+    }
+
+    /// Room for some of the `len` bytes that belong at `offset`. Follow it with [`Self::wrote`].
+    pub fn room(&mut self, offset: usize, len: usize) -> Result<&mut [u8]> {
+        let len = len.min(self.len().saturating_sub(offset));
+        let ready = self.is_ready()?;
+        self.writer.room(&self.pieces, offset, len, ready)
+    }
+
+    /// The first `len` bytes of the latest room are filled.
+    pub fn wrote(&mut self, len: usize) -> Result<()> {
+        self.writer.wrote(&self.pieces, len, self.after.is_none())
+    }
+
+    /// Writes `bytes` at `offset`, as far as they fit.
+    pub fn write(&mut self, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() && offset < self.len() {
+            let room = self.room(offset, bytes.len())?;
+            let part;
+            (part, bytes) = bytes.split_at(room.len());
+            room.copy_from_slice(part);
+            self.wrote(part.len())?;
+            offset += part.len();
+        }
+        Ok(())
+    }
+
+    /// Moves writes and fetches along, and returns whether all are visible on the GPU.
+    pub fn settle(&mut self) -> Result<bool> {
+        if !self.is_ready()? {
+            return Ok(false);
+        }
+        self.start_fetches()?;
+        while let Some(Fetch { flight: Some(flight), .. }) = self.fetches.last_mut()
+            && flight.has_landed()?
+        {
+            self.fetches.pop();
+        }
+        Ok(self.writer.settle(&self.pieces)? && self.fetches.is_empty())
+    }
+
+    /// Appends to `out` what another process on this host needs to [`Self::fetch`] these bytes, which
+    /// it may do once they are ready and until this is dropped. Returns `false` if none could.
+    pub fn ticket(&mut self, out: &mut Vec<u8>) -> Result<bool> {
+        let Pieces { context, layout, .. } = &self.pieces;
+        if layout.has_host_pieces {
+            return Ok(false);
+        }
+        let drivers = context.drivers;
+        self.exports =
+            layout.allocations.iter().map(|one| drivers.exports.get(drivers, one)).collect::<Result<_>>()?;
+        ticket::write(out, layout, &self.exports);
+        Ok(true)
+    }
+
+    /// Starts to fill the first `len` bytes from the memory of a peer's `ticket`, which is not trusted.
+    /// Returns `false` if they cannot be reached from here. Follow it with [`Self::settle`].
+    pub fn fetch(&mut self, ticket: &[u8], len: usize) -> Result<bool> {
+        let Pieces { context, layout, .. } = &self.pieces;
+        let Some(ticket) = ticket::Ticket::parse(ticket, context.driver.vendor) else { return Ok(false) };
+        let Some(source) = Source::open(context, &ticket) else { return Ok(false) };
+        let mut entries = Vec::with_capacity(layout.run_count().max(ticket.runs.len()));
+        let mut theirs = ticket.runs.iter();
+        let (mut from, mut left) = (0, 0);
+        for mut ours in layout.walk(0, len) {
+            while ours.len > 0 {
+                if left == 0 {
+                    let Some(next) = theirs.next().and_then(|run| source.translate(run)) else {
+                        return Ok(false);
+                    };
+                    (from, left) = next;
+                }
+                let len = left.min(ours.len);
+                entries.push(ListEntry { to: ours.address, from, len });
+                (ours.address, ours.len, from, left) =
+                    (ours.address + len, ours.len - len, from + len, left - len);
+            }
+        }
+        context.count(Count::Direct, len.min(layout.len()));
+        self.pieces.reachable &= source.is_reachable;
+        self.fetches.push(Fetch { flight: None, entries, _source: source });
+        if self.is_ready()? {
+            self.start_fetches()?;
+        }
+        Ok(true)
+    }
+
+    fn start_fetches(&mut self) -> Result<()> {
+        for fetch in self.fetches.iter_mut().filter(|fetch| fetch.flight.is_none()) {
+            let copies = Copies { entries: &fetch.entries, reachable: self.pieces.reachable };
+            // SAFETY: the fetch holds its source mapped, and is dropped before our pieces are given back.
+            fetch.flight = Some(unsafe { copies.start(self.pieces.context, Lane::Direct)? });
+        }
+        Ok(())
+    }
+
+    /// Fills `out` from `offset` before it returns, whatever the program's stream is doing.
+    pub(super) fn read_now(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        // SAFETY: `out` is borrowed for the call.
+        unsafe { self.pieces.copy_now(offset, out.len(), HostEnd::To(out.as_mut_ptr())) }
+    }
+
+    /// Makes `bytes` visible at `offset` before it returns, whatever the program's stream is doing.
+    pub(super) fn write_now(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: `bytes` is borrowed for the call.
+        unsafe { self.pieces.copy_now(offset, bytes.len(), HostEnd::From(bytes.as_ptr())) }
+    }
+}
+
+impl Pieces {
+    fn entries(&self, offset: usize, len: usize, host: HostEnd) -> Vec<ListEntry> {
+        let mut done = 0;
+        let entry = |run: super::layout::Run| {
+            let (to, from) = match host {
+                HostEnd::From(bytes) => (run.address, bytes as usize + done),
+                HostEnd::To(room) => (room as usize + done, run.address),
+            };
+            done += run.len;
+            ListEntry { to, from, len: run.len }
+        };
+        self.layout.walk(offset, len).map(entry).collect()
+    }
+
+    /// # Safety
+    /// `host` has `len` pinned bytes, which are left alone until the flight has landed or is dropped.
+    pub(super) unsafe fn start(&self, offset: usize, len: usize, host: HostEnd) -> Result<Flight> {
+        let lane = if matches!(host, HostEnd::To(_)) { Lane::ToHost } else { Lane::ToDevice };
+        let copies = Copies { entries: &self.entries(offset, len, host), reachable: self.reachable };
+        self.context.count(Count::Staged, len);
+        // SAFETY: `Memory::new`'s caller vouches for the pieces, and ours for the host's end.
+        unsafe { copies.start(self.context, lane) }
+    }
+
+    /// # Safety
+    /// `host` has `len` bytes.
+    pub(super) unsafe fn copy_now(&self, offset: usize, len: usize, host: HostEnd) -> Result<()> {
+        // SAFETY: the caller vouches for `host`.
+        if unsafe { self.copy_by_mapping(offset, len, host)? } {
+            self.context.count(Count::GdrCopy, len);
+            return Ok(());
+        }
+        self.context.count(Count::Staged, len);
+        let Some(chunk) = (len <= CHUNK_BYTES).then(|| self.context.chunk()).flatten() else {
+            // SAFETY: as in `start`.
+            return unsafe {
+                Copies { entries: &self.entries(offset, len, host), reachable: false }.run(self.context)
+            };
+        };
+        let pinned = chunk.address as *mut u8;
+        // SAFETY: as in `start`; the chunk is ours and long enough.
+        unsafe {
+            let through = |end| {
+                Copies { entries: &self.entries(offset, len, end), reachable: self.reachable }
+                    .run(self.context)
+            };
+            match host {
+                HostEnd::From(bytes) => {
+                    pinned.copy_from_nonoverlapping(bytes, len);
+                    through(HostEnd::From(pinned))
+                }
+                HostEnd::To(room) => {
+                    through(HostEnd::To(pinned)).map(|()| room.copy_from_nonoverlapping(pinned, len))
+                }
+            }
+        }
+    }
+
+    unsafe fn copy_by_mapping(&self, offset: usize, len: usize, host: HostEnd) -> Result<bool> {
+        let most = if matches!(host, HostEnd::To(_)) { GDRCOPY_READ_BYTES } else { SMALL_BYTES };
+        if let Some(gdrcopy) = self.context.gdrcopy
+            && len <= most
+            && let Some(run) = self.layout.walk(offset, len).next()
+            && run.len == len
+            && let Some(allocation) = self.layout.allocations.get(run.allocation as usize)
+            && allocation.origin != Origin::Managed
+        {
+            let _inside = self.context.enter()?;
+            // SAFETY: the run lies in the allocation, and the caller vouches for `host`.
+            return unsafe {
+                gdrcopy
+                    .copy(allocation, (run.address, len), host, || self.context.make_synchronous(allocation))
+            };
+        }
+        Ok(false)
+    }
+}

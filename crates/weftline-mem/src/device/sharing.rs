@@ -1,0 +1,244 @@
+//! Handles of our allocations, and mappings of other processes', each cached so that it is never stale.
+//!
+//! Nothing tells us when memory is freed. Instead every transfer asks the driver for the id of the
+//! allocation now at its address. A new id gets a new export with a new serial number, and the other
+//! side keeps a mapping only under the serial that it was opened for.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use super::context::{Context, Count};
+use super::driver::{Allocation, Found, IPC_LAZY_PEER_ACCESS, IpcHandle, Origin};
+use super::ticket::{BY_DESCRIPTOR, BY_IPC_HANDLE, Block, Process, Stretch, Ticket};
+use super::{Drivers, Result, lock};
+
+/// An export may hold a descriptor, and processes are often allowed only 1,024.
+const MOST_EXPORTS: usize = 512;
+const MOST_IMPORTS: usize = 4096;
+
+pub(super) enum Handle {
+    None,
+    Ipc(IpcHandle),
+    Descriptor(OwnedFd),
+}
+
+#[derive(Clone)]
+pub(super) struct Export {
+    pub serial: u64,
+    pub handle: Arc<Handle>,
+    id: [u64; 2],
+    last_use: Instant,
+}
+
+/// By first address.
+#[derive(Default)]
+pub(super) struct Exports(Mutex<HashMap<usize, Export>>);
+
+impl Exports {
+    pub(super) fn get(&self, drivers: &'static Drivers, of: &Allocation) -> Result<Export> {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let (mut exports, now) = (lock(&self.0), Instant::now());
+        if let Some(export) = exports.get_mut(&of.start).filter(|export| export.id == of.id) {
+            export.last_use = now;
+            return Ok(export.clone());
+        }
+        if exports.len() >= MOST_EXPORTS {
+            let oldest = exports.values().map(|export| export.last_use).min();
+            exports.retain(|_, export| Some(export.last_use) > oldest);
+        }
+        let context = drivers.context(of.vendor, of.ordinal, Some(of.context))?;
+        let handle = Self::handle(context, of).unwrap_or_else(|error| {
+            tracing::info!(%error, "an allocation cannot be shared, so it will be staged");
+            Handle::None
+        });
+        let export =
+            Export { serial: SERIALS.fetch_add(1, Relaxed), handle: handle.into(), id: of.id, last_use: now };
+        exports.insert(of.start, export.clone());
+        Ok(export)
+    }
+
+    fn handle(context: &Context, of: &Allocation) -> Result<Handle> {
+        let _inside = context.enter()?;
+        Ok(match (of.origin, context.driver.specific.descriptors()) {
+            (Origin::Plain, _) => {
+                let mut handle = IpcHandle([0; 64]);
+                // SAFETY: `handle` is ours to write, and the driver checks the address.
+                unsafe { context.driver.shared.ipc_export(&mut handle, of.start)? };
+                Handle::Ipc(handle)
+            }
+            (Origin::Shareable, Some(descriptors)) => Handle::Descriptor(descriptors.export(of.start)?),
+            _ => Handle::None,
+        })
+    }
+
+    /// Forgets exports last used at `until` or earlier, and returns whether any remain.
+    pub(super) fn sweep(&self, until: Instant) -> bool {
+        let mut exports = lock(&self.0);
+        exports.retain(|_, export| export.last_use > until);
+        !exports.is_empty()
+    }
+}
+
+/// Another process's allocation, in our address space.
+struct Mapping {
+    context: &'static Context,
+    address: usize,
+    len: usize,
+    /// What the driver calls a mapping by IPC handle; `None` for one by descriptor.
+    ipc_id: Option<[u64; 2]>,
+}
+
+impl Mapping {
+    fn open(context: &'static Context, process: Process, block: &Block) -> Result<Self, String> {
+        let text = |error: &dyn std::fmt::Display| error.to_string();
+        let (driver, len) = (context.driver, block.len.get() as usize);
+        let _inside = context.enter().map_err(|error| text(&error))?;
+        match (block.way.get(), driver.specific.descriptors()) {
+            (BY_IPC_HANDLE, _) => {
+                let mut address = 0;
+                // SAFETY: `address` is ours to write, and the driver checks the handle.
+                unsafe {
+                    driver.shared.ipc_open(&mut address, IpcHandle(block.ipc_handle), IPC_LAZY_PEER_ACCESS)
+                }
+                .map_err(|failure| text(&super::DeviceError::from(failure)))?;
+                let Ok(Found::Device(found)) = driver.find(address) else {
+                    // SAFETY: it was just opened.
+                    _ = unsafe { driver.shared.ipc_close(address) };
+                    return Err("the driver does not know its own mapping".into());
+                };
+                // The length is the driver's word, not the peer's.
+                let len = len.min((found.start + found.len).saturating_sub(address));
+                Ok(Self { context, address, len, ipc_id: Some(found.id) })
+            }
+            (BY_DESCRIPTOR, Some(descriptors)) if process.id_namespace == Process::this().id_namespace => {
+                let id =
+                    i32::try_from(process.id.get()).ok().and_then(Pid::from_raw).ok_or("a bad process id")?;
+                let memory = pidfd_open(id, PidfdFlags::empty())
+                    .and_then(|owner| {
+                        pidfd_getfd(owner, block.descriptor.get() as i32, PidfdGetfdFlags::empty())
+                    })
+                    .map_err(|error| format!("pidfd_getfd: {error}"))?;
+                let address = descriptors
+                    .map(memory.as_fd(), len, context.home.ordinal)
+                    .map_err(|error| text(&error))?;
+                Ok(Self { context, address, len, ipc_id: None })
+            }
+            _ => Err("it has no handle that works here".into()),
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let driver = self.context.driver;
+        if self.ipc_id.is_none() {
+            // SAFETY: it came from `map`, and each fetch holds its mappings until it has landed.
+            driver
+                .specific
+                .descriptors()
+                .inspect(|descriptors| unsafe { descriptors.unmap(self.address, self.len) });
+        } else if let Ok(Found::Device(found)) = driver.find(self.address)
+            // If it is gone, the program has destroyed the context, which we then must not enter.
+            && Some(found.id) == self.ipc_id
+            && let Ok(_inside) = self.context.enter()
+        {
+            // SAFETY: we opened it, and each fetch holds its mappings until it has landed.
+            _ = unsafe { driver.shared.ipc_close(self.address) };
+        }
+    }
+}
+
+struct Import {
+    serial: u64,
+    end: u64,
+    /// `None` if it could not be mapped, which is too slow to find out twice.
+    mapping: Option<Arc<Mapping>>,
+    last_use: Instant,
+}
+
+/// By owner and the owner's first address. Those of one owner never overlap.
+#[derive(Default)]
+pub(super) struct Imports(Mutex<BTreeMap<(Process, u64), Import>>);
+
+impl Imports {
+    fn get(&self, context: &'static Context, process: Process, block: &Block) -> Option<Arc<Mapping>> {
+        let (mut imports, now) = (lock(&self.0), Instant::now());
+        let (serial, start, end) =
+            (block.serial.get(), block.start.get(), block.start.get() + block.len.get());
+        if let Some(import) = imports.get_mut(&(process, start)).filter(|import| import.serial == serial) {
+            import.last_use = now;
+            return import.mapping.clone();
+        }
+        // Whatever the owner had at these addresses, it has freed.
+        while let Some((&key, _)) =
+            imports.range((process, 0)..(process, end)).next_back().filter(|old| old.1.end > start)
+        {
+            imports.remove(&key);
+        }
+        if imports.len() >= MOST_IMPORTS {
+            let oldest = imports.values().map(|import| import.last_use).min();
+            imports.retain(|_, import| Some(import.last_use) > oldest);
+        }
+        let mapping = Mapping::open(context, process, block)
+            .inspect(|_| context.count(Count::Mappings, 1))
+            .inspect_err(|why| {
+                tracing::info!(why, "a peer's GPU memory cannot be mapped, so it will be staged")
+            })
+            .ok()
+            .map(Arc::new);
+        imports.insert((process, start), Import { serial, end, mapping: mapping.clone(), last_use: now });
+        mapping
+    }
+
+    /// Unmaps what was last used at `until` or earlier, and returns whether anything remains.
+    pub(super) fn sweep(&self, until: Instant) -> bool {
+        let mut imports = lock(&self.0);
+        imports.retain(|_, import| import.last_use > until);
+        !imports.is_empty()
+    }
+}
+
+/// The blocks of a ticket, as this process can read them.
+pub(super) struct Source {
+    /// Each one's address here, and its length.
+    blocks: Vec<(usize, usize)>,
+    _mappings: Vec<Arc<Mapping>>,
+    /// A kernel in the context can read them all.
+    pub is_reachable: bool,
+}
+
+impl Source {
+    pub(super) fn open(context: &'static Context, ticket: &Ticket<'_>) -> Option<Self> {
+        let (mut blocks, mut mappings, mut is_reachable) = (Vec::new(), Vec::new(), true);
+        let is_ours = ticket.process == Process::this();
+        for block in ticket.blocks {
+            if is_ours {
+                // A process cannot open its own handles, and has no need to.
+                let Ok(Found::Device(ours)) = context.driver.find(block.start.get() as usize) else {
+                    return None;
+                };
+                is_reachable &=
+                    ours.ordinal == context.home.ordinal && [0, context.home.handle].contains(&ours.context);
+                blocks.push((ours.start, ours.len));
+            } else {
+                let mapping = context.imports.get(context, ticket.process, block)?;
+                blocks.push((mapping.address, mapping.len));
+                mappings.push(mapping);
+            }
+        }
+        Some(Self { blocks, _mappings: mappings, is_reachable })
+    }
+
+    /// A stretch's address here and its length, if it is not empty and lies inside its block.
+    #[inline]
+    pub(super) fn translate(&self, stretch: &Stretch) -> Option<(usize, usize)> {
+        let &(start, block_len) = self.blocks.get(stretch.block.get() as usize)?;
+        let (offset, len) = (stretch.offset.get() as usize, stretch.len.get() as usize);
+        (len > 0 && offset.checked_add(len)? <= block_len).then(|| (start + offset, len))
+    }
+}
