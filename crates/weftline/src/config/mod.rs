@@ -5,6 +5,7 @@ mod table;
 mod tests;
 mod units;
 mod values;
+mod verbs;
 
 use std::ffi::OsStr;
 use std::io::Write;
@@ -16,10 +17,11 @@ use std::time::Duration;
 
 use table::{Entry, TABLE};
 pub use units::{BadValue, Bytes, Time};
+pub use weftline_link::verbs::{OnDemand, RdmaPort, RdmaReport, ServiceLevel, VerbsConnect};
 pub use weftline_probe::Wanted;
 
 /// The name of every link, as [`Config::links`] takes them.
-pub const LINKS: &[&str] = &["shm", "tcp"];
+pub const LINKS: &[&str] = &["shm", "verbs", "tcp"];
 
 const PREFIX: &str = "WEFTLINE_";
 /// Test programs pass these to their child processes.
@@ -61,6 +63,24 @@ pub struct Config {
     pub cross_copy: CrossCopy,
     /// Whether an endpoint prints its counters as it closes.
     pub stats: bool,
+    /// The RDMA devices that may be used, each with one port or all. Empty allows every device.
+    pub verbs_devices: Vec<(String, Option<u8>)>,
+    /// How queue pairs are connected.
+    pub verbs_connect: VerbsConnect,
+    /// The one GID that may be used.
+    pub verbs_gid_index: Option<u8>,
+    /// The largest RDMA packet, in bytes.
+    pub verbs_mtu: Option<u32>,
+    /// The InfiniBand partition. `None` takes the port's first.
+    pub verbs_pkey: Option<u16>,
+    /// The traffic class of RDMA packets.
+    pub verbs_traffic_class: u8,
+    /// Where the service level comes from.
+    pub verbs_service_level: ServiceLevel,
+    /// When a device pages memory in on demand.
+    pub verbs_on_demand: OnDemand,
+    /// Bytes that stay registered between transfers, for each RDMA port.
+    pub verbs_cache: usize,
     /// Whether, and from where, to load `libibverbs`.
     pub verbs: Wanted,
     /// Whether, and from where, to load `librdmacm`.
@@ -141,6 +161,15 @@ impl Default for Config {
             eager_budget: 1 << 20,
             cross_copy: CrossCopy::default(),
             stats: false,
+            verbs_devices: Vec::new(),
+            verbs_connect: VerbsConnect::Auto,
+            verbs_gid_index: None,
+            verbs_mtu: None,
+            verbs_pkey: None,
+            verbs_traffic_class: 0,
+            verbs_service_level: ServiceLevel::Auto,
+            verbs_on_demand: OnDemand::Auto,
+            verbs_cache: 2 << 30,
             verbs: Wanted::Guess,
             rdmacm: Wanted::Guess,
             cuda: Wanted::Guess,

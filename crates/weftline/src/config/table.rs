@@ -1,7 +1,7 @@
 //! Every setting: its variable, its help, and how its value is read and shown.
 
 use super::values::{self, Choices};
-use super::{BadValue, Bytes, Config, CrossCopy, Progress, Time};
+use super::{BadValue, Bytes, Config, CrossCopy, Progress, Time, verbs};
 
 pub struct Entry {
     pub variable: &'static str,
@@ -124,6 +124,69 @@ pub const TABLE: &[Entry] = &[
         |text| values::SWITCH.parse(text),
         |on| values::SWITCH.show(on),
         "`yes` prints an endpoint's counters to stderr as it closes."
+    ),
+    entry!(
+        "WEFTLINE_VERBS_DEVICES",
+        verbs_devices,
+        verbs::devices,
+        |devices| values::show_list_or("all", devices.iter().map(verbs::show_device)),
+        "The RDMA devices or ports that may be used, such as `mlx5_0:1,mlx5_1`."
+    ),
+    entry!(
+        "WEFTLINE_VERBS_CONNECT",
+        verbs_connect,
+        |text| verbs::CONNECT.parse(text),
+        |way| verbs::CONNECT.show(way),
+        "How queue pairs connect: `oob`, `xrc` or `rdmacm`. `auto` is `oob`, or `rdmacm` on iWARP."
+    ),
+    entry!(
+        "WEFTLINE_VERBS_GID_INDEX",
+        verbs_gid_index,
+        |text| values::unless("auto", text, verbs::byte),
+        |index| values::show_or("auto", *index),
+        "The GID to use. `auto` prefers RoCE v2 in the peer's subnet."
+    ),
+    entry!(
+        "WEFTLINE_VERBS_MTU",
+        verbs_mtu,
+        |text| values::unless("auto", text, verbs::mtu),
+        |mtu| values::show_or("auto", *mtu),
+        "The largest RDMA packet, from 256 to 4096. `auto` is the lesser of the two ports'."
+    ),
+    entry!(
+        "WEFTLINE_VERBS_PKEY",
+        verbs_pkey,
+        |text| values::unless("auto", text, verbs::partition_key),
+        |key| values::show_or("auto", key.map(|key| format!("{key:#06x}"))),
+        "The InfiniBand partition, such as `0x8001`. `auto` is the port's first."
+    ),
+    entry!(
+        "WEFTLINE_VERBS_TRAFFIC_CLASS",
+        verbs_traffic_class,
+        verbs::byte,
+        Clone::clone,
+        "The traffic class of RDMA packets, from 0 to 255. On RoCE it is the DSCP times four, plus the ECN bits."
+    ),
+    entry!(
+        "WEFTLINE_VERBS_SERVICE_LEVEL",
+        verbs_service_level,
+        verbs::service_level,
+        verbs::show_service_level,
+        "The service level, from 0 to 15, or `path` to take it from the subnet's path record. `auto` is 0, or the route's under rdmacm."
+    ),
+    entry!(
+        "WEFTLINE_VERBS_ON_DEMAND",
+        verbs_on_demand,
+        |text| verbs::ON_DEMAND.parse(text),
+        |when| verbs::ON_DEMAND.show(when),
+        "When a device that has on-demand paging uses it: `always`, `never`, or `auto` for memory that cannot be pinned."
+    ),
+    entry!(
+        "WEFTLINE_VERBS_CACHE",
+        verbs_cache,
+        |text| values::bytes_within(text, 0..=isize::MAX as usize),
+        |bytes| Bytes(*bytes),
+        "The most memory that stays registered between transfers, for each RDMA port. `0` keeps none."
     ),
     entry!("WEFTLINE_VERBS", verbs, values::wanted, Clone::clone, "Optional part: `libibverbs`."),
     entry!("WEFTLINE_RDMACM", rdmacm, values::wanted, Clone::clone, "Optional part: `librdmacm`."),

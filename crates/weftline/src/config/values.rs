@@ -71,7 +71,10 @@ pub fn show_list_or(word: &str, items: impl Iterator<Item = String>) -> String {
 }
 
 /// The distinct items of a list that commas or spaces divide.
-fn list<T: PartialEq>(text: &str, parse: impl Fn(&str) -> Result<T, BadValue>) -> Result<Vec<T>, BadValue> {
+pub fn list<T: PartialEq>(
+    text: &str,
+    parse: impl Fn(&str) -> Result<T, BadValue>,
+) -> Result<Vec<T>, BadValue> {
     let mut items = Vec::new();
     for word in text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty()) {
         let item = parse(word)?;
