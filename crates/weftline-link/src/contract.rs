@@ -9,6 +9,8 @@
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
+use weftline_mem::device::Block;
+
 use crate::{Address, Greeted, SharedMemory, Span, SpanMut};
 
 /// The most words in a frame's head.
@@ -344,6 +346,11 @@ pub trait Link {
         None
     }
 
+    /// The link's way with GPU memory, if it has one.
+    fn for_gpus(&mut self, _link: LinkId) -> Option<&mut dyn GpuLink> {
+        None
+    }
+
     /// Ends an exposure. A fetch that overlaps this call, or follows it, must fail.
     fn retract(&mut self, _exposure: Exposure) {}
 
@@ -384,6 +391,23 @@ pub trait Link {
     ) -> Direct {
         Direct::Declined
     }
+}
+
+/// The direct operations of a link whose device can reach GPU memory. Each is as in [`Link`], with the
+/// same promises, but for bytes in `block`: spans only name them, and must not be followed.
+#[allow(clippy::missing_safety_doc)]
+pub trait GpuLink {
+    /// How far the path's device is from the GPU, for choosing among paths.
+    fn distance(&mut self, path: PathId, block: &Block) -> usize;
+
+    /// See [`Link::expose`].
+    unsafe fn expose(&mut self, path: PathId, block: &Block, ticket: &mut Vec<u8>) -> Option<Exposure>;
+
+    /// See [`Link::fetch`].
+    unsafe fn fetch(&mut self, path: PathId, block: &Block, fetch: Fetch<'_>) -> Direct;
+
+    /// See [`Link::share`].
+    unsafe fn share(&mut self, path: PathId, block: &Block, share: Share<'_>);
 }
 
 /// Every link of an endpoint as one, with the means to find peers: what the engine runs on.

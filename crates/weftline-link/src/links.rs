@@ -366,6 +366,10 @@ impl Link for Links {
         unsafe { self.link(path.link()).expose(path, parts, ticket) }
     }
 
+    fn for_gpus(&mut self, link: LinkId) -> Option<&mut dyn crate::GpuLink> {
+        self.link(link).for_gpus(link)
+    }
+
     fn retract(&mut self, exposure: Exposure) {
         self.link(exposure.link).retract(exposure);
     }

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, ptr};
 
 use slab::Slab;
+use weftline_mem::device::Block;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Verbs;
 use super::ib::{Device, Pages, Registration, sys};
 use super::packets::Lane;
 use super::path::Stage;
@@ -19,6 +19,7 @@ use super::rail::Rail;
 use super::sizes::BUFFER_BYTES;
 use super::transmit::{Ends, RESULT_WORDS, Request};
 use super::wire::{Extent, Notice, TicketHead};
+use super::{Verbs, Work};
 use crate::{Access, Direct, Exposure, Fetch, LinkId, Rights, Share, Span, SpanMut};
 
 /// The most exposures on a rail: one page of stamps.
@@ -117,6 +118,26 @@ impl Rail {
         }
     }
 
+    /// A registration for a transfer of `range`, which lies in `gpu` if that is given.
+    ///
+    /// # Safety
+    /// As for [`super::pinning::Pinner::for_transfer`].
+    unsafe fn pin(
+        &mut self,
+        range: Range<usize>,
+        gpu: Option<&Block>,
+        access: u32,
+        work: &mut Work,
+    ) -> Option<Arc<Registration>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            match gpu {
+                Some(block) => self.gpu_pins.for_transfer(&self.port.device, block, access, work),
+                None => self.pinner.for_transfer(range, access, work),
+            }
+        }
+    }
+
     fn has_atomics(&self) -> bool {
         self.port.device.limits.orig_attr.atomic_cap != sys::ATOMIC_NONE
     }
@@ -157,24 +178,30 @@ impl Lane<'_> {
     }
 
     /// A request on the user's own memory, whose registration `operation` then holds.
-    fn pinned(&mut self, opcode: u32, bytes: Span<'_>, operation: &mut Operation) -> Option<Request> {
+    fn pinned(
+        &mut self,
+        opcode: u32,
+        bytes: Span<'_>,
+        gpu: Option<&Block>,
+        operation: &mut Operation,
+    ) -> Option<Request> {
         let (range, access) =
             (addresses(bytes), if opcode == sys::WR_RDMA_READ { self.rail.read_sink } else { 0 });
         // SAFETY: the key is used for this request alone, which writes only where the engine asked for it.
-        let registration = unsafe { self.rail.pinner.for_transfer(range.clone(), access, self.work) }?;
+        let registration = unsafe { self.rail.pin(range.clone(), gpu, access, self.work) }?;
         let local_key = registration.local_key;
         operation.registrations.push(registration);
         Some(Request { opcode, local: range.start as u64, local_key, len: range.len(), ..Request::default() })
     }
 
-    fn fetch(&mut self, slot: usize, fetch: &Fetch<'_>) -> Option<Direct> {
+    fn fetch(&mut self, slot: usize, fetch: &Fetch<'_>, gpu: Option<&Block>) -> Option<Direct> {
         let (head, extents) = TicketHead::read_from_prefix(fetch.ticket).ok()?;
         let extents = <[Extent]>::ref_from_bytes(extents).ok()?;
         let wanted: usize = fetch.into.iter().map(|part| part.len()).sum();
         let is_ours = usize::from(head.link) == LinkId::VERBS.index() && head.rail == self.path.peer.rail;
         let is_sane = usize::from(head.word.get()) < TABLE_WORDS && extents.len() <= MAX_EXTENTS;
         let pays = (fetch.into.len() == 1 || suits_rdma(fetch.into.len(), wanted))
-            && self.rail.pinner.is_worthwhile(fetch.total as usize);
+            && (gpu.is_some() || self.rail.pinner.is_worthwhile(fetch.total as usize));
         if !(is_ours && is_sane && pays) {
             return None;
         }
@@ -182,7 +209,7 @@ impl Lane<'_> {
         let mut operation = self.operation(slot, Purpose::Engine(fetch.token));
         let (mut requests, mut extents, mut offset) = (Vec::new(), extents, fetch.offset);
         for part in fetch.into.iter().filter(|part| !part.is_empty()) {
-            let mut rest = self.pinned(sys::WR_RDMA_READ, part.span(), &mut operation)?;
+            let mut rest = self.pinned(sys::WR_RDMA_READ, part.span(), gpu, &mut operation)?;
             while rest.len > 0 {
                 let extent = extents.first()?;
                 if offset >= extent.len.get() {
@@ -236,7 +263,7 @@ impl Lane<'_> {
         let local = if is_atomic {
             transmitter.request(opcode, transmitter.result_word(word.into()))
         } else if len > BUFFER_BYTES {
-            self.pinned(opcode, bytes, &mut operation)?
+            self.pinned(opcode, bytes, None, &mut operation)?
         } else {
             // A copy costs less than finding a registration.
             let Some(buffer) = transmitter.take_buffer() else { return Some(Direct::Later) };
@@ -276,17 +303,21 @@ impl Verbs {
         &mut self,
         slot: usize,
         parts: &[Span<'_>],
+        gpu: Option<&Block>,
         ticket: &mut Vec<u8>,
     ) -> Option<Exposure> {
         let path = self.paths.get(slot).filter(|path| path.stage == Stage::Up)?;
         let (rail, total) = (&mut self.rails[path.rail?], parts.iter().map(|part| part.len()).sum());
         let word = rail.exposures.live.vacant_key();
-        if word >= TABLE_WORDS || !suits_rdma(parts.len(), total) || !rail.pinner.is_worthwhile(total) {
+        if word >= TABLE_WORDS
+            || !suits_rdma(parts.len(), total)
+            || !(gpu.is_some() || rail.pinner.is_worthwhile(total))
+        {
             return None;
         }
         let parts = parts.iter().map(|part| addresses(*part)).filter(|range| !range.is_empty());
         // SAFETY: the keys only read.
-        let pin = |range| unsafe { rail.pinner.for_transfer(range, sys::ACCESS_REMOTE_READ, &mut self.work) };
+        let pin = |range| unsafe { rail.pin(range, gpu, sys::ACCESS_REMOTE_READ, &mut self.work) };
         let registrations = parts.clone().map(pin).collect::<Option<Vec<_>>>()?;
         self.exposures_made += 1;
         let stamp = self.exposures_made * TABLE_WORDS as u64 + word as u64;
@@ -314,9 +345,9 @@ impl Verbs {
         }
     }
 
-    pub(super) fn start_fetch(&mut self, slot: usize, fetch: &Fetch<'_>) -> Direct {
+    pub(super) fn start_fetch(&mut self, slot: usize, fetch: &Fetch<'_>, gpu: Option<&Block>) -> Direct {
         let Some((mut lane, _)) = self.sending_lane(slot) else { return Direct::Declined };
-        let fate = lane.fetch(slot, fetch).unwrap_or(Direct::Declined);
+        let fate = lane.fetch(slot, fetch, gpu).unwrap_or(Direct::Declined);
         lane.post();
         fate
     }
@@ -342,7 +373,7 @@ impl Verbs {
 
     /// # Safety
     /// As for [`crate::Link::share`].
-    pub(super) unsafe fn share_region(&mut self, slot: usize, share: &Share<'_>) {
+    pub(super) unsafe fn share_region(&mut self, slot: usize, share: &Share<'_>, gpu: Option<&Block>) {
         let Some((lane, _)) = self.sending_lane(slot) else { return };
         let may = |right, access| if share.rights.contains(right) { access } else { 0 };
         let atomics =
@@ -355,11 +386,15 @@ impl Verbs {
         if !lane.rail.regions.contains_key(&share.key) {
             let local = if writes == 0 { 0 } else { sys::ACCESS_LOCAL_WRITE };
             // SAFETY: the caller keeps the bytes open to these rights until `unshare`, which drops this.
-            let Some(registration) =
-                (unsafe { lane.rail.pinner.for_region(range.clone(), access | local, lane.work) })
-            else {
-                return;
+            let registration = unsafe {
+                match gpu {
+                    Some(block) => {
+                        super::gpu::register(&lane.rail.port.device, block, access | local, lane.work)
+                    }
+                    None => lane.rail.pinner.for_region(range.clone(), access | local, lane.work),
+                }
             };
+            let Some(registration) = registration else { return };
             lane.rail.regions.insert(share.key, registration);
         }
         lane.path.shared.push(share.key);

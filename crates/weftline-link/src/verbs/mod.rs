@@ -13,6 +13,7 @@ mod direct;
 #[cfg(test)]
 mod double;
 mod faults;
+mod gpu;
 mod ib;
 mod packets;
 mod pairs;
@@ -269,7 +270,11 @@ impl Link for Verbs {
     }
 
     unsafe fn expose(&mut self, path: PathId, parts: &[Span<'_>], ticket: &mut Vec<u8>) -> Option<Exposure> {
-        self.expose_parts(path.slot(), parts, ticket)
+        self.expose_parts(path.slot(), parts, None, ticket)
+    }
+
+    fn for_gpus(&mut self, _link: LinkId) -> Option<&mut dyn crate::GpuLink> {
+        Some(self)
     }
 
     fn retract(&mut self, exposure: Exposure) {
@@ -277,12 +282,12 @@ impl Link for Verbs {
     }
 
     unsafe fn fetch(&mut self, path: PathId, fetch: Fetch<'_>) -> Direct {
-        self.start_fetch(path.slot(), &fetch)
+        self.start_fetch(path.slot(), &fetch, None)
     }
 
     unsafe fn share(&mut self, path: PathId, share: Share<'_>) {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.share_region(path.slot(), &share) };
+        unsafe { self.share_region(path.slot(), &share, None) };
     }
 
     fn unshare(&mut self, key: u64) {
@@ -328,7 +333,10 @@ impl Driver for Verbs {
         if now >= self.next_upkeep {
             self.next_upkeep = now + UPKEEP;
             self.check_presence();
-            self.rails.iter_mut().for_each(|(_, rail)| rail.pinner.sweep());
+            for (_, rail) in &mut self.rails {
+                rail.pinner.sweep();
+                rail.gpu_pins.sweep();
+            }
         }
         let deadline = |link: &Self, slot: usize| link.paths.get(slot).and_then(|path| path.deadline);
         for place in (0..self.timed.len()).rev() {

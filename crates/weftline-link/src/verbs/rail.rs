@@ -40,6 +40,7 @@ pub struct Rail {
     /// Our regions that peers access through this rail, by key.
     pub regions: HashMap<u64, Registration>,
     pub pinner: Pinner,
+    pub gpu_pins: super::gpu::GpuPins,
     /// Under rdmacm, one for each local address in use, with its port number.
     pub listeners: HashMap<[u8; 16], (CmId, u16)>,
     /// What the subnet said about the paths to these GIDs.
@@ -77,6 +78,7 @@ impl Rail {
             operations: Slab::new(),
             free_result_words: (0..RESULT_WORDS as u16 - 1).collect(),
             exposures: Exposures::new(device, node)?,
+            gpu_pins: Default::default(),
             regions: HashMap::new(),
             pinner: Pinner::new(device, settings, domain.is_some(), lockable),
             listeners: HashMap::new(),

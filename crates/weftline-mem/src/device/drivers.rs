@@ -1,7 +1,6 @@
 //! Opens the vendors' libraries when they are first needed, and tells pointers apart.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Mutex, OnceLock};
@@ -140,26 +139,6 @@ impl Drivers {
             }
         }
         Ok(Place::Host)
-    }
-
-    /// Readies an allocation for a network card, and returns a dma-buf of `pages` if there can be one.
-    ///
-    /// # Errors
-    /// The driver has failed.
-    pub fn open_to_card(
-        &'static self,
-        of: &Allocation,
-        pages: std::ops::Range<usize>,
-    ) -> Result<Option<OwnedFd>> {
-        let context = self.context(of.vendor, of.ordinal, Some(of.context))?;
-        context.make_synchronous(of);
-        let _inside = context.enter()?;
-        Ok(context.driver.specific.dma_buf(pages.start, pages.len()))
-    }
-
-    /// The PCI address of an allocation's GPU, as sysfs spells it.
-    pub fn bus(&self, of: &Allocation) -> Option<String> {
-        self.driver(of.vendor).ok()?.bus(of.ordinal).ok()
     }
 
     /// What has moved, and how, in the whole process.

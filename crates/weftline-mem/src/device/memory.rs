@@ -7,7 +7,7 @@ use super::gdrcopy::HostEnd;
 use super::layout::Layout;
 use super::sharing::{Export, Source};
 use super::staging::{Reader, Writer};
-use super::{Drivers, Result, ticket};
+use super::{Block, Drivers, Result, ticket};
 
 /// Up to this many bytes are copied in one blocking step, which is quicker than following a copy.
 pub const SMALL_BYTES: usize = 16 << 10;
@@ -84,8 +84,8 @@ impl Memory {
         self.pieces.layout.len()
     }
 
-    /// Its address and its allocation, if it is one block that a network card could be given.
-    pub fn as_block(&self) -> Option<(usize, &Allocation)> {
+    /// Its bytes, if they are one block that a network card could be given.
+    pub fn as_block(&self) -> Option<Block> {
         let layout = &self.pieces.layout;
         let [only] = &layout.allocations[..] else { return None };
         let start = layout.walk(0, 1).next()?.address;
@@ -94,7 +94,13 @@ impl Memory {
             next += run.len;
             run.address + run.len == next
         });
-        (is_whole && !layout.has_host_pieces && only.origin != Origin::Managed).then_some((start, only))
+        let block = Block { start, len: layout.len(), allocation: *only, drivers: self.drivers() };
+        (is_whole && !layout.has_host_pieces && only.origin != Origin::Managed).then_some(block)
+    }
+
+    /// The drivers that it was made with.
+    pub fn drivers(&self) -> &'static Drivers {
+        self.pieces.context.drivers
     }
 
     /// Whether the program's stream has finished with it.

@@ -6,6 +6,7 @@
 //!
 //! All work runs on streams of our own, in the context that owns the memory.
 
+mod block;
 mod buffer;
 mod calls;
 mod context;
@@ -23,6 +24,7 @@ mod ticket;
 
 use std::fmt;
 
+pub use block::Block;
 pub use buffer::{Buffer, Gpu, PinnedBuffer};
 pub use context::Counters;
 pub use driver::{Allocation, Stream};

@@ -26,6 +26,7 @@ pub const FUNCTIONS: sys::Functions = sys::Functions {
     ibv_alloc_pd: create_domain,
     ibv_dealloc_pd: destroy,
     ibv_reg_mr: register,
+    ibv_reg_dmabuf_mr: register_dma_buf,
     ibv_dereg_mr: deregister,
     ibv_create_comp_channel: create_channel,
     ibv_destroy_comp_channel: destroy,
@@ -220,6 +221,22 @@ extern "C" fn register(domain: *mut sys::Pd, addr: usize, length: usize, access:
             &[domain.addr()],
         ))
     })
+}
+
+extern "C" fn register_dma_buf(
+    domain: *mut sys::Pd,
+    offset: u64,
+    length: usize,
+    address: u64,
+    dma_buf: c_int,
+    access: u32,
+) -> *mut sys::Mr {
+    let congruent = offset % 4096 == address % 4096;
+    if world(|world| world.require(congruent, "a dma-buf's offset and address differ within a page")).is_ok()
+    {
+        traffic::back_by(dma_buf, offset as usize, address as usize..address as usize + length);
+    }
+    register(domain, address as usize, length, access)
 }
 
 extern "C" fn deregister(region: *mut sys::Mr) -> c_int {

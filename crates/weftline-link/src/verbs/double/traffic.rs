@@ -53,12 +53,36 @@ pub struct Pair {
     pub occupied: u32,
 }
 
+thread_local! {
+    /// The addresses of registered dma-bufs, latest last, and where the bytes behind each are mapped.
+    static DMA_BUFS: std::cell::RefCell<Vec<(std::ops::Range<usize>, usize)>> = Default::default();
+}
+
+/// Has `range` stand for the bytes from `offset` in a dma-buf, which the GPU's double makes of a memfd.
+pub fn back_by(dma_buf: c_int, offset: usize, range: std::ops::Range<usize>) {
+    let rights = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: a new mapping, at an address that the kernel picks.
+    let start =
+        unsafe { libc::mmap(ptr::null_mut(), offset + range.len(), rights, libc::MAP_SHARED, dma_buf, 0) };
+    DMA_BUFS.with_borrow_mut(|all| all.push((range, start.expose_provenance() + offset)));
+}
+
+fn behind(address: u64) -> u64 {
+    let address = address as usize;
+    DMA_BUFS.with_borrow(|all| {
+        let backed = all.iter().rfind(|(range, _)| range.contains(&address));
+        backed.map_or(address, |(range, start)| start + (address - range.start)) as u64
+    })
+}
+
 fn read(address: u64, len: u32) -> Vec<u8> {
+    let address = behind(address);
     // SAFETY: the range is an inline argument, or was checked against a registration.
     unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address as usize), len as usize) }.to_vec()
 }
 
 fn write(address: u64, bytes: &[u8]) {
+    let address = behind(address);
     // SAFETY: the range was checked against a registration.
     unsafe { ptr::copy(bytes.as_ptr(), ptr::with_exposed_provenance_mut(address as usize), bytes.len()) }
 }

@@ -1,6 +1,7 @@
 //! Memory that a device may touch.
 
 use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::{io, ptr};
 
@@ -24,7 +25,29 @@ impl Registration {
     pub unsafe fn new(device: &Arc<Device>, range: Range<usize>, access: u32) -> io::Result<Self> {
         // SAFETY: the kernel checks the range.
         let region = unsafe { (device.api.ibv_reg_mr)(device.domain(), range.start, range.len(), access) };
-        let region = created("ibv_reg_mr", region)?;
+        Self::of(device, created("ibv_reg_mr", region)?)
+    }
+
+    /// Registers the bytes from `offset` in a dma-buf, under the addresses of `range`.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn of_dma_buf(
+        device: &Arc<Device>,
+        dma_buf: BorrowedFd<'_>,
+        offset: usize,
+        range: Range<usize>,
+        access: u32,
+    ) -> io::Result<Self> {
+        let (register, start) = (device.api.ibv_reg_dmabuf_mr, range.start as u64);
+        // SAFETY: the kernel checks the descriptor and the range, and keeps its own reference.
+        let region = unsafe {
+            register(device.domain(), offset as u64, range.len(), start, dma_buf.as_raw_fd(), access)
+        };
+        Self::of(device, created("ibv_reg_dmabuf_mr", region)?)
+    }
+
+    fn of(device: &Arc<Device>, region: Handle<sys::Mr>) -> io::Result<Self> {
         // SAFETY: the library has just filled it.
         let sys::Mr { lkey, rkey, .. } = unsafe { *region.raw() };
         Ok(Self { local_key: lkey, remote_key: rkey, region, device: Arc::clone(device) })

@@ -176,6 +176,7 @@ c_functions! { Functions {
     ibv_alloc_pd(*mut Context) -> *mut Pd;
     ibv_dealloc_pd(*mut Pd) -> c_int;
     ibv_reg_mr(*mut Pd, usize, usize, u32) -> *mut Mr;
+    ibv_reg_dmabuf_mr(*mut Pd, u64, usize, u64, c_int, u32) -> *mut Mr;
     ibv_dereg_mr(*mut Mr) -> c_int;
     ibv_create_comp_channel(*mut Context) -> *mut CompChannel;
     ibv_destroy_comp_channel(*mut CompChannel) -> c_int;

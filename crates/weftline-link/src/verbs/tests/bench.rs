@@ -154,7 +154,7 @@ impl Bench {
     }
 
     /// Runs a direct operation to its end. `None` if the link declined it.
-    fn direct(&mut self, end: End, start: impl FnOnce(&mut Verbs, u64) -> Direct) -> Option<bool> {
+    pub fn direct(&mut self, end: End, start: impl FnOnce(&mut Verbs, u64) -> Direct) -> Option<bool> {
         self.tokens_used += 1;
         let ours = self.tokens_used;
         (start(self.link(end), ours) == Direct::Started).then(|| {

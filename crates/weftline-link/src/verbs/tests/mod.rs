@@ -2,6 +2,7 @@
 
 mod bench;
 mod fabrics;
+mod gpu;
 mod traffic;
 
 use self::bench::any_fabric;

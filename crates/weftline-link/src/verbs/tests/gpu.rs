@@ -1,0 +1,95 @@
+//! GPU memory, on the doubles of both the adapter and the GPU's driver.
+
+use weftline_gpu_doubles::{Platform, Program, on, pattern, wanted};
+use weftline_mem::device::{Block, Drivers, Memory, Wishes};
+
+use super::super::double::{Adapter, Fabric, Kind, world};
+use super::bench::{Bench, End, usual};
+use crate::{Access, Fetch, GpuLink, Link, PathEvent, Rights, Share, Span, SpanMut};
+
+const LEN: usize = 2 << 20;
+
+fn block(start: usize, len: usize) -> Block {
+    let drivers = Drivers::get(Wishes { cuda: wanted("WEFTLINE_CUDA"), ..Wishes::default() });
+    // SAFETY: nothing is copied through it.
+    unsafe { Memory::new(drivers, [(start, len)], None) }.unwrap().unwrap().as_block().unwrap()
+}
+
+fn transfer(bench: &mut Bench, [sender, receiver]: [End; 2], from: Block, into: Block) -> Option<bool> {
+    let mut ticket = Vec::new();
+    // SAFETY: the exposure and the fetch end below, and the link does not follow the span.
+    unsafe {
+        let exposure = GpuLink::expose(bench.link(sender), sender.1, &from, &mut ticket)?;
+        let parts = [SpanMut::from_raw(into.start as *mut u8, into.len)];
+        let outcome = bench.direct(receiver, |link, token| {
+            let fetch = Fetch { ticket: &ticket, offset: 0, total: from.len as u64, into: &parts, token };
+            GpuLink::fetch(link, receiver.1, &into, fetch)
+        });
+        bench.link(sender).retract(exposure);
+        outcome
+    }
+}
+
+#[test]
+fn gpu_memory_is_registered_once_and_again_when_its_address_is_reused() {
+    on(&[Platform::Cuda], || {
+        let (program, _fabric) = (Program::start(), Fabric::new(vec![Adapter::of(Kind::Roce)]));
+        let (mut bench, left, right) = Bench::pair(&usual());
+        let [from, into] = [program.reserve(LEN), program.reserve(LEN)];
+        program.map(into, LEN, false);
+        let before = bench.link(left).work.registrations;
+        for allocation in 1..=2 {
+            program.map(from, LEN, false);
+            for seed in [allocation, allocation + 9] {
+                program.write(from, &pattern(seed, LEN));
+                assert_eq!(
+                    transfer(&mut bench, [left, right], block(from, LEN), block(into, LEN)),
+                    Some(true)
+                );
+                assert!(program.read(into, LEN) == pattern(seed, LEN));
+            }
+            assert_eq!(bench.link(left).work.registrations - before, allocation);
+            program.unmap(from, LEN);
+        }
+    });
+}
+
+#[test]
+fn without_dma_buf_peer_memory_is_tried_and_a_refusal_is_remembered() {
+    on(&[Platform::Cuda], || {
+        let (program, _fabric) = (Program::start(), Fabric::new(vec![Adapter::of(Kind::Roce)]));
+        let (mut bench, left, _) = Bench::pair(&usual());
+        // The driver's double makes no dma-buf of pooled memory.
+        let [taken, refused] = [0; 2].map(|_| block(program.allocate_pooled(LEN), LEN));
+        let mut expose = |block| {
+            // SAFETY: nothing fetches it.
+            let exposure = unsafe { GpuLink::expose(bench.link(left), left.1, &block, &mut Vec::new()) };
+            (exposure.is_some(), bench.link(left).work.registrations)
+        };
+        let (exposed, registrations) = expose(taken);
+        assert!(exposed);
+        world(|world| world.longest_pin = Some(0));
+        assert_eq!([expose(refused), expose(refused)], [(false, registrations + 1); 2]);
+    });
+}
+
+#[test]
+fn gpu_region_is_written_by_the_peers_adapter() {
+    on(&[Platform::Cuda], || {
+        let (program, _fabric) = (Program::start(), Fabric::new(vec![Adapter::of(Kind::Roce)]));
+        let (mut bench, left, right) = Bench::pair(&usual());
+        let start = program.reserve(LEN);
+        program.map(start, LEN, false);
+        let region = block(start + 100, 5000);
+        // SAFETY: the memory is never freed, and the link does not follow the span.
+        unsafe {
+            let bytes = Span::from_raw(region.start as *const u8, region.len);
+            let share =
+                Share { key: 7, bytes, base: 0, rights: Rights::ALL, native_atomics: false, backing: None };
+            GpuLink::share(bench.link(right), right.1, &region, share);
+        }
+        bench.event(left, |event| (*event == PathEvent::Shared(7)).then_some(()));
+        assert_eq!(bench.access(left, 7, 3, Access::Put(b"weft"[..].into())), Some(true));
+        assert_eq!(program.read(start + 103, 4), b"weft");
+    });
+}
