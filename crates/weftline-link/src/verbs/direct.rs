@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, ptr};
 
-use slab::Slab;
+use hashbrown::HashMap;
 use weftline_mem::device::Block;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::ib::{Device, Pages, Registration, sys};
 use super::packets::Lane;
-use super::path::Stage;
+use super::path::{Path, Stage};
 use super::rail::Rail;
 use super::sizes::BUFFER_BYTES;
 use super::transmit::{Ends, RESULT_WORDS, Request};
@@ -23,7 +23,7 @@ use super::{Verbs, Work};
 use crate::{Access, Direct, Exposure, Fetch, LinkId, Rights, Share, Span, SpanMut};
 
 /// The most exposures on a rail: one page of stamps.
-const TABLE_WORDS: usize = 512;
+const TABLE_WORDS: u16 = 512;
 /// Memory in more parts than this, or in parts that are shorter on average, is copied.
 const MAX_EXTENTS: usize = 64;
 const MIN_EXTENT_BYTES: usize = 4096;
@@ -36,6 +36,8 @@ pub enum Purpose {
     Proof,
     /// Shows that a closed path's frames have all arrived.
     Farewell,
+    /// Shows that a quiet path still works.
+    Pulse,
 }
 
 /// Requests that end together, and what they hold until then.
@@ -52,24 +54,36 @@ pub struct Operation {
     registrations: Vec<Arc<Registration>>,
 }
 
+impl Operation {
+    pub fn is_the_engines(&self) -> bool {
+        matches!(self.purpose, Purpose::Engine(_))
+    }
+}
+
 pub struct Exposures {
-    /// By their place in the table.
-    live: Slab<(u64, Vec<Arc<Registration>>)>,
+    /// By their stamps, each with its word of the table.
+    live: HashMap<u64, (u16, Vec<Arc<Registration>>)>,
+    free_words: Vec<u16>,
     pub table: Pages,
 }
 
 impl Exposures {
     pub fn new(device: &Arc<Device>, node: Option<u32>) -> io::Result<Self> {
-        let table =
-            Pages::new(device, TABLE_WORDS * 8, node, sys::ACCESS_LOCAL_WRITE | sys::ACCESS_REMOTE_READ)?;
-        Ok(Self { live: Slab::new(), table })
+        let table = Pages::new(
+            device,
+            usize::from(TABLE_WORDS) * 8,
+            node,
+            sys::ACCESS_LOCAL_WRITE | sys::ACCESS_REMOTE_READ,
+        )?;
+        Ok(Self { live: HashMap::new(), free_words: (0..TABLE_WORDS).collect(), table })
     }
 
-    fn stamp(&self, word: usize, stamp: u64) {
+    fn stamp(&self, word: u16, stamp: u64) {
         assert!(word < TABLE_WORDS);
         // SAFETY: the word lies in our page, is aligned, and is otherwise only read by the device.
-        let word =
-            unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(self.table.start() + 8 * word)) };
+        let word = unsafe {
+            AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(self.table.start() + 8 * usize::from(word)))
+        };
         // The caller's next writes to the exposed memory must not be seen before this one.
         word.swap(stamp.to_le(), Ordering::SeqCst);
     }
@@ -78,6 +92,20 @@ impl Exposures {
 fn addresses(bytes: Span<'_>) -> Range<usize> {
     let start = bytes.as_ptr().expose_provenance();
     start..start + bytes.len()
+}
+
+/// The section of a ticket that the peer's rail with this identity wrote.
+fn section(mut ticket: &[u8], rail: u64) -> Option<(TicketHead, &[Extent])> {
+    let mut found = None;
+    while !ticket.is_empty() {
+        let (head, rest) = TicketHead::read_from_prefix(ticket).ok()?;
+        let (extents, rest) = <[Extent]>::ref_from_prefix_with_elems(rest, head.extents.into()).ok()?;
+        if usize::from(head.link) == LinkId::VERBS.index() && head.rail == rail {
+            found = (head.word < TABLE_WORDS).then_some((head, extents));
+        }
+        ticket = rest;
+    }
+    found
 }
 
 fn suits_rdma(parts: usize, total: usize) -> bool {
@@ -195,14 +223,11 @@ impl Lane<'_> {
     }
 
     fn fetch(&mut self, slot: usize, fetch: &Fetch<'_>, gpu: Option<&Block>) -> Option<Direct> {
-        let (head, extents) = TicketHead::read_from_prefix(fetch.ticket).ok()?;
-        let extents = <[Extent]>::ref_from_bytes(extents).ok()?;
+        let (head, extents) = section(fetch.ticket, self.path.peer.rail.get())?;
         let wanted: usize = fetch.into.iter().map(|part| part.len()).sum();
-        let is_ours = usize::from(head.link) == LinkId::VERBS.index() && head.rail == self.path.peer.rail;
-        let is_sane = usize::from(head.word.get()) < TABLE_WORDS && extents.len() <= MAX_EXTENTS;
         let pays = (fetch.into.len() == 1 || suits_rdma(fetch.into.len(), wanted))
             && (gpu.is_some() || self.rail.pinner.is_worthwhile(fetch.total as usize));
-        if !(is_ours && is_sane && pays) {
+        if !pays {
             return None;
         }
         let Some(&word) = self.rail.free_result_words.last() else { return Some(Direct::Later) };
@@ -299,6 +324,7 @@ impl Verbs {
         }
     }
 
+    /// Exposes on the path's rail, and host memory on every other rail to that peer, which may fetch by any.
     pub(super) fn expose_parts(
         &mut self,
         slot: usize,
@@ -307,40 +333,54 @@ impl Verbs {
         ticket: &mut Vec<u8>,
     ) -> Option<Exposure> {
         let path = self.paths.get(slot).filter(|path| path.stage == Stage::Up)?;
-        let (rail, total) = (&mut self.rails[path.rail?], parts.iter().map(|part| part.len()).sum());
-        let word = rail.exposures.live.vacant_key();
-        if word >= TABLE_WORDS
-            || !suits_rdma(parts.len(), total)
-            || !(gpu.is_some() || rail.pinner.is_worthwhile(total))
-        {
+        let (first, peer) = (path.rail?, path.peer_link);
+        self.exposures_made += 1;
+        self.expose_on(first, parts, gpu, ticket)?;
+        for rail in (0..self.rails.capacity()).filter(|&rail| rail != first && gpu.is_none()) {
+            let leads_there =
+                |path: &Path| (path.stage, path.rail, path.peer_link) == (Stage::Up, Some(rail), peer);
+            if self.rails.contains(rail) && self.paths.iter().any(|(_, path)| leads_there(path)) {
+                self.expose_on(rail, parts, None, ticket);
+            }
+        }
+        Some(Exposure { link: LinkId::VERBS, id: self.exposures_made })
+    }
+
+    fn expose_on(
+        &mut self,
+        rail: usize,
+        parts: &[Span<'_>],
+        gpu: Option<&Block>,
+        ticket: &mut Vec<u8>,
+    ) -> Option<()> {
+        let (rail, total) = (&mut self.rails[rail], parts.iter().map(|part| part.len()).sum());
+        if !suits_rdma(parts.len(), total) || !(gpu.is_some() || rail.pinner.is_worthwhile(total)) {
             return None;
         }
         let parts = parts.iter().map(|part| addresses(*part)).filter(|range| !range.is_empty());
         // SAFETY: the keys only read.
         let pin = |range| unsafe { rail.pin(range, gpu, sys::ACCESS_REMOTE_READ, &mut self.work) };
         let registrations = parts.clone().map(pin).collect::<Option<Vec<_>>>()?;
-        self.exposures_made += 1;
-        let stamp = self.exposures_made * TABLE_WORDS as u64 + word as u64;
+        let (word, stamp) = (rail.exposures.free_words.pop()?, self.exposures_made);
         rail.exposures.stamp(word, stamp);
-        let link = LinkId::VERBS.index() as u8;
+        let (link, extents) = (LinkId::VERBS.index() as u8, registrations.len() as u8);
         ticket.extend(
-            TicketHead { link, rail: rail.identity.into(), word: (word as u16).into(), stamp: stamp.into() }
+            TicketHead { link, rail: rail.identity.into(), word: word.into(), stamp: stamp.into(), extents }
                 .as_bytes(),
         );
         for (range, registration) in parts.zip(&registrations) {
             let (address, len) = ((range.start as u64).into(), (range.len() as u64).into());
             ticket.extend(Extent { address, len, remote_key: registration.remote_key.into() }.as_bytes());
         }
-        rail.exposures.live.insert((stamp, registrations));
-        Some(Exposure { link: LinkId::VERBS, id: stamp })
+        rail.exposures.live.insert(stamp, (word, registrations));
+        Some(())
     }
 
     pub(super) fn retract_exposure(&mut self, stamp: u64) {
-        let word = stamp as usize % TABLE_WORDS;
         for (_, Rail { exposures, .. }) in &mut self.rails {
-            if exposures.live.get(word).is_some_and(|(live, _)| *live == stamp) {
+            if let Some((word, _registrations)) = exposures.live.remove(&stamp) {
                 exposures.stamp(word, 0);
-                exposures.live.remove(word);
+                exposures.free_words.push(word);
             }
         }
     }

@@ -14,6 +14,7 @@ mod direct;
 mod double;
 mod faults;
 mod gpu;
+mod health;
 mod ib;
 mod packets;
 mod pairs;
@@ -58,8 +59,6 @@ use crate::{
 /// Up to here two copies cost less than a rendezvous's round trips.
 const EAGER_BYTES: usize = 32 << 10;
 const MAX_RAILS: usize = 4;
-/// How often to look for removed devices and freed memory, while awake.
-const UPKEEP: Duration = Duration::from_millis(200);
 
 /// What the link has asked of its devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -123,7 +122,7 @@ struct Verbs {
     identity: u64,
     paths_made: u32,
     exposures_made: u64,
-    next_upkeep: Instant,
+    schedule: health::Schedule,
     maker: Maker,
     settings: Settings,
     libraries: Libraries,
@@ -150,7 +149,7 @@ impl Verbs {
             identity: getrandom::u64().map_err(no_random)?,
             paths_made: 0,
             exposures_made: 0,
-            next_upkeep: Instant::now(),
+            schedule: health::Schedule::starting(Instant::now()),
             maker: Maker::this_process(),
             settings,
             libraries,
@@ -190,6 +189,7 @@ impl Verbs {
                         self.news.push_back((path_id(slot), PathEvent::Finished { token, ok }));
                     }
                     (Purpose::Proof, Stage::SettingUp) => self.proven(slot),
+                    (Purpose::Pulse, Stage::Up) => self.take_pulse(slot),
                     (Purpose::Farewell, Stage::Lingering) => self.finish_closing(slot),
                     _ => {}
                 }
@@ -330,14 +330,10 @@ impl Driver for Verbs {
     }
 
     fn tick(&mut self, now: Instant, sink: &mut dyn Sink) -> Option<Instant> {
-        if now >= self.next_upkeep {
-            self.next_upkeep = now + UPKEEP;
-            self.check_presence();
-            for (_, rail) in &mut self.rails {
-                rail.pinner.sweep();
-                rail.gpu_pins.sweep();
-            }
+        if self.paths.is_empty() && self.rails.is_empty() {
+            return None;
         }
+        let next_check = self.keep_up(now, sink);
         let deadline = |link: &Self, slot: usize| link.paths.get(slot).and_then(|path| path.deadline);
         for place in (0..self.timed.len()).rev() {
             let slot = self.timed[place];
@@ -358,7 +354,7 @@ impl Driver for Verbs {
         {
             self.run(true, sink);
         }
-        self.timed.iter().filter_map(|&slot| deadline(self, slot)).min()
+        self.timed.iter().filter_map(|&slot| deadline(self, slot)).chain(next_check).min()
     }
 
     fn arm(&mut self) {

@@ -8,7 +8,8 @@ use hashbrown::HashMap;
 use socket2::Socket;
 
 use super::credits::Credits;
-use super::direct::Purpose;
+use super::direct::{Operation, Purpose};
+use super::health::Health;
 use super::ib::{CmId, QueuePair};
 use super::packets::OpenPacket;
 use super::setup::Setup;
@@ -60,6 +61,7 @@ pub struct Path {
     pub regions: HashMap<u64, Notice>,
     /// The keys of our regions that the peer has been told of.
     pub shared: Vec<u64>,
+    pub health: Health,
     pub route: Choice,
     /// For people: the port and both addresses, once they are known.
     pub description: String,
@@ -137,9 +139,14 @@ impl Verbs {
         }
     }
 
+    fn operations_of(&self, slot: usize) -> impl Iterator<Item = &Operation> {
+        let all = self.paths[slot].rail.into_iter().flat_map(|rail| &self.rails[rail].operations);
+        all.map(|(_, operation)| operation).filter(move |operation| operation.path == slot)
+    }
+
+    /// Whether the device may be touching the user's memory for it.
     fn has_operations(&self, slot: usize) -> bool {
-        let rail = self.paths[slot].rail.map(|rail| &self.rails[rail]);
-        rail.is_some_and(|rail| rail.operations.iter().any(|(_, operation)| operation.path == slot))
+        self.operations_of(slot).any(Operation::is_the_engines)
     }
 
     /// Cuts a path off from its peer and from the device.
@@ -218,6 +225,8 @@ impl Verbs {
     pub(super) fn expire(&mut self, slot: usize) {
         match self.paths[slot].stage {
             Stage::Lingering => self.finish_closing(slot),
+            // Under XRC a probe can outlive its path, and must not end on the slot's next one.
+            Stage::Closed if self.operations_of(slot).next().is_some() => self.set_deadline(slot, XRC_GRACE),
             Stage::Closed => {
                 let path = self.paths.remove(slot);
                 self.unsettled.retain(|&listed| listed != slot);

@@ -131,6 +131,10 @@ impl Transmitter {
         }
     }
 
+    pub fn has_requests_in_flight(&self) -> bool {
+        self.in_flight > 0
+    }
+
     #[inline]
     pub fn free_buffers(&self) -> usize {
         self.free.len()
@@ -263,6 +267,11 @@ impl Transmitter {
 }
 
 impl Sender {
+    /// How many of its requests have completed, and how many are in flight.
+    pub fn counts(&self) -> (u32, usize) {
+        (self.completed, self.in_flight.len())
+    }
+
     /// Whether nothing waits to be posted.
     #[inline]
     pub fn is_idle(&self) -> bool {

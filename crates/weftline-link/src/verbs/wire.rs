@@ -122,8 +122,8 @@ wire_structs! {
     /// A region is open to direct access, or with no `access` bits, no longer is.
     Notice { key: U64, base: U64, address: U64, len: U64, remote_key: U32, access: U32 }
 
-    /// Starts a ticket; the exposure's [`Extent`]s follow.
-    TicketHead { link: u8, rail: U64, word: U16, stamp: U64 }
+    /// Starts one rail's section of a ticket. The exposure's [`Extent`]s follow.
+    TicketHead { link: u8, rail: U64, word: U16, stamp: U64, extents: u8 }
 
     /// One part of an exposure.
     Extent { address: U64, len: U64, remote_key: U32 }
@@ -146,6 +146,6 @@ mod tests {
         let head = MessageHead { version: VERSION, kind: message::TERMS, len: 59.into() };
         assert_eq!(head.as_bytes(), b"\x01\x03\x3b\0");
         let sizes = [size_of::<Door>(), size_of::<Terms>(), size_of::<Notice>(), size_of::<TicketHead>()];
-        assert_eq!(sizes, [26, 59, 40, 19]);
+        assert_eq!(sizes, [26, 59, 40, 20]);
     }
 }

@@ -38,6 +38,8 @@ pub type End = (usize, PathId);
 
 pub struct Bench {
     pub nodes: Vec<Node>,
+    /// The place that new paths are given.
+    pub rail: u8,
     tokens_used: u64,
 }
 
@@ -52,7 +54,7 @@ impl Bench {
             let poller = Poller::new(0).unwrap();
             Node { link: Verbs::open(poller.clone(), settings).unwrap(), sink: Recorder::default(), poller }
         };
-        Self { nodes: settings.into_iter().map(open).collect(), tokens_used: 0 }
+        Self { nodes: settings.into_iter().map(open).collect(), rail: 0, tokens_used: 0 }
     }
 
     /// Two nodes, and a path that is up between them.
@@ -62,10 +64,15 @@ impl Bench {
         (bench, left, right)
     }
 
+    /// Keeps the links from adding requests of their own, which a slow machine would call for.
+    pub fn stop_health_checks(&mut self) {
+        self.nodes.iter_mut().for_each(|node| node.link.schedule.next_check += Duration::from_secs(3600));
+    }
+
     pub fn adopt(&mut self, node: usize, socket: TcpStream, dialed: bool) -> End {
         socket.set_nonblocking(true).unwrap();
         let Node { link, sink, .. } = &mut self.nodes[node];
-        let path = link.adopt(Greeted { socket: socket.into(), dialed, rail: 0 }).unwrap();
+        let path = link.adopt(Greeted { socket: socket.into(), dialed, rail: self.rail }).unwrap();
         sink.events.retain(|(about, _)| *about != path);
         (node, path)
     }

@@ -6,7 +6,7 @@ use super::super::double::{Adapter, Fabric, Kind, RECORDED_SERVICE_LEVEL, world}
 use super::super::ib::sys;
 use super::super::{OnDemand, ServiceLevel, Settings, VerbsConnect, report};
 use super::bench::{Bench, on, pattern, usual};
-use crate::{Access, Direct, Link, Rights};
+use crate::{Access, Direct, Link, PathEvent, Rights};
 
 fn two(kind: Kind) -> Fabric {
     Fabric::new(vec![Adapter::of(kind); 2])
@@ -132,6 +132,18 @@ fn put_is_fenced_behind_a_get_and_close_ends_both() {
     bench.death(right);
     assert_eq!(world(|world| world.fences), 1);
     assert!(into == [2; 1 << 16] && region.span().to_vec() == [0; 1 << 16]);
+}
+
+#[test]
+fn silent_path_stalls_and_heals() {
+    let fabric = two(Kind::Roce);
+    let (mut bench, left, right) = Bench::pair(&usual());
+    world(|world| world.holds_traffic = true);
+    bench.send(left, b"unsignalled");
+    bench.event(left, |event| (*event == PathEvent::Stalled).then_some(()));
+    fabric.release();
+    bench.event(left, |event| (*event == PathEvent::Healed).then_some(()));
+    assert_eq!(bench.receive(right, 1), [b"unsignalled"]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::super::double::Kind;
+use super::super::double::{Adapter, Fabric, Kind};
 use super::super::path::Stage;
 use super::super::{Settings, VerbsConnect};
 use super::bench::{Bench, any_fabric, pattern, sockets, usual};
@@ -12,6 +12,7 @@ use crate::{Access, Link, Rights};
 fn small_message_is_one_request_and_one_in_sixteen_is_signalled() {
     let _fabric = any_fabric(Kind::Roce);
     let (mut bench, left, right) = Bench::pair(&usual());
+    bench.stop_health_checks();
     let before = bench.link(left).work;
     for round in 0..320_u64 {
         for (from, to) in [(left, right), (right, left)] {
@@ -27,6 +28,7 @@ fn small_message_is_one_request_and_one_in_sixteen_is_signalled() {
 fn burst_shares_packets_and_doorbells() {
     let _fabric = any_fabric(Kind::Roce);
     let (mut bench, left, right) = Bench::pair(&usual());
+    bench.stop_health_checks();
     for (len, most_requests) in [(8, 32), (8000, 3200)] {
         let before = bench.link(left).work;
         (0..3200).for_each(|_| bench.send(left, &vec![7; len]));
@@ -43,6 +45,7 @@ fn burst_shares_packets_and_doorbells() {
 fn repeated_long_message_needs_no_registration_and_no_packet() {
     let _fabric = any_fabric(Kind::Roce);
     let (mut bench, left, right) = Bench::pair(&usual());
+    bench.stop_health_checks();
     let (from, mut into) = (pattern(300_000), vec![0; 300_000]);
     // A change to the address space by another test's thread makes a look-up pass the cache by.
     let mut rounds = (0..20).map(|_| {
@@ -74,6 +77,18 @@ fn fetch_joins_parts_that_are_cut_differently() {
         assert!(into == from[13..1_400_013]);
         assert_eq!(bench.transfer([left, right], &parts, 100_001, &[into[..].as_mut().into()]), None);
     }
+}
+
+#[test]
+fn second_rail_takes_the_other_port_and_fetches_what_the_first_exposed() {
+    let _fabric = any_fabric(Kind::Roce).map(drop).map(|()| Fabric::new(vec![Adapter::of(Kind::Roce); 2]));
+    let (mut bench, left, _) = Bench::pair(&usual());
+    bench.rail = 1;
+    let [second_left, second_right] = bench.join(0, 1);
+    assert_ne!(bench.route(left).split(' ').next(), bench.route(second_left).split(' ').next());
+    let (from, mut into) = (pattern(100_000), vec![0; 100_000]);
+    assert_eq!(bench.transfer([left, second_right], &[&from], 0, &[into[..].as_mut().into()]), Some(true));
+    assert!(into == from);
 }
 
 #[test]
