@@ -363,6 +363,11 @@ mod tests {
     }
 
     #[test]
+    fn udp_conforms() {
+        run(LinkId::UDP, &Options { udp: true, interfaces: vec!["lo".into()], ..Options::default() });
+    }
+
+    #[test]
     fn tcp_conforms() {
         run(LinkId::TCP, &Options { tcp: true, interfaces: vec!["lo".into()], ..Options::default() });
     }

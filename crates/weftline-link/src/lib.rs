@@ -18,6 +18,7 @@ mod sync;
 mod tcp;
 #[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
 pub mod verbs;
+pub mod udp;
 
 pub use address::{Address, AddressError, EndpointId};
 pub use connect::{Greeted, Notice, Rails, Secret, WIRE_VERSION};

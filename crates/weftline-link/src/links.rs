@@ -10,6 +10,7 @@ use crate::connect::{Connector, Order};
 use crate::loopback::Loopback;
 use crate::shm::Shm;
 use crate::tcp::Tcp;
+use crate::udp::Udp;
 use crate::{
     Access, Address, Chunk, Direct, Driver, Exposure, Fetch, Flow, Head, Limits, Link, LinkId, Notice,
     PathEvent, PathId, PathInfo, PeerSink, Poller, Rails, Secret, Share, Sink, Span, SpanMut, Transport,
@@ -30,6 +31,7 @@ pub struct Options {
     pub shm: bool,
     pub tcp: bool,
     pub verbs: Option<crate::verbs::Settings>,
+    pub udp: bool,
     pub interfaces: Vec<String>,
     pub ports: Option<RangeInclusive<u16>>,
     pub advertise: Vec<(IpAddr, Option<u16>)>,
@@ -135,6 +137,11 @@ impl Links {
         if options.tcp {
             rails[LinkId::TCP.index()] = Rails::PerInterface;
             drivers.push((LinkId::TCP, Box::new(Tcp::new(poller_of(LinkId::TCP), options.peer_timeout))));
+        }
+        if options.udp {
+            rails[LinkId::UDP.index()] = Rails::PerInterface;
+            let ports = options.ports.clone().unwrap_or(0..=0);
+            drivers.push((LinkId::UDP, Box::new(Udp::new(poller_of(LinkId::UDP), ports))));
         }
         Ok(Self {
             shm: Shm::new(poller_of(LinkId::SHM), options.cross_copy)?,

@@ -20,7 +20,7 @@ pub(crate) fn prefix(head: Head<'_>, payload_len: usize) -> u64 {
     u64::from(head.code) | (head.words.len() as u64) << 16 | (payload_len as u64) << 32
 }
 
-fn encode_head(head: Head<'_>, payload_len: usize, out: &mut Vec<u8>) {
+pub(crate) fn encode_head(head: Head<'_>, payload_len: usize, out: &mut Vec<u8>) {
     out.extend_from_slice(&prefix(head, payload_len).to_le_bytes());
     for word in head.words {
         out.extend_from_slice(&word.to_le_bytes());

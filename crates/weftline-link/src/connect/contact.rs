@@ -149,6 +149,10 @@ impl Contact {
         }
         let network =
             [LinkId::TCP, LinkId::VERBS, LinkId::UDP].into_iter().filter(|&link| own.card.has(link));
+        // Both would ride the same wires, and tcp is the quicker.
+        let has_tcp =
+            own.card.has(LinkId::TCP) && self.card.as_ref().is_none_or(|card| card.has(LinkId::TCP));
+        let network = network.filter(|&link| link != LinkId::UDP || !has_tcp);
         // Until the peer's card has come, any one link will fetch it.
         let network = network.take(if self.card.is_some() { LinkId::COUNT } else { 1 });
 

@@ -1,0 +1,162 @@
+//! Frames and bulk over a [`Pipe`]: all of a udp path that needs no socket.
+
+use super::pipe::{Pipe, Pool, Terms, Wire};
+use crate::stream::{self, Decoder, MAX_FRAME_BYTES};
+use crate::{Chunk, Head, PathEvent, PathId, PathInfo, Sink, Span};
+
+/// Bulk may queue this far behind the congestion window: two offloaded runs.
+const BULK_QUEUE_BYTES: usize = 128 << 10;
+/// Frames may queue further, so that bulk never shuts them out.
+const FRAME_QUEUE_BYTES: usize = BULK_QUEUE_BYTES + (64 << 10);
+/// Less room than this is not worth a bulk header and a system call.
+const MIN_BULK_BYTES: usize = 16 << 10;
+/// A path that has never been answered gives up after this long: something filters UDP.
+const FIRST_ANSWER_NS: u64 = 3_000_000_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Unanswered { since: u64 },
+    Up,
+    Stalled,
+    Down,
+}
+
+/// One end of a udp path.
+pub struct FramedPipe {
+    /// The stream beneath.
+    pub pipe: Pipe,
+    path: PathId,
+    /// Handed over with `Up`.
+    info: Option<PathInfo>,
+    state: State,
+    decoder: Decoder,
+    /// The start of a frame whose end has not come.
+    partial: Vec<u8>,
+    head: Vec<u8>,
+}
+
+impl FramedPipe {
+    /// Opens one end. It comes up when the first datagram arrives.
+    pub fn new(path: PathId, info: PathInfo, terms: Terms, now: u64) -> Self {
+        Self {
+            pipe: Pipe::new(terms, now),
+            path,
+            info: Some(info),
+            state: State::Unanswered { since: now },
+            decoder: Decoder::default(),
+            partial: Vec::new(),
+            head: Vec::new(),
+        }
+    }
+
+    /// Whether it has reported [`PathEvent::Down`].
+    pub fn is_down(&self) -> bool {
+        self.state == State::Down
+    }
+
+    /// Queues a frame, if there is room.
+    pub fn send(&mut self, head: Head<'_>, payload: Span<'_>, pool: &mut Pool) -> bool {
+        if self.is_down() || self.pipe.unsent_bytes() >= FRAME_QUEUE_BYTES {
+            return false;
+        }
+        self.head.clear();
+        stream::encode_head(head, payload.len(), &mut self.head);
+        self.pipe.write(self.head[..].into(), pool);
+        self.pipe.write(payload, pool);
+        true
+    }
+
+    /// See [`crate::Link::bulk_room`].
+    pub fn bulk_room(&self) -> usize {
+        let room = BULK_QUEUE_BYTES.saturating_sub(self.pipe.unsent_bytes());
+        if self.is_down() || room < MIN_BULK_BYTES { 0 } else { room }
+    }
+
+    /// Queues bulk bytes.
+    pub fn send_bulk(&mut self, chunk: Chunk, parts: &[Span<'_>], pool: &mut Pool) {
+        self.head.clear();
+        stream::encode_bulk_head(chunk, parts.iter().map(|part| part.len()).sum(), &mut self.head);
+        self.pipe.write(self.head[..].into(), pool);
+        for part in parts {
+            self.pipe.write(*part, pool);
+        }
+    }
+
+    /// Takes in a datagram that bears this path's token.
+    pub fn receive(&mut self, datagram: &[u8], now: u64, pool: &mut Pool, sink: &mut dyn Sink) {
+        if self.is_down() {
+            return;
+        }
+        if let Some(info) = self.info.take() {
+            self.state = State::Up;
+            sink.event(self.path, PathEvent::Up(info));
+        }
+        let mut outcome = Ok(());
+        let Self { pipe, decoder, partial, path, .. } = self;
+        pipe.receive(datagram, now, pool, |bytes| {
+            if outcome.is_ok() {
+                outcome = decode(decoder, partial, *path, bytes, sink);
+            }
+        });
+        if let Err(error) = outcome {
+            self.fail(error.to_string(), sink);
+        }
+    }
+
+    /// Sends what is due, and reports any change of health.
+    pub fn service(&mut self, now: u64, wire: &mut impl Wire, sink: &mut dyn Sink) {
+        if let Some(ended) = self.pipe.ended() {
+            self.fail(ended.to_string(), sink);
+        }
+        if self.is_down() {
+            return;
+        }
+        self.pipe.transmit(now, wire);
+        let (state, event) = match (self.state, self.pipe.is_stalled(now)) {
+            (State::Unanswered { since }, true) if now > since + FIRST_ANSWER_NS => {
+                return self.fail("no datagram came from the peer; does a firewall block UDP?".into(), sink);
+            }
+            (State::Up, true) => (State::Stalled, PathEvent::Stalled),
+            (State::Stalled, false) => (State::Up, PathEvent::Healed),
+            _ => return,
+        };
+        self.state = state;
+        sink.event(self.path, event);
+    }
+
+    /// Ends the path, unless it has ended.
+    pub fn fail(&mut self, reason: String, sink: &mut dyn Sink) {
+        if std::mem::replace(&mut self.state, State::Down) != State::Down {
+            sink.event(self.path, PathEvent::Down(reason));
+        }
+    }
+}
+
+/// Delivers from `bytes` in place, and copies only a frame that straddles two datagrams.
+fn decode(
+    decoder: &mut Decoder,
+    partial: &mut Vec<u8>,
+    path: PathId,
+    mut bytes: &[u8],
+    sink: &mut dyn Sink,
+) -> Result<(), stream::Malformed> {
+    if !partial.is_empty() {
+        let held = partial.len();
+        partial.extend_from_slice(&bytes[..bytes.len().min(MAX_FRAME_BYTES)]);
+        let (used, _) = decoder.feed(path, partial, sink)?;
+        if used == 0 {
+            return Ok(());
+        }
+        bytes = &bytes[used - held..];
+        partial.clear();
+    }
+    // The datagram's buffer is about to be reused, so a request to pause cannot be honoured.
+    loop {
+        let (used, _) = decoder.feed(path, bytes, sink)?;
+        if used == 0 {
+            partial.extend_from_slice(bytes);
+            return Ok(());
+        }
+        bytes = &bytes[used..];
+    }
+}

@@ -1,0 +1,412 @@
+//! The udp link: reliable paths to every peer through one socket.
+//!
+//! [`pipe`] makes a stream of datagrams and [`FramedPipe`] cuts it into frames, both without I/O.
+//! This file gives them the socket and the clock.
+
+mod framed;
+mod offer;
+pub mod pipe;
+mod socket;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::io::{self, ErrorKind};
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+use quinn_udp::RecvMeta;
+use slab::Slab;
+use zerocopy::IntoBytes;
+
+pub use self::framed::FramedPipe;
+use self::offer::{Exchange, route_of};
+use self::pipe::header::{HEADER_BYTES, Header, kind};
+use self::pipe::{ACK_DELAY_NS, Pool, Terms, Wire};
+use self::socket::{BATCH, Route, SLOT_BYTES, SharedSocket};
+use crate::{
+    Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, PathEvent, PathId, PathInfo, Poller, Sink,
+    Span, Watched,
+};
+
+/// The poller's token for the shared sockets. Any other is the slot of a path being set up.
+const SOCKET_TOKEN: u32 = u32::MAX;
+/// Idle paths ping at this interval, or more slowly if all together would exceed the rate below.
+const KEEPALIVE_NS: u64 = 500_000_000;
+const KEEPALIVES_PER_SECOND: u64 = 50;
+/// Behind tcp, which needs no thread of ours to acknowledge and repeat.
+const LATENCY_NS: u32 = 30_000;
+/// Frames held for a burst leave anyway once they fill an offloaded run.
+const HOLD_BYTES: usize = 60 << 10;
+const BURST_NS: u64 = 100_000;
+
+enum Stage {
+    Exchanging(Exchange),
+    Open(Box<Open>),
+    Failed,
+}
+
+struct Open {
+    framed: FramedPipe,
+    route: Route,
+    peer_token: u64,
+    /// Found while sending, when there is no sink to tell.
+    error: Option<io::Error>,
+    /// The time of this path's live entry among the timers.
+    timer_at: u64,
+    /// It is listed in `Udp::touched`.
+    touched: bool,
+    /// After which poll, and when, it last sent a frame at once.
+    last_sent: (u64, u64),
+}
+
+struct Path {
+    token: u64,
+    stage: Stage,
+}
+
+/// Every udp path of one endpoint.
+pub(crate) struct Udp {
+    poller: Poller,
+    ports: RangeInclusive<u16>,
+    /// For IPv4 and IPv6, each opened when first needed.
+    sockets: [Option<Watched<SharedSocket>>; 2],
+    paths: Slab<Path>,
+    by_token: HashMap<u64, usize>,
+    by_peer_token: HashMap<u64, usize>,
+    timers: BinaryHeap<Reverse<(u64, usize)>>,
+    /// Paths that have taken frames or datagrams since they last transmitted.
+    touched: Vec<usize>,
+    pool: Pool,
+    arrivals: Vec<u8>,
+    /// An ICMP error may be queued.
+    bounced: bool,
+    polls: u64,
+    epoch: Instant,
+}
+
+fn open_path(paths: &mut Slab<Path>, slot: usize) -> Option<&mut Open> {
+    match &mut paths.get_mut(slot)?.stage {
+        Stage::Open(open) => Some(open),
+        _ => None,
+    }
+}
+
+impl Udp {
+    /// A link whose socket will bind one of `ports`; `0..=0` is any.
+    pub fn new(poller: Poller, ports: RangeInclusive<u16>) -> Self {
+        Self {
+            poller,
+            ports,
+            sockets: [None, None],
+            paths: Slab::new(),
+            by_token: HashMap::new(),
+            by_peer_token: HashMap::new(),
+            timers: BinaryHeap::new(),
+            touched: Vec::new(),
+            pool: Pool::default(),
+            arrivals: Vec::new(),
+            bounced: false,
+            polls: 0,
+            epoch: Instant::now(),
+        }
+    }
+
+    fn now(&self) -> u64 {
+        self.epoch.elapsed().as_nanos() as u64
+    }
+
+    fn advance_exchange(&mut self, slot: usize, sink: &mut dyn Sink) {
+        let (now, count) = (self.now(), self.paths.len() as u64);
+        let Some(Path { stage, .. }) = self.paths.get_mut(slot) else { return };
+        let Stage::Exchanging(exchange) = stage else { return };
+        let id = PathId::new(LinkId::UDP, slot);
+        let theirs = match exchange.advance() {
+            Ok(Some(theirs)) => theirs,
+            Ok(None) => return,
+            Err(error) => {
+                *stage = Stage::Failed;
+                return sink.event(id, PathEvent::Down(error.to_string()));
+            }
+        };
+        let terms = Terms {
+            token: theirs.token.get(),
+            max_datagram_bytes: theirs.max_datagram_bytes.min(exchange.ours.max_datagram_bytes).get()
+                as usize,
+            max_in_flight_bytes: theirs.queue_bytes.get() as usize,
+            keepalive_ns: KEEPALIVE_NS.max(count * 1_000_000_000 / KEEPALIVES_PER_SECOND),
+        };
+        let route = exchange.route;
+        let info = PathInfo { durable: false, latency_ns: LATENCY_NS, route: route.to_string() };
+        let framed = FramedPipe::new(id, info, terms, now);
+        let peer_token = terms.token;
+        let open = Open {
+            framed,
+            route,
+            peer_token,
+            error: None,
+            timer_at: u64::MAX,
+            touched: false,
+            last_sent: (0, 0),
+        };
+        *stage = Stage::Open(Box::new(open));
+        self.by_peer_token.insert(peer_token, slot);
+        self.transmit(slot, now, Some(sink));
+    }
+
+    /// Sends what is due on a path and sets its timer. News that finds no sink waits for that timer.
+    fn transmit(&mut self, slot: usize, now: u64, sink: Option<&mut dyn Sink>) {
+        let Some(open) = open_path(&mut self.paths, slot).filter(|open| !open.framed.is_down()) else {
+            return;
+        };
+        let Some(socket) = &self.sockets[open.route.family()] else { return };
+        let mut wire = socket.toward(open.route);
+        match sink {
+            Some(sink) => {
+                open.framed.service(now, &mut wire, sink);
+                if let Some(error) = open.error.take().or(wire.error) {
+                    open.framed.fail(error.to_string(), sink);
+                }
+            }
+            None => {
+                open.framed.pipe.transmit(now, &mut wire);
+                open.error = open.error.take().or(wire.error);
+            }
+        }
+        self.bounced |= wire.bounced;
+        let at = if open.error.is_some() { 0 } else { open.framed.pipe.deadline() };
+        if at < open.timer_at {
+            open.timer_at = at;
+            self.timers.push(Reverse((at, slot)));
+        }
+    }
+
+    fn touch(&mut self, slot: usize) {
+        if open_path(&mut self.paths, slot).is_some_and(|open| !std::mem::replace(&mut open.touched, true)) {
+            self.touched.push(slot);
+        }
+    }
+
+    fn transmit_touched(&mut self, mut sink: Option<&mut dyn Sink>) {
+        while let Some(slot) = self.touched.pop() {
+            if let Some(open) = open_path(&mut self.paths, slot) {
+                open.touched = false;
+                self.transmit(slot, self.now(), sink.as_mut().map(|sink| &mut **sink as _));
+            }
+        }
+    }
+
+    /// Touches every path whose timer is due by `until`, and returns whether there was one.
+    fn expire_timers(&mut self, until: u64) -> bool {
+        let mut any = false;
+        while let Some(&Reverse((at, slot))) = self.timers.peek().filter(|timer| timer.0.0 <= until) {
+            self.timers.pop();
+            if let Some(open) = open_path(&mut self.paths, slot).filter(|open| open.timer_at == at) {
+                open.timer_at = u64::MAX;
+                self.touch(slot);
+                any = true;
+            }
+        }
+        any
+    }
+
+    /// Takes in one batch from one socket, and returns how many slots it filled.
+    fn receive(&mut self, family: usize, sink: &mut dyn Sink) -> usize {
+        let Some(socket) = &self.sockets[family] else { return 0 };
+        let mut metas = [RecvMeta::default(); BATCH];
+        let count = match socket.receive(&mut self.arrivals, &mut metas) {
+            Ok(count) => count,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return 0,
+            Err(_) => {
+                // That was an ICMP error. What the peer sent before it still counts, so look again.
+                self.bounced = true;
+                socket.receive(&mut self.arrivals, &mut metas).unwrap_or(0)
+            }
+        };
+        let (arrivals, now) = (std::mem::take(&mut self.arrivals), self.now());
+        for (meta, run) in metas[..count].iter().zip(arrivals.chunks(SLOT_BYTES)) {
+            for datagram in run[..meta.len].chunks(meta.stride.max(1)) {
+                self.dispatch(datagram, meta, now, sink);
+            }
+        }
+        self.arrivals = arrivals;
+        count
+    }
+
+    fn dispatch(&mut self, datagram: &[u8], meta: &RecvMeta, now: u64, sink: &mut dyn Sink) {
+        let Some((header, _)) = Header::split(datagram) else { return };
+        if header.kind == kind::UNKNOWN_TOKEN {
+            return self.fail_by_peer_token(header, "the peer has closed the path", sink);
+        }
+        let Some(&slot) = self.by_token.get(&header.token.get()) else {
+            // Our CLOSE was lost, or this port has a new owner. Pings come until we say so.
+            let route = Route { from: meta.dst_ip, to: meta.addr };
+            if let Some(socket) =
+                self.sockets[route.family()].as_ref().filter(|_| header.kind & kind::MASK == kind::PING)
+            {
+                socket
+                    .toward(route)
+                    .send(Header { kind: kind::UNKNOWN_TOKEN, ..*header }.as_bytes(), HEADER_BYTES);
+            }
+            return;
+        };
+        // A first datagram may overtake the offer that was sent before it.
+        if matches!(self.paths[slot].stage, Stage::Exchanging(_)) {
+            self.advance_exchange(slot, sink);
+        }
+        if let Some(open) = open_path(&mut self.paths, slot) {
+            open.framed.receive(datagram, now, &mut self.pool, sink);
+            self.touch(slot);
+        }
+    }
+
+    fn fail_by_peer_token(&mut self, header: &Header, reason: &str, sink: &mut dyn Sink) {
+        let slot = self.by_peer_token.get(&header.token.get());
+        if let Some(open) = slot.and_then(|&slot| open_path(&mut self.paths, slot)) {
+            open.framed.fail(reason.into(), sink);
+        }
+    }
+
+    fn take_bounces(&mut self, sink: &mut dyn Sink) {
+        self.bounced = false;
+        let mut bounces = Vec::new();
+        for socket in self.sockets.iter().flatten() {
+            socket.take_bounces(|header| bounces.push(*header));
+        }
+        for header in bounces.iter().filter(|header| header.kind != kind::SIZE_PROBE) {
+            self.fail_by_peer_token(
+                header,
+                "the network reports that the peer's UDP port is unreachable",
+                sink,
+            );
+        }
+    }
+}
+
+impl Link for Udp {
+    fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, more: bool) -> bool {
+        let Some(open) = open_path(&mut self.paths, path.slot()) else { return false };
+        if !open.framed.send(head, payload, &mut self.pool) {
+            return false;
+        }
+        // A lone frame leaves at once. Those that follow it closely, with no poll between, are a burst.
+        let now = self.epoch.elapsed().as_nanos() as u64;
+        let in_burst = open.last_sent.0 == self.polls && now < open.last_sent.1 + BURST_NS;
+        if (more || in_burst) && open.framed.pipe.unsent_bytes() < HOLD_BYTES {
+            self.touch(path.slot());
+        } else {
+            open.last_sent = (self.polls, now);
+            self.transmit(path.slot(), now, None);
+        }
+        true
+    }
+
+    fn bulk_room(&mut self, path: PathId) -> usize {
+        open_path(&mut self.paths, path.slot()).map_or(0, |open| open.framed.bulk_room())
+    }
+
+    fn send_bulk(&mut self, path: PathId, chunk: Chunk, parts: &[Span<'_>], more: bool) {
+        let Some(open) = open_path(&mut self.paths, path.slot()) else { return };
+        open.framed.send_bulk(chunk, parts, &mut self.pool);
+        if more && open.framed.pipe.unsent_bytes() < HOLD_BYTES {
+            self.touch(path.slot());
+        } else {
+            self.transmit(path.slot(), self.now(), None);
+        }
+    }
+
+    fn flush(&mut self) {
+        self.transmit_touched(None);
+    }
+
+    fn limits(&mut self, _path: PathId) -> Limits {
+        Limits { eager_bytes: 64 << 10, push_bytes: 512 << 10 }
+    }
+
+    fn close(&mut self, path: PathId) {
+        self.transmit(path.slot(), self.now(), None);
+        let Some(Path { token, stage }) = self.paths.try_remove(path.slot()) else { return };
+        self.by_token.remove(&token);
+        if let Stage::Open(open) = stage {
+            self.by_peer_token.remove(&open.peer_token);
+            if let Some(socket) = &self.sockets[open.route.family()] {
+                open.framed.pipe.close(&mut socket.toward(open.route));
+            }
+        }
+    }
+}
+
+impl Driver for Udp {
+    fn adopt(&mut self, greeted: Greeted) -> io::Result<PathId> {
+        let route = route_of(&greeted.socket)?;
+        let socket = match &mut self.sockets[route.family()] {
+            Some(socket) => socket,
+            absent => {
+                let socket = SharedSocket::open(route.to.is_ipv6(), self.ports.clone())?;
+                self.arrivals.resize(BATCH * SLOT_BYTES, 0);
+                absent.insert(self.poller.watch(socket, SOCKET_TOKEN, Interest::Read)?)
+            }
+        };
+        let slot = self.paths.vacant_key();
+        let stream = self.poller.watch(greeted.socket, slot as u32, Interest::Read)?;
+        let exchange = Exchange::start(stream, route, socket)?;
+        let token = exchange.ours.token.get();
+        self.by_token.insert(token, slot);
+        self.paths.insert(Path { token, stage: Stage::Exchanging(exchange) });
+        Ok(PathId::new(LinkId::UDP, slot))
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        self.polls += 1;
+        let filled = self.receive(0, sink).max(self.receive(1, sink));
+        // Timers and errors wait until the socket is empty: the answer that they miss may lie in it.
+        let mut due = false;
+        if filled < BATCH {
+            due = self.expire_timers(self.now()) | self.bounced;
+        }
+        self.transmit_touched(Some(sink));
+        if due && self.bounced {
+            self.take_bounces(sink);
+        }
+        filled > 0 || due
+    }
+
+    fn ready(&mut self, token: u32, sink: &mut dyn Sink) -> bool {
+        if token != SOCKET_TOKEN {
+            self.advance_exchange(token as usize, sink);
+        } else if !self.poll(sink) {
+            self.take_bounces(sink);
+        }
+        true
+    }
+
+    fn tick(&mut self, _now: Instant, sink: &mut dyn Sink) -> Option<Instant> {
+        let now = self.now();
+        if self.timers.peek()?.0.0 <= now {
+            // A socket that is never empty must not put the timers off for ever.
+            self.poll(sink);
+            self.expire_timers(now);
+            self.transmit_touched(Some(sink));
+        }
+        self.timers.peek().map(|timer| self.epoch + Duration::from_nanos(timer.0.0))
+    }
+
+    fn arm(&mut self) {
+        // No reply is coming for a delayed acknowledgement to ride on.
+        self.expire_timers(self.now() + ACK_DELAY_NS);
+        for &slot in &self.touched {
+            if let Some(open) = open_path(&mut self.paths, slot) {
+                open.framed.pipe.hurry();
+            }
+        }
+    }
+}
+
+impl Drop for Udp {
+    fn drop(&mut self) {
+        let slots: Vec<_> = self.paths.iter().map(|(slot, _)| slot).collect();
+        for slot in slots {
+            self.close(PathId::new(LinkId::UDP, slot));
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The stream's unacknowledged bytes, stored as the datagrams that carry them.
+//!
+//! Datagrams lie end to end in blocks, each behind room for its header, so that a run of them goes
+//! to the kernel in one piece without another copy.
+
+use std::collections::VecDeque;
+
+use super::header::{FIRST, HEADER_BYTES};
+use super::{MAX_DATAGRAM_BYTES, WINDOW_DATAGRAMS};
+use crate::Span;
+
+/// Enough blocks for one pipe at full speed.
+const POOLED_BLOCKS: usize = 64;
+
+/// Spare blocks, shared by all pipes so that an idle one holds none.
+#[derive(Default)]
+pub struct Pool(Vec<Vec<u8>>);
+
+struct Datagram {
+    block: u32,
+    offset: u16,
+    len: u16,
+    losses: u8,
+}
+
+pub struct Outbox {
+    blocks: VecDeque<Vec<u8>>,
+    first_block: u32,
+    datagrams: VecDeque<Datagram>,
+    /// The number of `datagrams[0]`. The peer has everything before it.
+    pub first: u64,
+    /// The first datagram that has never been sent. From here on the last one may still grow.
+    pub unsent: u64,
+    pub unsent_bytes: usize,
+    /// The size of datagrams `first..unsent`, which the peer may have to hold.
+    pub sent_bytes: usize,
+}
+
+impl Outbox {
+    pub fn new() -> Self {
+        Self {
+            blocks: VecDeque::new(),
+            first_block: 0,
+            datagrams: VecDeque::new(),
+            first: FIRST,
+            unsent: FIRST,
+            unsent_bytes: 0,
+            sent_bytes: 0,
+        }
+    }
+
+    /// One past the last datagram that the peer's window admits.
+    pub fn sendable_end(&self) -> u64 {
+        self.first + self.datagrams.len().min(WINDOW_DATAGRAMS) as u64
+    }
+
+    pub fn len_of(&self, number: u64) -> usize {
+        self.get(number).len.into()
+    }
+
+    fn get(&self, number: u64) -> &Datagram {
+        &self.datagrams[(number - self.first) as usize]
+    }
+
+    /// Counts one more loss of a datagram and returns how many it has had.
+    pub fn count_loss(&mut self, number: u64) -> u8 {
+        let losses = &mut self.datagrams[(number - self.first) as usize].losses;
+        *losses = losses.saturating_add(1);
+        *losses
+    }
+
+    pub fn write(&mut self, mut bytes: Span<'_>, datagram_bytes: usize, pool: &mut Pool) {
+        while !bytes.is_empty() {
+            let room = match self.datagrams.back().filter(|_| self.unsent_bytes > 0) {
+                Some(last) => {
+                    datagram_bytes.min(MAX_DATAGRAM_BYTES - usize::from(last.offset)) - usize::from(last.len)
+                }
+                None => 0,
+            };
+            if room == 0 {
+                self.start_datagram(datagram_bytes.min(HEADER_BYTES + bytes.len()), pool);
+                continue;
+            }
+            let piece = bytes.take(room);
+            piece.append_to(self.blocks.back_mut().expect("a datagram has a block"));
+            self.datagrams.back_mut().expect("room lies in a datagram").len += piece.len() as u16;
+            self.unsent_bytes += piece.len();
+            bytes = bytes.skip(room);
+        }
+    }
+
+    fn start_datagram(&mut self, expected_bytes: usize, pool: &mut Pool) {
+        if self.blocks.back().is_none_or(|block| block.len() + expected_bytes > MAX_DATAGRAM_BYTES) {
+            self.blocks.push_back(pool.0.pop().unwrap_or_default());
+        }
+        let last = self.blocks.len() - 1;
+        let block = &mut self.blocks[last];
+        self.datagrams.push_back(Datagram {
+            block: self.first_block.wrapping_add(last as u32),
+            offset: block.len() as u16,
+            len: HEADER_BYTES as u16,
+            losses: 0,
+        });
+        block.extend_from_slice(&[0; HEADER_BYTES]);
+        self.unsent_bytes += HEADER_BYTES;
+    }
+
+    /// The longest run from `start` that the kernel can split again: adjacent datagrams of one size,
+    /// of which the last may be shorter. It has at least one datagram, and else keeps within the limits.
+    pub fn run(&mut self, start: u64, end: u64, max_bytes: usize) -> &mut [u8] {
+        let head = self.get(start);
+        let (block, offset, stride) = (head.block, usize::from(head.offset), head.len);
+        let (mut bytes, mut previous_len) = (usize::from(stride), stride);
+        for number in start + 1..end {
+            let next = self.get(number);
+            let fits = bytes + usize::from(next.len) <= max_bytes;
+            if !fits || next.block != block || previous_len != stride || next.len > stride {
+                break;
+            }
+            bytes += usize::from(next.len);
+            previous_len = next.len;
+        }
+        &mut self.blocks[block.wrapping_sub(self.first_block) as usize][offset..offset + bytes]
+    }
+
+    /// Forgets the datagrams before `ack`, which must all have been sent.
+    pub fn release(&mut self, ack: u64, pool: &mut Pool) {
+        let count = (ack - self.first) as usize;
+        self.sent_bytes -=
+            self.datagrams.drain(..count).map(|datagram| usize::from(datagram.len)).sum::<usize>();
+        self.first = ack;
+        let in_use = self.datagrams.front().map(|datagram| datagram.block);
+        while in_use != Some(self.first_block)
+            && let Some(mut block) = self.blocks.pop_front()
+        {
+            self.first_block = self.first_block.wrapping_add(1);
+            if pool.0.len() < POOLED_BLOCKS {
+                block.clear();
+                pool.0.push(block);
+            }
+        }
+    }
+}
