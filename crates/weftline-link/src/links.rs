@@ -253,6 +253,7 @@ impl Links {
                 Order::Retire(path) => {
                     tap!(self, sink).event(path, PathEvent::Down("another path took its place".into()))
                 }
+                Order::Cut(path, reason) => tap!(self, sink).event(path, PathEvent::Down(reason)),
                 Order::Lose(peer, paths, reason) => {
                     for path in paths {
                         let driver = if path.link() == LinkId::SHM {

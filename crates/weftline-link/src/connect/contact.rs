@@ -5,7 +5,7 @@
 //! This file does no I/O.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::card::{Card, Rails};
@@ -65,6 +65,8 @@ struct Route {
 pub(super) struct Live {
     pub path: PathId,
     pub target: Target,
+    /// Our address, if the path lives or dies with its interface.
+    pub from: Option<IpAddr>,
     pub dialed: bool,
     pub born: Instant,
     pub up: bool,
@@ -234,10 +236,14 @@ impl Contact {
     /// A path died or stalled: if it was the last, every route is tried at once.
     pub fn hurry(&mut self, now: Instant) {
         if !self.has_path() {
-            self.routes
-                .iter_mut()
-                .filter_map(|route| route.due.as_mut())
-                .for_each(|due| *due = now.min(*due));
+            self.routes.iter_mut().for_each(|route| route.due = route.due.map(|due| now.min(due)));
+        }
+    }
+
+    /// The network has changed for the better, so earlier failures say little.
+    pub fn retry_all(&mut self, now: Instant) {
+        for route in &mut self.routes {
+            (route.due, route.failures) = (route.due.map(|due| now.min(due)), 0);
         }
     }
 

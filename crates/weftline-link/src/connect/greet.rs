@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::attempt::{Attempt, Failure, Step};
-use super::card::Card;
+use super::card::{Card, Rails};
 use super::contact::{Local, Target};
 use super::handshake::{Purpose, Refusal, Secret};
 use super::{Candidate, Connector, Greeted, Notice, Order, Token, os};
@@ -313,8 +313,10 @@ impl Connector {
         if common {
             let target =
                 Target { way, link, rail: way.map_or(0, |way| contact.rail_of(link, way, asked, &self.own)) };
+            let by_interface = self.own.card.links[link.index()] == Rails::PerInterface;
+            let from = os::ends(&attempt.socket).filter(|_| by_interface).map(|(ours, _)| ours.ip());
             let greeted = Greeted { socket: attempt.socket.into_inner(), dialed, rail: asked };
-            self.orders.push_back(Order::Adopt(Candidate { peer: id, target, dialed }, greeted));
+            self.orders.push_back(Order::Adopt(Candidate { peer: id, target, dialed, from }, greeted));
         }
     }
 

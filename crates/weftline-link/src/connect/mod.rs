@@ -3,6 +3,7 @@
 
 mod attempt;
 mod card;
+mod carrier;
 mod contact;
 mod doors;
 mod greet;
@@ -12,7 +13,7 @@ mod own;
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -21,6 +22,7 @@ use slab::Slab;
 use socket2::Socket;
 
 pub use self::card::Rails;
+use self::carrier::CarrierWatch;
 use self::contact::{Contact, Live, Local, Target};
 use self::greet::{Greeting, Role};
 pub use self::handshake::{Secret, WIRE_VERSION};
@@ -72,6 +74,8 @@ pub(crate) enum Order {
     Adopt(Candidate, Greeted),
     /// Report this path down, since another has its place.
     Retire(PathId),
+    /// Report this path down, for this reason.
+    Cut(PathId, String),
     /// Drain these paths, and report the peer lost.
     Lose(Address, Vec<PathId>, String),
 }
@@ -81,6 +85,7 @@ pub(crate) struct Candidate {
     peer: EndpointId,
     target: Target,
     dialed: bool,
+    from: Option<IpAddr>,
 }
 
 impl Candidate {
@@ -95,6 +100,7 @@ enum Token {
     Door(usize),
     Greeting(usize),
     Process(usize),
+    Carrier,
 }
 
 impl Token {
@@ -103,12 +109,15 @@ impl Token {
             Self::Door(index) => (0, index),
             Self::Greeting(index) => (1, index),
             Self::Process(index) => (2, index),
+            Self::Carrier => (3, 0),
         };
         (index as u32) << 2 | kind
     }
 
     fn decode(token: u32) -> Self {
-        [Self::Door, Self::Greeting, Self::Process][token as usize % 4 % 3](token as usize >> 2)
+        [Self::Door, Self::Greeting, Self::Process, |_| Self::Carrier][token as usize % 4](
+            token as usize >> 2,
+        )
     }
 }
 
@@ -121,6 +130,8 @@ pub(crate) struct Connector {
     restless: HashSet<EndpointId>,
     peer_of: HashMap<PathId, EndpointId>,
     processes: Slab<(EndpointId, Watched<OwnedFd>)>,
+    /// Opened with the first path that leaves this host.
+    carrier: Option<CarrierWatch>,
     /// For each introduction under way, how its calls have failed so far.
     introductions: HashMap<u64, Vec<String>>,
     /// The user has been told that callers cannot be accepted, and none has been since.
@@ -162,6 +173,7 @@ impl Connector {
             restless: HashSet::new(),
             peer_of: HashMap::new(),
             processes: Slab::new(),
+            carrier: None,
             introductions: HashMap::new(),
             complained: false,
             orders: VecDeque::new(),
@@ -222,6 +234,7 @@ impl Connector {
         match Token::decode(token) {
             Token::Door(index) => self.admit(index, now),
             Token::Greeting(index) => self.advance(index, now),
+            Token::Carrier => self.follow_carrier(now),
             Token::Process(slot) => {
                 let Some((id, process)) = self.processes.get(slot) else { return };
                 // The slot may have changed hands since `epoll` named it.
@@ -234,6 +247,23 @@ impl Connector {
                         (contact.process, contact.ends_at) = (None, Some(now + LAST_WORDS));
                     }
                 }
+            }
+        }
+    }
+
+    /// Ends the paths whose interface has gone down, and redials at once when one has come up.
+    fn follow_carrier(&mut self, now: Instant) {
+        // If the interfaces cannot be listed just now, their paths are still found stalled.
+        let Some(Ok(change)) = self.carrier.as_mut().map(CarrierWatch::take_change) else { return };
+        for (id, contact) in &mut self.contacts {
+            for live in &contact.paths {
+                if let Some((_, interface)) = change.lost.iter().find(|(ip, _)| Some(*ip) == live.from) {
+                    self.orders.push_back(Order::Cut(live.path, format!("interface {interface} went down")));
+                }
+            }
+            if change.gained {
+                contact.retry_all(now);
+                self.restless.insert(*id);
             }
         }
     }
@@ -286,11 +316,19 @@ impl Connector {
         }
     }
 
-    pub fn adopted(&mut self, Candidate { peer, target, dialed }: Candidate, result: io::Result<PathId>) {
+    pub fn adopted(&mut self, candidate: Candidate, result: io::Result<PathId>) {
+        let Candidate { peer, target, dialed, from } = candidate;
+        if self.carrier.is_none() && from.is_some_and(|ip| !ip.is_loopback()) {
+            self.carrier = (CarrierWatch::open(&self.poller, Token::Carrier.encode()))
+                .inspect_err(|error| {
+                    tracing::warn!("cannot watch the interfaces, so failover may be slower: {error}")
+                })
+                .ok();
+        }
         let now = Instant::now();
         match (result, self.contacts.get_mut(&peer)) {
             (Ok(path), Some(contact)) => {
-                contact.paths.push(Live { path, target, dialed, born: now, up: false, stalled: false });
+                contact.paths.push(Live { path, target, from, dialed, born: now, up: false, stalled: false });
                 self.peer_of.insert(path, peer);
             }
             (Ok(path), None) => self.orders.push_back(Order::Retire(path)),
@@ -366,6 +404,7 @@ impl Connector {
             contact.paths.retain(|live| live.path != path);
             self.restless.insert(id);
         }
-        self.orders.retain(|order| !matches!(order, Order::Retire(retired) if *retired == path));
+        self.orders
+            .retain(|order| !matches!(order, Order::Retire(ended) | Order::Cut(ended, _) if *ended == path));
     }
 }
