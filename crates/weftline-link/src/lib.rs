@@ -16,9 +16,9 @@ mod span;
 pub mod stream;
 mod sync;
 mod tcp;
+pub mod udp;
 #[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
 pub mod verbs;
-pub mod udp;
 
 pub use address::{Address, AddressError, EndpointId};
 pub use connect::{Greeted, Notice, Rails, Secret, WIRE_VERSION};

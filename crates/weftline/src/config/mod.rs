@@ -21,7 +21,7 @@ pub use weftline_link::verbs::{OnDemand, RdmaPort, RdmaReport, ServiceLevel, Ver
 pub use weftline_probe::Wanted;
 
 /// The name of every link, as [`Config::links`] takes them.
-pub const LINKS: &[&str] = &["shm", "verbs", "tcp"];
+pub const LINKS: &[&str] = &["shm", "verbs", "tcp", "udp"];
 
 const PREFIX: &str = "WEFTLINE_";
 /// Test programs pass these to their child processes.
