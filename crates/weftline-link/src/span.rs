@@ -81,6 +81,19 @@ impl<'a> Span<'a> {
         unsafe { out.set_len(len) };
     }
 
+    /// Copies the bytes to the end of `out`, padded with zeros to whole words.
+    #[inline]
+    pub fn append_to_words(self, out: &mut Vec<u64>) {
+        let count = self.len.div_ceil(8);
+        out.reserve(count);
+        let room = &mut out.spare_capacity_mut()[..count];
+        room.last_mut().map(|last| last.write(0));
+        // SAFETY: the room was just reserved, and `out` is borrowed exclusively.
+        unsafe { SpanMut::from_raw(room.as_mut_ptr().cast(), self.len) }.copy_from(self);
+        // SAFETY: the copy and the zeros filled every word.
+        unsafe { out.set_len(out.len() + count) };
+    }
+
     /// Copies the bytes into a new vector.
     pub fn to_vec(self) -> Vec<u8> {
         let mut bytes = Vec::new();

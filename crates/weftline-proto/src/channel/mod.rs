@@ -1,0 +1,380 @@
+//! A channel: all that this endpoint has going with one peer, in order and exactly once.
+//!
+//! Frames are numbered by their place. They travel on one path at a time, the *lead*, and stay in the
+//! log until acknowledged, so that another path can take over. Code that a link calls may not call
+//! links, so it only logs frames and marks the channel for [`Channel::pump`].
+
+mod log;
+mod paths;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Instant;
+
+use hashbrown::{HashMap, HashSet};
+use weftline_link::{Exposure, Head, Link, LinkId, PathId, Span};
+
+use self::log::Log;
+pub(crate) use self::paths::Rail;
+use crate::access::Accesses;
+use crate::engine::Common;
+use crate::frame::Frame;
+use crate::inbound::Arriving;
+use crate::limits::{BACKLOG_BYTES, MAX_ANSWER_BYTES, MAX_NOTIFICATIONS, eager_cost};
+use crate::send::QueuedSend;
+use crate::transfer::{Flight, Landing};
+use crate::{Kind, Peer, Report, Source, Traffic};
+
+/// An acknowledgement joins an outgoing frame once this much is owed, and goes alone at eight times it.
+const ACK_BYTES: usize = 32 << 10;
+/// What a frame adds to that beyond its payload.
+const ACK_BYTES_PER_FRAME: usize = 256;
+
+/// The peer did what the protocol forbids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Violation(pub &'static str);
+
+/// An operation that the peer has been told of, or a long get of the peer's that we are serving.
+#[derive(Debug)]
+pub(crate) struct Op {
+    pub kind: Kind,
+    pub report: Report,
+    pub len: usize,
+    pub source: Source,
+    pub exposure: Option<Exposure>,
+    /// The bytes still to send behind the header, on its path, and those that the peer has asked for.
+    pub push: Range<usize>,
+    pub pull: Range<usize>,
+    /// How many bytes have gone as frames or bulk.
+    pub streamed: usize,
+    /// It is in `streams`.
+    pub streaming: bool,
+    /// Its user has gone, and its memory with them. It stays only to be answered.
+    pub abandoned: bool,
+    /// Its source is our own copy.
+    pub held: bool,
+    /// Its share of the limit on accesses.
+    pub weight: u16,
+}
+
+impl Op {
+    pub fn new(kind: Kind, report: Report, len: usize) -> Self {
+        let (push, pull, source) = (0..0, 0..0, Source::EMPTY);
+        Self { kind, report, len, source, exposure: None, push, pull, streamed: 0, streaming: false, abandoned: false, held: false, weight: 0 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Open,
+    /// What is pending may finish.
+    Closing,
+    /// `Bye` has this number.
+    SaidBye(u64),
+}
+
+/// Why a channel is about to end.
+#[derive(Debug)]
+pub(crate) struct Doom {
+    pub reason: String,
+    pub orderly: bool,
+}
+
+// The fields that every short message touches come first, and so share two cache lines.
+#[repr(C)]
+pub(crate) struct Channel {
+    /// The lead, while it is durable and nothing waits, so that a frame can go straight to it.
+    pub express: Option<PathId>,
+    /// Totals of eager credit: spent by us and granted by the peer; spent by it, freed, and granted.
+    pub eager_spent: u64,
+    pub eager_limit: u64,
+    pub peer_spent: u64,
+    pub freed: u64,
+    pub granted: u64,
+    /// The number of the next frame expected.
+    pub received: u64,
+    pub peer: Peer,
+    /// It is on the engine's list of channels to pump.
+    pub marked: bool,
+    pub phase: Phase,
+    pub traffic: [Traffic; LinkId::COUNT],
+
+    pub rails: Vec<Rail>,
+    pub lead: Option<PathId>,
+    /// The lead is durable, and so is never replaced.
+    pub durable: bool,
+    /// The lead must be told the number of its next frame.
+    resume: Option<u64>,
+    /// Paths have come, gone or stalled since the lead was chosen.
+    pub rails_changed: bool,
+    /// Bulk may have been lost.
+    rewind_due: bool,
+    pub pathless_since: Option<Instant>,
+    /// It is on the engine's list of channels with timers.
+    pub timed: bool,
+    log: Log,
+    /// The peer has received every frame below this.
+    pub acknowledged: u64,
+    /// The peer has granted its first credit.
+    pub greeted: bool,
+    pub ack_due: bool,
+    /// Roughly how much the peer keeps for lack of an acknowledgement, and since when.
+    pub ack_owed: usize,
+    pub ack_owed_since: Option<Instant>,
+    pub doom: Option<Doom>,
+
+    pub sends: VecDeque<QueuedSend>,
+    pub ops: HashMap<u64, Op>,
+    /// How many of those are sends, and the bytes of our copies of injected operations.
+    pub sends_open: usize,
+    pub held_bytes: usize,
+    /// The ops with bulk to send.
+    pub streams: VecDeque<u64>,
+    pub accesses: Accesses,
+
+    pub arriving: Option<Arriving>,
+    /// Space and slot of each waiting message that has an id.
+    pub waiting: HashMap<u64, (u8, u32)>,
+    pub landings: HashMap<u64, Landing>,
+    /// The landings that have a ticket to use.
+    pub fetches: VecDeque<u64>,
+    pub flights: HashMap<u64, Flight>,
+    /// The regions that have been shared along each path, or are about to be.
+    pub offered: HashSet<(PathId, u64)>,
+    pub to_offer: Vec<(PathId, u64)>,
+}
+
+impl Channel {
+    pub fn new(peer: Peer) -> Box<Self> {
+        Box::new(Self {
+            express: None,
+            eager_spent: 0,
+            eager_limit: 0,
+            peer_spent: 0,
+            freed: 0,
+            granted: 0,
+            received: 0,
+            peer,
+            marked: false,
+            phase: Phase::Open,
+            traffic: Default::default(),
+            rails: Vec::new(),
+            lead: None,
+            durable: false,
+            resume: None,
+            rails_changed: false,
+            rewind_due: false,
+            pathless_since: None,
+            timed: false,
+            log: Log::default(),
+            acknowledged: 0,
+            greeted: false,
+            ack_due: false,
+            ack_owed: 0,
+            ack_owed_since: None,
+            doom: None,
+            sends: VecDeque::new(),
+            ops: HashMap::new(),
+            sends_open: 0,
+            held_bytes: 0,
+            streams: VecDeque::new(),
+            accesses: Accesses::default(),
+            arriving: None,
+            waiting: HashMap::new(),
+            landings: HashMap::new(),
+            fetches: VecDeque::new(),
+            flights: HashMap::new(),
+            offered: HashSet::new(),
+            to_offer: Vec::new(),
+        })
+    }
+
+    /// Has the channel pumped.
+    pub fn mark(&mut self, common: &mut Common) {
+        if !std::mem::replace(&mut self.marked, true) {
+            common.marked.push(self.peer);
+        }
+    }
+
+    /// Has the channel looked at in each tick, for as long as it has a timer.
+    pub fn start_timers(&mut self, common: &mut Common) {
+        if !std::mem::replace(&mut self.timed, true) {
+            common.timed.push(self.peer);
+        }
+    }
+
+    /// Ends the channel at the next pump.
+    pub fn condemn(&mut self, common: &mut Common, reason: String, orderly: bool) {
+        self.doom.get_or_insert(Doom { reason, orderly });
+        self.express = None;
+        self.mark(common);
+    }
+
+    /// The counters of the link that frames take.
+    pub fn lead_traffic(&mut self) -> &mut Traffic {
+        &mut self.traffic[self.lead.or(self.rails.first().map(|rail| rail.path)).map_or(0, |lead| lead.link().index())]
+    }
+
+    /// The lead, if it has taken every frame so far.
+    pub fn clear_lead(&self) -> Option<PathId> {
+        self.lead.filter(|_| self.resume.is_none() && self.log.unsent_bytes() == 0)
+    }
+
+    /// Whether a new operation may add frames.
+    pub fn takes_frames(&self, common: &Common) -> bool {
+        self.greeted
+            && self.lead.is_some()
+            && self.log.unsent_bytes() < BACKLOG_BYTES
+            && self.log.kept_bytes() < MAX_ANSWER_BYTES.min(common.settings.eager_budget.max(4 << 20) * 2) / 2
+    }
+
+    /// Logs a frame for the next pump.
+    pub fn queue(&mut self, common: &mut Common, frame: Frame, payload: Span<'_>) {
+        self.queue_head(common, frame.encode().head(), payload);
+    }
+
+    fn queue_head(&mut self, common: &mut Common, head: Head<'_>, payload: Span<'_>) {
+        self.express = None;
+        self.mark(common);
+        if self.log.kept_bytes() > MAX_ANSWER_BYTES {
+            return self.condemn(common, "it keeps asking, and reads no answers".into(), false);
+        }
+        self.log.push(head, payload);
+    }
+
+    /// Sends a frame now if the lead takes it, and otherwise at a later pump.
+    pub fn emit(&mut self, common: &mut Common, links: &mut impl Link, frame: Frame, payload: Span<'_>, more: bool) {
+        let encoded = frame.encode();
+        let Some(lead) = self.clear_lead() else { return self.queue_head(common, encoded.head(), payload) };
+        if self.ack_owed >= ACK_BYTES {
+            self.acknowledge(common, links);
+        }
+        if !links.send(lead, encoded.head(), payload, more) {
+            self.queue_head(common, encoded.head(), payload);
+        } else if !self.durable {
+            // After the send, so that the copy overlaps the frame's flight.
+            self.log.push(encoded.head(), payload);
+            self.log.mark_sent();
+        }
+    }
+
+    /// Notes a numbered frame from a path that may die.
+    pub fn owe_ack(&mut self, common: &mut Common, payload_len: usize) {
+        self.ack_owed += payload_len + ACK_BYTES_PER_FRAME;
+        self.start_timers(common);
+        if self.ack_owed >= 8 * ACK_BYTES {
+            self.ack_soon(common);
+        }
+    }
+
+    #[cold]
+    pub fn ack_soon(&mut self, common: &mut Common) {
+        self.ack_due = true;
+        self.mark(common);
+    }
+
+    /// Frees the credit of an eager message that a receive has taken.
+    #[inline(always)]
+    pub fn free_credit(&mut self, common: &mut Common, len: usize) {
+        self.freed += eager_cost(len);
+        let budget = common.settings.eager_budget as u64;
+        if self.freed + budget - self.granted >= budget / 4 {
+            self.ack_soon(common);
+        }
+    }
+
+    pub fn acknowledge(&mut self, common: &Common, links: &mut impl Link) {
+        let (eager_limit, notifications) = (self.freed + common.settings.eager_budget as u64, self.accesses.notifications_taken);
+        let ack = Frame::Ack { received: self.received, eager_limit, notifications }.encode();
+        if self.lead.is_some_and(|lead| links.send(lead, ack.head(), Span::EMPTY, true)) {
+            (self.granted, self.ack_due, self.ack_owed, self.ack_owed_since) = (eager_limit, false, 0, None);
+        }
+    }
+
+    pub fn on_ack(&mut self, common: &mut Common, received: u64, eager_limit: u64, notifications: u64) -> Result<(), Violation> {
+        if !self.durable {
+            if received > self.log.next_number() {
+                return Err(Violation("acknowledged frames that were never sent"));
+            }
+            self.acknowledged = self.acknowledged.max(received);
+            self.log.release(self.acknowledged);
+        }
+        // Acknowledgements may overtake each other on different paths.
+        self.eager_limit = self.eager_limit.max(eager_limit);
+        self.accesses.notification_limit = self.accesses.notification_limit.max(notifications.saturating_add(MAX_NOTIFICATIONS));
+        common.news += u64::from(!std::mem::replace(&mut self.greeted, true));
+        self.mark(common);
+        Ok(())
+    }
+
+    /// Gives the lead what it will take of the log. Returns whether it took anything.
+    pub fn send_log(&mut self, links: &mut impl Link) -> bool {
+        let Some(lead) = self.lead else { return false };
+        self.resume.take_if(|&mut next| links.send(lead, Frame::Resume { next }.encode().head(), Span::EMPTY, true));
+        let sent = self.resume.is_none() && self.log.send_with(|head, payload| links.send(lead, head, payload, true));
+        if sent {
+            self.log.release(if self.durable { u64::MAX } else { self.acknowledged });
+        }
+        sent
+    }
+
+    /// Does what the links allow of all that is waiting. Returns whether anything moved.
+    pub fn pump(&mut self, common: &mut Common, links: &mut impl Link) -> bool {
+        let mut moved = self.rails_changed;
+        if self.rails_changed {
+            self.review_rails(common, links);
+        }
+        self.offer_regions(common, links);
+        // Answers go out between fetches, so that the peer has work meanwhile.
+        moved |= self.fetch_next(common, links);
+        if self.ack_due {
+            self.acknowledge(common, links);
+            moved |= !self.ack_due;
+        }
+        moved |= self.send_log(links);
+        moved |= self.issue_sends(common, links);
+        moved |= self.issue_accesses(common, links);
+        moved |= self.stream(links);
+        if self.phase != Phase::Open {
+            moved |= self.go_on_closing(common, links);
+        }
+        self.express = self.clear_lead().filter(|_| self.durable && self.sends.is_empty() && self.phase == Phase::Open && self.doom.is_none());
+        moved
+    }
+
+    /// Whether pumping again could move something without more news from the peer.
+    pub fn waits_for_links(&self) -> bool {
+        let frames = self.ack_due || self.clear_lead().is_none() || !self.streams.is_empty();
+        let queued = self.greeted && (!self.sends.is_empty() || self.accesses.has_queued());
+        self.doom.is_some() || self.rails_changed || !self.fetches.is_empty() || (self.lead.is_some() && (frames || queued))
+    }
+
+    /// Whether all that this side started has been done, or handed to the log.
+    pub fn is_settled(&self) -> bool {
+        let pending = |(&id, op): (&u64, &Op)| !op.abandoned && id & crate::transfer::SERVED == 0;
+        self.sends.is_empty() && !self.accesses.has_queued() && !self.ops.iter().any(pending)
+    }
+
+    /// Whether every frame so far will reach the peer even if this process ends now.
+    pub fn is_flushed(&self) -> bool {
+        self.log.kept_bytes() == 0 || (!self.durable && matches!(self.phase, Phase::SaidBye(bye) if self.acknowledged >= bye))
+    }
+
+    fn go_on_closing(&mut self, common: &mut Common, links: &mut impl Link) -> bool {
+        let before = self.phase;
+        if self.phase == Phase::Closing && self.is_settled() {
+            self.phase = Phase::SaidBye(self.log.next_number());
+            self.emit(common, links, Frame::Bye, Span::EMPTY, false);
+        }
+        // With no path, `Bye` is not worth waiting for.
+        if self.phase != Phase::Closing && (self.log.kept_bytes() == 0 || (self.lead.is_none() && self.is_flushed())) {
+            self.condemn(common, "this endpoint closed the channel".into(), true);
+        }
+        self.phase != before
+    }
+
+    /// Frees what a burst left behind.
+    pub fn shrink(&mut self) {
+        self.log.shrink();
+    }
+}

@@ -1,0 +1,387 @@
+//! The engine: its peers, their channels, and the entry points by which links and time drive it.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+use weftline_link::{
+    Address, Chunk, Exposure, Flow, Head, Link, LinkId, PathEvent, PathId, PathInfo, PeerSink, Sink, Span, SpanMut,
+    Transport,
+};
+
+use crate::access::Region;
+use crate::channel::{Channel, Phase, Violation};
+use crate::completion::Completions;
+use crate::frame::{Frame, Label};
+use crate::peers::Peers;
+use crate::receive::Inbox;
+use crate::{Completion, Ending, Fault, Lane, Notification, Peer, PeerEvent, Traffic};
+
+/// An acknowledgement waits this long for a frame to travel with.
+const ACK_DELAY: Duration = Duration::from_millis(20);
+/// Events that no one takes are dropped, oldest first, past this many.
+const MAX_EVENTS: usize = 1 << 16;
+
+/// What the user may choose.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// The most that one peer's unexpected messages may hold here.
+    pub eager_budget: usize,
+    /// How long a peer may have no path before it has failed.
+    pub peer_timeout: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct PathState {
+    /// `None` once nothing more from it is to be heard.
+    peer: Option<Peer>,
+    /// It has been introduced, and not closed.
+    known: bool,
+    durable: bool,
+    /// The number of its next frame.
+    next: u64,
+}
+
+/// What all channels share.
+pub(crate) struct Common {
+    pub settings: Settings,
+    pub completions: Completions,
+    pub inbox: Inbox,
+    pub regions: HashMap<u64, Region>,
+    pub notifications: VecDeque<Notification>,
+    pub events: VecDeque<PeerEvent>,
+    /// Counts what a user may be waiting for, other than completions.
+    pub news: u64,
+    /// The last number given to an operation, an arrival or a claim.
+    serial: u64,
+    pub marked: Vec<Peer>,
+    pub timed: Vec<Peer>,
+    /// To be retracted before any completion is seen.
+    pub retractions: Vec<Exposure>,
+    pub paths: Vec<PathState>,
+    pub scratch: Vec<u8>,
+}
+
+impl Common {
+    #[inline(always)]
+    pub fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub fn close_path(&mut self, links: &mut impl Link, path: PathId) {
+        self.paths[path.index()] = PathState::default();
+        links.close(path);
+    }
+
+    pub fn announce(&mut self, event: PeerEvent) {
+        if self.events.len() == MAX_EVENTS {
+            self.events.pop_front();
+        }
+        self.events.push_back(event);
+        self.news += 1;
+    }
+}
+
+/// The protocol state of one endpoint.
+pub struct Engine {
+    pub(crate) channels: Vec<Option<Box<Channel>>>,
+    pub(crate) common: Common,
+    pub(crate) peers: Peers,
+    /// The endpoint is closing, and takes no new peers.
+    pub(crate) closing: bool,
+    /// Paths from peers that have ended, to be told so and closed.
+    unwelcome: Vec<(PathId, Peer)>,
+    pumping: Vec<Peer>,
+}
+
+#[inline(always)]
+pub(crate) fn channel_of(channels: &mut [Option<Box<Channel>>], peer: Peer) -> Option<&mut Channel> {
+    channels.get_mut(peer.slot())?.as_deref_mut()
+}
+
+impl Engine {
+    /// An engine that knows no peer.
+    pub fn new(settings: Settings) -> Self {
+        let common = Common {
+            settings,
+            completions: Completions::default(),
+            inbox: Inbox::default(),
+            regions: HashMap::new(),
+            notifications: VecDeque::new(),
+            events: VecDeque::new(),
+            news: 0,
+            serial: 0,
+            marked: Vec::new(),
+            timed: Vec::new(),
+            retractions: Vec::new(),
+            paths: Vec::new(),
+            scratch: Vec::new(),
+        };
+        Self { channels: Vec::new(), common, peers: Peers::default(), closing: false, unwelcome: Vec::new(), pumping: Vec::new() }
+    }
+
+    /// The peer at `address`. Nothing is sent.
+    pub fn peer(&mut self, address: &Address) -> Peer {
+        let peer = self.peers.learn(address);
+        self.channels.resize_with(self.peers.records.len(), || None);
+        peer
+    }
+
+    /// How many peers are known.
+    pub fn peer_count(&self) -> usize {
+        self.channels.len()
+    }
+
+    /// A known peer's address.
+    pub fn address(&self, peer: Peer) -> Option<&Address> {
+        Some(&self.peers.records.get(peer.slot())?.address)
+    }
+
+    /// How the peer's last channel ended, if one has.
+    pub fn ending(&self, peer: Peer) -> Option<&Ending> {
+        Some(&self.peers.past(peer)?.ending)
+    }
+
+    fn channel(&self, peer: Peer) -> Option<&Channel> {
+        self.channels.get(peer.slot())?.as_deref()
+    }
+
+    /// `None` if the peer has no channel, and else whether it has begun to carry messages.
+    pub fn is_connected(&self, peer: Peer) -> Option<bool> {
+        self.channel(peer).map(|channel| channel.greeted)
+    }
+
+    /// The usable paths to a peer, the lead first.
+    pub fn paths(&self, peer: Peer) -> Vec<(LinkId, &PathInfo)> {
+        let Some(channel) = self.channel(peer) else { return Vec::new() };
+        let mut rails: Vec<_> = channel.rails.iter().filter(|rail| rail.is_usable()).collect();
+        rails.sort_by_key(|rail| Some(rail.path) != channel.lead);
+        rails.iter().map(|rail| (rail.path.link(), &rail.info)).collect()
+    }
+
+    /// The traffic with a peer, for each link that has carried some.
+    pub fn traffic(&self, peer: Peer) -> Vec<(LinkId, Traffic)> {
+        match self.channel(peer) {
+            Some(channel) => channel.traffic_by_link().collect(),
+            None => self.peers.past(peer).map_or(Vec::new(), |past| past.traffic.to_vec()),
+        }
+    }
+
+    /// Starts connecting to a peer, unless that has been done.
+    pub fn connect(&mut self, links: &mut impl Transport, peer: Peer) -> Result<(), Fault> {
+        self.open(links, peer).map(|_| ())
+    }
+
+    /// The channel to a peer, for a new operation.
+    #[inline]
+    pub(crate) fn open(&mut self, links: &mut impl Transport, peer: Peer) -> Result<(&mut Channel, &mut Common), Fault> {
+        let slot = self.channels.get_mut(peer.slot()).ok_or(Fault::Invalid)?;
+        if slot.is_none() && !self.peers.has_ended(peer) && !self.closing {
+            slot.insert(Channel::new(peer)).start_timers(&mut self.common);
+            links.reach(&self.peers.records[peer.slot()].address);
+        }
+        let channel = slot.as_deref_mut().filter(|channel| channel.phase == Phase::Open);
+        Ok((channel.ok_or(Fault::PeerFailed)?, &mut self.common))
+    }
+
+    /// The next completion of a lane. Call [`Engine::pump`] between a link's delivery and this.
+    #[inline(always)]
+    pub fn next_completion(&mut self, lane: Lane) -> Option<Completion> {
+        self.common.completions.pop(lane)
+    }
+
+    /// Whether a lane has a completion.
+    #[inline(always)]
+    pub fn has_completion(&self, lane: Lane) -> bool {
+        self.common.completions.has(lane)
+    }
+
+    /// The next news of a peer.
+    pub fn next_event(&mut self) -> Option<PeerEvent> {
+        self.common.events.pop_front()
+    }
+
+    /// Changes whenever a message starts waiting, or a notification or an event comes.
+    pub fn news(&self) -> u64 {
+        self.common.news
+    }
+
+    /// Sends what is waiting, as far as the links allow. Returns whether anything moved.
+    #[inline(always)]
+    pub fn pump(&mut self, links: &mut impl Transport) -> bool {
+        !self.common.marked.is_empty() && self.pump_marked(links)
+    }
+
+    #[inline(never)]
+    fn pump_marked(&mut self, links: &mut impl Transport) -> bool {
+        let mut moved = false;
+        std::mem::swap(&mut self.pumping, &mut self.common.marked);
+        for index in 0..self.pumping.len() {
+            let peer = self.pumping[index];
+            let Some(channel) = channel_of(&mut self.channels, peer) else { continue };
+            if channel.doom.is_none() {
+                moved |= channel.pump(&mut self.common, links);
+            }
+            if channel.doom.is_some() {
+                self.end_channel(links, peer);
+                moved = true;
+            } else if channel.waits_for_links() {
+                self.common.marked.push(peer);
+            } else {
+                channel.marked = false;
+            }
+        }
+        self.pumping.clear();
+        for (path, peer) in self.unwelcome.drain(..) {
+            // A number that no frame can have makes the peer end the channel too.
+            links.send(path, Frame::Resume { next: u64::MAX }.encode().head(), Span::EMPTY, false);
+            links.forget(&self.peers.records[peer.slot()].address);
+            self.common.close_path(links, path);
+        }
+        self.common.retractions.drain(..).for_each(|exposure| links.retract(exposure));
+        links.flush();
+        moved
+    }
+
+    /// Runs timers, and returns when they next need to run. Pump afterwards.
+    pub fn tick(&mut self, now: Instant) -> Option<Instant> {
+        let (mut timed, mut next) = (std::mem::take(&mut self.common.timed), None);
+        timed.retain(|&peer| {
+            let Some(channel) = channel_of(&mut self.channels, peer) else { return false };
+            let common = &mut self.common;
+            let ack = (channel.ack_owed > 0 && !channel.ack_due).then(|| *channel.ack_owed_since.get_or_insert(now) + ACK_DELAY);
+            let timeout = common.settings.peer_timeout.filter(|_| channel.lead.is_none());
+            let death = timeout.and_then(|timeout| channel.pathless_since.get_or_insert(now).checked_add(timeout));
+            if ack.is_some_and(|due| due <= now) {
+                channel.ack_soon(common);
+                channel.shrink();
+            }
+            if let Some(timeout) = timeout.filter(|_| death.is_some_and(|due| due <= now)) {
+                channel.condemn(common, format!("it had no path for {timeout:?} (WEFTLINE_PEER_TIMEOUT)"), false);
+            }
+            let due = ack.into_iter().chain(death).filter(|&due| due > now).min();
+            next = next.into_iter().chain(due).min();
+            channel.timed = due.is_some();
+            channel.timed
+        });
+        self.common.timed = timed;
+        next
+    }
+
+    /// Runs a step of the channel that `path` belongs to.
+    #[inline(always)]
+    fn on_path<R>(&mut self, path: PathId, step: impl FnOnce(&mut Channel, &mut Common) -> Result<R, Violation>) -> Option<R> {
+        let channel = channel_of(&mut self.channels, self.common.paths.get(path.index())?.peer?)?;
+        let result = step(channel, &mut self.common);
+        if let Err(Violation(what)) = result {
+            channel.condemn(&mut self.common, format!("it broke the protocol: it {what}"), false);
+        }
+        if channel.doom.is_some() {
+            channel.rails.iter().for_each(|rail| self.common.paths[rail.path.index()].peer = None);
+        }
+        result.ok()
+    }
+
+    #[inline(never)]
+    fn any_frame(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> Flow {
+        let flow = self.on_path(path, |channel, common| {
+            let state = &mut common.paths[path.index()];
+            match Frame::decode(head).ok_or(Violation("sent an unknown frame"))? {
+                Frame::Ack { received, eager_limit, notifications } => channel.on_ack(common, received, eager_limit, notifications)?,
+                Frame::Resume { next: u64::MAX } => channel.condemn(common, "it has given this endpoint up, or is closing".into(), false),
+                Frame::Resume { next } if next <= channel.received => state.next = next,
+                Frame::Resume { .. } => return Err(Violation("skipped frames")),
+                frame => {
+                    state.next += 1;
+                    let is_new = state.next > channel.received;
+                    if !state.durable {
+                        channel.owe_ack(common, payload.len());
+                    }
+                    if is_new {
+                        channel.received += 1;
+                        return channel.on_frame(common, path, frame, payload);
+                    }
+                }
+            }
+            Ok(Flow::Continue)
+        });
+        flow.unwrap_or(Flow::Continue)
+    }
+}
+
+impl Sink for Engine {
+    #[inline(always)]
+    fn frame(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> Flow {
+        // The common case: a short message on a durable path, which the oldest receive expects.
+        if let Some(label) = Label::of_short(head)
+            && let Some(state @ &mut PathState { peer: Some(peer), durable: true, .. }) = self.common.paths.get_mut(path.index())
+            && let Some(channel) = channel_of(&mut self.channels, peer)
+            && state.next == channel.received
+            && let Some(receive) = self.common.inbox.take_expected(peer, label, payload.len())
+        {
+            state.next += 1;
+            channel.received += 1;
+            return channel.on_expected_short(&mut self.common, path, label, receive, payload);
+        }
+        self.any_frame(path, head, payload)
+    }
+
+    fn bulk(&mut self, path: PathId, chunk: Chunk, bytes: Span<'_>) -> Flow {
+        self.on_path(path, |channel, common| channel.on_bulk(common, path, chunk, bytes)).unwrap_or(Flow::Continue)
+    }
+
+    fn land(&mut self, path: PathId, chunk: Chunk, len: usize, fill: &mut dyn FnMut(&[SpanMut<'_>]) -> usize) -> Option<Flow> {
+        let mut flow = None;
+        self.on_path(path, |channel, common| {
+            let Some(landed) = channel.land(chunk, len, fill) else { return Ok(()) };
+            flow = Some(Flow::Continue);
+            flow = Some(channel.on_landed(common, path, chunk.transfer, landed)?);
+            Ok(())
+        });
+        flow
+    }
+
+    fn event(&mut self, path: PathId, event: PathEvent) {
+        if let (PathEvent::Up(info), Some(state)) = (&event, self.common.paths.get_mut(path.index())) {
+            state.durable = info.durable;
+        }
+        let is_down = matches!(event, PathEvent::Down(_));
+        let heard = self.on_path(path, |channel, common| {
+            channel.on_path_event(common, path, event);
+            Ok(())
+        });
+        if is_down && heard.is_some() {
+            self.common.paths[path.index()].peer = None;
+        }
+    }
+}
+
+impl PeerSink for Engine {
+    fn introduce(&mut self, path: PathId, address: &Address) {
+        let peer = self.peer(address);
+        let slot = &mut self.channels[peer.slot()];
+        if slot.is_none() && !self.peers.has_ended(peer) && !self.closing {
+            *slot = Some(Channel::new(peer));
+        }
+        let welcome = slot.as_ref().is_some_and(|channel| channel.doom.is_none());
+        if !welcome {
+            self.unwelcome.push((path, peer));
+            self.common.marked.extend(slot.is_none().then_some(peer));
+        }
+        let paths = &mut self.common.paths;
+        paths.resize(paths.len().max(path.index() + 1), PathState::default());
+        paths[path.index()] = PathState { peer: welcome.then_some(peer), known: true, durable: false, next: 0 };
+    }
+
+    fn knows(&self, path: PathId) -> bool {
+        self.common.paths.get(path.index()).is_some_and(|state| state.known)
+    }
+
+    fn lost(&mut self, address: &Address, reason: String) {
+        let peer = self.peer(address);
+        if let Some(channel) = channel_of(&mut self.channels, peer) {
+            channel.condemn(&mut self.common, reason, false);
+        }
+    }
+}

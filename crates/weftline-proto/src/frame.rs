@@ -1,0 +1,199 @@
+//! The engine's frames. `docs/protocol.md` describes how they are used.
+//!
+//! A frame's code holds its kind in bits 0..5, a message's space in 5..8, and flags above.
+
+use arrayvec::ArrayVec;
+use weftline_link::{Head, MAX_HEAD_WORDS};
+
+use crate::{Fault, Level};
+
+const KIND_MASK: u16 = 31;
+/// The frame carries immediate data, or a put notifies.
+const DATA: u16 = 1 << 8;
+/// By kind: confirm only once matched, give the operation up, or use the pieces sent before.
+const OTHER: u16 = 1 << 9;
+
+/// What a message is matched by and reported with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Label {
+    pub space: u8,
+    pub tag: u64,
+    pub data: Option<u64>,
+}
+
+impl Label {
+    #[inline(always)]
+    fn code(self, kind: u16) -> u16 {
+        kind | u16::from(self.space % 8) << 5 | if self.data.is_some() { DATA } else { 0 }
+    }
+
+    /// The head of a [`Frame::Short`]: its code, its words, and how many of them count.
+    #[inline(always)]
+    pub fn short_head(self) -> (u16, [u64; 2], usize) {
+        (self.code(0), [self.tag, self.data.unwrap_or(0)], 1 + usize::from(self.data.is_some()))
+    }
+
+    /// The label of a [`Frame::Short`], if that is what `head` is.
+    #[inline(always)]
+    pub fn of_short(head: Head<'_>) -> Option<Self> {
+        let space = (head.code >> 5) as u8 % 8;
+        match (head.code & !(7 << 5), head.words) {
+            (0, &[tag]) => Some(Self { space, tag, data: None }),
+            (DATA, &[tag, data]) => Some(Self { space, tag, data: Some(data) }),
+            _ => None,
+        }
+    }
+}
+
+/// The bytes of a region that an access concerns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub key: u64,
+    pub offset: u64,
+    pub len: u64,
+    /// They are the pieces sent just before, and `offset` means nothing.
+    pub listed: bool,
+}
+
+/// An `id` is the number that the operation's initiator gave it. Zero asks for no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Frame {
+    /// A whole message in the payload.
+    Short(Label),
+    /// The start of a message whose bytes follow at once.
+    Eager { label: Label, len: u64, id: u64, level: Level },
+    /// Its next bytes.
+    More,
+    /// A message whose bytes wait at the sender, but for the first `pushed`. The payload is a ticket.
+    Header { label: Label, len: u64, id: u64, pushed: u64 },
+    /// Send these bytes of a transfer as bulk.
+    Pull { id: u64, from: u64, to: u64 },
+    /// An operation has ended. The payload is what a short get or an atomic read.
+    Done { id: u64, outcome: Result<(), Fault> },
+    /// Cancel an operation. With `abandoned`, even a message that has been matched.
+    Withdraw { id: u64, abandoned: bool },
+    /// Write the payload.
+    Put { key: u64, offset: u64, id: u64, notify: Option<u64> },
+    /// A put that was done directly.
+    Notify { extent: Extent, data: u64 },
+    /// A put whose bytes come as a `Header`'s do.
+    PutHeader { extent: Extent, id: u64, notify: Option<u64>, pushed: u64 },
+    Get { extent: Extent, id: u64 },
+    /// A long get's bytes can be fetched. The payload is a ticket.
+    Offer { id: u64 },
+    /// Pairs of offset and length, for the next listed access.
+    Pieces,
+    /// The payload is the operands, and then any values to compare with.
+    Atomic { extent: Extent, id: u64, operation: u64 },
+    Flush { id: u64 },
+    /// Bulk may have been lost with a path: pull again what is missing.
+    Rewind,
+    /// The sender has closed the channel.
+    Bye,
+    /// The number of the next frame on this path. It and `Ack` have no numbers themselves.
+    Resume { next: u64 },
+    /// Totals: frames received, eager credit granted, and notifications taken.
+    Ack { received: u64, eager_limit: u64, notifications: u64 },
+}
+
+/// A frame's head, encoded.
+pub(crate) struct Encoded(u16, ArrayVec<u64, MAX_HEAD_WORDS>);
+
+impl Encoded {
+    pub fn head(&self) -> Head<'_> {
+        Head { code: self.0, words: &self.1 }
+    }
+}
+
+impl Frame {
+    pub fn encode(self) -> Encoded {
+        let frame = |code: u16, words: &[u64]| Encoded(code, words.iter().copied().collect());
+        let flag = |set: bool, flag: u16| if set { flag } else { 0 };
+        match self {
+            Self::Short(label) => {
+                let (code, words, count) = label.short_head();
+                frame(code, &words[..count])
+            }
+            Self::Eager { label, len, id, level } => {
+                frame(label.code(1) | flag(level == Level::Matched, OTHER), &[label.tag, label.data.unwrap_or(0), len, id])
+            }
+            Self::More => frame(2, &[]),
+            Self::Header { label, len, id, pushed } => frame(label.code(3), &[label.tag, label.data.unwrap_or(0), len, id, pushed]),
+            Self::Pull { id, from, to } => frame(4, &[id, from, to]),
+            Self::Done { id, outcome } => frame(5, &[id, Fault::to_wire(outcome)]),
+            Self::Withdraw { id, abandoned } => frame(6 | flag(abandoned, OTHER), &[id]),
+            Self::Put { key, offset, id, notify } => frame(7 | flag(notify.is_some(), DATA), &[key, offset, id, notify.unwrap_or(0)]),
+            Self::Notify { extent: Extent { key, offset, len, .. }, data } => frame(8, &[key, offset, len, data]),
+            Self::PutHeader { extent: Extent { key, offset, len, listed }, id, notify, pushed } => {
+                let code = 9 | flag(notify.is_some(), DATA) | flag(listed, OTHER);
+                frame(code, &[key, offset, len, id, notify.unwrap_or(0), pushed])
+            }
+            Self::Get { extent: Extent { key, offset, len, listed }, id } => frame(10 | flag(listed, OTHER), &[key, offset, len, id]),
+            Self::Offer { id } => frame(11, &[id]),
+            Self::Pieces => frame(12, &[]),
+            Self::Atomic { extent: Extent { key, offset, len, .. }, id, operation } => frame(13, &[key, offset, len, id, operation]),
+            Self::Flush { id } => frame(14, &[id]),
+            Self::Rewind => frame(15, &[]),
+            Self::Bye => frame(16, &[]),
+            Self::Resume { next } => frame(30, &[next]),
+            Self::Ack { received, eager_limit, notifications } => frame(31, &[received, eager_limit, notifications]),
+        }
+    }
+
+    pub fn decode(head: Head<'_>) -> Option<Self> {
+        let (data, other) = (|value: u64| (head.code & DATA != 0).then_some(value), head.code & OTHER != 0);
+        let label = |tag: u64, value: u64| Label { space: (head.code >> 5) as u8 % 8, tag, data: data(value) };
+        let extent = |key, offset, len| Extent { key, offset, len, listed: other };
+        Some(match (head.code & KIND_MASK, head.words) {
+            (0, _) => Self::Short(Label::of_short(head)?),
+            (1, &[tag, value, len, id]) => {
+                let level = if other { Level::Matched } else { Level::Delivered };
+                Self::Eager { label: label(tag, value), len, id, level: if id == 0 { Level::Buffered } else { level } }
+            }
+            (2, []) => Self::More,
+            (3, &[tag, value, len, id, pushed]) => Self::Header { label: label(tag, value), len, id, pushed },
+            (4, &[id, from, to]) => Self::Pull { id, from, to },
+            (5, &[id, status]) => Self::Done { id, outcome: Fault::from_wire(status)? },
+            (6, &[id]) => Self::Withdraw { id, abandoned: other },
+            (7, &[key, offset, id, value]) => Self::Put { key, offset, id, notify: data(value) },
+            (8, &[key, offset, len, data]) if !other => Self::Notify { extent: extent(key, offset, len), data },
+            (9, &[key, offset, len, id, value, pushed]) => {
+                Self::PutHeader { extent: extent(key, offset, len), id, notify: data(value), pushed }
+            }
+            (10, &[key, offset, len, id]) => Self::Get { extent: extent(key, offset, len), id },
+            (11, &[id]) => Self::Offer { id },
+            (12, []) => Self::Pieces,
+            (13, &[key, offset, len, id, operation]) if !other => Self::Atomic { extent: extent(key, offset, len), id, operation },
+            (14, &[id]) => Self::Flush { id },
+            (15, []) => Self::Rewind,
+            (16, []) => Self::Bye,
+            (30, &[next]) => Self::Resume { next },
+            (31, &[received, eager_limit, notifications]) => Self::Ack { received, eager_limit, notifications },
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn heads_are_pinned() {
+        let label = Label { space: 2, tag: 7, data: Some(9) };
+        let extent = Extent { key: 1, offset: 2, len: 3, listed: true };
+        let pinned: [(Frame, u16, &[u64]); 7] = [
+            (Frame::Short(Label { data: None, ..label }), 0x040, &[7]),
+            (Frame::Short(label), 0x140, &[7, 9]),
+            (Frame::Eager { label, len: 5, id: 6, level: Level::Matched }, 0x341, &[7, 9, 5, 6]),
+            (Frame::Header { label, len: 5, id: 6, pushed: 4 }, 0x143, &[7, 9, 5, 6, 4]),
+            (Frame::Done { id: 6, outcome: Err(Fault::BadKey) }, 0x005, &[6, 7]),
+            (Frame::PutHeader { extent, id: 6, notify: Some(8), pushed: 0 }, 0x309, &[1, 2, 3, 6, 8, 0]),
+            (Frame::Ack { received: 1, eager_limit: 2, notifications: 3 }, 0x01f, &[1, 2, 3]),
+        ];
+        for (frame, code, words) in pinned {
+            assert_eq!(frame.encode().head(), Head { code, words });
+            assert_eq!(Frame::decode(Head { code, words }), Some(frame));
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Weftline's engine: tagged messages and remote memory over whatever paths the links provide.
+//!
+//! [`Engine`] does no I/O and reads no clock. Its owner posts operations, lets the links deliver to
+//! it (it is their [`Sink`](weftline_link::Sink)), calls [`Engine::pump`] so that it can answer,
+//! tells it the time in [`Engine::tick`], and takes [`Completion`]s. This crate is internal to Weftline.
+
+mod access;
+mod channel;
+mod completion;
+mod engine;
+mod frame;
+mod inbound;
+pub mod limits;
+mod matching;
+mod memory;
+mod peers;
+mod ranges;
+mod receive;
+mod send;
+mod stop;
+mod transfer;
+
+pub use access::{AccessOptions, AtomicOp, AtomicRequest, Datatype, Notification, Place, RegionSpec, Request};
+pub use completion::{Completion, Fault, Kind, Lane, Level, OpId, Posted, Report};
+pub use engine::{Engine, Settings};
+pub use matching::Pattern;
+pub use memory::{Source, Target};
+pub use peers::{Ending, Peer, PeerEvent, Traffic};
+pub use receive::{ClaimId, Envelope, Room};
+pub use send::SendOptions;

@@ -1,0 +1,116 @@
+//! Matching messages to receives, in MPI's order: each takes the oldest of the other that fits.
+//!
+//! Traffic that comes in the order expected is matched at the front of a queue, with no hashing.
+//! Only what is passed over gets indexed, by the patterns' own masks, so wildcards cost no scan.
+
+mod chains;
+mod posted;
+mod waiting;
+
+pub(crate) use self::{posted::PostedReceives, waiting::WaitingMessages};
+use crate::Peer;
+
+/// Which messages a receive takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Pattern {
+    source: Option<Peer>,
+    /// Its ignored bits are zero.
+    tag: u64,
+    ignore: u64,
+}
+
+/// What patterns that can share an index have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Class {
+    any_source: bool,
+    ignore: u64,
+}
+
+impl Pattern {
+    /// Messages from `source`, or from anyone, whose tag equals `tag` outside the bits of `ignore`.
+    #[inline(always)]
+    pub fn new(source: Option<Peer>, tag: u64, ignore: u64) -> Self {
+        Self { source, tag: tag & !ignore, ignore }
+    }
+
+    /// The one peer that it takes messages from, if there is one.
+    #[inline(always)]
+    pub fn source(self) -> Option<Peer> {
+        self.source
+    }
+
+    #[inline(always)]
+    fn accepts(self, source: Peer, tag: u64) -> bool {
+        tag & !self.ignore == self.tag && self.source.is_none_or(|wanted| wanted == source)
+    }
+
+    fn class(self) -> Class {
+        Class { any_source: self.source.is_none(), ignore: self.ignore }
+    }
+}
+
+impl Class {
+    /// The one pattern of this class that accepts such a message.
+    fn pattern_for(self, source: Peer, tag: u64) -> Pattern {
+        Pattern::new((!self.any_source).then_some(source), tag, self.ignore)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Two plain lists, searched from the front.
+    #[derive(Default)]
+    struct Model {
+        posted: Vec<(Pattern, u64)>,
+        waiting: Vec<(Peer, u64, u64)>,
+    }
+
+    fn take<T>(list: &mut Vec<T>, fits: impl Fn(&T) -> bool) -> Option<T> {
+        list.iter().position(fits).map(|index| list.remove(index))
+    }
+
+    #[test]
+    fn generated_operations_agree_with_two_plain_lists() {
+        bolero::check!().with_type::<(u8, Vec<[u8; 4]>)>().with_iterations(1500).for_each(|(bias, steps)| {
+            let (mut posted, mut waiting, mut model) = (PostedReceives::default(), WaitingMessages::default(), Model::default());
+            for (serial, step) in (1u64..600).zip(steps.iter().cycle()) {
+                let [action, source, tag, mask] = step.map(|byte| byte.wrapping_mul(serial as u8 | 1));
+                let (peer, tag) = (Peer::from_index(u32::from(source % 3)), u64::from(tag % 16));
+                let ignore = [0, 0, 0, 0, 1, 2, 3, 12, 6, u64::MAX][usize::from(mask % 10)];
+                let pattern = Pattern::new((source % 5 != 0).then_some(peer), tag, ignore);
+                // Long runs of one side let the queues grow deep.
+                let receives = (serial / (1 + u64::from(*bias)) % 2 == 0) != (action % 5 == 0);
+                if action % 16 == 15 {
+                    let victim = serial.saturating_sub(u64::from(mask % 32));
+                    assert_eq!(posted.cancel(victim).map(|(_, item)| item), take(&mut model.posted, |old| old.1 == victim).map(|old| old.1));
+                } else if receives {
+                    let got = waiting.find(pattern).map(|slot| waiting.remove(slot));
+                    assert_eq!(got, take(&mut model.waiting, |old| pattern.accepts(old.0, old.1)).map(|old| old.2));
+                    match got {
+                        // Sometimes the receive is given up, and the message goes back.
+                        Some(message) if action % 7 == 0 => {
+                            let (peer, tag) = (pattern.source.unwrap_or(peer), pattern.tag);
+                            waiting.insert(peer, tag, message, message);
+                            model.waiting.insert(model.waiting.partition_point(|old| old.2 < message), (peer, tag, message));
+                        }
+                        Some(_) => {}
+                        None => {
+                            posted.push(pattern, serial, serial);
+                            model.posted.push((pattern, serial));
+                        }
+                    }
+                } else {
+                    let got = posted.find(peer, tag).map(|place| posted.remove(place));
+                    assert_eq!(got, take(&mut model.posted, |old| old.0.accepts(peer, tag)).map(|old| old.1));
+                    if got.is_none() {
+                        waiting.insert(peer, tag, serial, serial);
+                        model.waiting.push((peer, tag, serial));
+                    }
+                }
+                assert_eq!((posted.is_empty(), waiting.is_empty()), (model.posted.is_empty(), model.waiting.is_empty()));
+            }
+        });
+    }
+}

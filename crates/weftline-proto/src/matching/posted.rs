@@ -1,0 +1,139 @@
+//! Receives that wait for a message.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::chains::Chains;
+use super::{Class, Pattern};
+use crate::Peer;
+
+#[derive(Debug)]
+struct Entry<T> {
+    pattern: Pattern,
+    serial: u64,
+    item: T,
+}
+
+/// Where a receive was found. It holds until the next change.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Place {
+    Front,
+    Indexed(usize),
+}
+
+#[derive(Debug)]
+pub(crate) struct PostedReceives<T> {
+    /// The newest receives, which no message has yet passed over.
+    fresh: VecDeque<Entry<T>>,
+    /// The rest, all older than those.
+    indexed: Slab<Entry<T>>,
+    chains: Chains,
+    /// The classes among the indexed, with a count of each.
+    classes: Vec<(Class, usize)>,
+    /// Serial and slot of the indexed, in order, for cancelling. Some have since left.
+    by_serial: Vec<(u64, usize)>,
+}
+
+impl<T> Default for PostedReceives<T> {
+    fn default() -> Self {
+        Self { fresh: VecDeque::new(), indexed: Slab::new(), chains: Chains::default(), classes: Vec::new(), by_serial: Vec::new() }
+    }
+}
+
+impl<T> PostedReceives<T> {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.fresh.is_empty() && self.indexed.is_empty()
+    }
+
+    /// Serials only grow.
+    #[inline(always)]
+    pub fn push(&mut self, pattern: Pattern, serial: u64, item: T) {
+        self.fresh.push_back(Entry { pattern, serial, item });
+    }
+
+    /// Takes the oldest receive, if it accepts such a message and `is_simple`.
+    #[inline(always)]
+    pub fn take_expected(&mut self, source: Peer, tag: u64, is_simple: impl FnOnce(&T) -> bool) -> Option<T> {
+        if !self.indexed.is_empty() {
+            return None;
+        }
+        self.fresh.pop_front_if(|entry| entry.pattern.accepts(source, tag) && is_simple(&entry.item)).map(|entry| entry.item)
+    }
+
+    /// The oldest receive that accepts such a message.
+    pub fn find(&mut self, source: Peer, tag: u64) -> Option<Place> {
+        let candidates = self.classes.iter().filter_map(|(class, _)| self.chains.first(class.pattern_for(source, tag)));
+        if let Some(slot) = candidates.min_by_key(|&slot| self.indexed[slot].serial) {
+            return Some(Place::Indexed(slot));
+        }
+        while let Some(entry) = self.fresh.pop_front_if(|entry| !entry.pattern.accepts(source, tag)) {
+            self.index(entry);
+        }
+        (!self.fresh.is_empty()).then_some(Place::Front)
+    }
+
+    fn index(&mut self, entry: Entry<T>) {
+        let (pattern, serial) = (entry.pattern, entry.serial);
+        match self.classes.iter_mut().find(|(class, _)| *class == pattern.class()) {
+            Some((_, count)) => *count += 1,
+            None => self.classes.push((pattern.class(), 1)),
+        }
+        if self.by_serial.len() > 4 * self.indexed.len() + 16 {
+            self.by_serial.retain(|&(serial, slot)| self.indexed.get(slot).is_some_and(|entry| entry.serial == serial));
+        }
+        let slot = self.indexed.insert(entry);
+        self.chains.push(pattern, slot);
+        self.by_serial.push((serial, slot));
+    }
+
+    pub fn get_mut(&mut self, place: Place) -> &mut T {
+        match place {
+            Place::Front => &mut self.fresh[0].item,
+            Place::Indexed(slot) => &mut self.indexed[slot].item,
+        }
+    }
+
+    pub fn remove(&mut self, place: Place) -> T {
+        match place {
+            Place::Front => self.fresh.pop_front().expect("it was just found").item,
+            Place::Indexed(slot) => self.unindex(slot).item,
+        }
+    }
+
+    fn unindex(&mut self, slot: usize) -> Entry<T> {
+        let entry = self.indexed.remove(slot);
+        self.chains.remove(entry.pattern, slot);
+        self.classes.retain_mut(|(class, count)| {
+            *count -= usize::from(*class == entry.pattern.class());
+            *count > 0
+        });
+        if self.indexed.is_empty() {
+            // The next to be indexed then lie in order in memory.
+            self.indexed.clear();
+            self.by_serial.clear();
+        }
+        entry
+    }
+
+    pub fn cancel(&mut self, serial: u64) -> Option<(Pattern, T)> {
+        let entry = match self.fresh.binary_search_by_key(&serial, |entry| entry.serial) {
+            Ok(index) => self.fresh.remove(index)?,
+            Err(_) => {
+                let (_, slot) = self.by_serial[self.by_serial.binary_search_by_key(&serial, |known| known.0).ok()?];
+                self.indexed.get(slot).filter(|entry| entry.serial == serial)?;
+                self.unindex(slot)
+            }
+        };
+        Some((entry.pattern, entry.item))
+    }
+
+    /// The serials of the receives that `chosen` picks, oldest first.
+    pub fn serials(&self, chosen: impl Fn(Pattern) -> bool) -> Vec<u64> {
+        let entries = self.indexed.iter().map(|(_, entry)| entry).chain(&self.fresh);
+        let mut serials: Vec<_> = entries.filter(|entry| chosen(entry.pattern)).map(|entry| entry.serial).collect();
+        serials.sort_unstable();
+        serials
+    }
+}

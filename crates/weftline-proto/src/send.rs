@@ -1,0 +1,190 @@
+//! Sending messages: at once while the peer's credit lasts, and past that as a header whose data
+//! waits here.
+
+use weftline_link::{Head, Limits, Link, MAX_PAYLOAD, Span, Transport};
+
+use crate::channel::{Channel, Op};
+use crate::engine::{Common, channel_of};
+use crate::frame::{Frame, Label};
+use crate::limits::{ALWAYS_EAGER, MAX_EAGER, MAX_HELD_BYTES, MAX_INJECT, MAX_WAITING_HEADERS, SPACES, eager_cost};
+use crate::{Engine, Fault, Kind, Level, OpId, Peer, Posted, Report, Source};
+
+/// With this many operations waiting for a working channel, injecting another is refused.
+const MAX_QUEUED_BEFORE_BUSY: usize = 256;
+
+/// All of a send but its bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct SendOptions {
+    /// Below [`SPACES`].
+    pub space: u8,
+    /// What receives match.
+    pub tag: u64,
+    /// Reported to the receiver.
+    pub data: Option<u64>,
+    /// When it completes.
+    pub level: Level,
+    /// The buffer is free on return, so at [`Level::Buffered`] it is never pending.
+    pub inject: bool,
+    /// To whom it completes.
+    pub report: Report,
+}
+
+impl SendOptions {
+    #[inline(always)]
+    fn label(&self) -> Label {
+        Label { space: self.space, tag: self.tag, data: self.data }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct QueuedSend {
+    pub id: u64,
+    pub options: SendOptions,
+    pub source: Source,
+    /// `source` is our own copy.
+    pub held: bool,
+}
+
+/// How a message goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Manner {
+    Eager,
+    Header { push_bytes: usize },
+}
+
+impl Engine {
+    /// Posts a send.
+    #[inline(always)]
+    pub fn send(&mut self, links: &mut impl Transport, peer: Peer, source: Source, options: SendOptions) -> Result<Posted, Fault> {
+        if let Some(bytes) = source.whole().filter(|bytes| bytes.len() <= ALWAYS_EAGER)
+            && options.level == Level::Buffered
+            && usize::from(options.space) < SPACES
+            && let Some(channel) = channel_of(&mut self.channels, peer)
+            && let Some(lead) = channel.express
+            && channel.eager_spent + eager_cost(bytes.len()) <= channel.eager_limit
+            && send_short(links, lead, options.label(), bytes)
+        {
+            channel.eager_spent += eager_cost(bytes.len());
+            let traffic = &mut channel.traffic[lead.link().index()];
+            traffic.messages_sent += 1;
+            traffic.bytes_sent += bytes.len() as u64;
+            return Ok(Posted::Done);
+        }
+        self.send_any(links, peer, source, options)
+    }
+
+    #[inline(never)]
+    fn send_any(&mut self, links: &mut impl Transport, peer: Peer, source: Source, mut options: SendOptions) -> Result<Posted, Fault> {
+        if usize::from(options.space) >= SPACES || (options.inject && source.len() > MAX_INJECT) {
+            return Err(Fault::Invalid);
+        }
+        let (channel, common) = self.open(links, peer)?;
+        if channel.clear_lead().is_none() {
+            channel.send_log(links);
+        }
+        let manner = channel.sends.is_empty().then(|| channel.manner(common, links, source.len(), &options)).flatten();
+        let id = common.next_serial();
+        let done = options.level == Level::Buffered && (options.inject || manner == Some(Manner::Eager));
+        if done {
+            options.report = Report::NOBODY;
+        }
+        let held = options.inject && manner != Some(Manner::Eager);
+        if held && !channel.hold(source.len(), channel.sends.len()) {
+            return Ok(Posted::Busy);
+        }
+        let send = QueuedSend { id, options, source: if held { source.to_owned() } else { source }, held };
+        match manner {
+            Some(manner) => channel.issue_send(common, links, send, manner),
+            None => {
+                channel.sends.push_back(send);
+                channel.express = None;
+                channel.mark(common);
+            }
+        }
+        Ok(if done { Posted::Done } else { Posted::Pending(OpId { serial: id, peer: Some(peer) }) })
+    }
+}
+
+#[inline(always)]
+fn send_short(links: &mut impl Link, lead: weftline_link::PathId, label: Label, bytes: Span<'_>) -> bool {
+    // Two calls, so that each has a head of known length.
+    match label.short_head() {
+        (code, [tag, _], 1) => links.send(lead, Head { code, words: &[tag] }, bytes, false),
+        (code, words, _) => links.send(lead, Head { code, words: &words }, bytes, false),
+    }
+}
+
+impl Channel {
+    /// Makes room for a copy of an injected operation that has `ahead` others queued before it.
+    pub fn hold(&mut self, len: usize, ahead: usize) -> bool {
+        let fits = self.held_bytes < MAX_HELD_BYTES && (ahead < MAX_QUEUED_BEFORE_BUSY || !self.greeted);
+        self.held_bytes += if fits { eager_cost(len) as usize } else { 0 };
+        fits
+    }
+
+    pub fn unhold(&mut self, held: bool, len: usize) {
+        self.held_bytes -= if held { eager_cost(len) as usize } else { 0 };
+    }
+
+    /// How such a message would go now, or `None` if it must wait.
+    fn manner(&self, common: &Common, links: &mut impl Link, len: usize, options: &SendOptions) -> Option<Manner> {
+        let lead = self.lead.filter(|_| self.takes_frames(common))?;
+        let small = len <= ALWAYS_EAGER || options.inject;
+        let limits = if small { Limits { eager_bytes: len, push_bytes: 0 } } else { links.limits(lead) };
+        let eager = len <= limits.eager_bytes.min(MAX_EAGER) && self.eager_spent + eager_cost(len) <= self.eager_limit;
+        if (!eager || options.level != Level::Buffered) && self.sends_open >= MAX_WAITING_HEADERS {
+            return None;
+        }
+        if eager {
+            // Waiting for the link spares a longer message a copy into the log.
+            return (small || (self.clear_lead().is_some() && links.bulk_room(lead) > 0)).then_some(Manner::Eager);
+        }
+        // Behind other messages the round trip is hidden, and a receive is less surely posted.
+        let push = self.sends_open == 0 && len > limits.eager_bytes;
+        Some(Manner::Header { push_bytes: if push { limits.push_bytes } else { 0 } })
+    }
+
+    fn issue_send(&mut self, common: &mut Common, links: &mut impl Link, send: QueuedSend, manner: Manner) {
+        let QueuedSend { id, options, source, held } = send;
+        let (label, len) = (options.label(), source.len());
+        let mut op = Op::new(Kind::Send, options.report, len);
+        self.lead_traffic().messages_sent += 1;
+        if let Manner::Header { push_bytes } = manner {
+            (op.source, op.held) = (source, held);
+            self.sends_open += 1;
+            return self.start_transfer(common, links, id, op, push_bytes, |pushed| Frame::Header { label, len: len as u64, id, pushed });
+        }
+
+        let confirmed = options.level != Level::Buffered;
+        let mut frame = match confirmed || len > MAX_PAYLOAD {
+            true => Frame::Eager { label, len: len as u64, id: if confirmed { id } else { 0 }, level: options.level },
+            false => Frame::Short(label),
+        };
+        let mut scratch = std::mem::take(&mut common.scratch);
+        for offset in (0..len.max(1)).step_by(MAX_PAYLOAD) {
+            let piece = source.piece(offset, MAX_PAYLOAD, &mut scratch);
+            self.emit(common, links, std::mem::replace(&mut frame, Frame::More), piece, offset + MAX_PAYLOAD < len);
+        }
+        common.scratch = scratch;
+        self.eager_spent += eager_cost(len);
+        self.lead_traffic().bytes_sent += len as u64;
+        self.unhold(held, len);
+        if confirmed {
+            op.streamed = len;
+            self.sends_open += 1;
+            self.ops.insert(id, op);
+        } else {
+            common.completions.end(options.report, Kind::Send, Some(self.peer), Ok(len));
+        }
+    }
+
+    /// Issues the queued sends that can go now. Returns whether any could.
+    pub fn issue_sends(&mut self, common: &mut Common, links: &mut impl Link) -> bool {
+        let before = self.sends.len();
+        while let Some(manner) = self.sends.front().and_then(|send| self.manner(common, links, send.source.len(), &send.options)) {
+            let send = self.sends.pop_front().expect("it was just seen");
+            self.issue_send(common, links, send, manner);
+        }
+        self.sends.len() != before
+    }
+}
