@@ -171,9 +171,27 @@ pub struct Completion {
 
 impl Completion {
     #[inline(always)]
-    pub(crate) fn new(report: Report, kind: Kind, peer: Option<Peer>, len: usize, fault: Option<Fault>) -> Self {
+    pub(crate) fn new(
+        report: Report,
+        kind: Kind,
+        peer: Option<Peer>,
+        len: usize,
+        fault: Option<Fault>,
+    ) -> Self {
         let Report { context, label, .. } = report;
-        Self { context, tag: 0, data: 0, len, full_len: len, address: 0, peer, label, kind, has_data: false, fault }
+        Self {
+            context,
+            tag: 0,
+            data: 0,
+            len,
+            full_len: len,
+            address: 0,
+            peer,
+            label,
+            kind,
+            has_data: false,
+            fault,
+        }
     }
 }
 

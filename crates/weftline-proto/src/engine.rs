@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use weftline_link::{
-    Address, Chunk, Exposure, Flow, Head, Link, LinkId, PathEvent, PathId, PathInfo, PeerSink, Sink, Span, SpanMut,
-    Transport,
+    Address, Chunk, Exposure, Flow, Head, Link, LinkId, PathEvent, PathId, PathInfo, PeerSink, Sink, Span,
+    SpanMut, Transport,
 };
 
 use crate::access::Region;
@@ -118,7 +118,14 @@ impl Engine {
             paths: Vec::new(),
             scratch: Vec::new(),
         };
-        Self { channels: Vec::new(), common, peers: Peers::default(), closing: false, unwelcome: Vec::new(), pumping: Vec::new() }
+        Self {
+            channels: Vec::new(),
+            common,
+            peers: Peers::default(),
+            closing: false,
+            unwelcome: Vec::new(),
+            pumping: Vec::new(),
+        }
     }
 
     /// The peer at `address`. Nothing is sent.
@@ -175,7 +182,11 @@ impl Engine {
 
     /// The channel to a peer, for a new operation.
     #[inline]
-    pub(crate) fn open(&mut self, links: &mut impl Transport, peer: Peer) -> Result<(&mut Channel, &mut Common), Fault> {
+    pub(crate) fn open(
+        &mut self,
+        links: &mut impl Transport,
+        peer: Peer,
+    ) -> Result<(&mut Channel, &mut Common), Fault> {
         let slot = self.channels.get_mut(peer.slot()).ok_or(Fault::Invalid)?;
         if slot.is_none() && !self.peers.has_ended(peer) && !self.closing {
             slot.insert(Channel::new(peer)).start_timers(&mut self.common);
@@ -250,15 +261,21 @@ impl Engine {
         timed.retain(|&peer| {
             let Some(channel) = channel_of(&mut self.channels, peer) else { return false };
             let common = &mut self.common;
-            let ack = (channel.ack_owed > 0 && !channel.ack_due).then(|| *channel.ack_owed_since.get_or_insert(now) + ACK_DELAY);
+            let ack = (channel.ack_owed > 0 && !channel.ack_due)
+                .then(|| *channel.ack_owed_since.get_or_insert(now) + ACK_DELAY);
             let timeout = common.settings.peer_timeout.filter(|_| channel.lead.is_none());
-            let death = timeout.and_then(|timeout| channel.pathless_since.get_or_insert(now).checked_add(timeout));
+            let death =
+                timeout.and_then(|timeout| channel.pathless_since.get_or_insert(now).checked_add(timeout));
             if ack.is_some_and(|due| due <= now) {
                 channel.ack_soon(common);
                 channel.shrink();
             }
             if let Some(timeout) = timeout.filter(|_| death.is_some_and(|due| due <= now)) {
-                channel.condemn(common, format!("it had no path for {timeout:?} (WEFTLINE_PEER_TIMEOUT)"), false);
+                channel.condemn(
+                    common,
+                    format!("it had no path for {timeout:?} (WEFTLINE_PEER_TIMEOUT)"),
+                    false,
+                );
             }
             let due = ack.into_iter().chain(death).filter(|&due| due > now).min();
             next = next.into_iter().chain(due).min();
@@ -271,7 +288,11 @@ impl Engine {
 
     /// Runs a step of the channel that `path` belongs to.
     #[inline(always)]
-    fn on_path<R>(&mut self, path: PathId, step: impl FnOnce(&mut Channel, &mut Common) -> Result<R, Violation>) -> Option<R> {
+    fn on_path<R>(
+        &mut self,
+        path: PathId,
+        step: impl FnOnce(&mut Channel, &mut Common) -> Result<R, Violation>,
+    ) -> Option<R> {
         let channel = channel_of(&mut self.channels, self.common.paths.get(path.index())?.peer?)?;
         let result = step(channel, &mut self.common);
         if let Err(Violation(what)) = result {
@@ -288,8 +309,12 @@ impl Engine {
         let flow = self.on_path(path, |channel, common| {
             let state = &mut common.paths[path.index()];
             match Frame::decode(head).ok_or(Violation("sent an unknown frame"))? {
-                Frame::Ack { received, eager_limit, notifications } => channel.on_ack(common, received, eager_limit, notifications)?,
-                Frame::Resume { next: u64::MAX } => channel.condemn(common, "it has given this endpoint up, or is closing".into(), false),
+                Frame::Ack { received, eager_limit, notifications } => {
+                    channel.on_ack(common, received, eager_limit, notifications)?
+                }
+                Frame::Resume { next: u64::MAX } => {
+                    channel.condemn(common, "it has given this endpoint up, or is closing".into(), false)
+                }
                 Frame::Resume { next } if next <= channel.received => state.next = next,
                 Frame::Resume { .. } => return Err(Violation("skipped frames")),
                 frame => {
@@ -315,7 +340,8 @@ impl Sink for Engine {
     fn frame(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> Flow {
         // The common case: a short message on a durable path, which the oldest receive expects.
         if let Some(label) = Label::of_short(head)
-            && let Some(state @ &mut PathState { peer: Some(peer), durable: true, .. }) = self.common.paths.get_mut(path.index())
+            && let Some(state @ &mut PathState { peer: Some(peer), durable: true, .. }) =
+                self.common.paths.get_mut(path.index())
             && let Some(channel) = channel_of(&mut self.channels, peer)
             && state.next == channel.received
             && let Some(receive) = self.common.inbox.take_expected(peer, label, payload.len())
@@ -328,10 +354,17 @@ impl Sink for Engine {
     }
 
     fn bulk(&mut self, path: PathId, chunk: Chunk, bytes: Span<'_>) -> Flow {
-        self.on_path(path, |channel, common| channel.on_bulk(common, path, chunk, bytes)).unwrap_or(Flow::Continue)
+        self.on_path(path, |channel, common| channel.on_bulk(common, path, chunk, bytes))
+            .unwrap_or(Flow::Continue)
     }
 
-    fn land(&mut self, path: PathId, chunk: Chunk, len: usize, fill: &mut dyn FnMut(&[SpanMut<'_>]) -> usize) -> Option<Flow> {
+    fn land(
+        &mut self,
+        path: PathId,
+        chunk: Chunk,
+        len: usize,
+        fill: &mut dyn FnMut(&[SpanMut<'_>]) -> usize,
+    ) -> Option<Flow> {
         let mut flow = None;
         self.on_path(path, |channel, common| {
             let Some(landed) = channel.land(chunk, len, fill) else { return Ok(()) };
@@ -371,7 +404,8 @@ impl PeerSink for Engine {
         }
         let paths = &mut self.common.paths;
         paths.resize(paths.len().max(path.index() + 1), PathState::default());
-        paths[path.index()] = PathState { peer: welcome.then_some(peer), known: true, durable: false, next: 0 };
+        paths[path.index()] =
+            PathState { peer: welcome.then_some(peer), known: true, durable: false, next: 0 };
     }
 
     fn knows(&self, path: PathId) -> bool {

@@ -61,39 +61,89 @@ pub(crate) enum Frame {
     /// A whole message in the payload.
     Short(Label),
     /// The start of a message whose bytes follow at once.
-    Eager { label: Label, len: u64, id: u64, level: Level },
+    Eager {
+        label: Label,
+        len: u64,
+        id: u64,
+        level: Level,
+    },
     /// Its next bytes.
     More,
     /// A message whose bytes wait at the sender, but for the first `pushed`. The payload is a ticket.
-    Header { label: Label, len: u64, id: u64, pushed: u64 },
+    Header {
+        label: Label,
+        len: u64,
+        id: u64,
+        pushed: u64,
+    },
     /// Send these bytes of a transfer as bulk.
-    Pull { id: u64, from: u64, to: u64 },
+    Pull {
+        id: u64,
+        from: u64,
+        to: u64,
+    },
     /// An operation has ended. The payload is what a short get or an atomic read.
-    Done { id: u64, outcome: Result<(), Fault> },
+    Done {
+        id: u64,
+        outcome: Result<(), Fault>,
+    },
     /// Cancel an operation. With `abandoned`, even a message that has been matched.
-    Withdraw { id: u64, abandoned: bool },
+    Withdraw {
+        id: u64,
+        abandoned: bool,
+    },
     /// Write the payload.
-    Put { key: u64, offset: u64, id: u64, notify: Option<u64> },
+    Put {
+        key: u64,
+        offset: u64,
+        id: u64,
+        notify: Option<u64>,
+    },
     /// A put that was done directly.
-    Notify { extent: Extent, data: u64 },
+    Notify {
+        extent: Extent,
+        data: u64,
+    },
     /// A put whose bytes come as a `Header`'s do.
-    PutHeader { extent: Extent, id: u64, notify: Option<u64>, pushed: u64 },
-    Get { extent: Extent, id: u64 },
+    PutHeader {
+        extent: Extent,
+        id: u64,
+        notify: Option<u64>,
+        pushed: u64,
+    },
+    Get {
+        extent: Extent,
+        id: u64,
+    },
     /// A long get's bytes can be fetched. The payload is a ticket.
-    Offer { id: u64 },
+    Offer {
+        id: u64,
+    },
     /// Pairs of offset and length, for the next listed access.
     Pieces,
     /// The payload is the operands, and then any values to compare with.
-    Atomic { extent: Extent, id: u64, operation: u64 },
-    Flush { id: u64 },
+    Atomic {
+        extent: Extent,
+        id: u64,
+        operation: u64,
+    },
+    Flush {
+        id: u64,
+    },
     /// Bulk may have been lost with a path: pull again what is missing.
     Rewind,
     /// The sender has closed the channel.
     Bye,
     /// The number of the next frame on this path. It and `Ack` have no numbers themselves.
-    Resume { next: u64 },
+    Resume {
+        next: u64,
+    },
     /// Totals: frames received, eager credit granted, and notifications taken.
-    Ack { received: u64, eager_limit: u64, notifications: u64 },
+    Ack {
+        received: u64,
+        eager_limit: u64,
+        notifications: u64,
+    },
 }
 
 /// A frame's head, encoded.
@@ -114,41 +164,60 @@ impl Frame {
                 let (code, words, count) = label.short_head();
                 frame(code, &words[..count])
             }
-            Self::Eager { label, len, id, level } => {
-                frame(label.code(1) | flag(level == Level::Matched, OTHER), &[label.tag, label.data.unwrap_or(0), len, id])
-            }
+            Self::Eager { label, len, id, level } => frame(
+                label.code(1) | flag(level == Level::Matched, OTHER),
+                &[label.tag, label.data.unwrap_or(0), len, id],
+            ),
             Self::More => frame(2, &[]),
-            Self::Header { label, len, id, pushed } => frame(label.code(3), &[label.tag, label.data.unwrap_or(0), len, id, pushed]),
+            Self::Header { label, len, id, pushed } => {
+                frame(label.code(3), &[label.tag, label.data.unwrap_or(0), len, id, pushed])
+            }
             Self::Pull { id, from, to } => frame(4, &[id, from, to]),
             Self::Done { id, outcome } => frame(5, &[id, Fault::to_wire(outcome)]),
             Self::Withdraw { id, abandoned } => frame(6 | flag(abandoned, OTHER), &[id]),
-            Self::Put { key, offset, id, notify } => frame(7 | flag(notify.is_some(), DATA), &[key, offset, id, notify.unwrap_or(0)]),
-            Self::Notify { extent: Extent { key, offset, len, .. }, data } => frame(8, &[key, offset, len, data]),
+            Self::Put { key, offset, id, notify } => {
+                frame(7 | flag(notify.is_some(), DATA), &[key, offset, id, notify.unwrap_or(0)])
+            }
+            Self::Notify { extent: Extent { key, offset, len, .. }, data } => {
+                frame(8, &[key, offset, len, data])
+            }
             Self::PutHeader { extent: Extent { key, offset, len, listed }, id, notify, pushed } => {
                 let code = 9 | flag(notify.is_some(), DATA) | flag(listed, OTHER);
                 frame(code, &[key, offset, len, id, notify.unwrap_or(0), pushed])
             }
-            Self::Get { extent: Extent { key, offset, len, listed }, id } => frame(10 | flag(listed, OTHER), &[key, offset, len, id]),
+            Self::Get { extent: Extent { key, offset, len, listed }, id } => {
+                frame(10 | flag(listed, OTHER), &[key, offset, len, id])
+            }
             Self::Offer { id } => frame(11, &[id]),
             Self::Pieces => frame(12, &[]),
-            Self::Atomic { extent: Extent { key, offset, len, .. }, id, operation } => frame(13, &[key, offset, len, id, operation]),
+            Self::Atomic { extent: Extent { key, offset, len, .. }, id, operation } => {
+                frame(13, &[key, offset, len, id, operation])
+            }
             Self::Flush { id } => frame(14, &[id]),
             Self::Rewind => frame(15, &[]),
             Self::Bye => frame(16, &[]),
             Self::Resume { next } => frame(30, &[next]),
-            Self::Ack { received, eager_limit, notifications } => frame(31, &[received, eager_limit, notifications]),
+            Self::Ack { received, eager_limit, notifications } => {
+                frame(31, &[received, eager_limit, notifications])
+            }
         }
     }
 
     pub fn decode(head: Head<'_>) -> Option<Self> {
         let (data, other) = (|value: u64| (head.code & DATA != 0).then_some(value), head.code & OTHER != 0);
-        let label = |tag: u64, value: u64| Label { space: (head.code >> 5) as u8 % 8, tag, data: data(value) };
+        let label =
+            |tag: u64, value: u64| Label { space: (head.code >> 5) as u8 % 8, tag, data: data(value) };
         let extent = |key, offset, len| Extent { key, offset, len, listed: other };
         Some(match (head.code & KIND_MASK, head.words) {
             (0, _) => Self::Short(Label::of_short(head)?),
             (1, &[tag, value, len, id]) => {
                 let level = if other { Level::Matched } else { Level::Delivered };
-                Self::Eager { label: label(tag, value), len, id, level: if id == 0 { Level::Buffered } else { level } }
+                Self::Eager {
+                    label: label(tag, value),
+                    len,
+                    id,
+                    level: if id == 0 { Level::Buffered } else { level },
+                }
             }
             (2, []) => Self::More,
             (3, &[tag, value, len, id, pushed]) => Self::Header { label: label(tag, value), len, id, pushed },
@@ -156,19 +225,25 @@ impl Frame {
             (5, &[id, status]) => Self::Done { id, outcome: Fault::from_wire(status)? },
             (6, &[id]) => Self::Withdraw { id, abandoned: other },
             (7, &[key, offset, id, value]) => Self::Put { key, offset, id, notify: data(value) },
-            (8, &[key, offset, len, data]) if !other => Self::Notify { extent: extent(key, offset, len), data },
+            (8, &[key, offset, len, data]) if !other => {
+                Self::Notify { extent: extent(key, offset, len), data }
+            }
             (9, &[key, offset, len, id, value, pushed]) => {
                 Self::PutHeader { extent: extent(key, offset, len), id, notify: data(value), pushed }
             }
             (10, &[key, offset, len, id]) => Self::Get { extent: extent(key, offset, len), id },
             (11, &[id]) => Self::Offer { id },
             (12, []) => Self::Pieces,
-            (13, &[key, offset, len, id, operation]) if !other => Self::Atomic { extent: extent(key, offset, len), id, operation },
+            (13, &[key, offset, len, id, operation]) if !other => {
+                Self::Atomic { extent: extent(key, offset, len), id, operation }
+            }
             (14, &[id]) => Self::Flush { id },
             (15, []) => Self::Rewind,
             (16, []) => Self::Bye,
             (30, &[next]) => Self::Resume { next },
-            (31, &[received, eager_limit, notifications]) => Self::Ack { received, eager_limit, notifications },
+            (31, &[received, eager_limit, notifications]) => {
+                Self::Ack { received, eager_limit, notifications }
+            }
             _ => return None,
         })
     }

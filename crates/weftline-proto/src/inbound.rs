@@ -42,10 +42,19 @@ impl Common {
 
 impl Channel {
     #[inline(always)]
-    pub fn on_expected_short(&mut self, common: &mut Common, path: PathId, label: Label, mut receive: Receive, payload: Span<'_>) -> Flow {
+    pub fn on_expected_short(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        label: Label,
+        mut receive: Receive,
+        payload: Span<'_>,
+    ) -> Flow {
         let len = receive.target.write(0, payload);
         let incoming = Incoming { peer: self.peer, label, len, id: 0, arrival: 0 };
-        common.completions.push(receive.report, incoming.completion(receive.report, receive.target.address(), len, None));
+        common
+            .completions
+            .push(receive.report, incoming.completion(receive.report, receive.target.address(), len, None));
         self.count_message(path, len);
         self.peer_spent += eager_cost(len);
         self.free_credit(common, len);
@@ -59,16 +68,32 @@ impl Channel {
         traffic.bytes_received += len as u64;
     }
 
-    pub fn on_frame(&mut self, common: &mut Common, path: PathId, frame: Frame, payload: Span<'_>) -> Result<Flow, Violation> {
+    pub fn on_frame(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        frame: Frame,
+        payload: Span<'_>,
+    ) -> Result<Flow, Violation> {
         if self.arriving.is_some() != (frame == Frame::More) {
             return Err(Violation("sent a message's frames out of turn"));
         }
         match frame {
-            Frame::Short(label) => return self.on_eager(common, path, (label, payload.len() as u64, 0, Level::Buffered), payload),
-            Frame::Eager { label, len, id, level } => return self.on_eager(common, path, (label, len, id, level), payload),
+            Frame::Short(label) => {
+                return self.on_eager(
+                    common,
+                    path,
+                    (label, payload.len() as u64, 0, Level::Buffered),
+                    payload,
+                );
+            }
+            Frame::Eager { label, len, id, level } => {
+                return self.on_eager(common, path, (label, len, id, level), payload);
+            }
             Frame::More => return self.on_more(common, payload),
             Frame::Header { label, len, id, pushed } => {
-                let (incoming, ticket) = (self.incoming(common, label, len, self.check_new(id)?)?, ticket(payload)?);
+                let (incoming, ticket) =
+                    (self.incoming(common, label, len, self.check_new(id)?)?, ticket(payload)?);
                 self.count_message(path, 0);
                 match common.inbox.find_receive(&mut common.completions, &incoming) {
                     Some(receive) => self.start_receiving(common, incoming, receive, ticket, pushed as usize),
@@ -95,7 +120,8 @@ impl Channel {
 
     /// An id that the peer has just given an operation.
     pub fn check_new(&self, id: u64) -> Result<u64, Violation> {
-        let used = id == 0 || id & SERVED != 0 || self.waiting.contains_key(&id) || self.landings.contains_key(&id);
+        let used =
+            id == 0 || id & SERVED != 0 || self.waiting.contains_key(&id) || self.landings.contains_key(&id);
         if used { Err(Violation("gave an operation an impossible number")) } else { Ok(id) }
     }
 
@@ -107,7 +133,13 @@ impl Channel {
         Ok(Incoming { peer: self.peer, label, len: len as usize, id, arrival: common.next_serial() })
     }
 
-    fn on_eager(&mut self, common: &mut Common, path: PathId, head: (Label, u64, u64, Level), payload: Span<'_>) -> Result<Flow, Violation> {
+    fn on_eager(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        head: (Label, u64, u64, Level),
+        payload: Span<'_>,
+    ) -> Result<Flow, Violation> {
         let (label, len, id, level) = head;
         let (matched, confirm) = if level == Level::Matched { (self.check_new(id)?, 0) } else { (0, id) };
         let incoming = self.incoming(common, label, len, matched)?;
@@ -117,7 +149,9 @@ impl Channel {
         }
         self.count_message(path, incoming.len);
         let into = match common.inbox.find_receive(&mut common.completions, &incoming) {
-            Some(receive) if payload.len() == incoming.len || receive.target.len() >= incoming.len => Arrival::Posted(receive),
+            Some(receive) if payload.len() == incoming.len || receive.target.len() >= incoming.len => {
+                Arrival::Posted(receive)
+            }
             None if payload.len() == incoming.len => {
                 let body = common.inbox.store(payload);
                 self.keep(common, Message { incoming, body });
@@ -135,7 +169,12 @@ impl Channel {
     }
 
     #[inline]
-    fn fill(&mut self, common: &mut Common, mut arriving: Arriving, payload: Span<'_>) -> Result<Flow, Violation> {
+    fn fill(
+        &mut self,
+        common: &mut Common,
+        mut arriving: Arriving,
+        payload: Span<'_>,
+    ) -> Result<Flow, Violation> {
         let incoming = arriving.incoming;
         let fits = payload.len() <= incoming.len - arriving.filled;
         if fits {
@@ -147,7 +186,11 @@ impl Channel {
         }
         if !fits || arriving.filled < incoming.len {
             self.arriving = Some(arriving);
-            return if fits { Ok(Flow::Continue) } else { Err(Violation("sent more of a message than it announced")) };
+            return if fits {
+                Ok(Flow::Continue)
+            } else {
+                Err(Violation("sent more of a message than it announced"))
+            };
         }
         self.confirm(common, arriving.confirm);
         match arriving.into {
@@ -155,8 +198,12 @@ impl Channel {
                 self.consumed(common, &incoming);
                 common.inbox.finish(&mut common.completions, receive, &incoming, Ok(()));
             }
-            Arrival::Staged(bytes, Some(receive)) => common.give(Some(self), Message { incoming, body: Body::Stored(bytes) }, receive),
-            Arrival::Staged(bytes, None) => self.place(common, Message { incoming, body: Body::Stored(bytes) }),
+            Arrival::Staged(bytes, Some(receive)) => {
+                common.give(Some(self), Message { incoming, body: Body::Stored(bytes) }, receive)
+            }
+            Arrival::Staged(bytes, None) => {
+                self.place(common, Message { incoming, body: Body::Stored(bytes) })
+            }
         }
         Ok(common.flow_after(incoming.label.space))
     }

@@ -20,7 +20,9 @@ mod send;
 mod stop;
 mod transfer;
 
-pub use access::{AccessOptions, AtomicOp, AtomicRequest, Datatype, Notification, Place, RegionSpec, Request};
+pub use access::{
+    AccessOptions, AtomicOp, AtomicRequest, Datatype, Notification, Place, RegionSpec, Request,
+};
 pub use completion::{Completion, Fault, Kind, Lane, Level, OpId, Posted, Report};
 pub use engine::{Engine, Settings};
 pub use matching::Pattern;

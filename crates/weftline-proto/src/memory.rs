@@ -236,7 +236,8 @@ mod tests {
     #[test]
     fn any_range_of_a_gathered_source_is_that_range_of_the_whole() {
         let whole = b"abcdefghij";
-        let source = Source::gather([&whole[..3], b"", &whole[3..4], &whole[4..]].into_iter().map(Span::from));
+        let source =
+            Source::gather([&whole[..3], b"", &whole[3..4], &whole[4..]].into_iter().map(Span::from));
         for (offset, len) in (0..12).flat_map(|offset| (0..12).map(move |len| (offset, len))) {
             let expected = Span::from(&whole[..]).skip(offset).take(len).to_vec();
             assert_eq!(source.piece(offset, len, &mut Vec::new()).to_vec(), expected);

@@ -46,7 +46,9 @@ mod tests {
     fn prefix_agrees_with_a_bitmap() {
         bolero::check!().with_type::<Vec<(u8, u8)>>().with_iterations(2000).for_each(|pieces| {
             let (mut ranges, mut landed) = (Ranges::default(), [false; 100]);
-            for range in pieces.iter().map(|&(start, len)| usize::from(start % 64)..usize::from(start % 64 + len % 16)) {
+            for range in
+                pieces.iter().map(|&(start, len)| usize::from(start % 64)..usize::from(start % 64 + len % 16))
+            {
                 landed[range.clone()].fill(true);
                 assert!(ranges.insert(range));
                 assert_eq!(Some(ranges.prefix()), landed.iter().position(|&landed| !landed));

@@ -125,10 +125,23 @@ fn size_class(len: usize) -> usize {
 
 impl Incoming {
     #[inline(always)]
-    pub fn completion(&self, report: Report, address: usize, stored: usize, fault: Option<Fault>) -> Completion {
+    pub fn completion(
+        &self,
+        report: Report,
+        address: usize,
+        stored: usize,
+        fault: Option<Fault>,
+    ) -> Completion {
         let Label { tag, data, .. } = self.label;
         let plain = Completion::new(report, Kind::Receive, Some(self.peer), stored, fault);
-        Completion { tag, data: data.unwrap_or(0), has_data: data.is_some(), full_len: self.len, address, ..plain }
+        Completion {
+            tag,
+            data: data.unwrap_or(0),
+            has_data: data.is_some(),
+            full_len: self.len,
+            address,
+            ..plain
+        }
     }
 
     fn envelope(&self) -> Envelope {
@@ -165,7 +178,11 @@ impl Inbox {
 
     pub fn recycle(&mut self, mut buffer: Vec<u8>) {
         let class = size_class(buffer.capacity());
-        if let Some(spare) = self.spare.get_mut(class).filter(|spare| spare.len() < SPARE_BUFFERS && buffer.capacity() == 32 << class) {
+        if let Some(spare) = self
+            .spare
+            .get_mut(class)
+            .filter(|spare| spare.len() < SPARE_BUFFERS && buffer.capacity() == 32 << class)
+        {
             buffer.clear();
             spare.push(buffer);
         }
@@ -188,15 +205,24 @@ impl Inbox {
     }
 
     /// Readies a receive that has met its last message, or ends it if it cannot take that one.
-    fn retire(&mut self, completions: &mut Completions, mut receive: Receive, incoming: &Incoming) -> Option<Receive> {
+    fn retire(
+        &mut self,
+        completions: &mut Completions,
+        mut receive: Receive,
+        incoming: &Incoming,
+    ) -> Option<Receive> {
         match receive.mode {
             Mode::Many(_) => self.release(completions, &receive, None),
-            Mode::Allocated(most) => match (incoming.len <= most).then(|| Target::allocate(incoming.len)).flatten() {
+            Mode::Allocated(most) => match (incoming.len <= most)
+                .then(|| Target::allocate(incoming.len))
+                .flatten()
+            {
                 Some(target) => {
                     receive.target = target;
                     return Some(receive);
                 }
-                None => completions.push(receive.report, incoming.completion(receive.report, 0, 0, Some(Fault::TooLong))),
+                None => completions
+                    .push(receive.report, incoming.completion(receive.report, 0, 0, Some(Fault::TooLong))),
             },
             _ => return Some(receive),
         }
@@ -214,7 +240,13 @@ impl Inbox {
     }
 
     /// Ends a receive that has no message.
-    pub fn fail(&mut self, completions: &mut Completions, receive: &Receive, peer: Option<Peer>, fault: Fault) {
+    pub fn fail(
+        &mut self,
+        completions: &mut Completions,
+        receive: &Receive,
+        peer: Option<Peer>,
+        fault: Fault,
+    ) {
         match receive.mode {
             Mode::Many(_) | Mode::Part => self.release(completions, receive, Some(fault)),
             _ => completions.end(receive.report, Kind::Receive, peer, Err(fault)),
@@ -222,11 +254,20 @@ impl Inbox {
     }
 
     /// Ends a receive whose message has arrived, or never will.
-    pub fn finish(&mut self, completions: &mut Completions, receive: Receive, incoming: &Incoming, outcome: Result<(), Fault>) {
+    pub fn finish(
+        &mut self,
+        completions: &mut Completions,
+        receive: Receive,
+        incoming: &Incoming,
+        outcome: Result<(), Fault>,
+    ) {
         let stored = outcome.map_or(0, |()| incoming.len.min(receive.target.len()));
         let truncated = (stored < incoming.len && receive.mode != Mode::Discard).then_some(Fault::Truncated);
         let address = receive.target.address();
-        completions.push(receive.report, incoming.completion(receive.report, address, stored, outcome.err().or(truncated)));
+        completions.push(
+            receive.report,
+            incoming.completion(receive.report, address, stored, outcome.err().or(truncated)),
+        );
         if receive.mode == Mode::Part {
             self.release(completions, &receive, None);
         } else if let Some(bytes) = receive.target.into_allocated().filter(|_| stored > 0) {
@@ -264,11 +305,20 @@ impl Engine {
     /// Posts a receive. It always ends in a completion, and a buffer for many in one for each
     /// message and then a [`Kind::Release`].
     #[inline(always)]
-    pub fn receive(&mut self, links: &mut impl Transport, space: u8, pattern: Pattern, room: Room, report: Report) -> Result<OpId, Fault> {
+    pub fn receive(
+        &mut self,
+        links: &mut impl Transport,
+        space: u8,
+        pattern: Pattern,
+        room: Room,
+        report: Report,
+    ) -> Result<OpId, Fault> {
         let serial = self.common.next_serial();
         let (inbox, receive) = (&mut self.common.inbox, Receive::new(serial, room, report));
         let connected = |peer| channel_of(&mut self.channels, peer).is_some();
-        if inbox.waiting.get(usize::from(space)).ok_or(Fault::Invalid)?.is_empty() && pattern.source().is_none_or(connected) {
+        if inbox.waiting.get(usize::from(space)).ok_or(Fault::Invalid)?.is_empty()
+            && pattern.source().is_none_or(connected)
+        {
             inbox.posted[usize::from(space)].push(pattern, serial, receive);
         } else {
             self.receive_any(links, usize::from(space), pattern, receive)?;
@@ -277,7 +327,13 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn receive_any(&mut self, links: &mut impl Transport, space: usize, pattern: Pattern, mut receive: Receive) -> Result<(), Fault> {
+    fn receive_any(
+        &mut self,
+        links: &mut impl Transport,
+        space: usize,
+        pattern: Pattern,
+        mut receive: Receive,
+    ) -> Result<(), Fault> {
         while let Some(slot) = self.common.inbox.waiting[space].find(pattern) {
             let Common { inbox, completions, .. } = &mut self.common;
             let incoming = inbox.waiting[space].get(slot).incoming;
@@ -303,7 +359,8 @@ impl Engine {
     fn take_waiting(&mut self, space: usize, slot: usize) -> Message {
         let message = self.common.inbox.waiting[space].remove(slot);
         if message.incoming.id != 0 {
-            channel_of(&mut self.channels, message.incoming.peer).map(|channel| channel.waiting.remove(&message.incoming.id));
+            channel_of(&mut self.channels, message.incoming.peer)
+                .map(|channel| channel.waiting.remove(&message.incoming.id));
         }
         message
     }
@@ -313,20 +370,36 @@ impl Engine {
         self.common.give(channel_of(&mut self.channels, message.incoming.peer), message, receive);
     }
 
-    fn find_waiting(&mut self, links: &mut impl Transport, space: u8, pattern: Pattern) -> Result<Option<usize>, Fault> {
-        let found = self.common.inbox.waiting.get_mut(usize::from(space)).ok_or(Fault::Invalid)?.find(pattern);
+    fn find_waiting(
+        &mut self,
+        links: &mut impl Transport,
+        space: u8,
+        pattern: Pattern,
+    ) -> Result<Option<usize>, Fault> {
+        let found =
+            self.common.inbox.waiting.get_mut(usize::from(space)).ok_or(Fault::Invalid)?.find(pattern);
         pattern.source().filter(|_| found.is_none()).map_or(Ok(()), |peer| self.connect(links, peer))?;
         Ok(found)
     }
 
     /// The oldest waiting message that `pattern` accepts. It fails if none can ever come.
-    pub fn probe(&mut self, links: &mut impl Transport, space: u8, pattern: Pattern) -> Result<Option<Envelope>, Fault> {
+    pub fn probe(
+        &mut self,
+        links: &mut impl Transport,
+        space: u8,
+        pattern: Pattern,
+    ) -> Result<Option<Envelope>, Fault> {
         let slot = self.find_waiting(links, space, pattern)?;
         Ok(slot.map(|slot| self.common.inbox.waiting[usize::from(space)].get(slot).incoming.envelope()))
     }
 
     /// As [`Engine::probe`], and sets the message aside.
-    pub fn claim(&mut self, links: &mut impl Transport, space: u8, pattern: Pattern) -> Result<Option<(ClaimId, Envelope)>, Fault> {
+    pub fn claim(
+        &mut self,
+        links: &mut impl Transport,
+        space: u8,
+        pattern: Pattern,
+    ) -> Result<Option<(ClaimId, Envelope)>, Fault> {
         let Some(slot) = self.find_waiting(links, space, pattern)? else { return Ok(None) };
         let message = self.take_waiting(space.into(), slot);
         let (claim, envelope) = (message.incoming.arrival, message.incoming.envelope());
@@ -336,7 +409,13 @@ impl Engine {
 
     /// Receives a claimed message, or with no room discards it. If it is too long to allocate for,
     /// it stays claimed.
-    pub fn receive_claimed(&mut self, links: &mut impl Transport, claim: ClaimId, room: Option<Room>, report: Report) -> Result<OpId, Fault> {
+    pub fn receive_claimed(
+        &mut self,
+        links: &mut impl Transport,
+        claim: ClaimId,
+        room: Option<Room>,
+        report: Report,
+    ) -> Result<OpId, Fault> {
         let serial = self.common.next_serial();
         let Common { inbox, completions, .. } = &mut self.common;
         let incoming = inbox.claimed.get(&claim.0).ok_or(Fault::Invalid)?.incoming;
@@ -370,10 +449,19 @@ impl Common {
     }
 
     /// Gives a message that had to wait to its receive. Its sender's channel may have ended.
-    pub fn give(&mut self, channel: Option<&mut Channel>, Message { incoming, body }: Message, mut receive: Receive) {
+    pub fn give(
+        &mut self,
+        channel: Option<&mut Channel>,
+        Message { incoming, body }: Message,
+        mut receive: Receive,
+    ) {
         match (body, channel) {
-            (Body::Remote(ticket), Some(channel)) => channel.start_receiving(self, incoming, receive, ticket, 0),
-            (Body::Remote(_), None) => self.inbox.finish(&mut self.completions, receive, &incoming, Err(Fault::PeerFailed)),
+            (Body::Remote(ticket), Some(channel)) => {
+                channel.start_receiving(self, incoming, receive, ticket, 0)
+            }
+            (Body::Remote(_), None) => {
+                self.inbox.finish(&mut self.completions, receive, &incoming, Err(Fault::PeerFailed))
+            }
             (body, channel) => {
                 if let Body::Inline(bytes) = &body {
                     receive.target.write(0, bytes[..incoming.len].into());

@@ -6,7 +6,9 @@ use weftline_link::{Head, Limits, Link, MAX_PAYLOAD, Span, Transport};
 use crate::channel::{Channel, Op};
 use crate::engine::{Common, channel_of};
 use crate::frame::{Frame, Label};
-use crate::limits::{ALWAYS_EAGER, MAX_EAGER, MAX_HELD_BYTES, MAX_INJECT, MAX_WAITING_HEADERS, SPACES, eager_cost};
+use crate::limits::{
+    ALWAYS_EAGER, MAX_EAGER, MAX_HELD_BYTES, MAX_INJECT, MAX_WAITING_HEADERS, SPACES, eager_cost,
+};
 use crate::{Engine, Fault, Kind, Level, OpId, Peer, Posted, Report, Source};
 
 /// With this many operations waiting for a working channel, injecting another is refused.
@@ -55,7 +57,13 @@ enum Manner {
 impl Engine {
     /// Posts a send.
     #[inline(always)]
-    pub fn send(&mut self, links: &mut impl Transport, peer: Peer, source: Source, options: SendOptions) -> Result<Posted, Fault> {
+    pub fn send(
+        &mut self,
+        links: &mut impl Transport,
+        peer: Peer,
+        source: Source,
+        options: SendOptions,
+    ) -> Result<Posted, Fault> {
         if let Some(bytes) = source.whole().filter(|bytes| bytes.len() <= ALWAYS_EAGER)
             && options.level == Level::Buffered
             && usize::from(options.space) < SPACES
@@ -74,7 +82,13 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn send_any(&mut self, links: &mut impl Transport, peer: Peer, source: Source, mut options: SendOptions) -> Result<Posted, Fault> {
+    fn send_any(
+        &mut self,
+        links: &mut impl Transport,
+        peer: Peer,
+        source: Source,
+        mut options: SendOptions,
+    ) -> Result<Posted, Fault> {
         if usize::from(options.space) >= SPACES || (options.inject && source.len() > MAX_INJECT) {
             return Err(Fault::Invalid);
         }
@@ -82,7 +96,8 @@ impl Engine {
         if channel.clear_lead().is_none() {
             channel.send_log(links);
         }
-        let manner = channel.sends.is_empty().then(|| channel.manner(common, links, source.len(), &options)).flatten();
+        let manner =
+            channel.sends.is_empty().then(|| channel.manner(common, links, source.len(), &options)).flatten();
         let id = common.next_serial();
         let done = options.level == Level::Buffered && (options.inject || manner == Some(Manner::Eager));
         if done {
@@ -127,17 +142,25 @@ impl Channel {
     }
 
     /// How such a message would go now, or `None` if it must wait.
-    fn manner(&self, common: &Common, links: &mut impl Link, len: usize, options: &SendOptions) -> Option<Manner> {
+    fn manner(
+        &self,
+        common: &Common,
+        links: &mut impl Link,
+        len: usize,
+        options: &SendOptions,
+    ) -> Option<Manner> {
         let lead = self.lead.filter(|_| self.takes_frames(common))?;
         let small = len <= ALWAYS_EAGER || options.inject;
         let limits = if small { Limits { eager_bytes: len, push_bytes: 0 } } else { links.limits(lead) };
-        let eager = len <= limits.eager_bytes.min(MAX_EAGER) && self.eager_spent + eager_cost(len) <= self.eager_limit;
+        let eager = len <= limits.eager_bytes.min(MAX_EAGER)
+            && self.eager_spent + eager_cost(len) <= self.eager_limit;
         if (!eager || options.level != Level::Buffered) && self.sends_open >= MAX_WAITING_HEADERS {
             return None;
         }
         if eager {
             // Waiting for the link spares a longer message a copy into the log.
-            return (small || (self.clear_lead().is_some() && links.bulk_room(lead) > 0)).then_some(Manner::Eager);
+            return (small || (self.clear_lead().is_some() && links.bulk_room(lead) > 0))
+                .then_some(Manner::Eager);
         }
         // Behind other messages the round trip is hidden, and a receive is less surely posted.
         let push = self.sends_open == 0 && len > limits.eager_bytes;
@@ -152,18 +175,34 @@ impl Channel {
         if let Manner::Header { push_bytes } = manner {
             (op.source, op.held) = (source, held);
             self.sends_open += 1;
-            return self.start_transfer(common, links, id, op, push_bytes, |pushed| Frame::Header { label, len: len as u64, id, pushed });
+            return self.start_transfer(common, links, id, op, push_bytes, |pushed| Frame::Header {
+                label,
+                len: len as u64,
+                id,
+                pushed,
+            });
         }
 
         let confirmed = options.level != Level::Buffered;
         let mut frame = match confirmed || len > MAX_PAYLOAD {
-            true => Frame::Eager { label, len: len as u64, id: if confirmed { id } else { 0 }, level: options.level },
+            true => Frame::Eager {
+                label,
+                len: len as u64,
+                id: if confirmed { id } else { 0 },
+                level: options.level,
+            },
             false => Frame::Short(label),
         };
         let mut scratch = std::mem::take(&mut common.scratch);
         for offset in (0..len.max(1)).step_by(MAX_PAYLOAD) {
             let piece = source.piece(offset, MAX_PAYLOAD, &mut scratch);
-            self.emit(common, links, std::mem::replace(&mut frame, Frame::More), piece, offset + MAX_PAYLOAD < len);
+            self.emit(
+                common,
+                links,
+                std::mem::replace(&mut frame, Frame::More),
+                piece,
+                offset + MAX_PAYLOAD < len,
+            );
         }
         common.scratch = scratch;
         self.eager_spent += eager_cost(len);
@@ -181,7 +220,9 @@ impl Channel {
     /// Issues the queued sends that can go now. Returns whether any could.
     pub fn issue_sends(&mut self, common: &mut Common, links: &mut impl Link) -> bool {
         let before = self.sends.len();
-        while let Some(manner) = self.sends.front().and_then(|send| self.manner(common, links, send.source.len(), &send.options)) {
+        while let Some(manner) =
+            self.sends.front().and_then(|send| self.manner(common, links, send.source.len(), &send.options))
+        {
             let send = self.sends.pop_front().expect("it was just seen");
             self.issue_send(common, links, send, manner);
         }

@@ -40,7 +40,9 @@ impl Engine {
     }
 
     fn cancel_posted(&mut self, serial: u64) {
-        if let Some((pattern, receive)) = self.common.inbox.posted.iter_mut().find_map(|posted| posted.cancel(serial)) {
+        if let Some((pattern, receive)) =
+            self.common.inbox.posted.iter_mut().find_map(|posted| posted.cancel(serial))
+        {
             self.common.fail_posted(receive, pattern.source(), Fault::Cancelled);
         }
     }
@@ -102,7 +104,10 @@ impl Engine {
         let (common, record) = (&mut self.common, &mut self.peers.records[peer.slot()]);
         // A peer that vanishes once it has everything has cost nothing.
         doom.orderly |= channel.phase != Phase::Open && channel.is_settled() && channel.is_flushed();
-        let retryable = !channel.greeted && channel.held_bytes == 0 && channel.phase == Phase::Open && channel.received == 0;
+        let retryable = !channel.greeted
+            && channel.held_bytes == 0
+            && channel.phase == Phase::Open
+            && channel.received == 0;
         if channel.ack_due {
             channel.acknowledge(common, links);
         }
@@ -164,9 +169,15 @@ impl Channel {
 
     /// Fails an operation that the peer has not heard of. Returns whether `id` was one.
     fn dequeue(&mut self, common: &mut Common, id: u64, fault: Fault) -> bool {
-        let send = self.sends.binary_search_by_key(&id, |send| send.id).ok().and_then(|index| self.sends.remove(index));
+        let send = self
+            .sends
+            .binary_search_by_key(&id, |send| send.id)
+            .ok()
+            .and_then(|index| self.sends.remove(index));
         let ended = send.map(|send| (Kind::Send, send.options.report, send.held, send.source.len()));
-        let Some((kind, report, held, len)) = ended.or_else(|| self.accesses.dequeue(id)) else { return false };
+        let Some((kind, report, held, len)) = ended.or_else(|| self.accesses.dequeue(id)) else {
+            return false;
+        };
         self.unhold(held, len);
         common.completions.end(report, kind, Some(self.peer), Err(fault));
         self.mark(common);
@@ -200,23 +211,40 @@ impl Channel {
     }
 
     /// Cancels the receives that `chosen` picks among those taking this peer's messages.
-    fn abandon_receives(&mut self, common: &mut Common, links: &mut impl Link, chosen: impl Fn(&Receive) -> bool) {
-        let cancel = |common: &mut Common, receive: &Receive| common.inbox.fail(&mut common.completions, receive, None, Fault::Cancelled);
+    fn abandon_receives(
+        &mut self,
+        common: &mut Common,
+        links: &mut impl Link,
+        chosen: impl Fn(&Receive) -> bool,
+    ) {
+        let cancel = |common: &mut Common, receive: &Receive| {
+            common.inbox.fail(&mut common.completions, receive, None, Fault::Cancelled)
+        };
         if let Some(arriving) = &mut self.arriving {
             match &mut arriving.into {
                 Arrival::Posted(receive) if chosen(receive) => {
                     let mut bytes = common.inbox.buffer(arriving.incoming.len);
-                    receive.target.range(0, arriving.filled).for_each(|part| part.span().append_to(&mut bytes));
+                    receive
+                        .target
+                        .range(0, arriving.filled)
+                        .for_each(|part| part.span().append_to(&mut bytes));
                     cancel(common, receive);
                     arriving.into = Arrival::Staged(bytes, None);
                 }
-                Arrival::Staged(_, receive) => receive.take_if(|receive| chosen(receive)).iter().for_each(|receive| cancel(common, receive)),
+                Arrival::Staged(_, receive) => receive
+                    .take_if(|receive| chosen(receive))
+                    .iter()
+                    .for_each(|receive| cancel(common, receive)),
                 Arrival::Posted(_) => {}
             }
         }
-        for id in self.landing_ids(|purpose| matches!(purpose, Purpose::Receive(receive, _) if chosen(receive))) {
+        for id in
+            self.landing_ids(|purpose| matches!(purpose, Purpose::Receive(receive, _) if chosen(receive)))
+        {
             self.ground(common, links, id, true);
-            if let Some(Purpose::Receive(receive, incoming)) = self.landings.remove(&id).map(|landing| landing.purpose) {
+            if let Some(Purpose::Receive(receive, incoming)) =
+                self.landings.remove(&id).map(|landing| landing.purpose)
+            {
                 cancel(common, &receive);
                 self.place(common, Message { incoming, body: Body::Remote(Vec::new()) });
             }

@@ -29,7 +29,11 @@ const FLIGHTS_PER_LANDING: u32 = 4;
 pub(crate) enum Purpose {
     /// Its target is the landing's for now.
     Receive(Receive, Incoming),
-    Put { extent: Extent, notify: Option<u64>, weight: usize },
+    Put {
+        extent: Extent,
+        notify: Option<u64>,
+        weight: usize,
+    },
     Get,
 }
 
@@ -49,7 +53,16 @@ pub(crate) struct Landing {
 
 impl Landing {
     pub fn new(purpose: Purpose, target: Target, len: usize) -> Self {
-        Self { purpose, target, len, landed: Ranges::default(), ticket: Vec::new(), asked: len, flights: 0, fault: None }
+        Self {
+            purpose,
+            target,
+            len,
+            landed: Ranges::default(),
+            ticket: Vec::new(),
+            asked: len,
+            flights: 0,
+            fault: None,
+        }
     }
 }
 
@@ -69,7 +82,15 @@ pub(crate) enum Work {
 
 impl Channel {
     /// Announces the bytes of `op` with the frame that `header` makes of how many are pushed.
-    pub fn start_transfer(&mut self, common: &mut Common, links: &mut impl Link, id: u64, mut op: Op, push_bytes: usize, header: impl FnOnce(u64) -> Frame) {
+    pub fn start_transfer(
+        &mut self,
+        common: &mut Common,
+        links: &mut impl Link,
+        id: u64,
+        mut op: Op,
+        push_bytes: usize,
+        header: impl FnOnce(u64) -> Frame,
+    ) {
         op.push = 0..op.len.min(push_bytes);
         let mut ticket = std::mem::take(&mut common.scratch);
         ticket.clear();
@@ -112,8 +133,12 @@ impl Channel {
     pub fn on_pull(&mut self, common: &mut Common, id: u64, range: Range<usize>) -> Result<(), Violation> {
         match self.ops.get_mut(&id) {
             // The receiver had claimed the message, and so did not heed the first.
-            Some(op) if op.abandoned => self.queue(common, Frame::Withdraw { id, abandoned: true }, Span::EMPTY),
-            Some(op) if range.end > op.source.len() => return Err(Violation("pulled bytes that were not offered")),
+            Some(op) if op.abandoned => {
+                self.queue(common, Frame::Withdraw { id, abandoned: true }, Span::EMPTY)
+            }
+            Some(op) if range.end > op.source.len() => {
+                return Err(Violation("pulled bytes that were not offered"));
+            }
             Some(op) => {
                 op.pull = range;
                 self.list_stream(common, id);
@@ -128,7 +153,8 @@ impl Channel {
         let (mut sent, lead) = (0, self.clear_lead());
         while let Some(&id) = self.streams.front().filter(|_| sent < SLICE_BYTES) {
             let others_wait = self.streams.len() > 1;
-            let Some(op) = self.ops.get_mut(&id).filter(|op| !(op.push.is_empty() && op.pull.is_empty())) else {
+            let Some(op) = self.ops.get_mut(&id).filter(|op| !(op.push.is_empty() && op.pull.is_empty()))
+            else {
                 self.ops.entry(id).and_modify(|op| op.streaming = false);
                 self.streams.pop_front();
                 continue;
@@ -143,7 +169,8 @@ impl Channel {
                     _ => &mut op.pull,
                 };
                 let room = links.bulk_room(rail.path);
-                let parts: Parts<'_> = op.source.range(range.start, range.len().min(room)).take(MAX_PARTS).collect();
+                let parts: Parts<'_> =
+                    op.source.range(range.start, range.len().min(room)).take(MAX_PARTS).collect();
                 let len: usize = parts.iter().map(|part| part.len()).sum();
                 if len > 0 {
                     let chunk = Chunk { transfer: id, offset: range.start as u64 };
@@ -161,7 +188,14 @@ impl Channel {
     }
 
     /// The peer has ended one of our operations, or a get that we serve.
-    pub fn on_done(&mut self, common: &mut Common, path: PathId, id: u64, outcome: Result<(), Fault>, payload: Span<'_>) -> Result<Flow, Violation> {
+    pub fn on_done(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        id: u64,
+        outcome: Result<(), Fault>,
+        payload: Span<'_>,
+    ) -> Result<Flow, Violation> {
         if id == 0 {
             self.accesses.unanswered_fault = self.accesses.unanswered_fault.or(outcome.err());
             return Ok(Flow::Continue);
@@ -204,13 +238,33 @@ impl Channel {
     }
 
     /// Starts to land a message whose first `pushed` bytes are on their way.
-    pub fn start_receiving(&mut self, common: &mut Common, incoming: Incoming, mut receive: Receive, ticket: Vec<u8>, pushed: usize) {
+    pub fn start_receiving(
+        &mut self,
+        common: &mut Common,
+        incoming: Incoming,
+        mut receive: Receive,
+        ticket: Vec<u8>,
+        pushed: usize,
+    ) {
         let target = std::mem::replace(&mut receive.target, Target::EMPTY);
         let len = incoming.len.min(target.len());
-        self.start_landing(common, incoming.id, Landing::new(Purpose::Receive(receive, incoming), target, len), ticket, pushed);
+        self.start_landing(
+            common,
+            incoming.id,
+            Landing::new(Purpose::Receive(receive, incoming), target, len),
+            ticket,
+            pushed,
+        );
     }
 
-    pub fn start_landing(&mut self, common: &mut Common, id: u64, mut landing: Landing, ticket: Vec<u8>, pushed: usize) {
+    pub fn start_landing(
+        &mut self,
+        common: &mut Common,
+        id: u64,
+        mut landing: Landing,
+        ticket: Vec<u8>,
+        pushed: usize,
+    ) {
         (landing.asked, landing.ticket) = (pushed.min(landing.len), ticket);
         if let Some(twin) = self.landings.insert(id, landing) {
             // Only a claim can hide an id from `check_new`.
@@ -223,7 +277,9 @@ impl Channel {
 
     /// Sees that the rest of a landing's bytes will come.
     fn ask(&mut self, common: &mut Common, id: u64) {
-        let Some(landing) = self.landings.get_mut(&id).filter(|landing| landing.asked < landing.len) else { return };
+        let Some(landing) = self.landings.get_mut(&id).filter(|landing| landing.asked < landing.len) else {
+            return;
+        };
         if landing.ticket.is_empty() {
             let from = std::mem::replace(&mut landing.asked, landing.len);
             let pull = Frame::Pull { id, from: from as u64, to: landing.len as u64 };
@@ -255,7 +311,8 @@ impl Channel {
 
     /// The landings that `chosen` picks, in an order that does not depend on hashing.
     pub fn landing_ids(&self, chosen: impl Fn(&Purpose) -> bool) -> Vec<u64> {
-        let mut ids: Vec<_> = self.landings.iter().filter(|(_, landing)| chosen(&landing.purpose)).map(|(&id, _)| id).collect();
+        let mut ids: Vec<_> =
+            self.landings.iter().filter(|(_, landing)| chosen(&landing.purpose)).map(|(&id, _)| id).collect();
         ids.sort_unstable();
         ids
     }
@@ -264,16 +321,28 @@ impl Channel {
     pub fn fetch_next(&mut self, common: &mut Common, links: &mut impl Link) -> bool {
         let (mut moved, mut budget) = (false, SLICE_BYTES / 8);
         while let Some(&id) = self.fetches.front().filter(|_| budget > 0) {
-            let wanted = |landing: &&mut Landing| landing.asked < landing.len && !landing.ticket.is_empty() && landing.fault.is_none();
+            let wanted = |landing: &&mut Landing| {
+                landing.asked < landing.len && !landing.ticket.is_empty() && landing.fault.is_none()
+            };
             let Some(landing) = self.landings.get_mut(&id).filter(wanted) else {
                 self.fetches.pop_front();
                 continue;
             };
-            let issuer = self.rails.iter().find(|rail| rail.is_usable() && rail.path.link().index() == landing.ticket[0].into());
+            let issuer = self
+                .rails
+                .iter()
+                .find(|rail| rail.is_usable() && rail.path.link().index() == landing.ticket[0].into());
             let (from, token) = (landing.asked, common.next_serial());
-            let into: ArrayVec<SpanMut<'_>, MAX_PARTS> = landing.target.range(from, SLICE_BYTES.min(landing.len - from)).take(MAX_PARTS).collect();
+            let into: ArrayVec<SpanMut<'_>, MAX_PARTS> =
+                landing.target.range(from, SLICE_BYTES.min(landing.len - from)).take(MAX_PARTS).collect();
             let range = from..from + into.iter().map(|part| part.len()).sum::<usize>();
-            let fetch = Fetch { ticket: &landing.ticket, offset: from as u64, total: landing.len as u64, into: &into, token };
+            let fetch = Fetch {
+                ticket: &landing.ticket,
+                offset: from as u64,
+                total: landing.len as u64,
+                into: &into,
+                token,
+            };
             let outcome = match issuer {
                 Some(_) if landing.flights >= FLIGHTS_PER_LANDING => None,
                 // SAFETY: a landing keeps its target while it has flights, unless their paths are closed.
@@ -291,7 +360,11 @@ impl Channel {
                     (landing.asked, landing.flights) = (range.end, landing.flights + 1);
                     budget = budget.saturating_sub(range.len());
                     let flight = Flight { path, id, work: Work::Fetch(range) };
-                    if started == Direct::Done { self.end_flight(common, flight, true) } else { _ = self.flights.insert(token, flight) }
+                    if started == Direct::Done {
+                        self.end_flight(common, flight, true)
+                    } else {
+                        _ = self.flights.insert(token, flight)
+                    }
                 }
             }
             moved = true;
@@ -327,20 +400,37 @@ impl Channel {
     }
 
     /// Bulk for a transfer that has ended, or was never matched, is dropped.
-    pub fn on_bulk(&mut self, common: &mut Common, path: PathId, chunk: Chunk, bytes: Span<'_>) -> Result<Flow, Violation> {
+    pub fn on_bulk(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        chunk: Chunk,
+        bytes: Span<'_>,
+    ) -> Result<Flow, Violation> {
         let Some((target, range)) = self.place_of(chunk, bytes.len()) else { return Ok(Flow::Continue) };
         target.write(range.start, bytes.take(range.len()));
         self.on_landed(common, path, chunk.transfer, range)
     }
 
     /// Has `fill` write bulk in place, and returns what it wrote.
-    pub fn land(&mut self, chunk: Chunk, len: usize, fill: &mut dyn FnMut(&[SpanMut<'_>]) -> usize) -> Option<Range<usize>> {
+    pub fn land(
+        &mut self,
+        chunk: Chunk,
+        len: usize,
+        fill: &mut dyn FnMut(&[SpanMut<'_>]) -> usize,
+    ) -> Option<Range<usize>> {
         let (target, range) = self.place_of(chunk, len)?;
         let parts: ArrayVec<_, MAX_PARTS> = target.range(range.start, range.len()).take(MAX_PARTS).collect();
         Some(range.start..range.start + fill(&parts).min(range.len()))
     }
 
-    pub fn on_landed(&mut self, common: &mut Common, path: PathId, id: u64, range: Range<usize>) -> Result<Flow, Violation> {
+    pub fn on_landed(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        id: u64,
+        range: Range<usize>,
+    ) -> Result<Flow, Violation> {
         self.traffic[path.link().index()].bytes_received += range.len() as u64;
         if self.landings.get_mut(&id).is_some_and(|landing| !landing.landed.insert(range)) {
             return Err(Violation("cut a transfer into too many pieces"));
@@ -368,21 +458,34 @@ impl Channel {
 
     /// Ends a landing if it is whole or has failed, and no device is writing to it.
     fn settle(&mut self, common: &mut Common, id: u64) -> Flow {
-        let over = |landing: &Landing| landing.flights == 0 && (landing.fault.is_some() || landing.landed.prefix() >= landing.len);
-        let hashbrown::hash_map::Entry::Occupied(entry) = self.landings.entry(id) else { return Flow::Continue };
+        let over = |landing: &Landing| {
+            landing.flights == 0 && (landing.fault.is_some() || landing.landed.prefix() >= landing.len)
+        };
+        let hashbrown::hash_map::Entry::Occupied(entry) = self.landings.entry(id) else {
+            return Flow::Continue;
+        };
         if !over(entry.get()) {
             return Flow::Continue;
         }
         let Landing { purpose, target, fault, .. } = entry.remove();
         let outcome = fault.map_or(Ok(()), Err);
-        let told = outcome.map_err(|fault| if matches!(fault, Fault::BadKey | Fault::PeerClosing) { fault } else { Fault::Cancelled });
+        let told = outcome.map_err(|fault| {
+            if matches!(fault, Fault::BadKey | Fault::PeerClosing) { fault } else { Fault::Cancelled }
+        });
         self.queue(common, Frame::Done { id, outcome: told }, Span::EMPTY);
         match purpose {
             Purpose::Receive(receive, incoming) => {
-                common.inbox.finish(&mut common.completions, Receive { target, ..receive }, &incoming, outcome);
+                common.inbox.finish(
+                    &mut common.completions,
+                    Receive { target, ..receive },
+                    &incoming,
+                    outcome,
+                );
                 return common.flow_after(incoming.label.space);
             }
-            Purpose::Put { extent, notify, weight } => self.put_landed(common, extent, notify, weight, outcome.is_ok()),
+            Purpose::Put { extent, notify, weight } => {
+                self.put_landed(common, extent, notify, weight, outcome.is_ok())
+            }
             Purpose::Get => self.end_op(common, id & !SERVED, outcome),
         }
         Flow::Continue
@@ -390,7 +493,8 @@ impl Channel {
 
     /// Makes sure that no device is working on transfer or operation `id`, by closing paths if one is.
     pub fn ground(&mut self, common: &mut Common, links: &mut impl Link, id: u64, fetches: bool) {
-        let concerned = |flight: &&Flight| flight.id == id && matches!(flight.work, Work::Fetch(_)) == fetches;
+        let concerned =
+            |flight: &&Flight| flight.id == id && matches!(flight.work, Work::Fetch(_)) == fetches;
         while let Some(path) = self.flights.values().filter(concerned).map(|flight| flight.path).min() {
             self.cut(common, links, path);
         }

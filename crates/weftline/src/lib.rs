@@ -1,7 +1,53 @@
 //! Messages and remote memory between processes, over the fastest link at hand.
+//!
+//! Open an [`Endpoint`], give its [`Address`] to another process by any means, and send:
+//!
+//! ```
+//! # fn main() -> weftline::Result<()> {
+//! let mut alice = weftline::Endpoint::open()?;
+//! let mut bob = weftline::Endpoint::open()?;
+//!
+//! let to_bob = alice.peer(&bob.address());
+//! alice.send(to_bob, 7, b"hello")?;
+//!
+//! let (envelope, bytes) = bob.recv_vec(7, 1024)?;
+//! assert_eq!((envelope.tag, &bytes[..]), (7, &b"hello"[..]));
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! There are three ways to run an operation, which may be mixed:
+//!
+//! | | calls | memory |
+//! |---|---|---|
+//! | blocking | [`send`](Endpoint::send), [`recv`](Endpoint::recv), [`put`](Endpoint::put), … | borrowed, and left alone after the call |
+//! | non-blocking | [`start_send`](Endpoint::start_send), …, then [`wait`](Endpoint::wait) | owned, and handed back |
+//! | [`raw`] | post, then poll | the caller's promise |
 
+mod buffer;
 pub mod config;
 mod datagram;
+mod endpoint;
+mod error;
+mod key_file;
+mod lend;
+mod listen;
+mod message;
+mod owned;
+pub mod raw;
+mod region;
+mod remote;
+mod runtime;
 
+pub use buffer::Buffer;
 pub use config::{Config, ConfigError, CrossCopy, Progress, Wanted};
 pub use datagram::{Datagram, DatagramSocket};
+pub use endpoint::{Endpoint, Event, Path};
+pub use error::{Error, Result};
+pub use listen::{Connecting, Listener};
+pub use message::{Claim, Filter, Header};
+pub use owned::{Finished, Operation};
+pub use region::{Key, Region};
+pub use remote::{Atomic, Piece, Remote, Word};
+pub use weftline_link::{Address, AddressError, Rights};
+pub use weftline_proto::{Envelope, Fault, Level, Notification, Peer, Traffic, limits};

@@ -101,17 +101,25 @@ impl AtomicRequest {
 
     pub(super) fn apply(&mut self, elements: SpanMut<'_>) -> Result<(), Fault> {
         let (operation, old) = (self.operation(), &mut self.old);
-        operation.apply(elements, &self.operands, |offset, value| _ = old.as_mut().map(|old| old.write(offset, value.into())))
+        operation.apply(elements, &self.operands, |offset, value| {
+            _ = old.as_mut().map(|old| old.write(offset, value.into()))
+        })
     }
 
     /// The same operation for a network card, if it is one of the two that they have.
     pub(super) fn for_device(&mut self) -> Option<Access<'_>> {
-        let old = self.old.as_mut().filter(|_| self.count == 1 && matches!(self.datatype, Datatype::U64 | Datatype::I64))?.whole()?;
+        let old = self
+            .old
+            .as_mut()
+            .filter(|_| self.count == 1 && matches!(self.datatype, Datatype::U64 | Datatype::I64))?
+            .whole()?;
         match (self.op, self.operands.as_chunks().0) {
             (AtomicOp::Add, &[add]) => Some(Access::FetchAdd { add: u64::from_ne_bytes(add), old }),
-            (AtomicOp::SwapIfEqual, &[new, expected]) => {
-                Some(Access::CompareSwap { expected: u64::from_ne_bytes(expected), new: u64::from_ne_bytes(new), old })
-            }
+            (AtomicOp::SwapIfEqual, &[new, expected]) => Some(Access::CompareSwap {
+                expected: u64::from_ne_bytes(expected),
+                new: u64::from_ne_bytes(new),
+                old,
+            }),
             _ => None,
         }
     }
@@ -130,7 +138,8 @@ macro_rules! run {
             // SAFETY: it lies within the span and is aligned. Whatever else touches it at the same
             // time is another process's or a device's doing, which the region's owner allowed.
             let element = unsafe { <$atomic>::from_ptr(elements.as_ptr().add(index * SIZE).cast()) };
-            let [operand, compare] = [index, count + index].map(|at| operands.get(at).copied().unwrap_or([0; SIZE]));
+            let [operand, compare] =
+                [index, count + index].map(|at| operands.get(at).copied().unwrap_or([0; SIZE]));
             let (x, c) = (<$number>::from_ne_bytes(operand), <$number>::from_ne_bytes(compare));
             let (x_bits, c_bits) = (<$bits>::from_ne_bytes(operand), <$bits>::from_ne_bytes(compare));
             let change = |bits: $bits| {
@@ -174,7 +183,8 @@ impl Operation {
     }
 
     pub fn from_wire(word: u64) -> Option<(Self, bool)> {
-        let (op, datatype) = (AtomicOp::ALL.get(word as u8 as usize)?, Datatype::ALL.get((word >> 8) as u8 as usize)?);
+        let (op, datatype) =
+            (AtomicOp::ALL.get(word as u8 as usize)?, Datatype::ALL.get((word >> 8) as u8 as usize)?);
         Some((Self(*op, *datatype), word >> 16 != 0))
     }
 
@@ -184,7 +194,12 @@ impl Operation {
     }
 
     /// Runs it, and tells `old` the offset and bytes of what each element was.
-    pub fn apply(self, elements: SpanMut<'_>, operands: &[u8], old: impl FnMut(usize, &[u8])) -> Result<(), Fault> {
+    pub fn apply(
+        self,
+        elements: SpanMut<'_>,
+        operands: &[u8],
+        old: impl FnMut(usize, &[u8]),
+    ) -> Result<(), Fault> {
         if !elements.as_ptr().addr().is_multiple_of(self.1.size()) && !elements.is_empty() {
             return Err(Fault::Misaligned);
         }
@@ -214,12 +229,27 @@ mod tests {
     #[test]
     fn each_operation_gives_its_result_on_signed_integers() {
         // On the elements 6 and -3, with the operands 5 and 0, compared with 6 and -4.
-        let expected = [[6, -3], [5, 0], [5, -3], [6, 0], [11, -3], [30, 0], [1, 1], [1, 0], [0, 1], [7, -3], [4, 0], [3, -3]];
+        let expected = [
+            [6, -3],
+            [5, 0],
+            [5, -3],
+            [6, 0],
+            [11, -3],
+            [30, 0],
+            [1, 1],
+            [1, 0],
+            [0, 1],
+            [7, -3],
+            [4, 0],
+            [3, -3],
+        ];
         let compared = [[5, -3], [6, 0], [5, 0], [6, 0], [5, -3], [6, -3], [4, 1]];
         for (&op, expected) in AtomicOp::ALL.iter().zip([&expected[..], &compared].concat()) {
             let (mut elements, mut old) = ([6i16, -3], Vec::new());
             let operands = &[5i16, 0, 6, -4].as_bytes()[..4 * op.arity()];
-            Operation(op, Datatype::I16).apply(elements.as_mut_bytes().into(), operands, |_, was| old.extend_from_slice(was)).unwrap();
+            Operation(op, Datatype::I16)
+                .apply(elements.as_mut_bytes().into(), operands, |_, was| old.extend_from_slice(was))
+                .unwrap();
             assert_eq!((elements, &old[..]), (expected, [6i16, -3].as_bytes()), "{op:?}");
         }
     }
@@ -228,7 +258,10 @@ mod tests {
     fn floats_add_as_floats_and_must_be_aligned() {
         let (mut elements, add) = ([1.5f64, 0.0], Operation(AtomicOp::Add, Datatype::F64));
         assert_eq!(add.apply(elements[..1].as_mut_bytes().into(), (-4.0f64).as_bytes(), |_, _| ()), Ok(()));
-        assert_eq!(add.apply((&mut elements.as_mut_bytes()[4..12]).into(), 1f64.as_bytes(), |_, _| ()), Err(Fault::Misaligned));
+        assert_eq!(
+            add.apply((&mut elements.as_mut_bytes()[4..12]).into(), 1f64.as_bytes(), |_, _| ()),
+            Err(Fault::Misaligned)
+        );
         assert_eq!(elements, [-2.5, 0.0]);
     }
 }

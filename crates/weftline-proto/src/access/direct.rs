@@ -25,7 +25,10 @@ fn apply(window: Window<'_>, request: &mut Request, place: &Place) -> Option<()>
     let whole = [[if let Place::At(offset) = place { *offset } else { 0 }, request.len() as u64]];
     let pieces = if let Place::List(pieces) = place { &pieces[..] } else { &whole };
     let locate = |&[offset, len]: &[u64; 2]| locate(window.bytes, window.base, offset, len);
-    if !window.rights.contains(right) || window.open.load(Acquire) == 0 || !pieces.iter().all(|piece| locate(piece).is_ok()) {
+    if !window.rights.contains(right)
+        || window.open.load(Acquire) == 0
+        || !pieces.iter().all(|piece| locate(piece).is_ok())
+    {
         return None;
     }
     let mut done = 0;
@@ -35,7 +38,11 @@ fn apply(window: Window<'_>, request: &mut Request, place: &Place) -> Option<()>
         match request {
             Request::Put(source, _) => match source.whole() {
                 Some(whole) => _ = writable.copy_from(whole.skip(done)),
-                None => _ = source.range(done, remote.len()).fold(writable, |room, part| room.skip(room.copy_from(part))),
+                None => {
+                    _ = source
+                        .range(done, remote.len())
+                        .fold(writable, |room, part| room.skip(room.copy_from(part)))
+                }
             },
             Request::Get(target) => _ = target.write(done, remote),
             Request::Atomic(atomic) => atomic.apply(writable).ok()?,
@@ -60,12 +67,22 @@ impl Channel {
 
     /// Does an access at once, if it needs nothing of the peer. Returns whether it did.
     #[inline]
-    pub(super) fn access_in_place(&mut self, common: &mut Common, links: &mut impl Link, request: &mut Request, place: &Place, key: u64) -> bool {
+    pub(super) fn access_in_place(
+        &mut self,
+        common: &mut Common,
+        links: &mut impl Link,
+        request: &mut Request,
+        place: &Place,
+        key: u64,
+    ) -> bool {
         if let Request::Flush = request {
             fence(std::sync::atomic::Ordering::SeqCst);
             return self.greeted && self.accesses.is_quiet() && self.accesses.unanswered_fault.is_none();
         }
-        let Some(path) = self.direct_path(key).filter(|_| !request.notifies() || self.takes_frames(common)) else { return false };
+        let Some(path) = self.direct_path(key).filter(|_| !request.notifies() || self.takes_frames(common))
+        else {
+            return false;
+        };
         let Some(window) = links.window(path, key) else { return false };
         if apply(window, request, place).is_none() {
             if window.open.load(Relaxed) == 0 {
@@ -82,19 +99,31 @@ impl Channel {
 
     fn count_direct(&mut self, path: PathId, request: &Request) {
         let traffic = &mut self.traffic[path.link().index()];
-        *(if request.kind() == Kind::Get { &mut traffic.bytes_received } else { &mut traffic.bytes_sent }) += request.len() as u64;
+        *(if request.kind() == Kind::Get { &mut traffic.bytes_received } else { &mut traffic.bytes_sent }) +=
+            request.len() as u64;
     }
 
     fn notification(&mut self, request: &Request, place: &Place, key: u64) -> Option<Frame> {
         let Request::Put(source, Some(data)) = request else { return None };
         self.accesses.notifications_sent += 1;
-        Some(Frame::Notify { extent: Extent { listed: false, ..place.extent(key, source.len()) }, data: *data })
+        Some(Frame::Notify {
+            extent: Extent { listed: false, ..place.extent(key, source.len()) },
+            data: *data,
+        })
     }
 
     /// Gives an access to the network card, or hands it back.
-    pub(super) fn access_by_device(&mut self, common: &mut Common, links: &mut impl Link, access: QueuedAccess) -> Option<QueuedAccess> {
+    pub(super) fn access_by_device(
+        &mut self,
+        common: &mut Common,
+        links: &mut impl Link,
+        access: QueuedAccess,
+    ) -> Option<QueuedAccess> {
         let key = access.options.key;
-        let (Some(path), &Place::At(offset), false) = (self.direct_path(key), &access.place, access.framed) else { return Some(access) };
+        let (Some(path), &Place::At(offset), false) = (self.direct_path(key), &access.place, access.framed)
+        else {
+            return Some(access);
+        };
         let mut access = Box::new(access);
         let what = match &mut access.request {
             Request::Put(source, _) => source.whole().map(Access::Put),
@@ -120,7 +149,13 @@ impl Channel {
         None
     }
 
-    pub fn on_device_access_end(&mut self, common: &mut Common, path: PathId, mut access: QueuedAccess, ok: bool) {
+    pub fn on_device_access_end(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        mut access: QueuedAccess,
+        ok: bool,
+    ) {
         self.accesses.notifications_sent -= u64::from(access.request.notifies());
         if ok || access.request.kind() == Kind::Atomic {
             self.count_direct(path, &access.request);

@@ -186,7 +186,14 @@ impl Accesses {
     }
 
     /// Completes an open access, and the flushes that waited only for it.
-    pub fn ended(&mut self, completions: &mut Completions, peer: Peer, id: u64, op: &Op, outcome: Result<(), Fault>) {
+    pub fn ended(
+        &mut self,
+        completions: &mut Completions,
+        peer: Peer,
+        id: u64,
+        op: &Op,
+        outcome: Result<(), Fault>,
+    ) {
         self.open -= 1;
         self.open_weight -= usize::from(op.weight);
         completions.end(op.report, op.kind, Some(peer), outcome.map(|()| op.len));
@@ -196,7 +203,8 @@ impl Accesses {
         let unanswered_fault = &mut self.unanswered_fault;
         self.flushes.retain_mut(|flush| {
             flush.awaited -= usize::from(id <= flush.id);
-            flush.fault = flush.fault.or(outcome.err().filter(|&fault| id == flush.id || fault == Fault::PeerFailed));
+            flush.fault =
+                flush.fault.or(outcome.err().filter(|&fault| id == flush.id || fault == Fault::PeerFailed));
             if flush.awaited == 0 {
                 let fault = flush.fault.or(unanswered_fault.take());
                 completions.end(flush.report, Kind::Flush, Some(peer), fault.map_or(Ok(0), Err));
@@ -220,13 +228,22 @@ impl Accesses {
 
 impl Engine {
     /// Posts an access. If it is done at once, a get's or an atomic's result is in place on return.
-    pub fn access(&mut self, links: &mut impl Transport, peer: Peer, mut request: Request, place: Place, mut options: AccessOptions) -> Result<Posted, Fault> {
+    pub fn access(
+        &mut self,
+        links: &mut impl Transport,
+        peer: Peer,
+        mut request: Request,
+        place: Place,
+        mut options: AccessOptions,
+    ) -> Result<Posted, Fault> {
         let len = request.len();
         let valid = match (&place, &request) {
             (Place::At(_), Request::Atomic(atomic)) => atomic.is_valid(),
             (Place::At(_), _) => true,
             (Place::List(pieces), Request::Put(..) | Request::Get(_)) => {
-                pieces.len() <= MAX_PIECES && pieces.iter().try_fold(0u64, |sum, piece| sum.checked_add(piece[1])) == Some(len as u64)
+                pieces.len() <= MAX_PIECES
+                    && pieces.iter().try_fold(0u64, |sum, piece| sum.checked_add(piece[1]))
+                        == Some(len as u64)
             }
             _ => false,
         };
@@ -234,14 +251,18 @@ impl Engine {
             return Err(Fault::Invalid);
         }
         let (channel, common) = self.open(links, peer)?;
-        let may_start = channel.accesses.queue.is_empty() && channel.accesses.admits(&request, &place, &options);
+        let may_start =
+            channel.accesses.queue.is_empty() && channel.accesses.admits(&request, &place, &options);
         if may_start && channel.access_in_place(common, links, &mut request, &place, options.key) {
             return Ok(Posted::Done);
         }
         let starts = may_start && channel.takes_frames(common);
-        let mut access = QueuedAccess { id: common.next_serial(), request, place, options, held: false, framed: false };
+        let mut access =
+            QueuedAccess { id: common.next_serial(), request, place, options, held: false, framed: false };
         let short = starts && channel.is_short_put(&access);
-        let done = access.request.kind() == Kind::Put && options.level == Level::Buffered && (options.inject || (short && channel.leaves_unanswered(&access)));
+        let done = access.request.kind() == Kind::Put
+            && options.level == Level::Buffered
+            && (options.inject || (short && channel.leaves_unanswered(&access)));
         if done {
             options.report = Report::NOBODY;
             access.options = options;
@@ -270,13 +291,23 @@ impl Channel {
     /// Issues the queued accesses that can go now. Returns whether any could.
     pub fn issue_accesses(&mut self, common: &mut Common, links: &mut impl Link) -> bool {
         let before = self.accesses.queue.len();
-        let admitted = |accesses: &Accesses| accesses.queue.front().is_some_and(|next| accesses.admits(&next.request, &next.place, &next.options));
+        let admitted = |accesses: &Accesses| {
+            accesses
+                .queue
+                .front()
+                .is_some_and(|next| accesses.admits(&next.request, &next.place, &next.options))
+        };
         while admitted(&self.accesses) && self.takes_frames(common) {
             let mut access = self.accesses.queue.pop_front().expect("it was just seen");
             if self.access_in_place(common, links, &mut access.request, &access.place, access.options.key) {
                 let len = access.request.len();
                 self.unhold(access.held, len);
-                common.completions.end(access.options.report, access.request.kind(), Some(self.peer), Ok(len));
+                common.completions.end(
+                    access.options.report,
+                    access.request.kind(),
+                    Some(self.peer),
+                    Ok(len),
+                );
             } else {
                 self.issue_access(common, links, access);
             }
@@ -317,7 +348,12 @@ impl Channel {
         }
         let frame = match request {
             Request::Put(source, notify) if len <= MAX_PAYLOAD && !extent.listed => {
-                let frame = Frame::Put { key: extent.key, offset: extent.offset, id: if unanswered { 0 } else { id }, notify };
+                let frame = Frame::Put {
+                    key: extent.key,
+                    offset: extent.offset,
+                    id: if unanswered { 0 } else { id },
+                    notify,
+                };
                 let mut scratch = std::mem::take(&mut common.scratch);
                 self.emit(common, links, frame, source.piece(0, len, &mut scratch), false);
                 common.scratch = scratch;
@@ -335,7 +371,12 @@ impl Channel {
                 self.accesses.opened(&mut op, place.pieces());
                 self.accesses.unanswered = false;
                 let push_bytes = self.lead.map_or(0, |lead| links.limits(lead).push_bytes);
-                return self.start_transfer(common, links, id, op, push_bytes, |pushed| Frame::PutHeader { extent, id, notify, pushed });
+                return self.start_transfer(common, links, id, op, push_bytes, |pushed| Frame::PutHeader {
+                    extent,
+                    id,
+                    notify,
+                    pushed,
+                });
             }
             Request::Get(target) => {
                 self.landings.insert(id | SERVED, Landing::new(Purpose::Get, target, len));
@@ -343,14 +384,20 @@ impl Channel {
             }
             Request::Atomic(atomic) => {
                 let AtomicRequest { operands, old, .. } = &atomic;
-                let frame = Frame::Atomic { extent, id, operation: atomic.operation().to_wire(old.is_some()) };
+                let frame =
+                    Frame::Atomic { extent, id, operation: atomic.operation().to_wire(old.is_some()) };
                 self.emit(common, links, frame, operands[..].into(), false);
                 self.lead_traffic().bytes_sent += operands.len() as u64;
                 atomic.old.map(|old| self.landings.insert(id | SERVED, Landing::new(Purpose::Get, old, len)));
                 None
             }
             Request::Flush => {
-                self.accesses.flushes.push(Flushing { id, report: options.report, awaited: self.accesses.open + 1, fault: None });
+                self.accesses.flushes.push(Flushing {
+                    id,
+                    report: options.report,
+                    awaited: self.accesses.open + 1,
+                    fault: None,
+                });
                 op.report = Report::NOBODY;
                 Some(Frame::Flush { id })
             }

@@ -59,7 +59,10 @@ pub struct Notification {
 #[inline]
 pub(super) fn locate(bytes: Span<'_>, base: u64, offset: u64, len: u64) -> Result<Span<'_>, Fault> {
     let start = offset.checked_sub(base).and_then(|start| usize::try_from(start).ok());
-    start.zip(usize::try_from(len).ok()).and_then(|(start, len)| bytes.get(start, len)).ok_or(Fault::OutOfBounds)
+    start
+        .zip(usize::try_from(len).ok())
+        .and_then(|(start, len)| bytes.get(start, len))
+        .ok_or(Fault::OutOfBounds)
 }
 
 fn writable(bytes: Span<'static>) -> SpanMut<'static> {
@@ -71,7 +74,8 @@ impl Engine {
     /// Opens a region under `key`, unless that is in use.
     pub fn register(&mut self, key: u64, spec: RegionSpec) -> Result<(), Fault> {
         let RegionSpec { bytes, base, rights, native_atomics, backing } = spec;
-        let region = Region { bytes: bytes.span(), base, rights, native_atomics, backing, peers: BTreeSet::new() };
+        let region =
+            Region { bytes: bytes.span(), base, rights, native_atomics, backing, peers: BTreeSet::new() };
         self.common.regions.try_insert(key, region).map(|_| ()).map_err(|_| Fault::Invalid)
     }
 
@@ -81,7 +85,9 @@ impl Engine {
         region.backing.iter().for_each(|backing| backing.revoke());
         links.unshare(key);
         for peer in region.peers {
-            channel_of(&mut self.channels, peer).into_iter().for_each(|channel| channel.revoke(&mut self.common, links, key));
+            channel_of(&mut self.channels, peer)
+                .into_iter()
+                .for_each(|channel| channel.revoke(&mut self.common, links, key));
         }
         self.pump(links);
     }
@@ -106,11 +112,19 @@ impl Channel {
     fn revoke(&mut self, common: &mut Common, links: &mut impl Link, key: u64) {
         self.offered.retain(|offer| offer.1 != key);
         self.to_offer.retain(|offer| offer.1 != key);
-        for id in self.landing_ids(|purpose| matches!(purpose, Purpose::Put { extent, .. } if extent.key == key)) {
+        for id in
+            self.landing_ids(|purpose| matches!(purpose, Purpose::Put { extent, .. } if extent.key == key))
+        {
             self.fail_landing(common, id, Fault::BadKey);
             self.ground(common, links, id, true);
         }
-        let served: BTreeSet<_> = self.accesses.served_keys.iter().filter(|served| *served.1 == key).map(|served| *served.0).collect();
+        let served: BTreeSet<_> = self
+            .accesses
+            .served_keys
+            .iter()
+            .filter(|served| *served.1 == key)
+            .map(|served| *served.0)
+            .collect();
         for id in served {
             self.stop_serving(common, id);
             self.answer(common, id & !SERVED, Err(Fault::BadKey));
@@ -118,7 +132,13 @@ impl Channel {
     }
 
     /// The region for an access that needs `right`. Its first use along a path has it shared there.
-    fn region<'a>(&mut self, common: &'a mut Common, path: PathId, key: u64, right: Rights) -> Result<&'a Region, Fault> {
+    fn region<'a>(
+        &mut self,
+        common: &'a mut Common,
+        path: PathId,
+        key: u64,
+        right: Rights,
+    ) -> Result<&'a Region, Fault> {
         if common.regions.contains_key(&key) && self.offered.insert((path, key)) {
             common.regions.entry(key).and_modify(|region| _ = region.peers.insert(self.peer));
             self.to_offer.push((path, key));
@@ -128,26 +148,45 @@ impl Channel {
         if region.rights.contains(right) { Ok(region) } else { Err(Fault::Forbidden) }
     }
 
-    fn bytes(&mut self, common: &mut Common, path: PathId, extent: Extent, right: Rights) -> Result<Span<'static>, Fault> {
+    fn bytes(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        extent: Extent,
+        right: Rights,
+    ) -> Result<Span<'static>, Fault> {
         let region = self.region(common, path, extent.key, right)?;
         locate(region.bytes, region.base, extent.offset, extent.len)
     }
 
     /// The parts of a region that an access concerns, and the weight of that access.
-    fn parts(&mut self, common: &mut Common, path: PathId, extent: Extent, right: Rights) -> Result<(Result<Vec<Span<'static>>, Fault>, usize), Violation> {
+    fn parts(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        extent: Extent,
+        right: Rights,
+    ) -> Result<(Result<Vec<Span<'static>>, Fault>, usize), Violation> {
         let mut pieces = std::mem::take(&mut self.accesses.pieces);
         let weight = access_weight(pieces.len());
         if !extent.listed {
             pieces.push([extent.offset, extent.len]);
         }
-        if pieces.iter().try_fold(0u64, |sum, piece| sum.checked_add(piece[1])) != Some(extent.len) || extent.len > isize::MAX as u64 {
+        if pieces.iter().try_fold(0u64, |sum, piece| sum.checked_add(piece[1])) != Some(extent.len)
+            || extent.len > isize::MAX as u64
+        {
             return Err(Violation("sent pieces that do not add up"));
         }
         if self.accesses.served_weight + weight > MAX_ACCESSES {
             return Err(Violation("started more accesses than may be open"));
         }
         let region = self.region(common, path, extent.key, right);
-        Ok((region.and_then(|region| pieces.iter().map(|&[offset, len]| locate(region.bytes, region.base, offset, len)).collect()), weight))
+        Ok((
+            region.and_then(|region| {
+                pieces.iter().map(|&[offset, len]| locate(region.bytes, region.base, offset, len)).collect()
+            }),
+            weight,
+        ))
     }
 
     /// Ends an access with what it read. Id 0 is told only of failure.
@@ -159,8 +198,17 @@ impl Channel {
         }
     }
 
-    pub fn serve(&mut self, common: &mut Common, path: PathId, frame: Frame, payload: Span<'_>) -> Result<(), Violation> {
-        if let Frame::Put { notify: Some(_), .. } | Frame::PutHeader { notify: Some(_), .. } | Frame::Notify { .. } = frame {
+    pub fn serve(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        frame: Frame,
+        payload: Span<'_>,
+    ) -> Result<(), Violation> {
+        if let Frame::Put { notify: Some(_), .. }
+        | Frame::PutHeader { notify: Some(_), .. }
+        | Frame::Notify { .. } = frame
+        {
             self.accesses.notifications_received += 1;
             if self.accesses.notifications_received > self.accesses.notifications_taken + MAX_NOTIFICATIONS {
                 return Err(Violation("sent more notifications than may wait"));
@@ -169,7 +217,9 @@ impl Channel {
         match frame {
             Frame::Put { key, offset, id, notify } => {
                 let extent = Extent { key, offset, len: payload.len() as u64, listed: false };
-                let written = self.bytes(common, path, extent, Rights::WRITE).map(|bytes| writable(bytes).copy_from(payload));
+                let written = self
+                    .bytes(common, path, extent, Rights::WRITE)
+                    .map(|bytes| writable(bytes).copy_from(payload));
                 self.traffic[path.link().index()].bytes_received += extent.len;
                 self.put_landed(common, extent, notify, 0, written.is_ok());
                 self.answer(common, id, written.map(|_| Span::EMPTY));
@@ -184,7 +234,11 @@ impl Channel {
                     (Ok(parts), weight) => {
                         self.accesses.served_weight += weight;
                         let target = Target::scatter(parts.into_iter().map(writable));
-                        let landing = Landing::new(Purpose::Put { extent, notify, weight }, target, extent.len as usize);
+                        let landing = Landing::new(
+                            Purpose::Put { extent, notify, weight },
+                            target,
+                            extent.len as usize,
+                        );
                         self.start_landing(common, id, landing, ticket, pushed as usize);
                     }
                     (Err(fault), _) => {
@@ -201,19 +255,32 @@ impl Channel {
             Frame::Pieces => {
                 let bytes = payload.to_vec();
                 let (words, rest) = bytes.as_chunks();
-                if !rest.is_empty() || words.len() % 2 != 0 || self.accesses.pieces.len() + words.len() / 2 > MAX_PIECES {
+                if !rest.is_empty()
+                    || words.len() % 2 != 0
+                    || self.accesses.pieces.len() + words.len() / 2 > MAX_PIECES
+                {
                     return Err(Violation("sent a malformed list of pieces, or too long a one"));
                 }
-                self.accesses.pieces.extend(words.as_chunks().0.iter().map(|piece| piece.map(u64::from_le_bytes)));
+                self.accesses
+                    .pieces
+                    .extend(words.as_chunks().0.iter().map(|piece| piece.map(u64::from_le_bytes)));
             }
-            Frame::Atomic { extent, id, operation } => self.serve_atomic(common, path, (extent, id, operation), payload)?,
+            Frame::Atomic { extent, id, operation } => {
+                self.serve_atomic(common, path, (extent, id, operation), payload)?
+            }
             Frame::Flush { id } => self.answer(common, id, Ok(Span::EMPTY)),
             _ => return Err(Violation("sent a frame out of place")),
         }
         Ok(())
     }
 
-    fn serve_long_get(&mut self, common: &mut Common, path: PathId, extent: Extent, id: u64) -> Result<(), Violation> {
+    fn serve_long_get(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        extent: Extent,
+        id: u64,
+    ) -> Result<(), Violation> {
         if self.ops.contains_key(&(id | SERVED)) {
             return Err(Violation("used one number twice"));
         }
@@ -233,10 +300,19 @@ impl Channel {
         Ok(())
     }
 
-    fn serve_atomic(&mut self, common: &mut Common, path: PathId, head: (Extent, u64, u64), payload: Span<'_>) -> Result<(), Violation> {
+    fn serve_atomic(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        head: (Extent, u64, u64),
+        payload: Span<'_>,
+    ) -> Result<(), Violation> {
         let (extent, id, operation) = head;
-        let valid = |&(operation, _): &(Operation, bool)| extent.len <= MAX_ATOMIC_BYTES as u64 && operation.fits(extent.len as usize, payload.len());
-        let (operation, fetch) = Operation::from_wire(operation).filter(valid).ok_or(Violation("sent a malformed atomic"))?;
+        let valid = |&(operation, _): &(Operation, bool)| {
+            extent.len <= MAX_ATOMIC_BYTES as u64 && operation.fits(extent.len as usize, payload.len())
+        };
+        let (operation, fetch) =
+            Operation::from_wire(operation).filter(valid).ok_or(Violation("sent a malformed atomic"))?;
         self.traffic[path.link().index()].bytes_received += payload.len() as u64;
         let mut scratch = std::mem::take(&mut common.scratch);
         scratch.clear();
@@ -244,7 +320,9 @@ impl Channel {
         scratch.resize(payload.len() + extent.len as usize, 0);
         let (operands, old) = scratch.split_at_mut(payload.len());
         let applied = self.bytes(common, path, extent, Rights::ATOMIC).and_then(|bytes| {
-            operation.apply(writable(bytes), operands, |offset, value| old[offset..][..value.len()].copy_from_slice(value))
+            operation.apply(writable(bytes), operands, |offset, value| {
+                old[offset..][..value.len()].copy_from_slice(value)
+            })
         });
         self.answer(common, id, applied.map(|()| if fetch { Span::from(&*old) } else { Span::EMPTY }));
         common.scratch = scratch;
@@ -252,12 +330,25 @@ impl Channel {
     }
 
     /// A put has ended. One that failed gives its notification's place back.
-    pub fn put_landed(&mut self, common: &mut Common, extent: Extent, notify: Option<u64>, weight: usize, ok: bool) {
+    pub fn put_landed(
+        &mut self,
+        common: &mut Common,
+        extent: Extent,
+        notify: Option<u64>,
+        weight: usize,
+        ok: bool,
+    ) {
         self.accesses.served_weight -= weight;
         match notify {
             Some(data) if ok => {
                 let Extent { key, offset, len, .. } = extent;
-                common.notifications.push_back(Notification { peer: self.peer, data, offset, len: len as usize, key });
+                common.notifications.push_back(Notification {
+                    peer: self.peer,
+                    data,
+                    offset,
+                    len: len as usize,
+                    key,
+                });
                 common.news += 1;
             }
             Some(_) => self.notification_taken(common),
@@ -284,9 +375,16 @@ impl Channel {
     /// Shares the regions that the peer has begun to use, and starts the gets that it has asked for.
     pub fn offer_regions(&mut self, common: &mut Common, links: &mut impl Link) {
         for (path, key) in self.to_offer.drain(..) {
-            if let Some(&Region { bytes, base, rights, native_atomics, ref backing, .. }) = common.regions.get(&key) {
+            if let Some(&Region { bytes, base, rights, native_atomics, ref backing, .. }) =
+                common.regions.get(&key)
+            {
                 // SAFETY: the bytes are good until `Engine::revoke`, which unshares them.
-                unsafe { links.share(path, Share { key, bytes, base, rights, native_atomics, backing: backing.as_deref() }) };
+                unsafe {
+                    links.share(
+                        path,
+                        Share { key, bytes, base, rights, native_atomics, backing: backing.as_deref() },
+                    )
+                };
             }
         }
         for id in std::mem::take(&mut self.accesses.to_serve) {

@@ -23,7 +23,8 @@ struct Cursor {
 
 impl Log {
     pub fn push(&mut self, head: Head<'_>, payload: Span<'_>) {
-        self.words.push(u64::from(head.code) | (head.words.len() as u64) << 16 | (payload.len() as u64) << 32);
+        self.words
+            .push(u64::from(head.code) | (head.words.len() as u64) << 16 | (payload.len() as u64) << 32);
         self.words.extend_from_slice(head.words);
         payload.append_to_words(&mut self.words);
         self.next += 1;
@@ -33,7 +34,11 @@ impl Log {
         let (&shape, rest) = self.words[cursor.at..].split_first()?;
         let (count, len) = (usize::from((shape >> 16) as u16), (shape >> 32) as usize);
         let after = Cursor { at: cursor.at + 1 + count + len.div_ceil(8), number: cursor.number + 1 };
-        Some((Head { code: shape as u16, words: &rest[..count] }, rest[count..].as_bytes()[..len].into(), after))
+        Some((
+            Head { code: shape as u16, words: &rest[..count] },
+            rest[count..].as_bytes()[..len].into(),
+            after,
+        ))
     }
 
     /// Offers the unsent frames to `send`, until it refuses one. Returns whether it took any.

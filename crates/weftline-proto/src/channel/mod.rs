@@ -60,7 +60,20 @@ pub(crate) struct Op {
 impl Op {
     pub fn new(kind: Kind, report: Report, len: usize) -> Self {
         let (push, pull, source) = (0..0, 0..0, Source::EMPTY);
-        Self { kind, report, len, source, exposure: None, push, pull, streamed: 0, streaming: false, abandoned: false, held: false, weight: 0 }
+        Self {
+            kind,
+            report,
+            len,
+            source,
+            exposure: None,
+            push,
+            pull,
+            streamed: 0,
+            streaming: false,
+            abandoned: false,
+            held: false,
+            weight: 0,
+        }
     }
 }
 
@@ -212,7 +225,8 @@ impl Channel {
 
     /// The counters of the link that frames take.
     pub fn lead_traffic(&mut self) -> &mut Traffic {
-        &mut self.traffic[self.lead.or(self.rails.first().map(|rail| rail.path)).map_or(0, |lead| lead.link().index())]
+        &mut self.traffic
+            [self.lead.or(self.rails.first().map(|rail| rail.path)).map_or(0, |lead| lead.link().index())]
     }
 
     /// The lead, if it has taken every frame so far.
@@ -243,7 +257,14 @@ impl Channel {
     }
 
     /// Sends a frame now if the lead takes it, and otherwise at a later pump.
-    pub fn emit(&mut self, common: &mut Common, links: &mut impl Link, frame: Frame, payload: Span<'_>, more: bool) {
+    pub fn emit(
+        &mut self,
+        common: &mut Common,
+        links: &mut impl Link,
+        frame: Frame,
+        payload: Span<'_>,
+        more: bool,
+    ) {
         let encoded = frame.encode();
         let Some(lead) = self.clear_lead() else { return self.queue_head(common, encoded.head(), payload) };
         if self.ack_owed >= ACK_BYTES {
@@ -284,14 +305,21 @@ impl Channel {
     }
 
     pub fn acknowledge(&mut self, common: &Common, links: &mut impl Link) {
-        let (eager_limit, notifications) = (self.freed + common.settings.eager_budget as u64, self.accesses.notifications_taken);
+        let (eager_limit, notifications) =
+            (self.freed + common.settings.eager_budget as u64, self.accesses.notifications_taken);
         let ack = Frame::Ack { received: self.received, eager_limit, notifications }.encode();
         if self.lead.is_some_and(|lead| links.send(lead, ack.head(), Span::EMPTY, true)) {
             (self.granted, self.ack_due, self.ack_owed, self.ack_owed_since) = (eager_limit, false, 0, None);
         }
     }
 
-    pub fn on_ack(&mut self, common: &mut Common, received: u64, eager_limit: u64, notifications: u64) -> Result<(), Violation> {
+    pub fn on_ack(
+        &mut self,
+        common: &mut Common,
+        received: u64,
+        eager_limit: u64,
+        notifications: u64,
+    ) -> Result<(), Violation> {
         if !self.durable {
             if received > self.log.next_number() {
                 return Err(Violation("acknowledged frames that were never sent"));
@@ -301,7 +329,8 @@ impl Channel {
         }
         // Acknowledgements may overtake each other on different paths.
         self.eager_limit = self.eager_limit.max(eager_limit);
-        self.accesses.notification_limit = self.accesses.notification_limit.max(notifications.saturating_add(MAX_NOTIFICATIONS));
+        self.accesses.notification_limit =
+            self.accesses.notification_limit.max(notifications.saturating_add(MAX_NOTIFICATIONS));
         common.news += u64::from(!std::mem::replace(&mut self.greeted, true));
         self.mark(common);
         Ok(())
@@ -310,8 +339,10 @@ impl Channel {
     /// Gives the lead what it will take of the log. Returns whether it took anything.
     pub fn send_log(&mut self, links: &mut impl Link) -> bool {
         let Some(lead) = self.lead else { return false };
-        self.resume.take_if(|&mut next| links.send(lead, Frame::Resume { next }.encode().head(), Span::EMPTY, true));
-        let sent = self.resume.is_none() && self.log.send_with(|head, payload| links.send(lead, head, payload, true));
+        self.resume
+            .take_if(|&mut next| links.send(lead, Frame::Resume { next }.encode().head(), Span::EMPTY, true));
+        let sent = self.resume.is_none()
+            && self.log.send_with(|head, payload| links.send(lead, head, payload, true));
         if sent {
             self.log.release(if self.durable { u64::MAX } else { self.acknowledged });
         }
@@ -338,7 +369,9 @@ impl Channel {
         if self.phase != Phase::Open {
             moved |= self.go_on_closing(common, links);
         }
-        self.express = self.clear_lead().filter(|_| self.durable && self.sends.is_empty() && self.phase == Phase::Open && self.doom.is_none());
+        self.express = self.clear_lead().filter(|_| {
+            self.durable && self.sends.is_empty() && self.phase == Phase::Open && self.doom.is_none()
+        });
         moved
     }
 
@@ -346,7 +379,10 @@ impl Channel {
     pub fn waits_for_links(&self) -> bool {
         let frames = self.ack_due || self.clear_lead().is_none() || !self.streams.is_empty();
         let queued = self.greeted && (!self.sends.is_empty() || self.accesses.has_queued());
-        self.doom.is_some() || self.rails_changed || !self.fetches.is_empty() || (self.lead.is_some() && (frames || queued))
+        self.doom.is_some()
+            || self.rails_changed
+            || !self.fetches.is_empty()
+            || (self.lead.is_some() && (frames || queued))
     }
 
     /// Whether all that this side started has been done, or handed to the log.
@@ -357,7 +393,8 @@ impl Channel {
 
     /// Whether every frame so far will reach the peer even if this process ends now.
     pub fn is_flushed(&self) -> bool {
-        self.log.kept_bytes() == 0 || (!self.durable && matches!(self.phase, Phase::SaidBye(bye) if self.acknowledged >= bye))
+        self.log.kept_bytes() == 0
+            || (!self.durable && matches!(self.phase, Phase::SaidBye(bye) if self.acknowledged >= bye))
     }
 
     fn go_on_closing(&mut self, common: &mut Common, links: &mut impl Link) -> bool {
@@ -367,7 +404,9 @@ impl Channel {
             self.emit(common, links, Frame::Bye, Span::EMPTY, false);
         }
         // With no path, `Bye` is not worth waiting for.
-        if self.phase != Phase::Closing && (self.log.kept_bytes() == 0 || (self.lead.is_none() && self.is_flushed())) {
+        if self.phase != Phase::Closing
+            && (self.log.kept_bytes() == 0 || (self.lead.is_none() && self.is_flushed()))
+        {
             self.condemn(common, "this endpoint closed the channel".into(), true);
         }
         self.phase != before

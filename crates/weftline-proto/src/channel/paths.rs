@@ -70,7 +70,8 @@ impl Channel {
 
     fn choose_lead(&mut self, common: &mut Common) {
         let usable = self.rails.iter().filter(|rail| rail.is_usable());
-        let best = usable.min_by_key(|rail| (!rail.info.durable, rail.info.latency_ns, Some(rail.path) != self.lead));
+        let best = usable
+            .min_by_key(|rail| (!rail.info.durable, rail.info.latency_ns, Some(rail.path) != self.lead));
         let Some(best) = best else {
             self.lead = None;
             return self.start_timers(common);
@@ -89,7 +90,8 @@ impl Channel {
         self.offered.retain(|offer| offer.0 != path);
         self.to_offer.retain(|offer| offer.0 != path);
         self.accesses.forget_path(path);
-        let mut lost: Vec<_> = self.flights.iter().filter(|(_, flight)| flight.path == path).map(|(&token, _)| token).collect();
+        let mut lost: Vec<_> =
+            self.flights.iter().filter(|(_, flight)| flight.path == path).map(|(&token, _)| token).collect();
         lost.sort_unstable();
         lost.into_iter().for_each(|token| self.on_flight_end(common, token, false));
     }

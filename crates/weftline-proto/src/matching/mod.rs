@@ -74,7 +74,8 @@ mod tests {
     #[test]
     fn generated_operations_agree_with_two_plain_lists() {
         bolero::check!().with_type::<(u8, Vec<[u8; 4]>)>().with_iterations(1500).for_each(|(bias, steps)| {
-            let (mut posted, mut waiting, mut model) = (PostedReceives::default(), WaitingMessages::default(), Model::default());
+            let (mut posted, mut waiting, mut model) =
+                (PostedReceives::default(), WaitingMessages::default(), Model::default());
             for (serial, step) in (1u64..600).zip(steps.iter().cycle()) {
                 let [action, source, tag, mask] = step.map(|byte| byte.wrapping_mul(serial as u8 | 1));
                 let (peer, tag) = (Peer::from_index(u32::from(source % 3)), u64::from(tag % 16));
@@ -84,16 +85,25 @@ mod tests {
                 let receives = (serial / (1 + u64::from(*bias)) % 2 == 0) != (action % 5 == 0);
                 if action % 16 == 15 {
                     let victim = serial.saturating_sub(u64::from(mask % 32));
-                    assert_eq!(posted.cancel(victim).map(|(_, item)| item), take(&mut model.posted, |old| old.1 == victim).map(|old| old.1));
+                    assert_eq!(
+                        posted.cancel(victim).map(|(_, item)| item),
+                        take(&mut model.posted, |old| old.1 == victim).map(|old| old.1)
+                    );
                 } else if receives {
                     let got = waiting.find(pattern).map(|slot| waiting.remove(slot));
-                    assert_eq!(got, take(&mut model.waiting, |old| pattern.accepts(old.0, old.1)).map(|old| old.2));
+                    assert_eq!(
+                        got,
+                        take(&mut model.waiting, |old| pattern.accepts(old.0, old.1)).map(|old| old.2)
+                    );
                     match got {
                         // Sometimes the receive is given up, and the message goes back.
                         Some(message) if action % 7 == 0 => {
                             let (peer, tag) = (pattern.source.unwrap_or(peer), pattern.tag);
                             waiting.insert(peer, tag, message, message);
-                            model.waiting.insert(model.waiting.partition_point(|old| old.2 < message), (peer, tag, message));
+                            model.waiting.insert(
+                                model.waiting.partition_point(|old| old.2 < message),
+                                (peer, tag, message),
+                            );
                         }
                         Some(_) => {}
                         None => {
@@ -109,7 +119,10 @@ mod tests {
                         model.waiting.push((peer, tag, serial));
                     }
                 }
-                assert_eq!((posted.is_empty(), waiting.is_empty()), (model.posted.is_empty(), model.waiting.is_empty()));
+                assert_eq!(
+                    (posted.is_empty(), waiting.is_empty()),
+                    (model.posted.is_empty(), model.waiting.is_empty())
+                );
             }
         });
     }

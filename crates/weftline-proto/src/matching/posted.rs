@@ -37,7 +37,13 @@ pub(crate) struct PostedReceives<T> {
 
 impl<T> Default for PostedReceives<T> {
     fn default() -> Self {
-        Self { fresh: VecDeque::new(), indexed: Slab::new(), chains: Chains::default(), classes: Vec::new(), by_serial: Vec::new() }
+        Self {
+            fresh: VecDeque::new(),
+            indexed: Slab::new(),
+            chains: Chains::default(),
+            classes: Vec::new(),
+            by_serial: Vec::new(),
+        }
     }
 }
 
@@ -59,12 +65,15 @@ impl<T> PostedReceives<T> {
         if !self.indexed.is_empty() {
             return None;
         }
-        self.fresh.pop_front_if(|entry| entry.pattern.accepts(source, tag) && is_simple(&entry.item)).map(|entry| entry.item)
+        self.fresh
+            .pop_front_if(|entry| entry.pattern.accepts(source, tag) && is_simple(&entry.item))
+            .map(|entry| entry.item)
     }
 
     /// The oldest receive that accepts such a message.
     pub fn find(&mut self, source: Peer, tag: u64) -> Option<Place> {
-        let candidates = self.classes.iter().filter_map(|(class, _)| self.chains.first(class.pattern_for(source, tag)));
+        let candidates =
+            self.classes.iter().filter_map(|(class, _)| self.chains.first(class.pattern_for(source, tag)));
         if let Some(slot) = candidates.min_by_key(|&slot| self.indexed[slot].serial) {
             return Some(Place::Indexed(slot));
         }
@@ -81,7 +90,8 @@ impl<T> PostedReceives<T> {
             None => self.classes.push((pattern.class(), 1)),
         }
         if self.by_serial.len() > 4 * self.indexed.len() + 16 {
-            self.by_serial.retain(|&(serial, slot)| self.indexed.get(slot).is_some_and(|entry| entry.serial == serial));
+            self.by_serial
+                .retain(|&(serial, slot)| self.indexed.get(slot).is_some_and(|entry| entry.serial == serial));
         }
         let slot = self.indexed.insert(entry);
         self.chains.push(pattern, slot);
@@ -121,7 +131,8 @@ impl<T> PostedReceives<T> {
         let entry = match self.fresh.binary_search_by_key(&serial, |entry| entry.serial) {
             Ok(index) => self.fresh.remove(index)?,
             Err(_) => {
-                let (_, slot) = self.by_serial[self.by_serial.binary_search_by_key(&serial, |known| known.0).ok()?];
+                let (_, slot) =
+                    self.by_serial[self.by_serial.binary_search_by_key(&serial, |known| known.0).ok()?];
                 self.indexed.get(slot).filter(|entry| entry.serial == serial)?;
                 self.unindex(slot)
             }
@@ -132,7 +143,8 @@ impl<T> PostedReceives<T> {
     /// The serials of the receives that `chosen` picks, oldest first.
     pub fn serials(&self, chosen: impl Fn(Pattern) -> bool) -> Vec<u64> {
         let entries = self.indexed.iter().map(|(_, entry)| entry).chain(&self.fresh);
-        let mut serials: Vec<_> = entries.filter(|entry| chosen(entry.pattern)).map(|entry| entry.serial).collect();
+        let mut serials: Vec<_> =
+            entries.filter(|entry| chosen(entry.pattern)).map(|entry| entry.serial).collect();
         serials.sort_unstable();
         serials
     }

@@ -57,7 +57,10 @@ impl<T> WaitingMessages<T> {
     pub fn insert(&mut self, source: Peer, tag: u64, arrival: u64, item: T) -> usize {
         let mut newer = NONE;
         if self.nodes.get(self.ends[0] as usize).is_some_and(|newest| newest.arrival > arrival) {
-            newer = self.oldest_first().find(|(_, node)| node.arrival > arrival).map_or(NONE, |(slot, _)| slot as u32);
+            newer = self
+                .oldest_first()
+                .find(|(_, node)| node.arrival > arrival)
+                .map_or(NONE, |(slot, _)| slot as u32);
             self.drop_views();
         }
         let older = self.neighbours(newer)[0];
@@ -80,9 +83,14 @@ impl<T> WaitingMessages<T> {
         if found.is_some() || self.nodes.len() <= SCAN {
             return found.map(|(slot, _)| slot);
         }
-        let mut chains = if self.views.len() == MAX_VIEWS { self.views.remove(0).1 } else { self.spare.pop().unwrap_or_default() };
+        let mut chains = if self.views.len() == MAX_VIEWS {
+            self.views.remove(0).1
+        } else {
+            self.spare.pop().unwrap_or_default()
+        };
         chains.clear();
-        self.oldest_first().for_each(|(slot, node)| chains.push(class.pattern_for(node.source, node.tag), slot));
+        self.oldest_first()
+            .for_each(|(slot, node)| chains.push(class.pattern_for(node.source, node.tag), slot));
         let found = chains.first(pattern);
         self.views.push((class, chains));
         found

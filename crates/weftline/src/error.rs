@@ -1,0 +1,134 @@
+//! What can go wrong, in words that name the cause.
+
+use std::io;
+
+use weftline_proto::{Completion, Engine};
+
+use crate::{AddressError, ConfigError, Envelope, Fault, Peer};
+
+/// A result whose error is an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call or an operation failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The peer died, closed its endpoint, or cannot be reached. Other peers are unharmed.
+    #[error("{name} is gone: {reason}")]
+    #[non_exhaustive]
+    PeerFailed {
+        /// Which peer.
+        peer: Peer,
+        /// Its number, its endpoint's public name and where it was.
+        name: String,
+        /// What happened, and what was tried.
+        reason: String,
+    },
+    /// The peer would not, or could no longer, do its part.
+    #[error("{name}: {fault}")]
+    #[non_exhaustive]
+    Refused {
+        /// Which peer.
+        peer: Peer,
+        /// Its number, its endpoint's public name and where it is.
+        name: String,
+        /// Why.
+        fault: Fault,
+    },
+    /// The message was longer than the buffer, which holds its start. The rest is dropped.
+    #[error("a message of {} bytes from {:?} does not fit a buffer of {stored}", envelope.len, envelope.peer)]
+    #[non_exhaustive]
+    Truncated {
+        /// The message, with its true length.
+        envelope: Envelope,
+        /// How many bytes were stored.
+        stored: usize,
+    },
+    /// The message is longer than the receive may allocate, or than could be allocated. It still waits.
+    #[error("a message of {} bytes from {:?} is longer than may be allocated for it", envelope.len, envelope.peer)]
+    #[non_exhaustive]
+    TooLong {
+        /// The message.
+        envelope: Envelope,
+    },
+    /// The time set by [`Endpoint::set_timeout`](crate::Endpoint::set_timeout) ran out.
+    #[error("the operation timed out")]
+    TimedOut,
+    /// The operation was cancelled in time.
+    #[error("the operation was cancelled")]
+    Cancelled,
+    /// No listener let us in.
+    #[error("cannot connect: {tried}")]
+    #[non_exhaustive]
+    Connect {
+        /// Each socket address that was tried, and how it failed.
+        tried: String,
+    },
+    /// The arguments are wrong, or pass a limit.
+    #[error("{0}")]
+    Invalid(String),
+    /// The operating system refused something.
+    #[error("{doing}: {}", weftline_link::explain(source))]
+    #[non_exhaustive]
+    System {
+        /// What we were doing.
+        doing: String,
+        /// What it said.
+        source: io::Error,
+    },
+    /// A setting is wrong.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// Some bytes or text are not an address.
+    #[error(transparent)]
+    Address(#[from] AddressError),
+}
+
+impl Error {
+    pub(crate) fn system<E: Into<io::Error>>(doing: impl Into<String>) -> impl FnOnce(E) -> Self {
+        move |source| Self::System { doing: doing.into(), source: source.into() }
+    }
+
+    #[cold]
+    pub(crate) fn of_fault(engine: &Engine, peer: Option<Peer>, fault: Fault) -> Self {
+        let Some(peer) = peer.filter(|_| fault != Fault::Cancelled) else {
+            return if fault == Fault::Cancelled {
+                Self::Cancelled
+            } else {
+                Self::Invalid(fault.to_string())
+            };
+        };
+        let Some(address) = engine.address(peer) else {
+            return Self::Invalid(format!("{peer:?} is not one that this endpoint gave out"));
+        };
+        let name = format!("{peer:?} ({address:?})");
+        match fault {
+            Fault::Invalid => Self::Invalid(fault.to_string()),
+            Fault::PeerFailed => {
+                let reason = engine
+                    .ending(peer)
+                    .map_or("this endpoint is closing the channel", |ending| &ending.reason);
+                Self::PeerFailed { peer, name, reason: reason.into() }
+            }
+            fault => Self::Refused { peer, name, fault },
+        }
+    }
+
+    /// A completion, or the error that it stands for.
+    #[inline(always)]
+    pub(crate) fn check(engine: &Engine, completion: Completion) -> Result<Completion> {
+        match completion.fault {
+            None => Ok(completion),
+            Some(fault) => Err(Self::of_completion(engine, &completion, fault)),
+        }
+    }
+
+    #[cold]
+    fn of_completion(engine: &Engine, completion: &Completion, fault: Fault) -> Self {
+        match (fault, Envelope::of(completion)) {
+            (Fault::Truncated, Some(envelope)) => Self::Truncated { envelope, stored: completion.len },
+            (Fault::TooLong, Some(envelope)) => Self::TooLong { envelope },
+            _ => Self::of_fault(engine, completion.peer, fault),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The file that holds the key which listeners and their clients share by default.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use crate::{Error, Result};
+
+const MAX_BYTES: u64 = 4096;
+
+/// The key in `given`, or in the user's own file, which is made if it is missing. Space around it is
+/// dropped, so an editor's line end changes nothing.
+pub(crate) fn read(given: Option<&Path>) -> Result<Vec<u8>> {
+    let path = given.map_or_else(default_path, |path| Ok(path.into()))?;
+    if given.is_none() && !path.exists() {
+        create(&path).map_err(Error::system(format!("making the key file {}", path.display())))?;
+    }
+    let mut bytes = Vec::new();
+    let read = File::open(&path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+    match (
+        read.map_err(Error::system(format!("reading the key file {}", path.display())))? as u64,
+        bytes.trim_ascii(),
+    ) {
+        (len, _) if len > MAX_BYTES => {
+            Err(Error::Invalid(format!("the key file {} is longer than {MAX_BYTES} bytes", path.display())))
+        }
+        (_, []) => Err(Error::Invalid(format!("the key file {} is empty", path.display()))),
+        (_, key) => Ok(key.into()),
+    }
+}
+
+fn default_path() -> Result<PathBuf> {
+    let home = std::env::home_dir().ok_or_else(|| {
+        Error::Invalid("there is no home directory for a key: set WEFTLINE_KEY_FILE".into())
+    })?;
+    Ok(home.join(".config/weftline/key"))
+}
+
+fn create(path: &Path) -> io::Result<()> {
+    let directory = path.parent().unwrap_or(path);
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    let mut key = [0; 32];
+    getrandom::fill(&mut key).map_err(io::Error::other)?;
+    // It is private from the start, and appears whole. Of several processes, the first wins.
+    let mut file = tempfile::NamedTempFile::new_in(directory)?;
+    writeln!(file, "{}", data_encoding::HEXLOWER.encode(&key))?;
+    match file.persist_noclobber(path) {
+        Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => Err(lost.error),
+        _ => Ok(()),
+    }
+}
