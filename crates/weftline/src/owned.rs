@@ -227,8 +227,8 @@ impl Endpoint {
     /// Starts a put, with a notification if `notify` has its data. It finishes once the buffer is
     /// free; a [`flush`](Endpoint::flush) shows that it is visible, or that it failed after that.
     pub fn start_put(&mut self, to: Remote, buffer: impl Into<Buffer>, notify: Option<u64>) -> Operation {
-        // SAFETY: see `start`.
         self.start_access(to, buffer.into(), |buffer| {
+            // SAFETY: see `start`.
             Ok((Request::Put(unsafe { buffer.source() }, notify), to.place()))
         })
     }
@@ -251,8 +251,8 @@ impl Endpoint {
 
     /// Starts a [`get`](Endpoint::get).
     pub fn start_get(&mut self, from: Remote, buffer: impl Into<Buffer>) -> Operation {
-        // SAFETY: see `start`.
         self.start_access(from, buffer.into(), |buffer| {
+            // SAFETY: see `start`.
             Ok((Request::Get(unsafe { buffer.target() }?), from.place()))
         })
     }
@@ -269,8 +269,8 @@ impl Endpoint {
 
     /// Starts an atomic. Its buffer comes back holding the old value, in this machine's byte order.
     pub fn start_atomic<W: Word>(&mut self, at: Remote, atomic: Atomic<W>) -> Operation {
-        // SAFETY: see `start`.
         self.start_access(at, vec![0u8; size_of::<W>()].into(), |old| {
+            // SAFETY: see `start`.
             Ok((atomic.request(unsafe { old.target() }?), at.place()))
         })
     }

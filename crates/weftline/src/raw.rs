@@ -328,10 +328,8 @@ impl Raw<'_> {
     pub unsafe fn register(&mut self, bytes: Bytes, registration: Registration) -> crate::Result<Key> {
         let Registration { rights, key, base, native_atomics } = registration;
         // SAFETY: as the caller says.
-        self.0.register_spec(
-            key,
-            RegionSpec { bytes: unsafe { bytes.span_mut() }, base, rights, native_atomics, backing: None },
-        )
+        let bytes = unsafe { bytes.span_mut() };
+        self.0.register_spec(key, RegionSpec { bytes, base, rights, native_atomics, backing: None })
     }
 
     /// Closes the region with this key. Accesses under way fail, and nothing touches it afterwards.

@@ -171,7 +171,8 @@ mod tests {
             });
             while visiting.load(Relaxed) {
                 // SAFETY: this thread is the only owner.
-                bump(&mut unsafe { turn.try_enter().unwrap_or_else(|| turn.enter_slowly()) });
+                let mut count = unsafe { turn.try_enter().unwrap_or_else(|| turn.enter_slowly()) };
+                bump(&mut count);
                 entries += 1;
             }
         });
