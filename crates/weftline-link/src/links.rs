@@ -23,6 +23,8 @@ const CONNECTOR: u32 = LinkId::COUNT as u32;
 const BYSTANDER: u32 = CONNECTOR + 1;
 /// While shared memory is busy and the other links are not, they wait up to this many polls.
 const MOST_SKIPS: u32 = 127;
+/// Polling `verbs` takes no system call. While it has paths, quiet sockets wait up to this many polls.
+const MOST_SOCKET_SKIPS: u32 = 16383;
 
 /// The settings that links need. `docs/settings.md` describes each.
 #[derive(Clone, Debug, Default)]
@@ -50,6 +52,9 @@ pub struct Links {
     slow_paths: usize,
     skips: u32,
     skips_left: u32,
+    verbs_paths: usize,
+    socket_skips: u32,
+    socket_skips_left: u32,
     loopback: Loopback,
     /// The path to ourselves is wanted, and not yet reported.
     loopback_due: bool,
@@ -149,6 +154,9 @@ impl Links {
             slow_paths: 0,
             skips: 0,
             skips_left: 0,
+            verbs_paths: 0,
+            socket_skips: 0,
+            socket_skips_left: 0,
             loopback: Loopback::default(),
             loopback_due: false,
             drivers,
@@ -184,15 +192,38 @@ impl Links {
             self.skips_left -= 1;
             return moved;
         }
-        for (_, driver) in self.drivers.iter_mut().filter(|_| self.slow_paths > 0) {
-            moved |= driver.poll(tap!(self, sink));
+        if self.verbs_paths > 0 {
+            moved |= find(&mut self.drivers, LinkId::VERBS).is_some_and(|verbs| verbs.poll(tap!(self, sink)));
         }
-        // A link reads its one busy path itself, and only `epoll` finds the others.
-        if self.loopback_due || (!moved && (self.slow_paths > 1 || self.connector.is_greeting())) {
-            moved |= self.look(sink);
+        if self.socket_skips_left > 0 && !self.loopback_due {
+            self.socket_skips_left -= 1;
+        } else {
+            moved |= self.poll_sockets(moved, sink);
         }
         self.skips = if moved || !self.shm.is_busy() { 0 } else { (2 * self.skips + 1).min(MOST_SKIPS) };
         self.skips_left = self.skips;
+        moved
+    }
+
+    fn poll_sockets<S: PeerSink>(&mut self, others_moved: bool, sink: &mut S) -> bool {
+        let mut moved = false;
+        for (_, driver) in self
+            .drivers
+            .iter_mut()
+            .filter(|(link, _)| *link != LinkId::VERBS && self.slow_paths > self.verbs_paths)
+        {
+            moved |= driver.poll(tap!(self, sink));
+        }
+        // A link reads its one busy path itself, and only `epoll` finds the others.
+        if self.loopback_due
+            || (!(moved || others_moved) && (self.slow_paths > 1 || self.connector.is_greeting()))
+        {
+            moved |= self.look(sink);
+        }
+        // By an eighth, so that an answer is late by no more than that part of its wait.
+        let longer = (self.socket_skips + self.socket_skips / 8 + 1).min(MOST_SOCKET_SKIPS);
+        self.socket_skips = if moved || self.verbs_paths == 0 { 0 } else { longer };
+        self.socket_skips_left = self.socket_skips;
         moved
     }
 
@@ -208,6 +239,9 @@ impl Links {
             moved |= match LinkId::from_index(owner as usize) {
                 Some(LinkId::SHM) => self.shm.ready(token, tap!(self, sink)),
                 Some(link) => {
+                    if link != LinkId::VERBS {
+                        (self.socket_skips, self.socket_skips_left) = (0, 0);
+                    }
                     find(&mut self.drivers, link).is_some_and(|driver| driver.ready(token, tap!(self, sink)))
                 }
                 None if owner == CONNECTOR => {
@@ -248,6 +282,7 @@ impl Links {
                         .ok_or(io::ErrorKind::Unsupported.into())
                         .and_then(|driver| driver.adopt(greeted));
                     self.slow_paths += usize::from(adopted.is_ok() && link != LinkId::SHM);
+                    self.verbs_paths += usize::from(adopted.is_ok() && link == LinkId::VERBS);
                     self.connector.adopted(candidate, adopted);
                 }
                 Order::Retire(path) => {
@@ -278,7 +313,7 @@ impl Links {
 
     /// Prepares to sleep on [`Links::poller`]. Poll and look once more first.
     pub fn arm(&mut self) {
-        (self.skips, self.skips_left) = (0, 0);
+        (self.skips, self.skips_left, self.socket_skips_left) = (0, 0, 0);
         self.shm.arm();
         self.drivers.iter_mut().for_each(|(_, driver)| driver.arm());
     }
@@ -331,6 +366,9 @@ impl Links {
     fn send_slow(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, more: bool) -> bool {
         // An answer is likely to follow.
         (self.skips, self.skips_left) = (0, 0);
+        if path.link() != LinkId::VERBS {
+            (self.socket_skips, self.socket_skips_left) = (0, 0);
+        }
         self.link(path.link()).send(path, head, payload, more)
     }
 }
@@ -366,6 +404,7 @@ impl Link for Links {
     fn close(&mut self, path: PathId) {
         self.link(path.link()).close(path);
         self.slow_paths -= usize::from(path.link() > LinkId::SHM);
+        self.verbs_paths -= usize::from(path.link() == LinkId::VERBS);
         self.connector.closed(path);
     }
 

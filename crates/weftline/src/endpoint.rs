@@ -60,6 +60,7 @@ pub enum Event {
 fn link_options(config: &Config) -> Options {
     Options {
         shm: config.allows_link("shm"),
+        verbs: config.allows_link("verbs").then(|| config.verbs_settings()),
         tcp: config.allows_link("tcp"),
         udp: config.allows_link("udp"),
         interfaces: config.interfaces.clone(),

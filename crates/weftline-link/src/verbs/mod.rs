@@ -162,6 +162,10 @@ impl Verbs {
 
     /// One for each port that is named, or else nearest.
     fn rails(&self) -> u8 {
+        // Two sides that can each afford one rail might otherwise spend it on different ones.
+        if sizes::lockable_bytes().is_some_and(|bytes| bytes < 1 << 20) {
+            return 1;
+        }
         let distances: Vec<_> =
             self.survey().iter().filter_map(|port| Some(port.doors().first()?.distance)).collect();
         let counts = |distance| !self.settings.ports.is_empty() || Some(distance) == distances.iter().min();
