@@ -69,7 +69,6 @@ fn link_options(config: &Config) -> Options {
         socket_dir: config.socket_dir.clone(),
         peer_timeout: config.peer_timeout,
         cross_copy: (config.cross_copy != CrossCopy::Auto).then_some(config.cross_copy == CrossCopy::Always),
-        ..Options::default()
     }
 }
 
