@@ -1,0 +1,108 @@
+//! The command line of `weftline bench`, and the rows that it asks for.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use weftline::config::{Bytes, LINKS, Time};
+
+use super::catalog::{self, LARGEST_BYTES, TESTS, Test};
+use super::cores::Cores;
+use super::memory::Kind;
+use super::team::Crew;
+
+/// The options that only the measuring side takes.
+const LEADER_ONLY: [&str; 8] = ["tests", "size", "json", "time", "no_p99", "memory", "blocking", "connect"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The tests to run [default: the first six]
+    #[arg(value_name = "TEST", value_delimiter = ',', ignore_case = true, value_parser = test_names())]
+    tests: Vec<String>,
+    /// The links to measure [default: each that is available]
+    #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = link_names())]
+    pub link: Vec<String>,
+    /// Message sizes, such as 8,64k,1MiB [default: a few for each test]
+    #[arg(long, value_delimiter = ',', value_parser = size)]
+    size: Vec<usize>,
+    /// Print an array of rows as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// How long to time each row
+    #[arg(long, default_value = "200ms", value_parser = time)]
+    pub time: Duration,
+    /// Skip the second pass, which times single steps
+    #[arg(long)]
+    pub no_p99: bool,
+    /// Where the buffers are
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    pub memory: Kind,
+    /// Wait in the library, which spins and then sleeps, instead of polling
+    #[arg(long)]
+    pub blocking: bool,
+    /// The CPUs of the first and the second process [default: the first two cores]
+    #[arg(long, value_name = "A,B")]
+    pub cores: Option<Cores>,
+    /// Be the second process for one run on another host
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = LEADER_ONLY)]
+    pub listen: Option<String>,
+    /// Measure against the process that listens there
+    #[arg(long, value_name = "HOST:PORT")]
+    pub connect: Option<String>,
+    /// Be the second process for the one that started this
+    #[arg(long, hide = true)]
+    pub follow: bool,
+}
+
+fn test_names() -> PossibleValuesParser {
+    let tests = TESTS.iter().map(|test| PossibleValue::new(test.name).help(test.about));
+    PossibleValuesParser::new(tests.chain([PossibleValue::new("all").help("Every test")]))
+}
+
+fn link_names() -> impl TypedValueParser<Value = String> {
+    PossibleValuesParser::new(LINKS).map(|name| name.to_ascii_lowercase())
+}
+
+fn size(text: &str) -> Result<usize> {
+    let Bytes(size) = text.parse()?;
+    ensure!(size <= LARGEST_BYTES, "the largest size is {}", Bytes(LARGEST_BYTES));
+    Ok(size)
+}
+
+fn time(text: &str) -> Result<Duration> {
+    let Time(time) = text.parse()?;
+    ensure!((Duration::from_millis(1)..=Duration::from_hours(1)).contains(&time), "must be from 1ms to 1h");
+    Ok(time)
+}
+
+impl Args {
+    /// Each test with each of its sizes. A test that was named must be able to run.
+    pub fn rows(&self) -> Result<Vec<(&'static Test, usize)>> {
+        let mut rows = Vec::new();
+        let all = self.tests.iter().any(|name| name.eq_ignore_ascii_case("all"));
+        for test in TESTS {
+            let named = self.tests.iter().filter_map(|name| catalog::find(name)).any(|t| t.name == test.name);
+            if !(named || all || (self.tests.is_empty() && test.by_default)) {
+                continue;
+            }
+            if self.connect.is_some() && test.main.crew != Crew::Pair {
+                ensure!(!named, "{} runs on one host only, so it cannot go with --connect", test.name);
+                continue;
+            }
+            for &size in if self.size.is_empty() { test.sizes } else { &self.size } {
+                if (test.takes)(size) {
+                    rows.push((test, size));
+                } else if named {
+                    let sizes: Vec<_> = test.sizes.iter().map(|&size| Bytes(size).to_string()).collect();
+                    bail!(
+                        "{} cannot run with a size of {}; try {}",
+                        test.name,
+                        Bytes(size),
+                        sizes.join(" or ")
+                    );
+                }
+            }
+        }
+        Ok(rows)
+    }
+}

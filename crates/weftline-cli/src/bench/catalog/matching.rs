@@ -1,0 +1,68 @@
+//! The cost of a match among many distinct tags. The process sends to itself, so no link hides it.
+
+use anyhow::Result;
+
+use super::{Baseline, Test, Variant};
+use crate::bench::side::Side;
+use crate::bench::team::Crew;
+use crate::bench::timing::Figure;
+use crate::bench::wire::tag;
+
+const FEW: u64 = 10;
+const MANY: u64 = 100_000;
+/// Coprime to both counts, so every tag gets its turn, in an order that no prefetcher follows.
+const STRIDE: u64 = 61_803;
+
+pub const POSTED: Test = Test {
+    name: "match-posted",
+    about: "A send and its receive, with 100,000 receives posted",
+    by_default: false,
+    sizes: &[8],
+    takes: |size| size == 8,
+    main: Variant { run: posted::<MANY>, crew: Crew::Alone },
+    baseline: Baseline::Easier("10 tags", Variant { run: posted::<FEW>, crew: Crew::Alone }),
+};
+
+pub const UNEXPECTED: Test = Test {
+    name: "match-unexpected",
+    about: "A send and its receive, with 100,000 messages waiting",
+    main: Variant { run: unexpected::<MANY>, crew: Crew::Alone },
+    baseline: Baseline::Easier("10 tags", Variant { run: unexpected::<FEW>, crew: Crew::Alone }),
+    ..POSTED
+};
+
+fn posted<const TAGS: u64>(side: &mut Side) -> Result<Figure> {
+    let own = side.wire.peer(&side.wire.address())?;
+    let (out, arrived) = (side.buffer(8)?, side.buffer(8)?);
+    (0..TAGS).try_for_each(|index| side.wire.post_receive(own, tag::FREE + index, &arrived))?;
+    let mut index = 0;
+    let timing = side.time(|wire| {
+        index = (index + STRIDE) % TAGS;
+        out.stamp(index)?;
+        wire.post_send(own, tag::FREE + index, &out)?;
+        wire.finish_all_but(TAGS as usize - 1)?;
+        arrived.check_stamp(index)?;
+        wire.post_receive(own, tag::FREE + index, &arrived)
+    })?;
+    (0..TAGS).try_for_each(|index| side.wire.post_send(own, tag::FREE + index, &out))?;
+    side.wire.finish()?;
+    Ok(timing.time_each(1))
+}
+
+fn unexpected<const TAGS: u64>(side: &mut Side) -> Result<Figure> {
+    let own = side.wire.peer(&side.wire.address())?;
+    let (out, arrived) = (side.buffer(8)?, side.buffer(8)?);
+    for index in 0..TAGS {
+        out.stamp(index)?;
+        side.wire.send(own, tag::FREE + index, &out)?;
+    }
+    let mut index = 0;
+    let timing = side.time(|wire| {
+        index = (index + STRIDE) % TAGS;
+        wire.receive(own, tag::FREE + index, &arrived)?;
+        arrived.check_stamp(index)?;
+        wire.send(own, tag::FREE + index, &arrived)
+    })?;
+    (0..TAGS).try_for_each(|index| side.wire.receive(own, tag::FREE + index, &arrived))?;
+    Ok(timing.time_each(1))
+}

@@ -1,0 +1,93 @@
+//! What waiting costs: when nothing comes, and when processes outnumber cores.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::messages::ping_pong;
+use super::{Baseline, Test, Variant, pair};
+use crate::bench::side::Side;
+use crate::bench::team::Crew;
+use crate::bench::timing::Figure;
+use crate::bench::wire::tag;
+
+/// Long enough to hold the endpoint's slower timers.
+const LEAST_IDLE: Duration = Duration::from_secs(1);
+/// Dependent multiplications in each step of the crowd: about 50 µs on a current core.
+const WORK: u64 = 50_000;
+
+pub const IDLE: Test = Test {
+    name: "idle",
+    about: "CPU time of a process that waits a second for a message",
+    by_default: false,
+    sizes: &[0],
+    takes: |size| size == 0,
+    main: pair(idle),
+    baseline: Baseline::None,
+};
+
+pub const ONE_CORE: Test = Test {
+    name: "one-core",
+    about: "Latency with both processes on one core",
+    by_default: false,
+    sizes: &[8],
+    takes: |_| true,
+    main: Variant { run: ping_pong, crew: Crew::OneCore },
+    baseline: Baseline::None,
+};
+
+pub const CROWD: Test = Test {
+    name: "crowd",
+    about: "A step of computing and a global sum, with eight processes on two cores",
+    by_default: false,
+    sizes: &[8],
+    takes: |size| size == 8,
+    main: Variant { run: compute_and_sum, crew: Crew::Sharing(8) },
+    baseline: Baseline::Easier("two processes", pair(compute_and_sum)),
+};
+
+fn idle(side: &mut Side) -> Result<Figure> {
+    let peer = side.peer();
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
+    side.wire.blocking = true;
+    if side.leads() {
+        side.wire.await_signal(peer, tag::WINDOW)?;
+    } else {
+        side.wire.signal(peer, tag::WINDOW)?;
+    }
+    let (start, cpu_start) = (Instant::now(), cpu_time()?);
+    if side.leads() {
+        side.wire.await_signal(peer, tag::DATA)?;
+    } else {
+        std::thread::sleep(side.job.pace.time.max(LEAST_IDLE));
+        side.wire.signal(peer, tag::DATA)?;
+    }
+    let share = (cpu_time()? - cpu_start).div_duration_f64(start.elapsed());
+    Ok(Figure { value: 100.0 * share, p99: None, unit: "% CPU" })
+}
+
+/// The sum is by recursive doubling, so the processes number a power of two.
+fn compute_and_sum(side: &mut Side) -> Result<Figure> {
+    let (rank, roster) = (side.rank, &side.job.roster);
+    let levels = roster.len().checked_ilog2().context("this test runs on one host only")?;
+    let partner = |level: u32| side.wire.peer(roster.get(rank ^ (1_usize << level)).context("no such rank")?);
+    let partners = (0..levels).map(partner).collect::<Result<Vec<_>>>()?;
+    let (out, arrived) = (side.buffer(8)?, side.buffer(8)?);
+    let mut turn = 0;
+    let timing = side.time(|wire| {
+        turn += 1;
+        black_box((0..WORK).fold(black_box(turn), |x: u64, i| x.wrapping_mul(x) ^ i));
+        let mut sum = turn;
+        for &partner in &partners {
+            out.stamp(sum)?;
+            wire.post_send(partner, tag::DATA, &out)?;
+            wire.receive(partner, tag::DATA, &arrived)?;
+            sum += arrived.read_stamp()?;
+        }
+        ensure!(sum == turn << levels, "wrong sum");
+        Ok(())
+    })?;
+    Ok(timing.time_each(1))
+}

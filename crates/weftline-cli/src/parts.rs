@@ -1,0 +1,146 @@
+//! Each link, kind of memory and optional part, with the check that says whether it can be used.
+
+use serde::Serialize;
+use weftline::config::LINKS;
+use weftline::{Config, CrossCopy, Endpoint, Wanted};
+use weftline_probe::{Library, LibrarySpec, Unavailable};
+
+/// A few words on what was found, or why it cannot be used.
+pub type Finding = Result<String, Unavailable>;
+
+#[derive(Serialize)]
+pub struct Part {
+    pub name: &'static str,
+    /// `available`, `absent` or `switched off`.
+    pub state: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detail: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    remedy: Option<String>,
+    #[serde(skip)]
+    required: bool,
+}
+
+impl Part {
+    fn new(name: &'static str, finding: Finding) -> Self {
+        let (state, detail, reason, remedy) = match finding {
+            Ok(detail) => ("available", Some(detail), None, None),
+            Err(why) => (
+                if why.switched_off { "switched off" } else { "absent" },
+                None,
+                Some(why.reason),
+                Some(why.remedy),
+            ),
+        };
+        Self { name, state, detail, reason, remedy, required: false }
+    }
+
+    fn optional(name: &'static str, wanted: &Wanted, finding: Finding) -> Self {
+        Self { required: wanted.is_required(), ..Self::new(name, finding) }
+    }
+
+    pub fn is_required_but_absent(&self) -> bool {
+        self.required && self.reason.is_some()
+    }
+
+    /// The detail, or the reason with the remedy on a second line.
+    pub fn explanation(&self) -> String {
+        let remedy = self.remedy.as_ref().map(|remedy| format!("remedy: {remedy}"));
+        [self.detail.clone(), self.reason.clone(), remedy]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+}
+
+pub fn links(config: &Config) -> Vec<Part> {
+    LINKS.iter().map(|name| Part::new(name, link(name, config))).collect()
+}
+
+pub fn link(name: &str, config: &Config) -> Finding {
+    if !config.allows_link(name) {
+        return Err(Unavailable::switched_off(
+            "WEFTLINE_LINKS leaves it out",
+            "add it to WEFTLINE_LINKS, or unset that",
+        ));
+    }
+    let detail = match name {
+        "shm" => "between processes on this host".into(),
+        "verbs" => return verbs(config),
+        _ => over_interfaces(config)?,
+    };
+    // Only this link is on trial, so another part that is required and absent must not fail it.
+    let mut alone = config.clone();
+    alone.links = Some(vec![name.into()]);
+    for wanted in [&mut alone.verbs, &mut alone.rdmacm, &mut alone.cuda, &mut alone.hip, &mut alone.gdrcopy] {
+        *wanted = Wanted::No;
+    }
+    alone.stats = false;
+    match Endpoint::with_config(alone) {
+        Ok(_) => Ok(detail),
+        Err(error) => Err(Unavailable::absent(error.to_string(), "check the settings and limits")),
+    }
+}
+
+fn verbs(config: &Config) -> Finding {
+    config.rdma_report().usable.map(|()| "over RDMA".into())
+}
+
+fn over_interfaces(config: &Config) -> Finding {
+    let all = weftline_probe::interfaces().map_err(|error| {
+        Unavailable::absent(format!("cannot list the interfaces: {error}"), "allow netlink sockets")
+    })?;
+    let allowed = |name: &String| config.interfaces.is_empty() || config.interfaces.contains(name);
+    let usable =
+        all.into_iter().filter(|found| found.up && !found.addresses.is_empty() && allowed(&found.name));
+    match usable.map(|found| found.name).collect::<Vec<_>>().join(", ") {
+        names if !names.is_empty() => Ok(format!("over {names}")),
+        _ if config.interfaces.is_empty() => Err(Unavailable::absent(
+            "no interface is up with an address",
+            "bring one up, as with `ip link set lo up`",
+        )),
+        _ => Err(Unavailable::absent(
+            "no interface in WEFTLINE_INTERFACES is up with an address",
+            "correct or unset it",
+        )),
+    }
+}
+
+pub fn memory(_config: &Config) -> Vec<Part> {
+    vec![Part::new("host", Ok("any memory of the process, or memory that an endpoint allocates".into()))]
+}
+
+pub fn optional(config: &Config) -> Vec<Part> {
+    let library = |name, wanted, variable, names, remedy| {
+        let opened = Library::open(&LibrarySpec { variable, names, remedy }, wanted);
+        Part::optional(name, wanted, opened.map(|library| library.path().display().to_string()))
+    };
+    vec![
+        Part::optional("verbs", &config.verbs, verbs(config)),
+        library("rdmacm", &config.rdmacm, "WEFTLINE_RDMACM", &["librdmacm.so.1"], "install rdma-core"),
+        library("cuda", &config.cuda, "WEFTLINE_CUDA", &["libcuda.so.1"], "install NVIDIA's driver"),
+        library(
+            "hip",
+            &config.hip,
+            "WEFTLINE_HIP",
+            &["libamdhip64.so.7", "libamdhip64.so.6"],
+            "install ROCm",
+        ),
+        library("gdrcopy", &config.gdrcopy, "WEFTLINE_GDRCOPY", &["libgdrapi.so.2"], "install GDRCopy"),
+    ]
+}
+
+pub fn cross_copy(config: &Config) -> Part {
+    let finding = if config.cross_copy == CrossCopy::Never {
+        Err(Unavailable::switched_off("WEFTLINE_CROSS_COPY=never", "unset WEFTLINE_CROSS_COPY"))
+    } else {
+        weftline_probe::cross_copy().map(|()| "process_vm_readv is allowed".into()).map_err(|mut why| {
+            why.reason += "; large messages go through shared buffers instead";
+            why
+        })
+    };
+    Part::new("cross-process copy", finding)
+}
