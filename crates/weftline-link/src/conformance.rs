@@ -96,7 +96,7 @@ impl Sink for Recorder {
 }
 
 impl PeerSink for Recorder {
-    fn introduce(&mut self, _: PathId, _: &Address) {}
+    fn introduce(&mut self, _: PathId, _: &Address, _: u8) {}
 
     fn knows(&self, path: PathId) -> bool {
         self.events.iter().any(|(known, _)| *known == path)

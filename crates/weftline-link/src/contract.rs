@@ -123,6 +123,15 @@ pub struct Limits {
     pub push_bytes: usize,
 }
 
+/// How a path is getting on with what it has been given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pace {
+    /// Its measured speed while busy, or 0 if that is not known yet.
+    pub bytes_per_second: u64,
+    /// How much it has taken and not yet delivered.
+    pub backlog_bytes: usize,
+}
+
 /// News of one path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PathEvent {
@@ -179,8 +188,12 @@ pub trait Sink {
 
 /// A sink that also follows whole peers: what a [`Transport`] delivers to.
 pub trait PeerSink: Sink {
-    /// `path` leads to `peer`. Comes just before its [`PathEvent::Up`].
-    fn introduce(&mut self, path: PathId, peer: &Address);
+    /// `path` leads to `peer`. Comes just before its [`PathEvent::Up`]. Of paths that are equally
+    /// quick, the one with the lowest `rail` is preferred.
+    fn introduce(&mut self, path: PathId, peer: &Address, rail: u8);
+
+    /// `peer` has no path that works, but its host still takes calls for it: it is busy, not dead.
+    fn alive(&mut self, _peer: &Address) {}
 
     /// Whether `path` has been introduced, and not closed since.
     fn knows(&self, path: PathId) -> bool;
@@ -327,6 +340,11 @@ pub trait Link {
 
     /// See [`Limits`].
     fn limits(&mut self, path: PathId) -> Limits;
+
+    /// See [`Pace`]. It may cost a system call. Paths of a link that has none share bulk by their room.
+    fn pace(&mut self, _path: PathId) -> Option<Pace> {
+        None
+    }
 
     /// Ends a path, up or down, and frees its slot. What was sent may still arrive. Afterwards
     /// neither the peer nor a device touches any memory by way of this path.

@@ -10,6 +10,7 @@ mod contract;
 mod links;
 mod local_socket;
 mod loopback;
+mod meter;
 mod poller;
 mod shm;
 mod span;

@@ -12,7 +12,7 @@ use crate::shm::Shm;
 use crate::tcp::Tcp;
 use crate::udp::Udp;
 use crate::{
-    Access, Address, Chunk, Direct, Driver, Exposure, Fetch, Flow, Head, Limits, Link, LinkId, Notice,
+    Access, Address, Chunk, Direct, Driver, Exposure, Fetch, Flow, Head, Limits, Link, LinkId, Notice, Pace,
     PathEvent, PathId, PathInfo, PeerSink, Poller, Rails, Secret, Share, Sink, Span, SpanMut, Transport,
     Window,
 };
@@ -96,7 +96,7 @@ impl<S: PeerSink> Sink for Tap<'_, S> {
     fn event(&mut self, path: PathId, event: PathEvent) {
         if !matches!(event, PathEvent::Finished { .. } | PathEvent::Shared(_)) {
             match (self.connector.observe(path, &event), &event) {
-                (Some(peer), PathEvent::Up(_)) => self.sink.introduce(path, &peer),
+                (Some((peer, rail)), PathEvent::Up(_)) => self.sink.introduce(path, &peer, rail),
                 (None, PathEvent::Up(_) | PathEvent::Down(_)) if !self.sink.knows(path) => {
                     return self.stillborn.push(path);
                 }
@@ -231,7 +231,7 @@ impl Links {
     pub fn look<S: PeerSink>(&mut self, sink: &mut S) -> bool {
         let mut moved = std::mem::take(&mut self.loopback_due);
         if moved {
-            sink.introduce(Loopback::path(), self.connector.address());
+            sink.introduce(Loopback::path(), self.connector.address(), 0);
             let info = PathInfo { durable: true, latency_ns: 0, route: "this endpoint".into() };
             sink.event(Loopback::path(), PathEvent::Up(info));
         }
@@ -289,6 +289,7 @@ impl Links {
                     tap!(self, sink).event(path, PathEvent::Down("another path took its place".into()))
                 }
                 Order::Cut(path, reason) => tap!(self, sink).event(path, PathEvent::Down(reason)),
+                Order::Alive(peer) => sink.alive(&peer),
                 Order::Lose(peer, paths, reason) => {
                     for path in paths {
                         let driver = if path.link() == LinkId::SHM {
@@ -399,6 +400,10 @@ impl Link for Links {
 
     fn limits(&mut self, path: PathId) -> Limits {
         self.link(path.link()).limits(path)
+    }
+
+    fn pace(&mut self, path: PathId) -> Option<Pace> {
+        self.link(path.link()).pace(path)
     }
 
     fn close(&mut self, path: PathId) {

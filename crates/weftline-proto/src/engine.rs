@@ -15,12 +15,15 @@ use crate::completion::Completions;
 use crate::frame::{Frame, Label};
 use crate::peers::Peers;
 use crate::receive::Inbox;
-use crate::{Completion, Ending, Fault, Lane, Notification, Peer, PeerEvent, Traffic};
+use crate::{
+    Completion, Ending, Fault, Lane, Notification, PathChange, PathCounters, Peer, PeerEvent, Traffic,
+};
 
 /// An acknowledgement waits this long for a frame to travel with.
 const ACK_DELAY: Duration = Duration::from_millis(20);
 /// Events that no one takes are dropped, oldest first, past this many.
 const MAX_EVENTS: usize = 1 << 16;
+const MAX_PATH_CHANGES: usize = 1 << 12;
 
 /// What the user may choose.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +41,8 @@ pub(crate) struct PathState {
     /// It has been introduced, and not closed.
     known: bool,
     durable: bool,
+    /// Its rail, as the connector numbers them.
+    pub rank: u8,
     /// The number of its next frame.
     next: u64,
 }
@@ -50,6 +55,7 @@ pub(crate) struct Common {
     pub regions: HashMap<u64, Region>,
     pub notifications: VecDeque<Notification>,
     pub events: VecDeque<PeerEvent>,
+    path_changes: VecDeque<PathChange>,
     /// Counts what a user may be waiting for, other than completions.
     pub news: u64,
     /// The last number given to an operation, an arrival or a claim.
@@ -72,6 +78,15 @@ impl Common {
     pub fn close_path(&mut self, links: &mut impl Link, path: PathId) {
         self.paths[path.index()] = PathState::default();
         links.close(path);
+    }
+
+    pub fn announce_path(&mut self, change: PathChange) {
+        tracing::info!("{change}");
+        if self.path_changes.len() == MAX_PATH_CHANGES {
+            self.path_changes.pop_front();
+        }
+        self.path_changes.push_back(change);
+        self.news += 1;
     }
 
     pub fn announce(&mut self, event: PeerEvent) {
@@ -110,6 +125,7 @@ impl Engine {
             regions: HashMap::new(),
             notifications: VecDeque::new(),
             events: VecDeque::new(),
+            path_changes: VecDeque::new(),
             news: 0,
             serial: 0,
             marked: Vec::new(),
@@ -213,6 +229,17 @@ impl Engine {
         self.common.events.pop_front()
     }
 
+    /// The oldest news of a path that has not been taken.
+    pub fn next_path_change(&mut self) -> Option<PathChange> {
+        self.common.path_changes.pop_front()
+    }
+
+    /// How often a peer's paths have changed.
+    pub fn path_counters(&self, peer: Peer) -> PathCounters {
+        let past = || self.peers.past(peer).map(|past| past.counters);
+        self.channel(peer).map(|channel| channel.counters).or_else(past).unwrap_or_default()
+    }
+
     /// Changes whenever a message starts waiting, or a notification or an event comes.
     pub fn news(&self) -> u64 {
         self.common.news
@@ -263,19 +290,10 @@ impl Engine {
             let common = &mut self.common;
             let ack = (channel.ack_owed > 0 && !channel.ack_due)
                 .then(|| *channel.ack_owed_since.get_or_insert(now) + ACK_DELAY);
-            let timeout = common.settings.peer_timeout.filter(|_| channel.lead.is_none());
-            let death =
-                timeout.and_then(|timeout| channel.pathless_since.get_or_insert(now).checked_add(timeout));
+            let death = channel.check_timeout(common, now);
             if ack.is_some_and(|due| due <= now) {
                 channel.ack_soon(common);
                 channel.shrink();
-            }
-            if let Some(timeout) = timeout.filter(|_| death.is_some_and(|due| due <= now)) {
-                channel.condemn(
-                    common,
-                    format!("it had no path for {timeout:?} (WEFTLINE_PEER_TIMEOUT)"),
-                    false,
-                );
             }
             let due = ack.into_iter().chain(death).filter(|&due| due > now).min();
             next = next.into_iter().chain(due).min();
@@ -312,6 +330,7 @@ impl Engine {
                 Frame::Ack { received, eager_limit, notifications } => {
                     channel.on_ack(common, received, eager_limit, notifications)?
                 }
+                Frame::Name { name } => channel.on_name(path, name),
                 Frame::Resume { next: u64::MAX } => {
                     channel.condemn(common, "it has given this endpoint up, or is closing".into(), false)
                 }
@@ -391,7 +410,7 @@ impl Sink for Engine {
 }
 
 impl PeerSink for Engine {
-    fn introduce(&mut self, path: PathId, address: &Address) {
+    fn introduce(&mut self, path: PathId, address: &Address, rank: u8) {
         let peer = self.peer(address);
         let slot = &mut self.channels[peer.slot()];
         if slot.is_none() && !self.peers.has_ended(peer) && !self.closing {
@@ -405,7 +424,12 @@ impl PeerSink for Engine {
         let paths = &mut self.common.paths;
         paths.resize(paths.len().max(path.index() + 1), PathState::default());
         paths[path.index()] =
-            PathState { peer: welcome.then_some(peer), known: true, durable: false, next: 0 };
+            PathState { peer: welcome.then_some(peer), known: true, durable: false, rank, next: 0 };
+    }
+
+    fn alive(&mut self, address: &Address) {
+        let peer = self.peer(address);
+        channel_of(&mut self.channels, peer).into_iter().for_each(|channel| channel.pathless = None);
     }
 
     fn knows(&self, path: PathId) -> bool {

@@ -55,6 +55,14 @@ pub(crate) struct Extent {
     pub listed: bool,
 }
 
+/// The state of a path, numbered as on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Health {
+    Good,
+    Stalled,
+    Down,
+}
+
 /// An `id` is the number that the operation's initiator gave it. Zero asks for no answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame {
@@ -132,9 +140,18 @@ pub(crate) enum Frame {
     },
     /// Bulk may have been lost with a path: pull again what is missing.
     Rewind,
+    /// What the sender's link says of the path that it calls `name`.
+    Verdict {
+        name: u64,
+        health: Health,
+    },
     /// The sender has closed the channel.
     Bye,
-    /// The number of the next frame on this path. It and `Ack` have no numbers themselves.
+    /// The sender's name for this path. It, `Resume` and `Ack` have no numbers.
+    Name {
+        name: u64,
+    },
+    /// The number of the next frame on this path.
     Resume {
         next: u64,
     },
@@ -196,6 +213,8 @@ impl Frame {
             Self::Flush { id } => frame(14, &[id]),
             Self::Rewind => frame(15, &[]),
             Self::Bye => frame(16, &[]),
+            Self::Verdict { name, health } => frame(28, &[name, health as u64]),
+            Self::Name { name } => frame(29, &[name]),
             Self::Resume { next } => frame(30, &[next]),
             Self::Ack { received, eager_limit, notifications } => {
                 frame(31, &[received, eager_limit, notifications])
@@ -240,6 +259,11 @@ impl Frame {
             (14, &[id]) => Self::Flush { id },
             (15, []) => Self::Rewind,
             (16, []) => Self::Bye,
+            (28, &[name, health]) => Self::Verdict {
+                name,
+                health: *[Health::Good, Health::Stalled, Health::Down].get(usize::try_from(health).ok()?)?,
+            },
+            (29, &[name]) => Self::Name { name },
             (30, &[next]) => Self::Resume { next },
             (31, &[received, eager_limit, notifications]) => {
                 Self::Ack { received, eager_limit, notifications }

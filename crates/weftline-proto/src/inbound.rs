@@ -108,6 +108,7 @@ impl Channel {
                 }
             }
             Frame::Offer { id } => self.on_offer(common, id, ticket(payload)?),
+            Frame::Verdict { name, health } => self.on_verdict(common, name, health),
             Frame::Rewind => self.on_rewind(common),
             Frame::Bye => {
                 self.ack_due = true;

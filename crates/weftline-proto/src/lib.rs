@@ -5,6 +5,7 @@
 //! tells it the time in [`Engine::tick`], and takes [`Completion`]s. This crate is internal to Weftline.
 
 mod access;
+mod changes;
 mod channel;
 mod completion;
 mod engine;
@@ -23,6 +24,7 @@ mod transfer;
 pub use access::{
     AccessOptions, AtomicOp, AtomicRequest, Datatype, Notification, Place, RegionSpec, Request,
 };
+pub use changes::{Change, PathChange, PathCounters};
 pub use completion::{Completion, Fault, Kind, Lane, Level, OpId, Posted, Report};
 pub use engine::{Engine, Settings};
 pub use matching::Pattern;

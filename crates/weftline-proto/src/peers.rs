@@ -82,6 +82,7 @@ pub(crate) struct Record {
 /// What is kept of a channel that has ended.
 pub(crate) struct Past {
     pub ending: Ending,
+    pub counters: crate::PathCounters,
     pub traffic: Box<[(LinkId, Traffic)]>,
 }
 

@@ -112,7 +112,7 @@ impl Engine {
             channel.acknowledge(common, links);
         }
         let tried = links.forget(&record.address);
-        if channel.pathless_since.is_some() && !tried.is_empty() && !doom.orderly {
+        if channel.pathless.is_some() && !tried.is_empty() && !doom.orderly {
             doom.reason = format!("{}; {tried}", doom.reason);
         }
         for rail in std::mem::take(&mut channel.rails) {
@@ -128,7 +128,11 @@ impl Engine {
             tracing::warn!(?peer, address = ?record.address, "peer failed: {}", doom.reason);
         }
         let ending = Ending { reason: doom.reason.into(), orderly: doom.orderly, retryable };
-        record.past = Some(Box::new(Past { ending, traffic: channel.traffic_by_link().collect() }));
+        record.past = Some(Box::new(Past {
+            ending,
+            counters: channel.counters,
+            traffic: channel.traffic_by_link().collect(),
+        }));
         common.timed.retain(|&timed| timed != peer);
         common.announce(PeerEvent::Ended(peer));
         self.fail_posted(|pattern| pattern.source() == Some(peer), Fault::PeerFailed);

@@ -91,7 +91,7 @@ impl Channel {
         push_bytes: usize,
         header: impl FnOnce(u64) -> Frame,
     ) {
-        op.push = 0..op.len.min(push_bytes);
+        op.push = 0..op.len.min(self.limit_push(push_bytes));
         let mut ticket = std::mem::take(&mut common.scratch);
         ticket.clear();
         if op.push.end < op.len {
@@ -152,7 +152,7 @@ impl Channel {
     pub fn stream(&mut self, links: &mut impl Link) -> bool {
         let (mut sent, lead) = (0, self.clear_lead());
         while let Some(&id) = self.streams.front().filter(|_| sent < SLICE_BYTES) {
-            let others_wait = self.streams.len() > 1;
+            let (others_wait, shares) = (self.streams.len() > 1, self.shares(links));
             let Some(op) = self.ops.get_mut(&id).filter(|op| !(op.push.is_empty() && op.pull.is_empty()))
             else {
                 self.ops.entry(id).and_modify(|op| op.streaming = false);
@@ -162,13 +162,13 @@ impl Channel {
             let before = sent;
             for rail in self.rails.iter().filter(|rail| rail.is_usable()) {
                 // Pushed bytes must follow their header, and frames go before any bulk.
-                let range = match (op.push.is_empty(), Some(rail.path) == self.lead) {
+                let (range, share) = match (op.push.is_empty(), Some(rail.path) == self.lead) {
                     (_, true) if lead.is_none() => continue,
-                    (false, true) => &mut op.push,
+                    (false, true) => (&mut op.push, usize::MAX),
                     _ if op.pull.is_empty() => continue,
-                    _ => &mut op.pull,
+                    _ => (&mut op.pull, shares.of(rail.path)),
                 };
-                let room = links.bulk_room(rail.path);
+                let room = links.bulk_room(rail.path).min(share);
                 let parts: Parts<'_> =
                     op.source.range(range.start, range.len().min(room)).take(MAX_PARTS).collect();
                 let len: usize = parts.iter().map(|part| part.len()).sum();
@@ -321,6 +321,7 @@ impl Channel {
     pub fn fetch_next(&mut self, common: &mut Common, links: &mut impl Link) -> bool {
         let (mut moved, mut budget) = (false, SLICE_BYTES / 8);
         while let Some(&id) = self.fetches.front().filter(|_| budget > 0) {
+            let issuer = self.landings.get(&id).and_then(|landing| self.fetcher(*landing.ticket.first()?));
             let wanted = |landing: &&mut Landing| {
                 landing.asked < landing.len && !landing.ticket.is_empty() && landing.fault.is_none()
             };
@@ -328,10 +329,6 @@ impl Channel {
                 self.fetches.pop_front();
                 continue;
             };
-            let issuer = self
-                .rails
-                .iter()
-                .find(|rail| rail.is_usable() && rail.path.link().index() == landing.ticket[0].into());
             let (from, token) = (landing.asked, common.next_serial());
             let into: ArrayVec<SpanMut<'_>, MAX_PARTS> =
                 landing.target.range(from, SLICE_BYTES.min(landing.len - from)).take(MAX_PARTS).collect();
@@ -346,7 +343,7 @@ impl Channel {
             let outcome = match issuer {
                 Some(_) if landing.flights >= FLIGHTS_PER_LANDING => None,
                 // SAFETY: a landing keeps its target while it has flights, unless their paths are closed.
-                Some(rail) => Some((rail.path, unsafe { links.fetch(rail.path, fetch) })),
+                Some(path) => Some((path, unsafe { links.fetch(path, fetch) })),
                 None => Some((PathId::new(weftline_link::LinkId::SELF, 0), Direct::Declined)),
             };
             drop(into);

@@ -9,7 +9,7 @@ use weftline_proto::{Completion, Engine, Lane, OpId, PeerEvent, Posted, Report, 
 
 use crate::owned::Table;
 use crate::runtime::{Core, Runtime};
-use crate::{Address, Config, CrossCopy, Error, Fault, Peer, Result, Traffic};
+use crate::{Address, Config, CrossCopy, Error, Fault, PathChange, PathCounters, Peer, Result, Traffic};
 
 /// How long a call that has timed out waits to hear whether the peer could still cancel it.
 const CANCEL_GRACE: Duration = Duration::from_millis(20);
@@ -170,6 +170,16 @@ impl Endpoint {
         }
     }
 
+    /// The oldest news of any peer's paths that has not been taken. The latest 4,096 are kept.
+    pub fn next_path_change(&mut self) -> Option<PathChange> {
+        self.runtime.enter().engine.next_path_change()
+    }
+
+    /// How often the paths to a peer have changed.
+    pub fn path_counters(&mut self, peer: Peer) -> PathCounters {
+        self.runtime.enter().engine.path_counters(peer)
+    }
+
     /// Limits each later blocking call. `None`, the default, waits for as long as the peer lives.
     ///
     /// A call that times out is cancelled, and leaves its buffer alone from then on. A receive loses
@@ -233,6 +243,15 @@ impl Endpoint {
                 lines += &format!(
                     "weftline: stats pid={} peer={} link={link} messages_sent={messages_sent} bytes_sent={bytes_sent} \
                      messages_received={messages_received} bytes_received={bytes_received}\n",
+                    std::process::id(),
+                    peer.index(),
+                );
+            }
+            let PathCounters { up, stalled, healed, down, failovers, .. } = self.path_counters(peer);
+            if stalled + failovers > 0 {
+                lines += &format!(
+                    "weftline: paths pid={} peer={} up={up} stalled={stalled} healed={healed} down={down} \
+                     failovers={failovers}\n",
                     std::process::id(),
                     peer.index(),
                 );

@@ -52,4 +52,6 @@ pub use page_buffer::PageBuffer;
 pub use region::{Key, Region};
 pub use remote::{Atomic, Piece, Remote, Word};
 pub use weftline_link::{Address, AddressError, Rights};
-pub use weftline_proto::{Envelope, Fault, Level, Notification, Peer, Traffic, limits};
+pub use weftline_proto::{
+    Change, Envelope, Fault, Level, Notification, PathChange, PathCounters, Peer, Traffic, limits,
+};

@@ -56,6 +56,8 @@ struct Route {
     due: Option<Instant>,
     failures: u32,
     has_worked: bool,
+    /// The peer itself has answered at this very address, which on another way some other host may hold.
+    is_proven: bool,
     /// How it last failed, and whether that showed the peer not to be there.
     failure: Option<(String, bool)>,
 }
@@ -179,7 +181,9 @@ impl Contact {
             let due = Some(if behind { now + LOOPBACK_LEAD } else { now });
             self.routes.push(match old.iter().position(|route| route.target == target) {
                 Some(index) => old.swap_remove(index),
-                None => Route { target, due, failures: 0, has_worked: false, failure: None },
+                None => {
+                    Route { target, due, failures: 0, has_worked: false, is_proven: false, failure: None }
+                }
             });
         }
     }
@@ -226,10 +230,16 @@ impl Contact {
         route.failure = failure.or(route.failure.take());
     }
 
+    /// Whether the peer has no path, and whoever listens at `target` is or was the peer.
+    pub fn hangs_on(&self, target: Target) -> bool {
+        !self.has_path() && self.routes.iter().any(|route| route.target == target && route.is_proven)
+    }
+
     /// A path on `target`'s rail came up.
     pub fn worked(&mut self, target: Target) {
         for route in self.routes.iter_mut().filter(|route| route.target.same_rail(target)) {
             (route.failures, route.has_worked, route.failure) = (0, true, None);
+            route.is_proven |= route.target.way.zip(target.way).is_some_and(|(a, b)| a.ip() == b.ip());
         }
     }
 

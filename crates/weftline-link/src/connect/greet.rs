@@ -175,6 +175,13 @@ impl Connector {
         if moved {
             greeting.deadline = greeting.deadline.max(now + PATIENCE);
         }
+        if let (true, &Role::Dial(id, target)) = (was_connecting && moved, &greeting.role)
+            && let Some(contact) = self.contacts.get(&id).filter(|contact| contact.hangs_on(target))
+        {
+            self.orders.push_back(Order::Alive(contact.address));
+            // Calling again is how we go on hearing this, so do it well within the peer's timeout.
+            greeting.deadline = now + self.patience_when_pathless;
+        }
         let allowed =
             || os::ends(&greeting.attempt.socket).is_none_or(|(ours, _)| self.own.allows(ours.ip()));
         match (step, &greeting.role) {
@@ -336,6 +343,11 @@ impl Connector {
                 let denied =
                     matches!(&failure, Failure::Io(error) if error.kind() == io::ErrorKind::PermissionDenied);
                 let Some(contact) = self.contacts.get_mut(&id) else { return };
+                if matches!(failure, Failure::Refused(Refusal::OtherEndpoint | Refusal::Stranger))
+                    && contact.hangs_on(target)
+                {
+                    return self.lose(id, Some("another process has taken its address"));
+                }
                 match contact.local {
                     _ if target != Target::LOCAL || !(failure.is_final() || denied) => {}
                     Local::Unknown | Local::Absent => contact.local = Local::Absent,

@@ -51,7 +51,15 @@ impl Greeted {
         os::ends(&self.socket)
     }
 
-    /// Those, for people.
+    /// What the handshake showed of the wire's delay, in steps so coarse that noise seldom decides
+    /// between two rails.
+    pub fn distance_ns(&self) -> u32 {
+        const STEP_US: u32 = 64;
+        let steps = crate::tcp::shortest_round_trip_us(&self.socket) / STEP_US;
+        steps.checked_ilog2().map_or(0, |doublings| (STEP_US * 1000 / 2) << doublings.min(14))
+    }
+
+    /// Those ends, for people.
     pub fn route(&self) -> String {
         self.ends().map_or_else(String::new, |(ours, theirs)| format!("{} to {theirs}", ours.ip()))
     }
@@ -76,6 +84,8 @@ pub(crate) enum Order {
     Retire(PathId),
     /// Report this path down, for this reason.
     Cut(PathId, String),
+    /// Report that this peer is only busy.
+    Alive(Address),
     /// Drain these paths, and report the peer lost.
     Lose(Address, Vec<PathId>, String),
 }
@@ -136,6 +146,8 @@ pub(crate) struct Connector {
     introductions: HashMap<u64, Vec<String>>,
     /// The user has been told that callers cannot be accepted, and none has been since.
     complained: bool,
+    /// How long a call waits for an answer from a peer that has no path.
+    patience_when_pathless: Duration,
     pub orders: VecDeque<Order>,
     pub notices: VecDeque<Notice>,
     poller: Poller,
@@ -176,6 +188,9 @@ impl Connector {
             carrier: None,
             introductions: HashMap::new(),
             complained: false,
+            patience_when_pathless: options
+                .peer_timeout
+                .map_or(greet::PATIENCE, |timeout| greet::PATIENCE.min(timeout / 3)),
             orders: VecDeque::new(),
             notices: VecDeque::new(),
             poller,
@@ -346,12 +361,12 @@ impl Connector {
         self.restless.insert(peer);
     }
 
-    /// Follows a path's news, and returns its peer if the engine is to hear it too.
-    pub fn observe(&mut self, path: PathId, event: &PathEvent) -> Option<Address> {
+    /// Follows a path's news, and returns its peer and rail if the engine is to hear it too.
+    pub fn observe(&mut self, path: PathId, event: &PathEvent) -> Option<(Address, u8)> {
         let (now, &id) = (Instant::now(), self.peer_of.get(&path)?);
         let contact = self.contacts.get_mut(&id)?;
         let index = contact.paths.iter().position(|live| live.path == path)?;
-        let address = contact.address;
+        let (address, rail) = (contact.address, contact.paths[index].target.rail);
         self.restless.insert(id);
         match event {
             PathEvent::Up(_) => self.came_up(id, index, now),
@@ -372,7 +387,7 @@ impl Connector {
             }
             PathEvent::Finished { .. } | PathEvent::Shared(_) => {}
         }
-        Some(address)
+        Some((address, rail))
     }
 
     fn came_up(&mut self, id: EndpointId, index: usize, now: Instant) {

@@ -13,16 +13,18 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use socket2::Socket;
 
+pub(crate) use self::os::shortest_round_trip_us;
 use self::{inbox::Inbox, outbox::Outbox};
+use crate::meter::Meter;
 use crate::{
-    Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, PathEvent, PathId, PathInfo, Poller, Sink,
-    Span, Watched, explain,
+    Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, Pace, PathEvent, PathId, PathInfo, Poller,
+    Sink, Span, Watched, explain,
 };
 
 /// How often connections with unacknowledged bytes are looked at.
-const CHECK: Duration = Duration::from_millis(50);
-/// Silence for this long, plus four round trips, is a stall. The kernel's first retry comes at 200 ms.
-const STALL: Duration = Duration::from_millis(300);
+const CHECK: Duration = Duration::from_millis(25);
+/// Silence for this long, plus four round trips, is a stall. A kernel may delay an acknowledgement by 200 ms.
+const STALL: Duration = Duration::from_millis(250);
 /// A connection that brings this many reads in a row leaves `epoll` until the next sleep, which
 /// spares its sender the cost of notifying us.
 const READS_TO_LEAVE_EPOLL: u32 = 16;
@@ -38,6 +40,7 @@ struct Connection {
     stalled: bool,
     /// Something came since the last check.
     heard: bool,
+    meter: Meter,
 }
 
 /// The `tcp` link of one endpoint.
@@ -182,7 +185,8 @@ impl Tcp {
             let since = connection.outstanding_since.take().unwrap_or(now);
             connection.outstanding_since = health.outstanding.then_some(since);
             let silence = health.since_answer.min(now - since);
-            let stalled = health.outstanding && health.retrying && silence >= STALL + 4 * health.round_trip;
+            let stalled =
+                health.outstanding && health.expects_answer && silence >= STALL + 4 * health.round_trip;
             if std::mem::replace(&mut connection.stalled, stalled) != stalled {
                 let event = if stalled { PathEvent::Stalled } else { PathEvent::Healed };
                 self.news.push((PathId::new(LinkId::TCP, slot), event));
@@ -223,6 +227,13 @@ impl Link for Tcp {
         Limits { eager_bytes: 64 << 10, push_bytes: 512 << 10 }
     }
 
+    fn pace(&mut self, path: PathId) -> Option<Pace> {
+        let connection = self.connection(path.slot())?;
+        let progress = os::progress(&connection.socket);
+        let backlog_bytes = progress.queued_bytes + connection.outbox.waiting();
+        Some(connection.meter.look(progress.delivered_bytes, progress.busy_ns, backlog_bytes))
+    }
+
     fn close(&mut self, path: PathId) {
         if let Some(Some(mut connection)) = self.connections.try_remove(path.slot()) {
             let _ = connection.outbox.flush(&connection.socket);
@@ -240,7 +251,8 @@ impl Link for Tcp {
 impl Driver for Tcp {
     fn adopt(&mut self, greeted: Greeted) -> io::Result<PathId> {
         os::configure(&greeted.socket, self.probe_idle)?;
-        let info = PathInfo { durable: false, latency_ns: 10_000, route: greeted.route() };
+        let info =
+            PathInfo { durable: false, latency_ns: 10_000 + greeted.distance_ns(), route: greeted.route() };
         let slot = self.connections.vacant_key();
         self.connections.insert(Some(Connection {
             socket: self.poller.watch(greeted.socket, slot as u32, Interest::Read)?,
@@ -250,6 +262,7 @@ impl Driver for Tcp {
             outstanding_since: None,
             stalled: false,
             heard: false,
+            meter: Meter::default(),
         }));
         let path = PathId::new(LinkId::TCP, slot);
         self.news.push((path, PathEvent::Up(info)));

@@ -1,10 +1,12 @@
 //! The operating system's part in the `tcp` link.
 
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use socket2::{Socket, TcpKeepalive};
+use zerocopy::FromZeros;
 
 use crate::{MAX_PARTS, Span, SpanMut};
 
@@ -83,28 +85,90 @@ pub(super) fn read(socket: &Socket, parts: &[SpanMut<'_>], bytes: &mut [u8]) -> 
 pub(super) struct Health {
     /// Some are not yet acknowledged.
     pub outstanding: bool,
-    /// It has had to send something again, and has had no answer.
-    pub retrying: bool,
+    /// Some are on the wire, and not merely waiting for a reader.
+    pub expects_answer: bool,
     pub since_answer: Duration,
     pub round_trip: Duration,
 }
 
-pub(super) fn health(socket: &Socket) -> Health {
-    // SAFETY: it is all integers.
-    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-    let (fd, mut len, mut queued) =
-        (socket.as_raw_fd(), size_of_val(&info) as libc::socklen_t, 0 as libc::c_int);
-    // SAFETY: the kernel writes at most `len` bytes. On failure the zeros mean all is well.
-    unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len) };
+/// The kernel's `tcp_info`, as far as we read it. `libc`'s ends sooner.
+#[derive(FromZeros)]
+#[repr(C)]
+struct Info {
+    _state: [u8; 2],
+    retransmits: u8,
+    probes: u8,
+    backoff: u8,
+    _options: [u8; 19],
+    unacked: u32,
+    _counts: [u32; 7],
+    last_ack_recv_ms: u32,
+    _sizes: [u32; 2],
+    rtt_us: u32,
+    _windows: [u32; 12],
+    bytes_acked: u64,
+    _segments: [u32; 5],
+    min_rtt_us: u32,
+    _rates: [u64; 2],
+    busy_us: u64,
+}
+
+const _: () =
+    assert!(offset_of!(Info, rtt_us) == offset_of!(libc::tcp_info, tcpi_rtt) && size_of::<Info>() == 176);
+
+/// On failure it is all zeros, which mean that all is well.
+fn info(socket: &Socket) -> Info {
+    let (mut info, mut len) = (Info::new_zeroed(), size_of::<Info>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes, and any bytes are an `Info`.
+    unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut len,
+        )
+    };
+    info
+}
+
+fn queued_bytes(socket: &Socket) -> usize {
+    let mut queued: libc::c_int = 0;
     // SAFETY: this request writes one `int`.
-    unsafe { libc::ioctl(fd, libc::TIOCOUTQ, &raw mut queued) };
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) };
+    queued as usize
+}
+
+pub(super) fn health(socket: &Socket) -> Health {
+    let info = info(socket);
     Health {
-        outstanding: queued > 0,
+        outstanding: queued_bytes(socket) > 0,
         // One probe is normal for a full window, whose reader is merely busy.
-        retrying: info.tcpi_retransmits > 0
-            || info.tcpi_probes > 1
-            || (info.tcpi_probes > 0 && info.tcpi_backoff == 0),
-        since_answer: Duration::from_millis(info.tcpi_last_ack_recv.into()),
-        round_trip: Duration::from_micros(info.tcpi_rtt.into()),
+        expects_answer: info.unacked > 0
+            || info.retransmits > 0
+            || info.probes > 1
+            || (info.probes > 0 && info.backoff == 0),
+        since_answer: Duration::from_millis(info.last_ack_recv_ms.into()),
+        round_trip: Duration::from_micros(info.rtt_us.into()),
     }
+}
+
+/// Totals for measuring a connection's speed, and what the kernel still holds.
+pub(super) struct Progress {
+    pub delivered_bytes: u64,
+    pub busy_ns: u64,
+    pub queued_bytes: usize,
+}
+
+pub(super) fn progress(socket: &Socket) -> Progress {
+    let info = info(socket);
+    Progress {
+        delivered_bytes: info.bytes_acked,
+        busy_ns: info.busy_us * 1000,
+        queued_bytes: queued_bytes(socket),
+    }
+}
+
+pub(crate) fn shortest_round_trip_us(socket: &Socket) -> u32 {
+    info(socket).min_rtt_us
 }

@@ -33,7 +33,7 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    fn waiting(&self) -> usize {
+    pub fn waiting(&self) -> usize {
         self.bytes.len() - self.taken
     }
 

@@ -1,8 +1,9 @@
 //! Frames and bulk over a [`Pipe`]: all of a udp path that needs no socket.
 
 use super::pipe::{Pipe, Pool, Terms, Wire};
+use crate::meter::Meter;
 use crate::stream::{self, Decoder, MAX_FRAME_BYTES};
-use crate::{Chunk, Head, PathEvent, PathId, PathInfo, Sink, Span};
+use crate::{Chunk, Head, Pace, PathEvent, PathId, PathInfo, Sink, Span};
 
 /// Bulk may queue this far behind the congestion window: two offloaded runs.
 const BULK_QUEUE_BYTES: usize = 128 << 10;
@@ -33,6 +34,7 @@ pub struct FramedPipe {
     /// The start of a frame whose end has not come.
     partial: Vec<u8>,
     head: Vec<u8>,
+    meter: Meter,
 }
 
 impl FramedPipe {
@@ -46,6 +48,7 @@ impl FramedPipe {
             decoder: Decoder::default(),
             partial: Vec::new(),
             head: Vec::new(),
+            meter: Meter::default(),
         }
     }
 
@@ -70,6 +73,12 @@ impl FramedPipe {
     pub fn bulk_room(&self) -> usize {
         let room = BULK_QUEUE_BYTES.saturating_sub(self.pipe.unsent_bytes());
         if self.is_down() || room < MIN_BULK_BYTES { 0 } else { room }
+    }
+
+    /// See [`crate::Link::pace`].
+    pub fn pace(&mut self, now: u64) -> Pace {
+        let (delivered_bytes, busy_ns) = self.pipe.progress(now);
+        self.meter.look(delivered_bytes, busy_ns, self.pipe.backlog_bytes())
     }
 
     /// Queues bulk bytes.

@@ -25,8 +25,8 @@ use self::pipe::header::{HEADER_BYTES, Header, kind};
 use self::pipe::{ACK_DELAY_NS, Pool, Terms, Wire};
 use self::socket::{BATCH, Route, SLOT_BYTES, SharedSocket};
 use crate::{
-    Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, PathEvent, PathId, PathInfo, Poller, Sink,
-    Span, Watched,
+    Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, Pace, PathEvent, PathId, PathInfo, Poller,
+    Sink, Span, Watched,
 };
 
 /// The poller's token for the shared sockets. Any other is the slot of a path being set up.
@@ -137,7 +137,11 @@ impl Udp {
             keepalive_ns: KEEPALIVE_NS.max(count * 1_000_000_000 / KEEPALIVES_PER_SECOND),
         };
         let route = exchange.route;
-        let info = PathInfo { durable: false, latency_ns: LATENCY_NS, route: route.to_string() };
+        let info = PathInfo {
+            durable: false,
+            latency_ns: LATENCY_NS + exchange.distance_ns,
+            route: route.to_string(),
+        };
         let framed = FramedPipe::new(id, info, terms, now);
         let peer_token = terms.token;
         let open = Open {
@@ -323,6 +327,11 @@ impl Link for Udp {
         Limits { eager_bytes: 64 << 10, push_bytes: 512 << 10 }
     }
 
+    fn pace(&mut self, path: PathId) -> Option<Pace> {
+        let now = self.now();
+        Some(open_path(&mut self.paths, path.slot())?.framed.pace(now))
+    }
+
     fn close(&mut self, path: PathId) {
         self.transmit(path.slot(), self.now(), None);
         let Some(Path { token, stage }) = self.paths.try_remove(path.slot()) else { return };
@@ -347,9 +356,9 @@ impl Driver for Udp {
                 absent.insert(self.poller.watch(socket, SOCKET_TOKEN, Interest::Read)?)
             }
         };
-        let slot = self.paths.vacant_key();
+        let (slot, distance_ns) = (self.paths.vacant_key(), greeted.distance_ns());
         let stream = self.poller.watch(greeted.socket, slot as u32, Interest::Read)?;
-        let exchange = Exchange::start(stream, route, socket)?;
+        let exchange = Exchange::start(stream, route, distance_ns, socket)?;
         let token = exchange.ours.token.get();
         self.by_token.insert(token, slot);
         self.paths.insert(Path { token, stage: Stage::Exchanging(exchange) });

@@ -28,6 +28,7 @@ pub struct Exchange {
     stream: Watched<Socket>,
     /// Its port is not known until the peer's offer has come.
     pub route: Route,
+    pub distance_ns: u32,
     pub ours: Offer,
     theirs: Offer,
     received: usize,
@@ -47,7 +48,12 @@ pub fn route_of(stream: &Socket) -> io::Result<Route> {
 
 impl Exchange {
     /// Sends our offer.
-    pub fn start(stream: Watched<Socket>, route: Route, socket: &SharedSocket) -> io::Result<Self> {
+    pub fn start(
+        stream: Watched<Socket>,
+        route: Route,
+        distance_ns: u32,
+        socket: &SharedSocket,
+    ) -> io::Result<Self> {
         let mtu = if stream.local_addr()?.is_ipv6() {
             sockopt::ipv6_mtu(&*stream)?
         } else {
@@ -62,7 +68,7 @@ impl Exchange {
         };
         // A new socket has room for these few bytes.
         stream.send_with_flags(ours.as_bytes(), libc::MSG_NOSIGNAL)?;
-        Ok(Self { stream, route, ours, theirs: Offer::new_zeroed(), received: 0 })
+        Ok(Self { stream, route, distance_ns, ours, theirs: Offer::new_zeroed(), received: 0 })
     }
 
     /// Reads what has come, and returns the peer's offer once it is whole.

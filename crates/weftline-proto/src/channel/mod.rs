@@ -6,6 +6,7 @@
 
 mod log;
 mod paths;
+mod stripe;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -15,7 +16,7 @@ use hashbrown::{HashMap, HashSet};
 use weftline_link::{Exposure, Head, Link, LinkId, PathId, Span};
 
 use self::log::Log;
-pub(crate) use self::paths::Rail;
+use self::paths::{Pathless, Rail};
 use crate::access::Accesses;
 use crate::engine::Common;
 use crate::frame::Frame;
@@ -23,7 +24,7 @@ use crate::inbound::Arriving;
 use crate::limits::{BACKLOG_BYTES, MAX_ANSWER_BYTES, MAX_NOTIFICATIONS, eager_cost};
 use crate::send::QueuedSend;
 use crate::transfer::{Flight, Landing};
-use crate::{Kind, Peer, Report, Source, Traffic};
+use crate::{Kind, PathCounters, Peer, Report, Source, Traffic};
 
 /// An acknowledgement joins an outgoing frame once this much is owed, and goes alone at eight times it.
 const ACK_BYTES: usize = 32 << 10;
@@ -122,7 +123,10 @@ pub(crate) struct Channel {
     pub rails_changed: bool,
     /// Bulk may have been lost.
     rewind_due: bool,
-    pub pathless_since: Option<Instant>,
+    pub pathless: Option<Pathless>,
+    /// Our name for the lead that failed, until another takes over.
+    failed_lead: Option<u64>,
+    pub counters: PathCounters,
     /// It is on the engine's list of channels with timers.
     pub timed: bool,
     log: Log,
@@ -177,7 +181,9 @@ impl Channel {
             resume: None,
             rails_changed: false,
             rewind_due: false,
-            pathless_since: None,
+            pathless: None,
+            failed_lead: None,
+            counters: PathCounters::default(),
             timed: false,
             log: Log::default(),
             acknowledged: 0,

@@ -1,39 +1,141 @@
-//! A channel's paths, and the choice of its lead.
+//! A channel's paths: their health, the choice of the lead, and the timeout when there is none.
+//!
+//! Often only one side can tell that a path has failed. So each side names its paths to the other and
+//! passes on what it learns of them, and both move at once.
+
+use std::time::{Duration, Instant};
 
 use weftline_link::{Link, PathEvent, PathId, PathInfo, Span};
 
 use super::Channel;
+use crate::Change;
 use crate::engine::Common;
-use crate::frame::Frame;
+use crate::frame::{Frame, Health};
+
+/// The peer's timeout is counted in this many steps, so that time we spend away can be left out.
+const TIMEOUT_STEPS: u32 = 8;
 
 /// One path of a channel.
 #[derive(Debug)]
 pub(crate) struct Rail {
     pub path: PathId,
     pub info: PathInfo,
-    pub stalled: bool,
+    /// Of equally quick paths, the lowest leads.
+    rank: u8,
+    /// Our name for it, whether the peer has been sent that, and the peer's name for it.
+    name: u64,
+    named: bool,
+    peer_name: Option<u64>,
+    stalled: bool,
+    /// The peer finds it stalled. It is used only if there is no other.
+    pub doubted: bool,
     /// Why it died. It is closed at the next pump.
-    pub down: Option<String>,
+    down: Option<String>,
 }
 
 impl Rail {
     pub fn is_usable(&self) -> bool {
         !self.stalled && self.down.is_none()
     }
+
+    fn is_sound(&self) -> bool {
+        self.is_usable() && !self.doubted
+    }
+}
+
+/// How long a channel has had no lead.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pathless {
+    counted: Duration,
+    counted_at: Instant,
 }
 
 impl Channel {
     pub fn on_path_event(&mut self, common: &mut Common, path: PathId, event: PathEvent) {
-        let rail = self.rails.iter_mut().find(|rail| rail.path == path);
-        match (event, rail) {
-            (PathEvent::Up(info), None) => self.rails.push(Rail { path, info, stalled: false, down: None }),
-            (PathEvent::Stalled, Some(rail)) => (rail.stalled, self.rewind_due) = (true, true),
-            (PathEvent::Healed, Some(rail)) => rail.stalled = false,
-            (PathEvent::Down(reason), Some(rail)) => (rail.down, self.rewind_due) = (Some(reason), true),
-            (PathEvent::Finished { token, ok }, _) => return self.on_flight_end(common, token, ok),
-            (PathEvent::Shared(key), _) => return self.accesses.on_shared(key, path),
-            _ => return,
+        let index = self.rails.iter().position(|rail| rail.path == path && rail.down.is_none());
+        match (event, index) {
+            (PathEvent::Up(info), None) => {
+                let (rank, name, named) =
+                    (common.paths[path.index()].rank, common.next_serial(), info.durable);
+                let rail = Rail {
+                    path,
+                    info,
+                    rank,
+                    name,
+                    named,
+                    peer_name: None,
+                    stalled: false,
+                    doubted: false,
+                    down: None,
+                };
+                self.rails.push(rail);
+                self.record(common, self.rails.len() - 1, Change::Up, "");
+            }
+            (PathEvent::Stalled, Some(index)) => self.set_stalled(common, index, true),
+            (PathEvent::Healed, Some(index)) => self.set_stalled(common, index, false),
+            (PathEvent::Down(reason), Some(index)) => {
+                self.tell_peer(common, index, Health::Down);
+                self.set_down(common, index, reason);
+            }
+            (PathEvent::Finished { token, ok }, _) => self.on_flight_end(common, token, ok),
+            (PathEvent::Shared(key), _) => self.accesses.on_shared(key, path),
+            _ => {}
         }
+    }
+
+    pub fn on_name(&mut self, path: PathId, name: u64) {
+        self.rails.iter_mut().filter(|rail| rail.path == path).for_each(|rail| rail.peer_name = Some(name));
+    }
+
+    /// The peer has passed on what its link says of a path.
+    pub fn on_verdict(&mut self, common: &mut Common, name: u64, health: Health) {
+        let open = |rail: &Rail| rail.peer_name == Some(name) && rail.down.is_none() && !rail.info.durable;
+        let Some(index) = self.rails.iter().position(open) else { return };
+        if health == Health::Down {
+            return self.set_down(common, index, "the peer found it dead".into());
+        }
+        let was_sound = self.rails[index].is_sound();
+        self.rails[index].doubted = health == Health::Stalled;
+        self.health_changed(common, index, was_sound, "the peer gets no answer on it");
+    }
+
+    fn set_stalled(&mut self, common: &mut Common, index: usize, stalled: bool) {
+        let was_sound = self.rails[index].is_sound();
+        self.rails[index].stalled = stalled;
+        self.tell_peer(common, index, if stalled { Health::Stalled } else { Health::Good });
+        self.health_changed(common, index, was_sound, "nothing gets through");
+    }
+
+    fn health_changed(&mut self, common: &mut Common, index: usize, was_sound: bool, why_stalled: &str) {
+        let is_sound = self.rails[index].is_sound();
+        self.rewind_due |= !is_sound;
+        match (was_sound, is_sound) {
+            (true, false) => self.record(common, index, Change::Stalled, why_stalled),
+            (false, true) => self.record(common, index, Change::Healed, ""),
+            _ => self.review_soon(common),
+        }
+    }
+
+    fn set_down(&mut self, common: &mut Common, index: usize, reason: String) {
+        self.record(common, index, Change::Down, &reason);
+        (self.rails[index].down, self.rewind_due) = (Some(reason), true);
+    }
+
+    fn tell_peer(&mut self, common: &mut Common, index: usize, health: Health) {
+        // Once we have said goodbye, another frame would only be one more to wait for.
+        if !self.durable && !matches!(self.phase, super::Phase::SaidBye(_)) {
+            self.queue(common, Frame::Verdict { name: self.rails[index].name, health }, Span::EMPTY);
+        }
+    }
+
+    fn record(&mut self, common: &mut Common, index: usize, change: Change, reason: &str) {
+        let rail = &self.rails[index];
+        self.counters.count(change);
+        common.announce_path(crate::PathChange::new(self.peer, rail.path.link(), &rail.info, change, reason));
+        self.review_soon(common);
+    }
+
+    fn review_soon(&mut self, common: &mut Common) {
         (self.rails_changed, self.express) = (true, None);
         self.mark(common);
     }
@@ -46,19 +148,30 @@ impl Channel {
 
     /// Closes the paths that died, and moves the lead to the best that is left.
     pub(super) fn review_rails(&mut self, common: &mut Common, links: &mut impl Link) {
-        self.rails_changed = false;
+        if let Some(lead) = self.rails.iter().find(|rail| Some(rail.path) == self.lead) {
+            self.failed_lead = (!lead.is_sound()).then_some(lead.name);
+        }
+        // What a device has in hand can move to another path only once its own is closed.
+        let holds_work =
+            |rail: &&Rail| rail.stalled && self.flights.values().any(|flight| flight.path == rail.path);
+        let stuck: Vec<_> = self.rails.iter().filter(holds_work).map(|rail| rail.path).collect();
+        for path in stuck.into_iter().filter(|_| self.rails.iter().any(Rail::is_usable)).collect::<Vec<_>>() {
+            self.on_path_event(common, path, PathEvent::Down("it stalled with transfers in hand".into()));
+        }
         while let Some(index) = self.rails.iter().position(|rail| rail.down.is_some()) {
             let Rail { path, info, down, .. } = self.rails.remove(index);
-            let reason = down.unwrap_or_default();
             common.close_path(links, path);
             self.forget_path(common, path);
             // Its number may be another path's by the next look.
             self.lead.take_if(|lead| *lead == path);
             if info.durable {
-                self.condemn(common, reason, false);
-            } else {
-                tracing::info!(peer = ?self.peer, link = path.link().name(), route = info.route, "path down: {reason}");
+                self.condemn(common, down.unwrap_or_default(), false);
             }
+        }
+        // A new path has room. Were the name refused, the peer would only be slower to move.
+        for rail in self.rails.iter_mut().filter(|rail| !rail.named) {
+            rail.named =
+                links.send(rail.path, Frame::Name { name: rail.name }.encode().head(), Span::EMPTY, true);
         }
         if !self.durable {
             self.choose_lead(common);
@@ -66,23 +179,48 @@ impl Channel {
         if std::mem::take(&mut self.rewind_due) && !self.ops.is_empty() {
             self.queue(common, Frame::Rewind, Span::EMPTY);
         }
+        self.rails_changed = false;
     }
 
     fn choose_lead(&mut self, common: &mut Common) {
-        let usable = self.rails.iter().filter(|rail| rail.is_usable());
-        let best = usable
-            .min_by_key(|rail| (!rail.info.durable, rail.info.latency_ns, Some(rail.path) != self.lead));
-        let Some(best) = best else {
+        let usable = self.rails.iter().enumerate().filter(|(_, rail)| rail.is_usable());
+        let best = usable.min_by_key(|(_, rail)| {
+            (!rail.info.durable, rail.doubted, rail.info.latency_ns, rail.rank, Some(rail.path) != self.lead)
+        });
+        let Some((index, best)) = best else {
             self.lead = None;
             return self.start_timers(common);
         };
-        self.pathless_since = None;
-        if self.lead != Some(best.path) {
-            (self.lead, self.durable) = (Some(best.path), best.info.durable);
-            self.resume = Some(self.log.rewind());
-            // The last acknowledgement may have died with the old lead, and bulk may now overtake a header.
-            (self.ack_due, self.rewind_due) = (true, true);
+        self.pathless = None;
+        if self.lead == Some(best.path) {
+            return;
         }
+        if self.failed_lead.take().is_some_and(|failed| failed != best.name) {
+            self.counters.failovers += 1;
+            let (link, route) = (best.path.link().name(), &best.info.route);
+            tracing::warn!("{:?}: a path failed, and traffic has moved to {link} {route}", self.peer);
+        }
+        (self.lead, self.durable) = (Some(best.path), best.info.durable);
+        self.resume = Some(self.log.rewind());
+        // The last acknowledgement may have died with the old lead, and bulk may now overtake a header.
+        (self.ack_due, self.rewind_due) = (true, true);
+        self.record(common, index, Change::Leads, "");
+    }
+
+    /// Fails a peer that has had no path for too long. Returns when to look again.
+    pub fn check_timeout(&mut self, common: &mut Common, now: Instant) -> Option<Instant> {
+        let timeout = common.settings.peer_timeout.filter(|_| self.lead.is_none())?;
+        let step = (timeout / TIMEOUT_STEPS).max(Duration::from_millis(1));
+        let pathless = self.pathless.get_or_insert(Pathless { counted: Duration::ZERO, counted_at: now });
+        // While this process was stopped or busy, nobody was dialling.
+        pathless.counted +=
+            (now - std::mem::replace(&mut pathless.counted_at, now)).min(step.saturating_mul(2));
+        let left = timeout.saturating_sub(pathless.counted);
+        if left.is_zero() {
+            self.condemn(common, format!("it had no path for {timeout:?} (WEFTLINE_PEER_TIMEOUT)"), false);
+            return None;
+        }
+        now.checked_add(left.min(step))
     }
 
     /// Drops all that depended on a path that is now closed.
@@ -90,8 +228,8 @@ impl Channel {
         self.offered.retain(|offer| offer.0 != path);
         self.to_offer.retain(|offer| offer.0 != path);
         self.accesses.forget_path(path);
-        let mut lost: Vec<_> =
-            self.flights.iter().filter(|(_, flight)| flight.path == path).map(|(&token, _)| token).collect();
+        let lost = self.flights.iter().filter(|(_, flight)| flight.path == path);
+        let mut lost: Vec<_> = lost.map(|(&token, _)| token).collect();
         lost.sort_unstable();
         lost.into_iter().for_each(|token| self.on_flight_end(common, token, false));
     }

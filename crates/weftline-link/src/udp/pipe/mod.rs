@@ -39,6 +39,8 @@ const STALL_NS: u64 = 200_000_000;
 const STALL_PINGS: u32 = 5;
 /// A datagram lost this often while answers get through no longer fits the path.
 const HOPELESS_LOSSES: u8 = 32;
+/// With less than this unacknowledged, the pipe is waiting on latency and not on its speed.
+const BUSY_BYTES: usize = 8 << 10;
 /// When to try again after the wire had no room.
 const BLOCKED_RETRY_NS: u64 = 100_000;
 
@@ -96,6 +98,9 @@ pub struct Pipe {
     size_to_confirm: Option<usize>,
     closed: bool,
     repeats: u64,
+    delivered_bytes: u64,
+    busy_ns: u64,
+    busy_since: Option<u64>,
 }
 
 impl Pipe {
@@ -122,6 +127,9 @@ impl Pipe {
             size_to_confirm: None,
             closed: false,
             repeats: 0,
+            delivered_bytes: 0,
+            busy_ns: 0,
+            busy_since: None,
         }
     }
 
@@ -145,9 +153,14 @@ impl Pipe {
         self.size.proven_bytes
     }
 
-    /// The shortest recent round trip.
-    pub fn round_trip_ns(&self) -> u64 {
-        self.congestion.rtt.min_ns
+    /// The totals of bytes acknowledged, and of time spent waiting for more than a short message's worth.
+    pub fn progress(&self, now: u64) -> (u64, u64) {
+        (self.delivered_bytes, self.busy_ns + self.busy_since.map_or(0, |since| now.saturating_sub(since)))
+    }
+
+    fn count_busy_time(&mut self, now: u64) {
+        self.busy_ns = self.progress(now).1;
+        self.busy_since = (self.outbox.sent_bytes > BUSY_BYTES).then_some(now);
     }
 
     /// How many datagrams have been sent again.
@@ -205,7 +218,8 @@ impl Pipe {
         }
         let mut answered = ack > self.outbox.first;
         if answered {
-            self.outbox.release(ack, pool);
+            self.delivered_bytes += self.outbox.release(ack, pool) as u64;
+            self.count_busy_time(now);
         }
         if header.kind & FLAG_DUPLICATE != 0 {
             self.flight.saw_reordering(self.congestion.rtt.smooth_ns);
@@ -341,6 +355,7 @@ impl Pipe {
                 self.outbox.unsent += count as u64;
                 self.outbox.unsent_bytes -= bytes;
                 self.outbox.sent_bytes += bytes;
+                self.count_busy_time(now);
             }
             self.congestion.sent(bytes, self.flight.bytes, now);
             self.inbox.answered(false);

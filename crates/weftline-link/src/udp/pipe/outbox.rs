@@ -123,12 +123,11 @@ impl Outbox {
         &mut self.blocks[block.wrapping_sub(self.first_block) as usize][offset..offset + bytes]
     }
 
-    /// Forgets the datagrams before `ack`, which must all have been sent.
-    pub fn release(&mut self, ack: u64, pool: &mut Pool) {
+    /// Forgets the datagrams before `ack`, which must all have been sent, and returns their size.
+    pub fn release(&mut self, ack: u64, pool: &mut Pool) -> usize {
         let count = (ack - self.first) as usize;
-        self.sent_bytes -=
-            self.datagrams.drain(..count).map(|datagram| usize::from(datagram.len)).sum::<usize>();
-        self.first = ack;
+        let bytes = self.datagrams.drain(..count).map(|datagram| usize::from(datagram.len)).sum::<usize>();
+        (self.first, self.sent_bytes) = (ack, self.sent_bytes - bytes);
         let in_use = self.datagrams.front().map(|datagram| datagram.block);
         while in_use != Some(self.first_block)
             && let Some(mut block) = self.blocks.pop_front()
@@ -139,5 +138,6 @@ impl Outbox {
                 pool.0.push(block);
             }
         }
+        bytes
     }
 }
