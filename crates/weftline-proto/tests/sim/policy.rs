@@ -1,0 +1,157 @@
+//! Set scenes, with a clock that never jitters: how soon traffic moves, where to, and at what cost.
+
+use std::time::Duration;
+
+use weftline_link::{Limits, LinkId};
+use weftline_proto::{Change, Lane, Level, Pattern, Report, Room, SendOptions, Settings};
+
+use crate::cluster::{Cluster, peer};
+use crate::memory::{Buffer, content, held_by};
+use crate::network::{MS, Network, Outage, Rail, SECOND, Turn, US, address_of};
+use crate::random::Random;
+
+fn rail(delay_ns: u64, bytes_per_us: u64) -> Rail {
+    let limits = Limits { eager_bytes: 64 << 10, push_bytes: 128 << 10 };
+    Rail {
+        link: LinkId::TCP,
+        delay_ns,
+        bytes_per_us,
+        queue_bytes: 1 << 20,
+        limits,
+        loss_percent: 0,
+        jitter_ns: 0,
+    }
+}
+
+fn cluster(nodes: usize, rails: &[Rail], peer_timeout: Option<Duration>) -> Cluster {
+    let network = Network::new(nodes, rails.to_vec(), Random(1));
+    Cluster::new(nodes, network, Settings { eager_budget: 1 << 20, peer_timeout })
+}
+
+/// Two nodes that have all their paths.
+fn pair(rails: &[Rail], peer_timeout: Option<Duration>) -> Cluster {
+    let mut cluster = cluster(2, rails, peer_timeout);
+    (0..2).for_each(|node| cluster.acquaint(node, 2));
+    deliver(&mut cluster, 0, 1, 8);
+    pass(&mut cluster, SECOND);
+    cluster
+}
+
+fn pass(cluster: &mut Cluster, ns: u64) {
+    cluster.network.set_alarm(ns);
+    while let Some(Turn::Node(node)) = cluster.network.advance() {
+        cluster.run(node);
+    }
+}
+
+/// Sends a message and waits until its sender knows that it has arrived. Returns how long that took.
+fn deliver(cluster: &mut Cluster, from: usize, to: usize, len: usize) -> u64 {
+    let (start, report, mut buffer) =
+        (cluster.network.now, Report::new(Lane::Owned, 0), Buffer::poisoned(len));
+    let room = Room::Given(buffer.lend(0..len).into());
+    cluster.call(to, |engine, port| engine.receive(port, 0, Pattern::new(None, 0, 0), room, report)).unwrap();
+    let options =
+        SendOptions { space: 0, tag: 0, data: None, level: Level::Delivered, inject: false, report };
+    let source = weftline_link::Span::from(content(0, len)).into();
+    let _pending = cluster.call(from, |engine, port| {
+        let peer = engine.peer(&address_of(to));
+        engine.send(port, peer, source, options).unwrap()
+    });
+    while !cluster.engines[from].has_completion(Lane::Owned) {
+        let Some(Turn::Node(node)) = cluster.network.advance() else { panic!("the message is stuck") };
+        cluster.run(node);
+    }
+    for node in [from, to] {
+        assert_eq!(cluster.engines[node].next_completion(Lane::Owned).map(|done| done.fault), Some(None));
+    }
+    assert!(buffer.bytes() == content(0, len));
+    cluster.network.now - start
+}
+
+fn lead(cluster: &Cluster, node: usize) -> &str {
+    &cluster.engines[node].paths(peer(1 - node))[0].1.route
+}
+
+fn silence(cluster: &mut Cluster, rail: Option<usize>, ns: u64) {
+    let until = cluster.network.now + ns;
+    cluster.network.begin_outage(Outage { rail, from: 0, to: 1, both_ways: true, until });
+}
+
+#[test]
+fn short_messages_take_the_quickest_rail() {
+    let cluster = pair(&[rail(200 * US, 1000), rail(10 * US, 100)], None);
+    assert_eq!([lead(&cluster, 0), lead(&cluster, 1)], ["rail 1"; 2]);
+}
+
+#[test]
+fn one_stall_moves_both_sides_and_both_go_back_when_it_heals() {
+    let mut cluster = pair(&[rail(10 * US, 1000); 2], None);
+    while cluster.engines[0].next_path_change().is_some() {}
+    let before = cluster.engines[0].path_counters(peer(1));
+    silence(&mut cluster, Some(0), 2 * SECOND);
+    // The answer does not wait for a second stall.
+    assert!(deliver(&mut cluster, 0, 1, 8) < 310 * MS);
+    assert_eq!([lead(&cluster, 0), lead(&cluster, 1)], ["rail 1"; 2]);
+    pass(&mut cluster, 3 * SECOND);
+    assert_eq!([lead(&cluster, 0), lead(&cluster, 1)], ["rail 0"; 2]);
+
+    let changes = std::iter::from_fn(|| cluster.engines[0].next_path_change());
+    let story: Vec<_> = changes.map(|change| (change.change, change.route)).collect();
+    let expected = [(Change::Stalled, 0), (Change::Leads, 1), (Change::Healed, 0), (Change::Leads, 0)];
+    assert_eq!(story, expected.map(|(change, rail)| (change, format!("rail {rail}"))));
+    let after = cluster.engines[0].path_counters(peer(1));
+    assert_eq!((after.stalled, after.healed, after.failovers - before.failovers), (1, 1, 1));
+}
+
+#[test]
+fn rails_share_a_transfer_by_their_speed() {
+    for (speeds, least_gain) in [([100, 100], 1.8), ([100, 300], 1.25), ([300, 10], 0.98)] {
+        let rails = speeds.map(|speed| rail(10 * US, speed));
+        let alone = deliver(&mut pair(&[rail(10 * US, speeds[0].max(speeds[1]))], None), 0, 1, 2 << 20);
+        let together = deliver(&mut pair(&rails, None), 0, 1, 2 << 20);
+        assert!(
+            alone as f64 / together as f64 > least_gain,
+            "{speeds:?}: {alone} ns alone, {together} ns together"
+        );
+    }
+}
+
+#[test]
+fn a_peer_fails_only_when_every_path_stays_dead_past_the_timeout() {
+    for (timeout, outage, fails) in [(Some(30), 25, false), (Some(30), 45, true), (None, 600, false)] {
+        let mut cluster = pair(&[rail(10 * US, 1000); 2], timeout.map(Duration::from_secs));
+        silence(&mut cluster, None, outage * SECOND);
+        pass(&mut cluster, (outage + 1) * SECOND);
+        assert_eq!(cluster.engines[0].ending(peer(1)).is_some(), fails, "{outage} s");
+    }
+}
+
+#[test]
+fn a_peer_that_is_busy_is_never_declared_dead() {
+    let mut cluster =
+        pair(&[Rail { link: LinkId::UDP, ..rail(10 * US, 1000) }], Some(Duration::from_secs(2)));
+    cluster.network.send_away(1, cluster.network.now + 60 * SECOND);
+    assert!(deliver(&mut cluster, 0, 1, 8) >= 60 * SECOND);
+}
+
+#[test]
+fn silent_peers_cost_little_and_a_thousand_busy_ones_not_much() {
+    const KNOWN: usize = 100_000;
+    const BUSY: usize = 1000;
+    let mut cluster = cluster(1 + BUSY, &[rail(10 * US, 1000); 2], None);
+    cluster.acquaint(0, KNOWN);
+    let per_silent_peer = held_by(0) / KNOWN;
+    let mut most = 0;
+    for other in 1..=BUSY {
+        for len in [8, 4000, 60_000, 200_000] {
+            deliver(&mut cluster, 0, other, len);
+            deliver(&mut cluster, other, 0, len);
+            most = most.max(held_by(0));
+        }
+    }
+    println!(
+        "{per_silent_peer} bytes a silent peer; at most {:.1} MiB in all",
+        most as f64 / f64::from(1 << 20)
+    );
+    assert!(per_silent_peer < 256 && most < 64 << 20);
+}
