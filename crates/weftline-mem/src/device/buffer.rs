@@ -92,6 +92,12 @@ impl Buffer {
         self.address as *mut u8
     }
 
+    /// The drivers that know it.
+    #[doc(hidden)]
+    pub fn drivers(&self) -> &'static Drivers {
+        self.context.drivers
+    }
+
     /// Its length in bytes.
     pub fn len(&self) -> usize {
         self.len
@@ -125,10 +131,7 @@ impl Buffer {
             return Err(DeviceError::OutOfRange { start, len, end: self.address + self.len });
         }
         // SAFETY: the bytes are ours, and the callers drop the result while they borrow `self`.
-        match unsafe { Memory::new(self.context.drivers, [(start, len)], None)? } {
-            None if len > 0 => Err(DeviceError::NotOnDevice { address: start }),
-            part => Ok(part),
-        }
+        unsafe { Memory::on_device(self.context.drivers, [(start, len)], None) }
     }
 }
 

@@ -191,9 +191,11 @@ impl Drivers {
     }
 
     /// The error for an address that should have been on a GPU.
-    pub fn not_on_device(&self, address: usize) -> DeviceError {
-        let switched_off = self.drivers.iter().filter_map(|driver| driver.get()?.as_ref().err()).next();
-        switched_off.map_or(DeviceError::NotOnDevice { address }, |why| why.clone().into())
+    pub(super) fn not_on_device(&self, address: usize) -> DeviceError {
+        // A driver that the program has loaded, and that we could not or may not use, is the likely cause.
+        let files = loaded_files();
+        let unusable = files.iter().find_map(|file| self.driver(vendor_of(file)?).err());
+        unusable.map_or(DeviceError::NotOnDevice { address }, Into::into)
     }
 
     fn wanted(&self, vendor: Vendor) -> &Wanted {
@@ -214,16 +216,14 @@ impl Drivers {
         if self.loads_seen.load(Acquire) == loads {
             return;
         }
-        for file in loaded_files() {
-            if file.starts_with("libcuda.so") {
-                _ = self.driver(Vendor::Cuda);
-            } else if hip::name_of(&file).is_some() {
-                _ = self.driver(Vendor::Hip);
-            }
-        }
+        loaded_files().iter().filter_map(|file| vendor_of(file)).for_each(|vendor| _ = self.driver(vendor));
         // Pairs with the Acquire above, so that whoever skips the search sees what it opened.
         self.loads_seen.store(loads, Release);
     }
+}
+
+fn vendor_of(file: &str) -> Option<Vendor> {
+    file.starts_with("libcuda.so").then_some(Vendor::Cuda).or(hip::name_of(file).map(|_| Vendor::Hip))
 }
 
 /// The file names of the process's libraries.

@@ -23,7 +23,7 @@ pub(super) struct Layout {
     /// Each with the offset at which it ends.
     runs: Vec<(Run, usize)>,
     pub allocations: Vec<Allocation>,
-    pub has_host_pieces: bool,
+    pub first_on_host: Option<usize>,
 }
 
 impl Layout {
@@ -42,7 +42,7 @@ impl Layout {
                         Some(index) => latest = index,
                         None if address != start => return Err(beyond(address)),
                         None => {
-                            layout.has_host_pieces = true;
+                            layout.first_on_host.get_or_insert(address);
                             layout.push(Run { address, len, allocation: ON_HOST });
                             break;
                         }

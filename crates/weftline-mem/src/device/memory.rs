@@ -7,7 +7,7 @@ use super::gdrcopy::HostEnd;
 use super::layout::Layout;
 use super::sharing::{Export, Source};
 use super::staging::{Reader, Writer};
-use super::{Block, Drivers, Result, ticket};
+use super::{Block, DeviceError, Drivers, Result, ticket};
 
 /// Up to this many bytes are copied in one blocking step, which is quicker than following a copy.
 pub const SMALL_BYTES: usize = 16 << 10;
@@ -63,11 +63,33 @@ impl Memory {
         pieces: impl IntoIterator<Item = (usize, usize)>,
         after: Option<Stream>,
     ) -> Result<Option<Self>> {
+        Self::of(drivers, Layout::new(drivers, pieces.into_iter())?, after)
+    }
+
+    /// As [`Self::new`], for pieces that are said to be on a GPU: `None` means that they are empty.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    ///
+    /// # Errors
+    /// As for [`Self::new`], or a piece is not on a GPU.
+    pub unsafe fn on_device(
+        drivers: &'static Drivers,
+        pieces: impl IntoIterator<Item = (usize, usize)>,
+        after: Option<Stream>,
+    ) -> Result<Option<Self>> {
         let layout = Layout::new(drivers, pieces.into_iter())?;
+        match layout.first_on_host {
+            Some(address) => Err(drivers.not_on_device(address)),
+            None => Self::of(drivers, layout, after),
+        }
+    }
+
+    fn of(drivers: &'static Drivers, layout: Layout, after: Option<Stream>) -> Result<Option<Self>> {
         let Some(first) = layout.allocations.first() else { return Ok(None) };
         let context = drivers.context(first.vendor, first.ordinal, Some(first.context))?;
         let is_near = |other: &Allocation| (other.ordinal, other.context) == (first.ordinal, first.context);
-        let reachable = !layout.has_host_pieces && layout.allocations.iter().all(is_near);
+        let reachable = layout.first_on_host.is_none() && layout.allocations.iter().all(is_near);
         Ok(Some(Self {
             reader: Reader::default(),
             writer: Writer::default(),
@@ -95,7 +117,7 @@ impl Memory {
             run.address + run.len == next
         });
         let block = Block { start, len: layout.len(), allocation: *only, drivers: self.drivers() };
-        (is_whole && !layout.has_host_pieces && only.origin != Origin::Managed).then_some(block)
+        (is_whole && layout.first_on_host.is_none() && only.origin != Origin::Managed).then_some(block)
     }
 
     /// The drivers that it was made with.
@@ -171,7 +193,7 @@ impl Memory {
     /// it may do once they are ready and until this is dropped. Returns `false` if none could.
     pub fn ticket(&mut self, out: &mut Vec<u8>) -> Result<bool> {
         let Pieces { context, layout, .. } = &self.pieces;
-        if layout.has_host_pieces {
+        if layout.first_on_host.is_some() {
             return Ok(false);
         }
         let drivers = context.drivers;
@@ -213,6 +235,15 @@ impl Memory {
         Ok(true)
     }
 
+    fn check_range(&self, start: usize, len: usize) -> Result<()> {
+        let end = self.len();
+        if start <= end && len <= end - start {
+            Ok(())
+        } else {
+            Err(DeviceError::OutOfRange { start, len, end })
+        }
+    }
+
     fn start_fetches(&mut self) -> Result<()> {
         for fetch in self.fetches.iter_mut().filter(|fetch| fetch.flight.is_none()) {
             let copies = Copies { entries: &fetch.entries, reachable: self.pieces.reachable };
@@ -223,13 +254,15 @@ impl Memory {
     }
 
     /// Fills `out` from `offset` before it returns, whatever the program's stream is doing.
-    pub(super) fn read_now(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+    pub fn read_now(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        self.check_range(offset, out.len())?;
         // SAFETY: `out` is borrowed for the call.
         unsafe { self.pieces.copy_now(offset, out.len(), HostEnd::To(out.as_mut_ptr())) }
     }
 
     /// Makes `bytes` visible at `offset` before it returns, whatever the program's stream is doing.
-    pub(super) fn write_now(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+    pub fn write_now(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.check_range(offset, bytes.len())?;
         // SAFETY: `bytes` is borrowed for the call.
         unsafe { self.pieces.copy_now(offset, bytes.len(), HostEnd::From(bytes.as_ptr())) }
     }
