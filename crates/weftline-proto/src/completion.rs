@@ -45,6 +45,9 @@ pub enum Fault {
     /// The arguments do not fit together, or pass a limit.
     #[error("the operation's arguments do not fit together, or pass a limit")]
     Invalid,
+    /// A GPU's driver refused the memory or a copy, here or at the peer.
+    #[error("GPU memory could not be used; the log of the process that has it gives the driver's reason")]
+    Device,
 }
 
 impl Fault {
@@ -55,7 +58,8 @@ impl Fault {
     /// `None` if it is nothing that a peer may say.
     pub(crate) fn from_wire(status: u64) -> Option<Result<(), Self>> {
         use Fault::*;
-        let mut faults = [Cancelled, PeerClosing, BadKey, OutOfBounds, Forbidden, Misaligned].into_iter();
+        let mut faults =
+            [Cancelled, PeerClosing, BadKey, OutOfBounds, Forbidden, Misaligned, Device].into_iter();
         if status == 0 { Some(Ok(())) } else { faults.find(|&fault| fault as u64 == status).map(Err) }
     }
 }

@@ -12,6 +12,7 @@ use weftline_link::{
 use crate::access::Region;
 use crate::channel::{Channel, Phase, Violation};
 use crate::completion::Completions;
+use crate::device::Devices;
 use crate::frame::{Frame, Label};
 use crate::peers::Peers;
 use crate::receive::Inbox;
@@ -66,6 +67,7 @@ pub(crate) struct Common {
     pub retractions: Vec<Exposure>,
     pub paths: Vec<PathState>,
     pub scratch: Vec<u8>,
+    pub devices: Devices,
 }
 
 impl Common {
@@ -133,6 +135,7 @@ impl Engine {
             retractions: Vec::new(),
             paths: Vec::new(),
             scratch: Vec::new(),
+            devices: Devices::default(),
         };
         Self {
             channels: Vec::new(),
@@ -271,6 +274,9 @@ impl Engine {
             }
         }
         self.pumping.clear();
+        if !self.common.devices.parked.is_empty() {
+            moved |= self.pump_parked();
+        }
         for (path, peer) in self.unwelcome.drain(..) {
             // A number that no frame can have makes the peer end the channel too.
             links.send(path, Frame::Resume { next: u64::MAX }.encode().head(), Span::EMPTY, false);
@@ -301,7 +307,7 @@ impl Engine {
             channel.timed
         });
         self.common.timed = timed;
-        next
+        next.into_iter().chain(self.common.devices.tick(now, !self.common.marked.is_empty())).min()
     }
 
     /// Runs a step of the channel that `path` belongs to.

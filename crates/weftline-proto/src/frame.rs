@@ -10,7 +10,8 @@ use crate::{Fault, Level};
 const KIND_MASK: u16 = 31;
 /// The frame carries immediate data, or a put notifies.
 const DATA: u16 = 1 << 8;
-/// By kind: confirm only once matched, give the operation up, or use the pieces sent before.
+/// By kind: confirm only once matched, give the operation up, use the pieces sent before, pull into
+/// a GPU, or more of the ticket follows.
 const OTHER: u16 = 1 << 9;
 
 /// What a message is matched by and reported with.
@@ -89,6 +90,20 @@ pub(crate) enum Frame {
         id: u64,
         from: u64,
         to: u64,
+        to_gpu: bool,
+    },
+    /// Answers the first pull of GPU memory: fetch it instead. The payload is all or part of a ticket.
+    Ticket {
+        id: u64,
+        more: bool,
+    },
+    /// The bytes have been fetched from the GPU. Were they still the transfer's?
+    Fetched {
+        id: u64,
+    },
+    /// They were.
+    Intact {
+        id: u64,
     },
     /// An operation has ended. The payload is what a short get or an atomic read.
     Done {
@@ -189,7 +204,10 @@ impl Frame {
             Self::Header { label, len, id, pushed } => {
                 frame(label.code(3), &[label.tag, label.data.unwrap_or(0), len, id, pushed])
             }
-            Self::Pull { id, from, to } => frame(4, &[id, from, to]),
+            Self::Pull { id, from, to, to_gpu } => frame(4 | flag(to_gpu, OTHER), &[id, from, to]),
+            Self::Ticket { id, more } => frame(24 | flag(more, OTHER), &[id]),
+            Self::Fetched { id } => frame(25, &[id]),
+            Self::Intact { id } => frame(26, &[id]),
             Self::Done { id, outcome } => frame(5, &[id, Fault::to_wire(outcome)]),
             Self::Withdraw { id, abandoned } => frame(6 | flag(abandoned, OTHER), &[id]),
             Self::Put { key, offset, id, notify } => {
@@ -240,7 +258,10 @@ impl Frame {
             }
             (2, []) => Self::More,
             (3, &[tag, value, len, id, pushed]) => Self::Header { label: label(tag, value), len, id, pushed },
-            (4, &[id, from, to]) => Self::Pull { id, from, to },
+            (4, &[id, from, to]) => Self::Pull { id, from, to, to_gpu: other },
+            (24, &[id]) => Self::Ticket { id, more: other },
+            (25, &[id]) => Self::Fetched { id },
+            (26, &[id]) => Self::Intact { id },
             (5, &[id, status]) => Self::Done { id, outcome: Fault::from_wire(status)? },
             (6, &[id]) => Self::Withdraw { id, abandoned: other },
             (7, &[key, offset, id, value]) => Self::Put { key, offset, id, notify: data(value) },

@@ -100,7 +100,12 @@ impl Channel {
                     None => self.keep(common, Message { incoming, body: Body::Remote(ticket) }),
                 }
             }
-            Frame::Pull { id, from, to } => self.on_pull(common, id, from as usize..to as usize)?,
+            Frame::Pull { id, from, to, to_gpu } => {
+                self.on_pull(common, id, from as usize..to as usize, to_gpu)?
+            }
+            Frame::Ticket { id, more } => self.on_ticket(common, id, more, payload)?,
+            Frame::Fetched { id } => self.on_fetched(common, id),
+            Frame::Intact { id } => return self.on_intact(common, path, id),
             Frame::Done { id, outcome } => return self.on_done(common, path, id, outcome, payload),
             Frame::Withdraw { id, abandoned } => {
                 if !self.turn_away(common, id, Fault::Cancelled) {
@@ -150,7 +155,10 @@ impl Channel {
         }
         self.count_message(path, incoming.len);
         let into = match common.inbox.find_receive(&mut common.completions, &incoming) {
-            Some(receive) if payload.len() == incoming.len || receive.target.len() >= incoming.len => {
+            Some(receive)
+                if (payload.len() == incoming.len || receive.target.len() >= incoming.len)
+                    && !receive.target.is_device() =>
+            {
                 Arrival::Posted(receive)
             }
             None if payload.len() == incoming.len => {

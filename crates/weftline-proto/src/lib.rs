@@ -8,6 +8,7 @@ mod access;
 mod changes;
 mod channel;
 mod completion;
+mod device;
 mod engine;
 mod frame;
 mod inbound;

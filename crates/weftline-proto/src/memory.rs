@@ -3,6 +3,8 @@
 use arrayvec::ArrayVec;
 use weftline_link::{MAX_PARTS, Span, SpanMut};
 
+use crate::device::Device;
+
 /// Some consecutive bytes of a source, as far as [`MAX_PARTS`] parts reach.
 pub(crate) type Parts<'a> = ArrayVec<Span<'a>, MAX_PARTS>;
 
@@ -19,6 +21,8 @@ enum Memory {
     Whole(Span<'static>),
     Scattered(Box<Scattered>),
     Owned(Vec<u8>),
+    /// The host cannot touch it, so it has no spans.
+    Device(Box<Device>),
 }
 
 impl Memory {
@@ -40,7 +44,7 @@ impl Memory {
             Self::Whole(span) => Some(*span),
             // SAFETY: these are the vector's bytes, by a pointer that may also write to them.
             Self::Owned(bytes) => Some(unsafe { Span::from_raw(bytes.as_ptr(), bytes.len()) }),
-            Self::Scattered(_) => None,
+            Self::Scattered(_) | Self::Device(_) => None,
         }
     }
 
@@ -50,6 +54,7 @@ impl Memory {
             Self::Whole(span) => span.len(),
             Self::Owned(bytes) => bytes.len(),
             Self::Scattered(scattered) => scattered.starts[scattered.parts.len()],
+            Self::Device(device) => device.len(),
         }
     }
 
@@ -94,6 +99,17 @@ impl Source {
         self.len() == 0
     }
 
+    /// Whether it is on a GPU.
+    #[inline(always)]
+    pub(crate) fn is_device(&self) -> bool {
+        matches!(self.0, Memory::Device(_))
+    }
+
+    #[inline(always)]
+    pub(crate) fn device(&mut self) -> Option<&mut Device> {
+        if let Memory::Device(device) = &mut self.0 { Some(device) } else { None }
+    }
+
     /// The bytes, if they are in one piece.
     #[inline(always)]
     pub(crate) fn whole(&self) -> Option<Span<'_>> {
@@ -127,6 +143,12 @@ impl Source {
         let mut bytes = Vec::with_capacity(self.len());
         self.range(0, self.len()).for_each(|part| part.append_to(&mut bytes));
         bytes.into()
+    }
+}
+
+impl From<weftline_mem::device::Memory> for Source {
+    fn from(memory: weftline_mem::device::Memory) -> Self {
+        Self(Memory::Device(Device::new(memory)))
     }
 }
 
@@ -183,6 +205,17 @@ impl Target {
         self.len() == 0
     }
 
+    /// Whether it is on a GPU.
+    #[inline(always)]
+    pub(crate) fn is_device(&self) -> bool {
+        matches!(self.0, Memory::Device(_))
+    }
+
+    #[inline(always)]
+    pub(crate) fn device(&mut self) -> Option<&mut Device> {
+        if let Memory::Device(device) = &mut self.0 { Some(device) } else { None }
+    }
+
     /// Where it starts, if it is in one piece.
     #[inline(always)]
     pub(crate) fn address(&self) -> usize {
@@ -218,7 +251,16 @@ impl Target {
 
     #[inline(never)]
     fn write_scattered(&mut self, offset: usize, bytes: Span<'_>) -> usize {
+        if let Some(device) = self.device() {
+            return device.write(offset, bytes);
+        }
         self.range(offset, bytes.len()).fold(0, |done, part| done + part.copy_from(bytes.skip(done)))
+    }
+}
+
+impl From<weftline_mem::device::Memory> for Target {
+    fn from(memory: weftline_mem::device::Memory) -> Self {
+        Self(Memory::Device(Device::new(memory)))
     }
 }
 

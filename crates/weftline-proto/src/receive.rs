@@ -153,7 +153,9 @@ impl Inbox {
     /// The oldest receive, if it is a plain one that takes this message whole.
     #[inline(always)]
     pub fn take_expected(&mut self, peer: Peer, label: Label, len: usize) -> Option<Receive> {
-        let simple = |receive: &Receive| receive.mode == Mode::Given && receive.target.len() >= len;
+        let simple = |receive: &Receive| {
+            receive.mode == Mode::Given && !receive.target.is_device() && receive.target.len() >= len
+        };
         self.posted[usize::from(label.space) % SPACES].take_expected(peer, label.tag, simple)
     }
 
@@ -461,6 +463,9 @@ impl Common {
             }
             (Body::Remote(_), None) => {
                 self.inbox.finish(&mut self.completions, receive, &incoming, Err(Fault::PeerFailed))
+            }
+            (body, channel) if receive.target.is_device() => {
+                self.give_to_device(channel, Message { incoming, body }, receive)
             }
             (body, channel) => {
                 if let Body::Inline(bytes) = &body {

@@ -86,18 +86,21 @@ impl Engine {
         &mut self,
         links: &mut impl Transport,
         peer: Peer,
-        source: Source,
+        mut source: Source,
         mut options: SendOptions,
     ) -> Result<Posted, Fault> {
         if usize::from(options.space) >= SPACES || (options.inject && source.len() > MAX_INJECT) {
             return Err(Fault::Invalid);
         }
         let (channel, common) = self.open(links, peer)?;
+        if source.is_device() {
+            source.copy_if_short(common, options.inject)?;
+        }
         if channel.clear_lead().is_none() {
             channel.send_log(links);
         }
         let manner =
-            channel.sends.is_empty().then(|| channel.manner(common, links, source.len(), &options)).flatten();
+            channel.sends.is_empty().then(|| channel.manner(common, links, &source, &options)).flatten();
         let id = common.next_serial();
         let done = options.level == Level::Buffered && (options.inject || manner == Some(Manner::Eager));
         if done {
@@ -146,13 +149,15 @@ impl Channel {
         &self,
         common: &Common,
         links: &mut impl Link,
-        len: usize,
+        source: &Source,
         options: &SendOptions,
     ) -> Option<Manner> {
+        let len = source.len();
         let lead = self.lead.filter(|_| self.takes_frames(common))?;
         let small = len <= ALWAYS_EAGER || options.inject;
         let limits = if small { Limits { eager_bytes: len, push_bytes: 0 } } else { links.limits(lead) };
-        let eager = len <= limits.eager_bytes.min(MAX_EAGER)
+        let eager = !source.is_device()
+            && len <= limits.eager_bytes.min(MAX_EAGER)
             && self.eager_spent + eager_cost(len) <= self.eager_limit;
         if (!eager || options.level != Level::Buffered) && self.sends_open >= MAX_WAITING_HEADERS {
             return None;
@@ -221,7 +226,7 @@ impl Channel {
     pub fn issue_sends(&mut self, common: &mut Common, links: &mut impl Link) -> bool {
         let before = self.sends.len();
         while let Some(manner) =
-            self.sends.front().and_then(|send| self.manner(common, links, send.source.len(), &send.options))
+            self.sends.front().and_then(|send| self.manner(common, links, &send.source, &send.options))
         {
             let send = self.sends.pop_front().expect("it was just seen");
             self.issue_send(common, links, send, manner);

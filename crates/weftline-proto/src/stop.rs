@@ -29,11 +29,12 @@ impl Engine {
         self.cancel(links, op);
         match op.peer.map(|peer| channel_of(&mut self.channels, peer)) {
             None => {
+                self.abandon_parked(|receive| receive.serial == op.serial);
                 for channel in self.channels.iter_mut().flatten() {
                     channel.abandon_receives(&mut self.common, links, |receive| receive.serial == op.serial);
                 }
             }
-            Some(Some(channel)) => channel.abandon(&mut self.common, links, op.serial),
+            Some(Some(channel)) => channel.abandon(&mut self.common, links, op.serial, Fault::Cancelled),
             Some(None) => {}
         }
         self.pump(links);
@@ -69,11 +70,12 @@ impl Engine {
     pub fn begin_closing(&mut self, links: &mut impl Transport) {
         self.closing = true;
         self.fail_posted(|_| true, Fault::Cancelled);
+        self.abandon_parked(|_| true);
         for channel in self.channels.iter_mut().flatten() {
             channel.begin_closing(&mut self.common);
             channel.abandon_receives(&mut self.common, links, |_| true);
             for id in channel.pending_ids(|report| report.lane == Lane::Raw) {
-                channel.abandon(&mut self.common, links, id);
+                channel.abandon(&mut self.common, links, id, Fault::Cancelled);
             }
         }
         self.pump(links);
@@ -194,17 +196,17 @@ impl Channel {
         }
     }
 
-    fn abandon(&mut self, common: &mut Common, links: &mut impl Link, id: u64) {
+    pub fn abandon(&mut self, common: &mut Common, links: &mut impl Link, id: u64, fault: Fault) {
         self.ground(common, links, id, false);
         self.ground(common, links, id | SERVED, true);
-        if self.dequeue(common, id, Fault::Cancelled) {
+        if self.dequeue(common, id, fault) {
             return;
         }
         let Some(mut op) = self.ops.remove(&id) else { return };
         if !std::mem::replace(&mut op.abandoned, true) {
             self.release_source(common, &mut op);
             let report = std::mem::replace(&mut op.report, Report::NOBODY);
-            common.completions.end(report, op.kind, Some(self.peer), Err(Fault::Cancelled));
+            common.completions.end(report, op.kind, Some(self.peer), Err(fault));
             self.queue(common, Frame::Withdraw { id, abandoned: true }, Span::EMPTY);
             if self.landings.remove(&(id | SERVED)).is_some() {
                 // Only we would have ended a get that has all been sent.

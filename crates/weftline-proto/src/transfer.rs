@@ -10,6 +10,7 @@ use arrayvec::ArrayVec;
 use weftline_link::{Chunk, Direct, Fetch, Flow, Link, MAX_PARTS, PathId, Span, SpanMut};
 
 use crate::channel::{Channel, Op, Violation};
+use crate::device::Stage;
 use crate::engine::Common;
 use crate::frame::{Extent, Frame};
 use crate::memory::Parts;
@@ -20,7 +21,7 @@ use crate::{Fault, Kind, Target};
 /// Set in the id of a get's transfer, which its initiator numbered but its target sends.
 pub(crate) const SERVED: u64 = 1 << 63;
 /// The most that one pump fetches or streams for a channel, so that short messages get their turn.
-const SLICE_BYTES: usize = 1 << 20;
+pub(crate) const SLICE_BYTES: usize = 1 << 20;
 /// The most fetches that a device may have in hand for one transfer.
 const FLIGHTS_PER_LANDING: u32 = 4;
 
@@ -41,14 +42,15 @@ pub(crate) enum Purpose {
 pub(crate) struct Landing {
     pub purpose: Purpose,
     pub target: Target,
-    len: usize,
-    landed: Ranges,
-    ticket: Vec<u8>,
+    pub len: usize,
+    pub landed: Ranges,
+    pub ticket: Vec<u8>,
     /// The bytes before this have been fetched, pulled or promised.
-    asked: usize,
-    flights: u32,
+    pub asked: usize,
+    pub flights: u32,
+    pub stage: Stage,
     /// It has failed, and ends once its flights have.
-    fault: Option<Fault>,
+    pub fault: Option<Fault>,
 }
 
 impl Landing {
@@ -61,6 +63,7 @@ impl Landing {
             ticket: Vec::new(),
             asked: len,
             flights: 0,
+            stage: Stage::Open,
             fault: None,
         }
     }
@@ -91,7 +94,7 @@ impl Channel {
         push_bytes: usize,
         header: impl FnOnce(u64) -> Frame,
     ) {
-        op.push = 0..op.len.min(self.limit_push(push_bytes));
+        op.push = 0..op.len.min(if op.source.is_device() { 0 } else { self.limit_push(push_bytes) });
         let mut ticket = std::mem::take(&mut common.scratch);
         ticket.clear();
         if op.push.end < op.len {
@@ -110,7 +113,10 @@ impl Channel {
     }
 
     pub fn expose(&self, links: &mut impl Link, op: &mut Op, ticket: &mut Vec<u8>) {
-        let Some(lead) = self.lead.filter(|_| op.len > crate::limits::ALWAYS_EAGER) else { return };
+        let Some(lead) = self.lead.filter(|_| op.len > crate::limits::ALWAYS_EAGER && !op.source.is_device())
+        else {
+            return;
+        };
         // SAFETY: the op keeps its source until `Channel::release_source` has the exposure retracted.
         op.exposure = op.source.with_all_parts(|parts| unsafe { links.expose(lead, parts, ticket) });
     }
@@ -130,7 +136,13 @@ impl Channel {
         }
     }
 
-    pub fn on_pull(&mut self, common: &mut Common, id: u64, range: Range<usize>) -> Result<(), Violation> {
+    pub fn on_pull(
+        &mut self,
+        common: &mut Common,
+        id: u64,
+        range: Range<usize>,
+        to_gpu: bool,
+    ) -> Result<(), Violation> {
         match self.ops.get_mut(&id) {
             // The receiver had claimed the message, and so did not heed the first.
             Some(op) if op.abandoned => {
@@ -141,7 +153,13 @@ impl Channel {
             }
             Some(op) => {
                 op.pull = range;
-                self.list_stream(common, id);
+                let Some(device) = op.source.device() else {
+                    self.list_stream(common, id);
+                    return Ok(());
+                };
+                device.on_pull(to_gpu);
+                self.devices.streams.extend((!std::mem::replace(&mut op.streaming, true)).then_some(id));
+                self.mark(common);
             }
             None => {}
         }
@@ -213,6 +231,9 @@ impl Channel {
         match (self.landings.get_mut(&(id | SERVED)), outcome) {
             (Some(landing), Ok(())) if payload.len() == landing.len && landing.flights == 0 => {
                 landing.target.write(0, payload);
+                if landing.target.is_device() {
+                    return self.on_landed(common, path, id | SERVED, 0..payload.len());
+                }
                 self.traffic[path.link().index()].bytes_received += payload.len() as u64;
                 self.landings.remove(&(id | SERVED));
                 self.end_op(common, id, Ok(()));
@@ -276,13 +297,21 @@ impl Channel {
     }
 
     /// Sees that the rest of a landing's bytes will come.
-    fn ask(&mut self, common: &mut Common, id: u64) {
+    pub fn ask(&mut self, common: &mut Common, id: u64) {
         let Some(landing) = self.landings.get_mut(&id).filter(|landing| landing.asked < landing.len) else {
             return;
         };
+        if landing.target.device().is_some_and(|device| device.is_busy()) {
+            return self.watch(common, id, Stage::Unasked);
+        }
         if landing.ticket.is_empty() {
             let from = std::mem::replace(&mut landing.asked, landing.len);
-            let pull = Frame::Pull { id, from: from as u64, to: landing.len as u64 };
+            let pull = Frame::Pull {
+                id,
+                from: from as u64,
+                to: landing.len as u64,
+                to_gpu: landing.target.is_device(),
+            };
             self.queue(common, pull, Span::EMPTY);
         } else {
             self.fetches.push_back(id);
@@ -291,7 +320,7 @@ impl Channel {
     }
 
     /// Gives up fetching, and pulls all from the first byte that has not landed.
-    fn pull_again(&mut self, common: &mut Common, id: u64) {
+    pub fn pull_again(&mut self, common: &mut Common, id: u64) {
         if let Some(landing) = self.landings.get_mut(&id).filter(|landing| landing.fault.is_none()) {
             (landing.asked, landing.ticket) = (landing.landed.prefix(), Vec::new());
             self.ask(common, id);
@@ -330,23 +359,29 @@ impl Channel {
                 continue;
             };
             let (from, token) = (landing.asked, common.next_serial());
-            let into: ArrayVec<SpanMut<'_>, MAX_PARTS> =
-                landing.target.range(from, SLICE_BYTES.min(landing.len - from)).take(MAX_PARTS).collect();
-            let range = from..from + into.iter().map(|part| part.len()).sum::<usize>();
-            let fetch = Fetch {
-                ticket: &landing.ticket,
-                offset: from as u64,
-                total: landing.len as u64,
-                into: &into,
-                token,
-            };
-            let outcome = match issuer {
-                Some(_) if landing.flights >= FLIGHTS_PER_LANDING => None,
-                // SAFETY: a landing keeps its target while it has flights, unless their paths are closed.
-                Some(path) => Some((path, unsafe { links.fetch(path, fetch) })),
-                None => Some((PathId::new(weftline_link::LinkId::SELF, 0), Direct::Declined)),
-            };
-            drop(into);
+            let mut range = from..landing.len.min(from + SLICE_BYTES);
+            let outcome = (landing.flights < FLIGHTS_PER_LANDING).then(|| {
+                let (ticket, total) = (&landing.ticket[..], landing.len as u64);
+                let fetch = || Fetch { ticket, offset: from as u64, total, into: &[], token };
+                // A ticket may be good on only one of its link's paths, and the others decline it.
+                let usable = self.rails.iter().filter(|rail| rail.is_usable()).map(|rail| rail.path);
+                let others = usable
+                    .filter(|&path| issuer.is_some_and(|first| first != path && first.link() == path.link()));
+                let mut outcomes = issuer.into_iter().chain(others).map(|path| {
+                    if let Some(device) = landing.target.device() {
+                        // SAFETY: as below.
+                        return (path, unsafe { device.fetch_by_link(links, path, fetch(), range.end) });
+                    }
+                    let into: ArrayVec<SpanMut<'_>, MAX_PARTS> =
+                        landing.target.range(from, range.len()).take(MAX_PARTS).collect();
+                    range.end = from + into.iter().map(|part| part.len()).sum::<usize>();
+                    // SAFETY: a landing keeps its target while it has flights, unless their paths are closed.
+                    (path, unsafe { links.fetch(path, Fetch { into: &into, ..fetch() }) })
+                });
+                outcomes
+                    .find(|outcome| outcome.1 != Direct::Declined)
+                    .unwrap_or((PathId::new(weftline_link::LinkId::SELF, 0), Direct::Declined))
+            });
             match outcome {
                 None | Some((_, Direct::Later)) => break,
                 Some((_, Direct::Declined)) => {
@@ -417,6 +452,9 @@ impl Channel {
         fill: &mut dyn FnMut(&[SpanMut<'_>]) -> usize,
     ) -> Option<Range<usize>> {
         let (target, range) = self.place_of(chunk, len)?;
+        if let Some(device) = target.device() {
+            return device.fill(range.start, range.len(), fill).map(|len| range.start..range.start + len);
+        }
         let parts: ArrayVec<_, MAX_PARTS> = target.range(range.start, range.len()).take(MAX_PARTS).collect();
         Some(range.start..range.start + fill(&parts).min(range.len()))
     }
@@ -454,20 +492,28 @@ impl Channel {
     }
 
     /// Ends a landing if it is whole or has failed, and no device is writing to it.
-    fn settle(&mut self, common: &mut Common, id: u64) -> Flow {
+    pub fn settle(&mut self, common: &mut Common, id: u64) -> Flow {
         let over = |landing: &Landing| {
             landing.flights == 0 && (landing.fault.is_some() || landing.landed.prefix() >= landing.len)
         };
-        let hashbrown::hash_map::Entry::Occupied(entry) = self.landings.entry(id) else {
+        let hashbrown::hash_map::Entry::Occupied(mut entry) = self.landings.entry(id) else {
             return Flow::Continue;
         };
         if !over(entry.get()) {
             return Flow::Continue;
         }
+        if entry.get().target.is_device() && !entry.get_mut().is_visible(common) {
+            self.watch(common, id, Stage::Settling);
+            return Flow::Continue;
+        }
         let Landing { purpose, target, fault, .. } = entry.remove();
         let outcome = fault.map_or(Ok(()), Err);
         let told = outcome.map_err(|fault| {
-            if matches!(fault, Fault::BadKey | Fault::PeerClosing) { fault } else { Fault::Cancelled }
+            if matches!(fault, Fault::BadKey | Fault::PeerClosing | Fault::Device) {
+                fault
+            } else {
+                Fault::Cancelled
+            }
         });
         self.queue(common, Frame::Done { id, outcome: told }, Span::EMPTY);
         match purpose {

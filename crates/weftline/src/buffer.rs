@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use weftline_link::{Span, SpanMut};
-use weftline_proto::{Source, Target};
+use weftline_proto::{Place, Source, Target};
 
-use crate::{Error, Result, lend};
+use crate::device::{self, DeviceBuffer, DeviceSlice};
+use crate::{Error, Piece, Result, lend};
 
 /// Bytes that an operation takes, and hands back when it has finished or failed.
 ///
@@ -19,30 +20,52 @@ pub enum Buffer {
     Parts(Vec<Vec<u8>>),
     /// Bytes that many sends and puts may read at once.
     Shared(Arc<[u8]>),
+    /// GPU memory. Many sends and puts may share it, but a receive or a get must have the only handle.
+    Device(Arc<DeviceBuffer>),
 }
 
 impl Buffer {
     pub(crate) const NONE: Self = Self::Vec(Vec::new());
 
     /// The bytes as one vector, copied unless they already are one.
+    ///
+    /// # Panics
+    /// They are on a GPU whose driver has failed. [`Buffer::into_device`] never panics.
     pub fn into_vec(self) -> Vec<u8> {
         match self {
             Self::Vec(bytes) => bytes,
             Self::Parts(parts) => parts.concat(),
             Self::Shared(bytes) => bytes.to_vec(),
+            Self::Device(buffer) => {
+                let mut bytes = vec![0; buffer.len()];
+                buffer.read(0, &mut bytes).expect("the GPU's driver has failed");
+                bytes
+            }
+        }
+    }
+
+    /// The GPU memory, if it is that and this is its only handle. Otherwise the buffer comes back.
+    pub fn into_device(self) -> Result<DeviceBuffer, Self> {
+        if let Self::Device(buffer) = self {
+            Arc::try_unwrap(buffer).map_err(Self::Device)
+        } else {
+            Err(self)
         }
     }
 
     /// # Safety
-    /// The buffer is kept, unused, until the loan ends. So for the three below.
-    pub(crate) unsafe fn source(&self) -> Source {
+    /// The buffer is kept, unused, until the loan ends. So for those below.
+    pub(crate) unsafe fn source(&self) -> Result<Source> {
         // SAFETY: as the caller says. Moving a buffer does not move its bytes.
         unsafe {
-            match self {
+            Ok(match self {
                 Self::Vec(bytes) => lend::span(bytes).into(),
                 Self::Parts(parts) => lend::gather(parts),
                 Self::Shared(bytes) => lend::span(bytes).into(),
-            }
+                Self::Device(buffer) => {
+                    device::source(DeviceSlice::from(&**buffer).lend(buffer.drivers(), None)?)
+                }
+            })
         }
     }
 
@@ -51,16 +74,46 @@ impl Buffer {
         unsafe {
             match self {
                 Self::Parts(parts) => Ok(lend::scatter(parts)),
+                Self::Device(buffer) => device_target(buffer, None),
                 other => other.whole_mut().map(Target::from),
             }
         }
     }
 
-    pub(crate) unsafe fn whole(&self) -> Result<Span<'static>> {
+    /// The local and the remote side of a list, whose remote offsets count from `offset`.
+    pub(crate) unsafe fn gather(&self, pieces: &[Piece], offset: u64) -> Result<(Source, Place)> {
+        // SAFETY: as in `source`.
+        unsafe {
+            if let Self::Device(buffer) = self {
+                let place = lend::place_of(pieces, buffer.len(), offset)?;
+                return Ok((
+                    device::source(DeviceSlice::from(&**buffer).lend(buffer.drivers(), Some(pieces))?),
+                    place,
+                ));
+            }
+            let place = lend::place_of(pieces, self.whole()?.len(), offset)?;
+            Ok((lend::gather_pieces(self.whole()?, pieces), place))
+        }
+    }
+
+    pub(crate) unsafe fn scatter(&mut self, pieces: &[Piece], offset: u64) -> Result<(Target, Place)> {
+        // SAFETY: as in `source`.
+        unsafe {
+            if let Self::Device(buffer) = self {
+                let place = lend::place_of(pieces, buffer.len(), offset)?;
+                return Ok((device_target(buffer, Some(pieces))?, place));
+            }
+            let bytes = self.whole_mut()?;
+            let place = lend::place_of(pieces, bytes.len(), offset)?;
+            Ok((lend::scatter_pieces(bytes, pieces), place))
+        }
+    }
+
+    unsafe fn whole(&self) -> Result<Span<'static>> {
         let bytes = match self {
             Self::Vec(bytes) => &bytes[..],
             Self::Shared(bytes) => bytes,
-            Self::Parts(_) => {
+            Self::Parts(_) | Self::Device(_) => {
                 return Err(Error::Invalid("a list of pieces needs a buffer in one part".into()));
             }
         };
@@ -68,13 +121,36 @@ impl Buffer {
         Ok(unsafe { lend::span(bytes) })
     }
 
-    pub(crate) unsafe fn whole_mut(&mut self) -> Result<SpanMut<'static>> {
+    unsafe fn whole_mut(&mut self) -> Result<SpanMut<'static>> {
         match self {
             // SAFETY: as in `source`.
             Self::Vec(bytes) => Ok(unsafe { lend::span_mut(bytes) }),
-            Self::Parts(_) => Err(Error::Invalid("a list of pieces needs a buffer in one part".into())),
+            Self::Parts(_) | Self::Device(_) => {
+                Err(Error::Invalid("a list of pieces needs a buffer in one part".into()))
+            }
             Self::Shared(_) => Err(Error::Invalid("a shared buffer cannot be written".into())),
         }
+    }
+}
+
+/// # Safety
+/// As for [`Buffer::source`].
+unsafe fn device_target(buffer: &mut Arc<DeviceBuffer>, pieces: Option<&[Piece]>) -> Result<Target> {
+    let buffer =
+        Arc::get_mut(buffer).ok_or_else(|| Error::Invalid("a shared buffer cannot be written".into()))?;
+    // SAFETY: as the caller says, and no other handle exists.
+    Ok(device::target(unsafe { DeviceSlice::from(&*buffer).lend(buffer.drivers(), pieces) }?))
+}
+
+impl From<DeviceBuffer> for Buffer {
+    fn from(buffer: DeviceBuffer) -> Self {
+        Self::Device(buffer.into())
+    }
+}
+
+impl From<Arc<DeviceBuffer>> for Buffer {
+    fn from(buffer: Arc<DeviceBuffer>) -> Self {
+        Self::Device(buffer)
     }
 }
 

@@ -25,6 +25,7 @@ pub struct Endpoint {
     pub(crate) timeout: Option<Duration>,
     pub(crate) table: Table,
     pub(crate) config: Config,
+    pub(crate) drivers: &'static weftline_mem::device::Drivers,
     /// The last number given to a listener or an introduction.
     pub(crate) last_number: u64,
     address: Address,
@@ -100,6 +101,8 @@ impl Endpoint {
     /// Opens an endpoint with these settings.
     pub fn with_config(config: Config) -> Result<Self> {
         config.check()?;
+        let drivers = config.gpu_drivers();
+        drivers.require().map_err(crate::device::DeviceError::from)?;
         let engine =
             Engine::new(Settings { eager_budget: config.eager_budget, peer_timeout: config.peer_timeout });
         let started = Links::open(&link_options(&config)).and_then(|links| {
@@ -111,6 +114,7 @@ impl Endpoint {
             runtime,
             timeout: None,
             table: Table::default(),
+            drivers,
             config,
             last_number: 0,
             address,

@@ -76,6 +76,9 @@ pub enum Error {
         /// What it said.
         source: io::Error,
     },
+    /// GPU memory cannot be used.
+    #[error(transparent)]
+    Device(#[from] crate::device::DeviceError),
     /// A setting is wrong.
     #[error(transparent)]
     Config(#[from] ConfigError),

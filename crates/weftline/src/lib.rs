@@ -27,6 +27,7 @@
 mod buffer;
 pub mod config;
 mod datagram;
+pub mod device;
 mod endpoint;
 mod error;
 mod key_file;

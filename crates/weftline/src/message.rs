@@ -154,7 +154,7 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn send_source(&mut self, to: Peer, header: Header, source: Source) -> Result<()> {
+    pub(crate) fn send_source(&mut self, to: Peer, header: Header, source: Source) -> Result<()> {
         self.block(Some(to), |engine, links| engine.send(links, to, source, header.options(false, BLOCKING)))
             .map(|_| ())
     }
@@ -189,7 +189,7 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn receive(&mut self, filter: Filter, room: Room) -> Result<(Envelope, Completion)> {
+    pub(crate) fn receive(&mut self, filter: Filter, room: Room) -> Result<(Envelope, Completion)> {
         let post = |engine: &mut Engine, links: &mut _| {
             engine.receive(links, filter.space, filter.pattern(), room, BLOCKING).map(Posted::Pending)
         };
@@ -238,7 +238,7 @@ impl Endpoint {
         self.take_claimed(claim, None).map(|_| ())
     }
 
-    fn take_claimed(&mut self, claim: Claim, room: Option<Room>) -> Result<Envelope> {
+    pub(crate) fn take_claimed(&mut self, claim: Claim, room: Option<Room>) -> Result<Envelope> {
         let post = |engine: &mut Engine, links: &mut _| {
             engine.receive_claimed(links, claim.id, room, BLOCKING).map(Posted::Pending)
         };

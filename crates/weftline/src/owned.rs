@@ -10,7 +10,7 @@ use weftline_proto::{Engine, Kind, Lane, OpId, Place, Posted, Report, Request, R
 use crate::runtime::Core;
 use crate::{
     Atomic, Buffer, Claim, Endpoint, Envelope, Error, Fault, Filter, Header, Level, Peer, Piece, Remote,
-    Result, Word, lend,
+    Result, Word,
 };
 
 /// Names an operation that has been started, until its [`Finished`] has been taken.
@@ -164,7 +164,7 @@ impl Endpoint {
         let header = header.into();
         self.start(Some(to), buffer.into(), |engine, links, buffer, report| {
             // SAFETY: see `start`.
-            Ok(engine.send(links, to, unsafe { buffer.source() }, header.options(false, report))?)
+            Ok(engine.send(links, to, unsafe { buffer.source() }?, header.options(false, report))?)
         })
     }
 
@@ -200,7 +200,7 @@ impl Endpoint {
     }
 
     /// Starts a [`recv_claimed`](Endpoint::recv_claimed).
-    pub fn start_recv_claimed(&mut self, claim: Claim, buffer: Vec<u8>) -> Operation {
+    pub fn start_recv_claimed(&mut self, claim: Claim, buffer: impl Into<Buffer>) -> Operation {
         self.start(None, buffer.into(), |engine, links, buffer, report| {
             // SAFETY: see `start`.
             Ok(Posted::Pending(engine.receive_claimed(
@@ -229,7 +229,7 @@ impl Endpoint {
     pub fn start_put(&mut self, to: Remote, buffer: impl Into<Buffer>, notify: Option<u64>) -> Operation {
         self.start_access(to, buffer.into(), |buffer| {
             // SAFETY: see `start`.
-            Ok((Request::Put(unsafe { buffer.source() }, notify), to.place()))
+            Ok((Request::Put(unsafe { buffer.source() }?, notify), to.place()))
         })
     }
 
@@ -243,9 +243,8 @@ impl Endpoint {
     ) -> Operation {
         self.start_access(to, buffer.into(), |buffer| {
             // SAFETY: see `start`.
-            let bytes = unsafe { buffer.whole() }?;
-            let place = lend::place_of(pieces, bytes.len(), to.offset)?;
-            Ok((Request::Put(lend::gather_pieces(bytes, pieces), notify), place))
+            let (source, place) = unsafe { buffer.gather(pieces, to.offset) }?;
+            Ok((Request::Put(source, notify), place))
         })
     }
 
@@ -258,12 +257,11 @@ impl Endpoint {
     }
 
     /// Starts a [`get_list`](Endpoint::get_list).
-    pub fn start_get_list(&mut self, from: Remote, buffer: Vec<u8>, pieces: &[Piece]) -> Operation {
+    pub fn start_get_list(&mut self, from: Remote, buffer: impl Into<Buffer>, pieces: &[Piece]) -> Operation {
         self.start_access(from, buffer.into(), |buffer| {
             // SAFETY: see `start`.
-            let bytes = unsafe { buffer.whole_mut() }?;
-            let place = lend::place_of(pieces, bytes.len(), from.offset)?;
-            Ok((Request::Get(lend::scatter_pieces(bytes, pieces)), place))
+            let (target, place) = unsafe { buffer.scatter(pieces, from.offset) }?;
+            Ok((Request::Get(target), place))
         })
     }
 

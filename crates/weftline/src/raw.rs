@@ -9,11 +9,13 @@
 use std::time::Duration;
 
 use weftline_link::{Span, SpanMut};
+use weftline_mem::device::{DeviceError, Drivers, Memory};
 use weftline_proto::{
     AccessOptions, AtomicRequest, Lane, Place, RegionSpec, Report, Request, Room, Source, Target,
 };
 pub use weftline_proto::{AtomicOp, ClaimId, Completion, Datatype, Kind, OpId, Posted};
 
+use crate::device::Stream;
 use crate::runtime::Core;
 use crate::{
     Endpoint, Envelope, Error, Fault, Filter, Header, Key, Level, Notification, Peer, Remote, Rights,
@@ -49,8 +51,72 @@ impl Bytes {
     }
 }
 
+/// Where an operation's memory is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Location {
+    /// All on the host, pinned or not. No driver is asked.
+    #[default]
+    Host,
+    /// All on a GPU. Anything else is an error.
+    Device,
+    /// Each part may be on either, and the drivers that the program has loaded are asked.
+    Unknown,
+}
+
+/// The parts as GPU memory, unless none of them is.
+#[cold]
+unsafe fn on_gpu(
+    drivers: &'static Drivers,
+    parts: &[Bytes],
+    location: Location,
+    after: Option<Stream>,
+) -> Result<Option<Memory>, DeviceError> {
+    let pieces = parts.iter().map(|part| (part.start.expose_provenance(), part.len));
+    // SAFETY: the poster vouches for the bytes.
+    unsafe {
+        match location {
+            Location::Host => Ok(None),
+            Location::Device => Memory::on_device(drivers, pieces, after),
+            Location::Unknown => Memory::new(drivers, pieces, after),
+        }
+    }
+}
+
+#[cold]
+fn device_fault(error: DeviceError) -> Fault {
+    tracing::warn!("GPU memory could not be used: {error}");
+    Fault::Device
+}
+
 #[inline(always)]
-unsafe fn source(parts: &[Bytes]) -> Source {
+unsafe fn source(drivers: &'static Drivers, parts: &[Bytes], post: Post) -> Result<Source, Fault> {
+    // SAFETY: the poster vouches for the bytes.
+    unsafe {
+        if post.location != Location::Host
+            && let Some(memory) = on_gpu(drivers, parts, post.location, post.after).map_err(device_fault)?
+        {
+            return Ok(memory.into());
+        }
+        Ok(host_source(parts))
+    }
+}
+
+#[inline(always)]
+unsafe fn target(drivers: &'static Drivers, parts: &[Bytes], post: Post) -> Result<Target, Fault> {
+    // SAFETY: the poster vouches for the bytes.
+    unsafe {
+        if post.location != Location::Host
+            && let Some(memory) = on_gpu(drivers, parts, post.location, post.after).map_err(device_fault)?
+        {
+            return Ok(memory.into());
+        }
+        Ok(host_target(parts))
+    }
+}
+
+#[inline(always)]
+unsafe fn host_source(parts: &[Bytes]) -> Source {
     // SAFETY: the poster vouches for the bytes.
     unsafe {
         if let [only] = parts {
@@ -62,7 +128,7 @@ unsafe fn source(parts: &[Bytes]) -> Source {
 }
 
 #[inline(always)]
-unsafe fn target(parts: &[Bytes]) -> Target {
+unsafe fn host_target(parts: &[Bytes]) -> Target {
     // SAFETY: the poster vouches for the bytes.
     unsafe {
         if let [only] = parts {
@@ -91,6 +157,10 @@ pub struct Post {
     pub fence: bool,
     /// When a put completes. A send's level is in its [`Header`].
     pub level: Level,
+    /// Where the parts are. An atomic's operands, and a buffer for many, are always on the host.
+    pub location: Location,
+    /// GPU memory is not touched until the work now queued on this stream has ended.
+    pub after: Option<Stream>,
 }
 
 impl Post {
@@ -119,12 +189,14 @@ pub struct Registration {
     /// A network card may run atomics on it. Those are not atomic against a processor's, and one
     /// whose link breaks ends in [`Fault::OutcomeUnknown`].
     pub native_atomics: bool,
+    /// Where the memory is.
+    pub location: Location,
 }
 
 impl Registration {
     /// With these rights, a random key, and offsets from 0.
     pub fn new(rights: Rights) -> Self {
-        Self { rights, key: None, base: 0, native_atomics: false }
+        Self { rights, key: None, base: 0, native_atomics: false, location: Location::Host }
     }
 }
 
@@ -155,7 +227,12 @@ impl Raw<'_> {
     ) -> Result<Posted, Fault> {
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         // SAFETY: as the caller says.
-        engine.send(links, to, unsafe { source(parts) }, header.options(post.inject, post.report()))
+        engine.send(
+            links,
+            to,
+            unsafe { source(self.0.drivers, parts, post) }?,
+            header.options(post.inject, post.report()),
+        )
     }
 
     /// Posts a receive. It always has a completion, even if the message was waiting.
@@ -170,7 +247,7 @@ impl Raw<'_> {
             links,
             filter.space,
             filter.pattern(),
-            Room::Given(unsafe { target(parts) }),
+            Room::Given(unsafe { target(self.0.drivers, parts, post) }?),
             post.report(),
         )
     }
@@ -187,6 +264,12 @@ impl Raw<'_> {
         least: usize,
         post: Post,
     ) -> Result<OpId, Fault> {
+        // SAFETY: as the caller says.
+        if post.location != Location::Host
+            && !matches!(unsafe { on_gpu(self.0.drivers, &[buffer], post.location, None) }, Ok(None))
+        {
+            return Err(Fault::Invalid);
+        }
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         // SAFETY: as the caller says.
         engine.receive(
@@ -225,7 +308,7 @@ impl Raw<'_> {
         engine.receive_claimed(
             links,
             claim,
-            parts.map(|parts| Room::Given(unsafe { target(parts) })),
+            parts.map(|parts| unsafe { target(self.0.drivers, parts, post) }.map(Room::Given)).transpose()?,
             post.report(),
         )
     }
@@ -269,7 +352,7 @@ impl Raw<'_> {
         post: Post,
     ) -> Result<Posted, Fault> {
         // SAFETY: as the caller says.
-        self.access(to, Request::Put(unsafe { source(parts) }, notify), pieces, post)
+        self.access(to, Request::Put(unsafe { source(self.0.drivers, parts, post) }?, notify), pieces, post)
     }
 
     /// Posts a get, with `pieces` as for [`Raw::put`].
@@ -285,7 +368,7 @@ impl Raw<'_> {
         post: Post,
     ) -> Result<Posted, Fault> {
         // SAFETY: as the caller says.
-        self.access(from, Request::Get(unsafe { target(parts) }), pieces, post)
+        self.access(from, Request::Get(unsafe { target(self.0.drivers, parts, post) }?), pieces, post)
     }
 
     /// Posts an atomic operation on each of `count` elements, of up to
@@ -306,7 +389,7 @@ impl Raw<'_> {
             return Err(Fault::Invalid);
         }
         // SAFETY: as the caller says.
-        let old = old.map(|parts| unsafe { target(parts) });
+        let old = old.map(|parts| unsafe { target(self.0.drivers, parts, post) }).transpose()?;
         self.access(
             at,
             Request::Atomic(AtomicRequest { op, datatype, count, operands: operands.into(), old }),
@@ -326,10 +409,12 @@ impl Raw<'_> {
     /// The memory stays valid, and writable if the rights need it, until [`Raw::revoke`] or the
     /// endpoint's close. It may be touched at any time, by another thread too.
     pub unsafe fn register(&mut self, bytes: Bytes, registration: Registration) -> crate::Result<Key> {
-        let Registration { rights, key, base, native_atomics } = registration;
+        let Registration { rights, key, base, native_atomics, location } = registration;
+        // SAFETY: as the caller says.
+        let gpu = unsafe { on_gpu(self.0.drivers, &[bytes], location, None) }?.map(|memory| memory.drivers());
         // SAFETY: as the caller says.
         let bytes = unsafe { bytes.span_mut() };
-        self.0.register_spec(key, RegionSpec { bytes, base, rights, native_atomics, backing: None })
+        self.0.register_spec(key, RegionSpec { bytes, base, rights, native_atomics, backing: None }, gpu)
     }
 
     /// Closes the region with this key. Accesses under way fail, and nothing touches it afterwards.

@@ -1,10 +1,12 @@
 //! Regions: memory of ours that peers may read, write and run atomics on.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use weftline_link::{SharedMemory, SpanMut};
 use weftline_proto::RegionSpec;
 
+use crate::device::DeviceBuffer;
 use crate::runtime::{Core, Shared};
 use crate::{Endpoint, Error, Notification, Result, Rights, lend};
 
@@ -38,6 +40,8 @@ impl std::fmt::Debug for Key {
 
 enum Storage {
     Given(Vec<u8>),
+    /// The region's span only names these bytes.
+    Device(RefCell<DeviceBuffer>),
     Allocated(#[expect(dead_code, reason = "it keeps the bytes mapped")] Arc<SharedMemory>),
 }
 
@@ -78,6 +82,9 @@ impl Region {
     /// Copies out of it, from `offset`.
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let range = self.range(offset, out.len())?;
+        if let Some(Storage::Device(buffer)) = &self.storage {
+            return Ok(self.endpoint.excluding(|| buffer.borrow().read(offset, out))?);
+        }
         self.endpoint.excluding(|| SpanMut::from(out).copy_from(range.span()));
         Ok(())
     }
@@ -85,6 +92,9 @@ impl Region {
     /// Copies into it, at `offset`.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let range = self.range(offset, bytes.len())?;
+        if let Some(Storage::Device(buffer)) = &self.storage {
+            return Ok(self.endpoint.excluding(|| buffer.borrow_mut().write(offset, bytes))?);
+        }
         self.endpoint.excluding(|| range.copy_from(bytes.into()));
         Ok(())
     }
@@ -99,8 +109,13 @@ impl Region {
     pub fn revoke(mut self) -> Option<Vec<u8>> {
         match self.close()? {
             Storage::Given(bytes) => Some(bytes),
-            Storage::Allocated(_) => None,
+            Storage::Allocated(_) | Storage::Device(_) => None,
         }
+    }
+
+    /// As [`Region::revoke`], and returns the GPU memory if that was registered.
+    pub fn revoke_device(mut self) -> Option<DeviceBuffer> {
+        if let Storage::Device(buffer) = self.close()? { Some(buffer.into_inner()) } else { None }
     }
 
     fn close(&mut self) -> Option<Storage> {
@@ -130,6 +145,20 @@ impl Endpoint {
         self.open_region(span, rights, None, Storage::Given(bytes))
     }
 
+    /// Opens GPU memory to peers, whose accesses wait for no stream. [`Region::revoke_device`] gives it back.
+    pub fn register_device(&mut self, buffer: DeviceBuffer, rights: Rights) -> Result<Region> {
+        // SAFETY: the region keeps the buffer, and neither it nor the engine follows this span.
+        let bytes = unsafe { SpanMut::from_raw(buffer.as_ptr(), buffer.len()) };
+        let spec = RegionSpec { bytes, base: 0, rights, native_atomics: false, backing: None };
+        let key = self.register_spec(None, spec, Some(buffer.drivers()))?;
+        Ok(Region {
+            key,
+            bytes,
+            storage: Some(Storage::Device(buffer.into())),
+            endpoint: self.runtime.shared.clone(),
+        })
+    }
+
     /// Allocates page-aligned zeros and opens them to peers. If they may read it, peers on this host
     /// map it, so that their accesses are plain loads, stores and atomic instructions.
     pub fn allocate(&mut self, len: usize, rights: Rights) -> Result<Region> {
@@ -149,14 +178,26 @@ impl Endpoint {
         backing: Option<Arc<SharedMemory>>,
         storage: Storage,
     ) -> Result<Region> {
-        let key =
-            self.register_spec(None, RegionSpec { bytes, base: 0, rights, native_atomics: false, backing })?;
+        let key = self.register_spec(
+            None,
+            RegionSpec { bytes, base: 0, rights, native_atomics: false, backing },
+            None,
+        )?;
         Ok(Region { key, bytes, storage: Some(storage), endpoint: self.runtime.shared.clone() })
     }
 
-    pub(crate) fn register_spec(&mut self, key: Option<Key>, spec: RegionSpec) -> Result<Key> {
+    pub(crate) fn register_spec(
+        &mut self,
+        key: Option<Key>,
+        spec: RegionSpec,
+        gpu: Option<&'static weftline_mem::device::Drivers>,
+    ) -> Result<Key> {
         let key = key.map_or_else(Key::random, Ok)?;
-        let registered = self.runtime.enter().engine.register(key.0, spec);
+        let engine = &mut self.runtime.enter().engine;
+        let registered = match gpu {
+            Some(drivers) => engine.register_on_device(key.0, spec, drivers),
+            None => engine.register(key.0, spec),
+        };
         registered.map(|()| key).map_err(|_| Error::Invalid("another region has this key".into()))
     }
 

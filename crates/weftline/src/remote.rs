@@ -101,7 +101,7 @@ impl<W: Word> Atomic<W> {
 
 impl Endpoint {
     #[inline(always)]
-    fn access(&mut self, remote: Remote, request: Request, place: Place) -> Result<()> {
+    pub(crate) fn access(&mut self, remote: Remote, request: Request, place: Place) -> Result<()> {
         let options = remote.options(Level::Delivered, BLOCKING);
         self.block(Some(remote.peer), |engine, links| {
             engine.access(links, remote.peer, request, place, options)

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 
 use super::context::{Context, Lane};
-use super::{DeviceError, Drivers, Memory, Result, Vendor};
+use super::{DeviceError, Drivers, Memory, Result, Stream, Vendor};
 
 /// One GPU's primary context, which is the one that the CUDA runtime and PyTorch use.
 #[derive(Clone, Copy)]
@@ -23,6 +23,7 @@ impl Gpu {
     ///
     /// # Errors
     /// There is no such GPU, or no driver.
+    #[doc(hidden)]
     pub fn open(drivers: &'static Drivers, vendor: Vendor, ordinal: usize) -> Result<Self> {
         let count = drivers.driver(vendor)?.count()?;
         if ordinal >= count {
@@ -35,12 +36,12 @@ impl Gpu {
     ///
     /// # Errors
     /// It has no room.
-    pub fn allocate(&self, len: usize) -> Result<Buffer> {
+    pub fn allocate(&self, len: usize) -> Result<DeviceBuffer> {
         let (context, mut address) = (self.context, 0);
         let inside = context.enter()?;
         // SAFETY: `address` is ours to write.
         unsafe { context.driver.shared.allocate(&mut address, len.max(1))? };
-        let buffer = Buffer { context, address, len };
+        let buffer = DeviceBuffer { context, address, len, stream: None };
         // SAFETY: the bytes are the buffer's, and we wait for them below.
         unsafe { context.driver.shared.zero(address, 0, len.max(1), context.stream(Lane::Small))? };
         context.drain(Lane::Small, &inside)?;
@@ -74,22 +75,42 @@ impl Gpu {
 }
 
 /// GPU memory that is freed when dropped.
-pub struct Buffer {
+pub struct DeviceBuffer {
     context: &'static Context,
     address: usize,
     len: usize,
+    stream: Option<Stream>,
 }
 
-impl fmt::Debug for Buffer {
+/// Two buffers are equal only if they are the same memory.
+impl PartialEq for DeviceBuffer {
+    fn eq(&self, other: &Self) -> bool {
+        self.address == other.address
+    }
+}
+
+impl Eq for DeviceBuffer {}
+
+impl fmt::Debug for DeviceBuffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} bytes at {:#x} on {:?}", self.len, self.address, Gpu { context: self.context })
     }
 }
 
-impl Buffer {
+impl DeviceBuffer {
     /// Its address on the GPU, for the program's kernels. The host cannot follow it.
     pub fn as_ptr(&self) -> *mut u8 {
         self.address as *mut u8
+    }
+
+    /// The program's stream that works on it.
+    pub fn stream(&self) -> Option<Stream> {
+        self.stream
+    }
+
+    /// Has each transfer of it wait for the work that is queued on `stream` when the transfer starts.
+    pub fn set_stream(&mut self, stream: Option<Stream>) {
+        self.stream = stream;
     }
 
     /// The drivers that know it.
@@ -135,7 +156,7 @@ impl Buffer {
     }
 }
 
-impl Drop for Buffer {
+impl Drop for DeviceBuffer {
     fn drop(&mut self) {
         if let Ok(_inside) = self.context.enter() {
             // SAFETY: the allocation is ours.

@@ -25,7 +25,7 @@ mod ticket;
 use std::fmt;
 
 pub use block::Block;
-pub use buffer::{Buffer, Gpu, PinnedBuffer};
+pub use buffer::{DeviceBuffer, Gpu, PinnedBuffer};
 pub use context::Counters;
 pub use driver::{Allocation, Stream};
 pub use drivers::{Drivers, Place, Wishes};

@@ -17,10 +17,12 @@ use crate::{Fault, Kind};
 #[inline]
 fn apply(window: Window<'_>, request: &mut Request, place: &Place) -> Option<()> {
     let right = match request {
-        Request::Put(..) => Rights::WRITE,
-        Request::Get(_) => Rights::READ,
-        Request::Atomic(_) => Rights::ATOMIC,
-        Request::Flush => return None,
+        Request::Put(source, _) if !source.is_device() => Rights::WRITE,
+        Request::Get(target) if !target.is_device() => Rights::READ,
+        Request::Atomic(atomic) if !atomic.old.as_ref().is_some_and(crate::Target::is_device) => {
+            Rights::ATOMIC
+        }
+        _ => return None,
     };
     let whole = [[if let Place::At(offset) = place { *offset } else { 0 }, request.len() as u64]];
     let pieces = if let Place::List(pieces) = place { &pieces[..] } else { &whole };

@@ -256,6 +256,13 @@ impl Engine {
         if may_start && channel.access_in_place(common, links, &mut request, &place, options.key) {
             return Ok(Posted::Done);
         }
+        // Behind a fence, an earlier get may still be filling the buffer.
+        if let Request::Put(source, _) = &mut request
+            && source.is_device()
+            && (options.inject || !options.fence)
+        {
+            source.copy_if_short(common, options.inject)?;
+        }
         let starts = may_start && channel.takes_frames(common);
         let mut access =
             QueuedAccess { id: common.next_serial(), request, place, options, held: false, framed: false };
@@ -317,7 +324,7 @@ impl Channel {
 
     /// Whether it is a put that one frame will carry.
     fn is_short_put(&self, access: &QueuedAccess) -> bool {
-        matches!((&access.request, &access.place), (Request::Put(source, _), Place::At(_)) if source.len() <= MAX_PAYLOAD)
+        matches!((&access.request, &access.place), (Request::Put(source, _), Place::At(_)) if source.len() <= MAX_PAYLOAD && !source.is_device())
             && !self.accesses.shared.get(&access.options.key).is_some_and(|&(_, ready)| ready)
     }
 
@@ -347,7 +354,7 @@ impl Channel {
             }
         }
         let frame = match request {
-            Request::Put(source, notify) if len <= MAX_PAYLOAD && !extent.listed => {
+            Request::Put(source, notify) if len <= MAX_PAYLOAD && !extent.listed && !source.is_device() => {
                 let frame = Frame::Put {
                     key: extent.key,
                     offset: extent.offset,

@@ -84,6 +84,7 @@ impl Engine {
         let Some(region) = self.common.regions.remove(&key) else { return };
         region.backing.iter().for_each(|backing| backing.revoke());
         links.unshare(key);
+        self.common.devices.regions.remove(&key);
         for peer in region.peers {
             channel_of(&mut self.channels, peer)
                 .into_iter()
@@ -217,9 +218,13 @@ impl Channel {
         match frame {
             Frame::Put { key, offset, id, notify } => {
                 let extent = Extent { key, offset, len: payload.len() as u64, listed: false };
-                let written = self
-                    .bytes(common, path, extent, Rights::WRITE)
-                    .map(|bytes| writable(bytes).copy_from(payload));
+                let written = self.bytes(common, path, extent, Rights::WRITE).and_then(|bytes| {
+                    if common.devices.has_region(key) {
+                        return common.devices.write(key, bytes, payload);
+                    }
+                    writable(bytes).copy_from(payload);
+                    Ok(())
+                });
                 self.traffic[path.link().index()].bytes_received += extent.len;
                 self.put_landed(common, extent, notify, 0, written.is_ok());
                 self.answer(common, id, written.map(|_| Span::EMPTY));
@@ -230,10 +235,14 @@ impl Channel {
             }
             Frame::PutHeader { extent, id, notify, pushed } => {
                 let (ticket, id) = (ticket(payload)?, self.check_new(id)?);
-                match self.parts(common, path, extent, Rights::WRITE)? {
-                    (Ok(parts), weight) => {
+                let (parts, weight) = self.parts(common, path, extent, Rights::WRITE)?;
+                let target = parts.and_then(|parts| match common.devices.has_region(extent.key) {
+                    true => common.devices.target(extent.key, &parts),
+                    false => Ok(Target::scatter(parts.into_iter().map(writable))),
+                });
+                match target {
+                    Ok(target) => {
                         self.accesses.served_weight += weight;
-                        let target = Target::scatter(parts.into_iter().map(writable));
                         let landing = Landing::new(
                             Purpose::Put { extent, notify, weight },
                             target,
@@ -241,15 +250,20 @@ impl Channel {
                         );
                         self.start_landing(common, id, landing, ticket, pushed as usize);
                     }
-                    (Err(fault), _) => {
+                    Err(fault) => {
                         self.put_landed(common, extent, notify, 0, false);
                         self.answer(common, id, Err(fault));
                     }
                 }
             }
             Frame::Get { extent, id } if !extent.listed && extent.len <= MAX_PAYLOAD as u64 => {
-                let bytes = self.bytes(common, path, extent, Rights::READ);
-                self.answer(common, id, bytes);
+                match self.bytes(common, path, extent, Rights::READ) {
+                    Ok(bytes) if common.devices.has_region(extent.key) => {
+                        let copy = common.devices.read(extent.key, bytes);
+                        self.answer(common, id, copy.as_deref().map(Span::from).map_err(|fault| *fault));
+                    }
+                    bytes => self.answer(common, id, bytes),
+                }
             }
             Frame::Get { extent, id } => self.serve_long_get(common, path, extent, id)?,
             Frame::Pieces => {
@@ -284,18 +298,23 @@ impl Channel {
         if self.ops.contains_key(&(id | SERVED)) {
             return Err(Violation("used one number twice"));
         }
-        match self.parts(common, path, extent, Rights::READ)? {
-            (Ok(_), _) if extent.len == 0 => self.answer(common, id, Ok(Span::EMPTY)),
-            (Ok(parts), weight) => {
+        let (parts, weight) = self.parts(common, path, extent, Rights::READ)?;
+        let source = parts.and_then(|parts| match common.devices.has_region(extent.key) {
+            true => common.devices.source(extent.key, &parts),
+            false => Ok(Source::gather(parts.into_iter())),
+        });
+        match source {
+            Ok(_) if extent.len == 0 => self.answer(common, id, Ok(Span::EMPTY)),
+            Ok(source) => {
                 let mut op = Op::new(Kind::Get, Report::NOBODY, extent.len as usize);
-                (op.source, op.weight) = (Source::gather(parts.into_iter()), weight as u16);
+                (op.source, op.weight) = (source, weight as u16);
                 self.accesses.served_weight += weight;
                 self.accesses.served_keys.insert(id | SERVED, extent.key);
                 self.ops.insert(id | SERVED, op);
                 self.accesses.to_serve.push(id | SERVED);
                 self.mark(common);
             }
-            (Err(fault), _) => self.answer(common, id, Err(fault)),
+            Err(fault) => self.answer(common, id, Err(fault)),
         }
         Ok(())
     }
@@ -320,9 +339,15 @@ impl Channel {
         scratch.resize(payload.len() + extent.len as usize, 0);
         let (operands, old) = scratch.split_at_mut(payload.len());
         let applied = self.bytes(common, path, extent, Rights::ATOMIC).and_then(|bytes| {
-            operation.apply(writable(bytes), operands, |offset, value| {
-                old[offset..][..value.len()].copy_from_slice(value)
-            })
+            let mut apply = |elements: SpanMut<'_>| {
+                operation.apply(elements, operands, |offset, value| {
+                    old[offset..][..value.len()].copy_from_slice(value)
+                })
+            };
+            match common.devices.has_region(extent.key) {
+                true => common.devices.modify(extent.key, bytes, apply),
+                false => apply(writable(bytes)),
+            }
         });
         self.answer(common, id, applied.map(|()| if fetch { Span::from(&*old) } else { Span::EMPTY }));
         common.scratch = scratch;
@@ -378,24 +403,27 @@ impl Channel {
             if let Some(&Region { bytes, base, rights, native_atomics, ref backing, .. }) =
                 common.regions.get(&key)
             {
+                let share = Share { key, bytes, base, rights, native_atomics, backing: backing.as_deref() };
                 // SAFETY: the bytes are good until `Engine::revoke`, which unshares them.
                 unsafe {
-                    links.share(
-                        path,
-                        Share { key, bytes, base, rights, native_atomics, backing: backing.as_deref() },
-                    )
+                    if common.devices.has_region(key) {
+                        common.devices.share(links, path, share)
+                    } else {
+                        links.share(path, share)
+                    }
                 };
             }
         }
         for id in std::mem::take(&mut self.accesses.to_serve) {
             let Some(mut op) = self.ops.remove(&id) else { continue };
-            let (mut ticket, len) = (Vec::new(), op.len);
+            // GPU memory is offered with no ticket, and so waits for a pull.
+            let (mut ticket, len, on_device) = (Vec::new(), op.len, op.source.is_device());
             if self.lead.is_some_and(|lead| links.limits(lead).push_bytes == 0) {
                 self.expose(links, &mut op, &mut ticket);
             }
             self.ops.insert(id, op);
-            match ticket.is_empty() {
-                true => _ = self.on_pull(common, id, 0..len),
+            match ticket.is_empty() && !on_device {
+                true => _ = self.on_pull(common, id, 0..len, false),
                 false => self.queue(common, Frame::Offer { id }, ticket[..].into()),
             }
         }

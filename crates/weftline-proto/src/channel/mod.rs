@@ -18,6 +18,7 @@ use weftline_link::{Exposure, Head, Link, LinkId, PathId, Span};
 use self::log::Log;
 use self::paths::{Pathless, Rail};
 use crate::access::Accesses;
+use crate::device::ChannelDevices;
 use crate::engine::Common;
 use crate::frame::Frame;
 use crate::inbound::Arriving;
@@ -148,6 +149,7 @@ pub(crate) struct Channel {
     /// The ops with bulk to send.
     pub streams: VecDeque<u64>,
     pub accesses: Accesses,
+    pub devices: ChannelDevices,
 
     pub arriving: Option<Arriving>,
     /// Space and slot of each waiting message that has an id.
@@ -198,6 +200,7 @@ impl Channel {
             held_bytes: 0,
             streams: VecDeque::new(),
             accesses: Accesses::default(),
+            devices: ChannelDevices::default(),
             arriving: None,
             waiting: HashMap::new(),
             landings: HashMap::new(),
@@ -364,6 +367,9 @@ impl Channel {
         self.offer_regions(common, links);
         // Answers go out between fetches, so that the peer has work meanwhile.
         moved |= self.fetch_next(common, links);
+        if self.devices.is_busy() {
+            moved |= self.pump_devices(common, links);
+        }
         if self.ack_due {
             self.acknowledge(common, links);
             moved |= !self.ack_due;
@@ -388,6 +394,7 @@ impl Channel {
         self.doom.is_some()
             || self.rails_changed
             || !self.fetches.is_empty()
+            || self.devices.is_busy()
             || (self.lead.is_some() && (frames || queued))
     }
 

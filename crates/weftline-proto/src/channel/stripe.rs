@@ -39,7 +39,12 @@ impl Channel {
         let Some(lead) = self.lead.filter(|_| self.rails.len() > 1) else { return Shares(None) };
         let rails = self.rails.iter().filter(|rail| rail.path == lead || (rail.is_usable() && !rail.doubted));
         let paths = rails.map(|rail| rail.path);
-        let waiting = self.streams.iter().take(LOOKAHEAD).filter_map(|id| self.ops.get(id));
+        let waiting = self
+            .streams
+            .iter()
+            .chain(&self.devices.streams)
+            .take(LOOKAHEAD)
+            .filter_map(|id| self.ops.get(id));
         let (pushed, pulled) =
             waiting.fold((0, 0), |sums, op| (sums.0 + op.push.len(), op.pull.len().saturating_add(sums.1)));
         if pulled == 0 {
