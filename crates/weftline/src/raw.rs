@@ -305,12 +305,8 @@ impl Raw<'_> {
     ) -> Result<OpId, Fault> {
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         // SAFETY: as the caller says.
-        engine.receive_claimed(
-            links,
-            claim,
-            parts.map(|parts| unsafe { target(self.0.drivers, parts, post) }.map(Room::Given)).transpose()?,
-            post.report(),
-        )
+        let target = parts.map(|parts| unsafe { target(self.0.drivers, parts, post) }).transpose()?;
+        engine.receive_claimed(links, claim, target.map(Room::Given), post.report())
     }
 
     #[inline(always)]

@@ -1,0 +1,154 @@
+//! Ordering after the program's stream, and giving up while waiting for one.
+
+use std::time::Duration;
+
+use weftline::raw::{Bytes, Location, Post, Posted};
+use weftline::{Error, Fault, Header};
+use weftline_gpu_doubles::{Gate, Platform, eventually, pattern};
+use weftline_testkit::PATIENCE;
+
+use crate::{MIB, Side, between, raw_mut, stream};
+
+/// Opens the gate once this side has had time to fall asleep.
+fn open_later(gate: Gate) {
+    std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(30));
+        gate.open();
+    });
+}
+
+#[test]
+fn send_waits_for_its_producer_and_holds_no_other_message_up() {
+    between(&Platform::ALL, &["shm", "tcp"], |side| {
+        for len in [8, 2 * MIB] {
+            let (mut buffer, produced) = (side.upload(&pattern(1, len)), side.upload(&pattern(2, len)));
+            let operation = if side.is_first {
+                let (producer, gate) = side.program.gated_stream();
+                side.program.copy(buffer.as_ptr().addr(), produced.as_ptr().addr(), len, producer);
+                buffer.set_stream(Some(stream(producer)));
+                let send = side.endpoint.start_send(side.peer, 1, buffer);
+                (0..3).for_each(|_| side.meet());
+                assert!(side.endpoint.test(send).unwrap().is_none());
+                open_later(gate);
+                send
+            } else {
+                let receive = side.endpoint.start_recv(1, buffer);
+                (0..3).for_each(|_| side.meet());
+                receive
+            };
+            let finished = side.endpoint.wait(operation).unwrap();
+            finished.result.unwrap();
+            assert!(side.holds(&finished.buffer.into_device().unwrap(), 2));
+        }
+    });
+}
+
+#[test]
+fn receive_waits_for_the_consumer_of_the_old_bytes() {
+    between(&Platform::ALL, &["shm", "tcp"], |side| {
+        for (len, from_gpu) in [(8, true), (12_000, false), (2 * MIB, true), (2 * MIB, false)] {
+            let (mut buffer, consumed) = (side.upload(&pattern(1, len)), side.upload(&pattern(2, len)));
+            if side.is_first {
+                side.meet();
+                let send = match from_gpu {
+                    true => side.endpoint.start_send(side.peer, 1, consumed),
+                    false => side.endpoint.start_send(side.peer, 1, pattern(2, len)),
+                };
+                side.meet();
+                side.endpoint.wait(send).unwrap().result.unwrap();
+                continue;
+            }
+            let (consumer, gate) = side.program.gated_stream();
+            side.program.copy(consumed.as_ptr().addr(), buffer.as_ptr().addr(), len, consumer);
+            buffer.set_stream(Some(stream(consumer)));
+            let receive = side.endpoint.start_recv(1, buffer);
+            (0..2).for_each(|_| side.meet());
+            assert!(side.endpoint.test(receive).unwrap().is_none());
+            open_later(gate);
+            let finished = side.endpoint.wait(receive).unwrap();
+            finished.result.unwrap();
+            assert!(side.holds(&finished.buffer.into_device().unwrap(), 2) && side.holds(&consumed, 1));
+        }
+    });
+}
+
+#[test]
+fn receive_that_times_out_touches_nothing_and_its_message_waits() {
+    between(&[Platform::Cuda], &["shm", "tcp"], |side| {
+        for len in [8, MIB] {
+            let (untouched, mut next) = (side.upload(&pattern(1, len)), side.upload(&pattern(2, len)));
+            if side.is_first {
+                side.endpoint.send_device(side.peer, 1, &untouched).unwrap();
+                continue;
+            }
+            let (busy, gate) = side.program.gated_stream();
+            side.endpoint.probe(1).unwrap();
+            side.endpoint.set_timeout(Some(Duration::from_millis(10)));
+            let outcome =
+                side.endpoint.recv_device(1, raw_mut(next.as_ptr().addr(), len).after(stream(busy)));
+            assert!(matches!(outcome, Err(Error::TimedOut)), "{outcome:?}");
+            side.endpoint.set_timeout(Some(PATIENCE));
+            gate.open();
+            side.program.finish(busy);
+            side.endpoint.probe(1).unwrap();
+            assert!(side.holds(&next, 2));
+            side.endpoint.recv_device(1, &mut next).unwrap();
+            assert!(side.holds(&next, 1));
+        }
+    });
+}
+
+fn post_send(side: &mut Side, start: usize, len: usize, mut post: Post) -> Result<Posted, Fault> {
+    post.location = Location::Device;
+    // SAFETY: the tests keep the memory until the send has completed or been abandoned.
+    unsafe { side.endpoint.raw().send(side.peer, Header::tag(1), &[Bytes::new(start as _, len)], post) }
+}
+
+#[test]
+fn send_that_is_abandoned_during_a_fetch_is_never_received() {
+    between(&[Platform::Cuda], &["shm"], |side| {
+        let (mut buffer, mut outcomes) = (side.upload(&pattern(1, MIB)), [0; 2]);
+        for round in 0..40 {
+            side.meet();
+            if side.is_first {
+                let Ok(Posted::Pending(send)) = post_send(side, buffer.as_ptr().addr(), MIB, Post::new(0))
+                else {
+                    panic!()
+                };
+                // The double's copy reads its source 200 µs after it was queued.
+                let start = std::time::Instant::now();
+                eventually(|| {
+                    (side.endpoint.raw().progress() || start.elapsed().as_micros() > round * 10).then_some(())
+                });
+                side.endpoint.raw().abandon(send);
+                side.endpoint.raw().take().unwrap();
+                buffer.write(0, &[0; 64]).unwrap();
+                side.meet();
+                buffer.write(0, &pattern(1, 64)).unwrap();
+                continue;
+            }
+            let receive = side.endpoint.start_recv(1, side.gpu.allocate(MIB).unwrap());
+            side.meet();
+            side.endpoint.cancel(receive);
+            let finished = side.endpoint.wait(receive).unwrap();
+            outcomes[usize::from(finished.result.is_ok())] += 1;
+            assert!(finished.result.is_err() || side.holds(&finished.buffer.into_device().unwrap(), 1));
+        }
+        assert!(side.is_first || outcomes[0] > 0, "no send was abandoned in time");
+    });
+}
+
+#[test]
+fn injecting_cannot_wait_for_a_stream() {
+    between(&[Platform::Cuda], &["shm"], |side| {
+        let (buffer, mut post) = (side.upload(b"injected"), Post::new(0));
+        let (busy, gate) = side.program.gated_stream();
+        (post.inject, post.after) = (true, Some(stream(busy)));
+        assert_eq!(post_send(side, buffer.as_ptr().addr(), 8, post), Err(Fault::Invalid));
+        gate.open();
+        side.program.finish(busy);
+        assert_eq!(post_send(side, buffer.as_ptr().addr(), 8, post), Ok(Posted::Done));
+        drop(buffer);
+        assert_eq!(side.endpoint.recv_vec(1, 8).unwrap().1, b"injected");
+    });
+}
