@@ -2,6 +2,7 @@
 
 mod compare;
 mod full;
+mod gpu_kit;
 mod shell;
 mod vm;
 
@@ -15,6 +16,8 @@ enum Chore {
     Compare(compare::Args),
     /// Run the slow suites, of which CI runs only a short case.
     Full(full::Args),
+    /// Build a folder that tests and measures GPU memory on a machine with no Rust.
+    GpuKit(gpu_kit::Args),
     /// Test the verbs link in a QEMU guest that has Soft-RoCE devices.
     VmTest(vm::Args),
 }
@@ -23,6 +26,7 @@ fn main() -> anyhow::Result<()> {
     match Chore::parse() {
         Chore::Compare(args) => compare::run(&args),
         Chore::Full(args) => full::run(&args),
+        Chore::GpuKit(args) => gpu_kit::run(&args),
         Chore::VmTest(args) => vm::run(&args),
     }
 }

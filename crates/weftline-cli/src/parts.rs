@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 use weftline::config::LINKS;
+use weftline::device::Vendor;
 use weftline::{Config, CrossCopy, Endpoint, Wanted};
 use weftline_probe::{Library, LibrarySpec, Unavailable};
 
@@ -109,11 +110,28 @@ fn over_interfaces(config: &Config) -> Finding {
     }
 }
 
-pub fn memory(_config: &Config) -> Vec<Part> {
-    vec![Part::new("host", Ok("any memory of the process, or memory that an endpoint allocates".into()))]
+pub fn memory(config: &Config) -> Vec<Part> {
+    let host =
+        Part::new("host", Ok("any memory of the process, or memory that an endpoint allocates".into()));
+    let gpu = |vendor: Vendor| {
+        let drivers = config.gpu_drivers();
+        let small = match (vendor, drivers.check_gdrcopy()) {
+            (Vendor::Cuda, Ok(())) => "by GDRCopy".into(),
+            (Vendor::Cuda, Err(why)) => {
+                format!("by the driver's copy, as there is no GDRCopy ({})", why.reason)
+            }
+            _ => "by the driver's copy".to_owned(),
+        };
+        Part::new(
+            vendor.name(),
+            drivers.describe(vendor).map(|gpus| format!("{gpus}\nsmall messages go {small}")),
+        )
+    };
+    [host].into_iter().chain(Vendor::ALL.map(gpu)).collect()
 }
 
 pub fn optional(config: &Config) -> Vec<Part> {
+    let drivers = config.gpu_drivers();
     let library = |name, wanted, variable, names, remedy| {
         let opened = Library::open(&LibrarySpec { variable, names, remedy }, wanted);
         Part::optional(name, wanted, opened.map(|library| library.path().display().to_string()))
@@ -121,15 +139,13 @@ pub fn optional(config: &Config) -> Vec<Part> {
     vec![
         Part::optional("verbs", &config.verbs, verbs(config)),
         library("rdmacm", &config.rdmacm, "WEFTLINE_RDMACM", &["librdmacm.so.1"], "install rdma-core"),
-        library("cuda", &config.cuda, "WEFTLINE_CUDA", &["libcuda.so.1"], "install NVIDIA's driver"),
-        library(
-            "hip",
-            &config.hip,
-            "WEFTLINE_HIP",
-            &["libamdhip64.so.7", "libamdhip64.so.6"],
-            "install ROCm",
+        Part::optional("cuda", &config.cuda, drivers.library(Vendor::Cuda)),
+        Part::optional("hip", &config.hip, drivers.library(Vendor::Hip)),
+        Part::optional(
+            "gdrcopy",
+            &config.gdrcopy,
+            drivers.check_gdrcopy().map(|()| "for small messages in CUDA memory".into()),
         ),
-        library("gdrcopy", &config.gdrcopy, "WEFTLINE_GDRCOPY", &["libgdrapi.so.2"], "install GDRCopy"),
     ]
 }
 

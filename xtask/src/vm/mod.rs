@@ -37,7 +37,7 @@ pub struct Args {
 }
 
 /// Runs Cargo, and links each program that it made into `programs`. A test's name gains `-tests`.
-fn build(arguments: &str, profile: &str, programs: &Path) -> Result<()> {
+pub fn build(arguments: &str, profile: &str, programs: &Path) -> Result<()> {
     let mut cargo = shell::cargo();
     cargo.args(arguments.split(' ')).args(["--profile", profile, "--message-format=json-render-diagnostics"]);
     let output = cargo.stderr(Stdio::inherit()).output()?;
@@ -58,7 +58,7 @@ fn build(arguments: &str, profile: &str, programs: &Path) -> Result<()> {
     Ok(())
 }
 
-fn target_folder() -> Result<PathBuf> {
+pub fn target_folder() -> Result<PathBuf> {
     // This program is TARGET/PROFILE/xtask.
     Ok(std::env::current_exe()?.ancestors().nth(2).context("xtask is not in a target folder")?.into())
 }

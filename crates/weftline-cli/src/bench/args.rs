@@ -80,7 +80,7 @@ impl Args {
     pub fn rows(&self) -> Result<Vec<(&'static Test, usize)>> {
         let mut rows = Vec::new();
         let all = self.tests.iter().any(|name| name.eq_ignore_ascii_case("all"));
-        for test in TESTS {
+        for test in TESTS.iter().map(|test| test.with(self.memory)) {
             let named = self.tests.iter().filter_map(|name| catalog::find(name)).any(|t| t.name == test.name);
             if !(named || all || (self.tests.is_empty() && test.by_default)) {
                 continue;

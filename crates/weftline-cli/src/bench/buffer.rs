@@ -62,6 +62,11 @@ impl Buffer {
     }
 
     #[inline]
+    pub fn on_host(&self) -> bool {
+        self.on_host
+    }
+
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }

@@ -149,6 +149,8 @@ impl Run<'_> {
             }
             Baseline::Easier(name, variant) => measure(variant.crew, &Job { easier: true, pace, ..job })
                 .map(|(figure, _)| Some((name, figure))),
+            Baseline::ByLink(name, variant) => measure(variant.crew, &Job { easier: true, pace, ..job })
+                .map(|(figure, _)| Some((name(link), figure))),
             _ => Ok(None),
         };
         let baseline = baseline.with_context(|| format!("the baseline for {label}"))?;

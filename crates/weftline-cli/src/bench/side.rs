@@ -55,6 +55,11 @@ impl Side<'_> {
         self.others[0]
     }
 
+    /// The same side, at another job.
+    pub fn with_job<'a>(&'a mut self, job: &'a Job) -> Side<'a> {
+        Side { wire: self.wire, job, rank: self.rank, others: self.others }
+    }
+
     /// Zeroed memory of the kind that the user chose.
     pub fn buffer(&mut self, len: usize) -> Result<Buffer> {
         self.wire.buffer(self.job.memory, len)
@@ -97,7 +102,7 @@ impl Side<'_> {
     fn run(mut self) -> Result<Figure> {
         let Job { test, easier, size, blocking, .. } = self.job;
         let test = catalog::find(test).context("unknown test")?;
-        let run = test.variant(*easier).context("unknown case")?.run;
+        let run = test.with(self.job.memory).variant(*easier).context("unknown case")?.run;
         ensure!(*size <= LARGEST_BYTES && (test.takes)(*size), "it cannot run with {size} bytes");
         self.wire.blocking = *blocking;
         let figure = run(&mut self)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use weftline::raw::{Bytes, Completion, Post, Posted, Registration};
+use weftline::raw::{Bytes, Completion, Location, Post, Posted, Registration};
 use weftline::{Config, Endpoint, Error, Event, Fault, Filter, Header, Key, Level, Peer, Remote, Rights};
 
 use super::buffer::Buffer;
@@ -41,6 +41,18 @@ pub struct Wire {
 #[inline(always)]
 pub fn whole(buffer: &Buffer) -> [Bytes; 1] {
     [Bytes::new(buffer.start(), buffer.len())]
+}
+
+#[inline(always)]
+fn location(buffer: &Buffer) -> Location {
+    if buffer.on_host() { Location::Host } else { Location::Device }
+}
+
+#[inline(always)]
+fn post_at(location: Location) -> Post {
+    let mut post = Post::new(0);
+    post.location = location;
+    post
 }
 
 impl Wire {
@@ -84,8 +96,10 @@ impl Wire {
         if let Some(key) = buffer.key() {
             return Ok(key);
         }
+        let mut registration = Registration::new(Rights::ALL);
+        registration.location = location(buffer);
         // SAFETY: the buffer is kept until its key has been revoked or the endpoint has closed.
-        let key = unsafe { self.endpoint.raw().register(whole(buffer)[0], Registration::new(Rights::ALL)) }?;
+        let key = unsafe { self.endpoint.raw().register(whole(buffer)[0], registration) }?;
         self.registered.push(key);
         Ok(key)
     }
@@ -100,42 +114,49 @@ impl Wire {
 
     #[inline(always)]
     pub fn post_send(&mut self, to: Peer, tag: u64, buffer: &Buffer) -> Result<()> {
-        self.post_send_parts(to, tag, &whole(buffer))
+        self.post_send_parts(to, tag, &whole(buffer), location(buffer))
     }
 
     #[inline(always)]
-    fn post_send_parts(&mut self, to: Peer, tag: u64, parts: &[Bytes]) -> Result<()> {
+    fn post_send_parts(&mut self, to: Peer, tag: u64, parts: &[Bytes], location: Location) -> Result<()> {
         // SAFETY: see the type.
-        let posted = unsafe { self.endpoint.raw().send(to, Header::tag(tag), parts, Post::new(0)) };
+        let posted = unsafe { self.endpoint.raw().send(to, Header::tag(tag), parts, post_at(location)) };
         self.count(Some(to), posted)
     }
 
     #[inline(always)]
     pub fn post_receive(&mut self, from: Peer, tag: u64, buffer: &Buffer) -> Result<()> {
-        self.post_receive_parts(from, tag, &whole(buffer))
+        self.post_receive_parts(from, tag, &whole(buffer), location(buffer))
     }
 
     #[inline(always)]
-    fn post_receive_parts(&mut self, from: Peer, tag: u64, parts: &[Bytes]) -> Result<()> {
+    fn post_receive_parts(
+        &mut self,
+        from: Peer,
+        tag: u64,
+        parts: &[Bytes],
+        location: Location,
+    ) -> Result<()> {
         // SAFETY: see the type.
-        let posted = unsafe { self.endpoint.raw().recv(Filter::tag(tag).peer(from), parts, Post::new(0)) };
+        let posted =
+            unsafe { self.endpoint.raw().recv(Filter::tag(tag).peer(from), parts, post_at(location)) };
         self.count(Some(from), posted.map(Posted::Pending))
     }
 
     /// Posts a put, as [`weftline::raw::Raw::put`] does.
     ///
     /// # Safety
-    /// The parts lie inside buffers from here.
+    /// The parts lie inside the buffer.
     #[inline(always)]
     pub unsafe fn post_put_parts(
         &mut self,
         to: Remote,
         pieces: Option<&[[u64; 2]]>,
-        parts: &[Bytes],
+        (buffer, parts): (&Buffer, &[Bytes]),
         notify: Option<u64>,
         level: Level,
     ) -> Result<()> {
-        let mut post = Post::new(0);
+        let mut post = post_at(location(buffer));
         post.level = level;
         // SAFETY: see the type.
         let posted = unsafe { self.endpoint.raw().put(to, pieces, parts, notify, post) };
@@ -145,13 +166,14 @@ impl Wire {
     #[inline(always)]
     pub fn post_put(&mut self, to: Remote, buffer: &Buffer, notify: Option<u64>, level: Level) -> Result<()> {
         // SAFETY: the one part is a buffer.
-        unsafe { self.post_put_parts(to, None, &whole(buffer), notify, level) }
+        unsafe { self.post_put_parts(to, None, (buffer, &whole(buffer)), notify, level) }
     }
 
     #[inline(always)]
     pub fn post_get(&mut self, from: Remote, buffer: &Buffer) -> Result<()> {
         // SAFETY: see the type.
-        let posted = unsafe { self.endpoint.raw().get(from, None, &whole(buffer), Post::new(0)) };
+        let posted =
+            unsafe { self.endpoint.raw().get(from, None, &whole(buffer), post_at(location(buffer))) };
         self.count(None, posted)
     }
 
@@ -176,13 +198,13 @@ impl Wire {
     /// Sends an empty message.
     #[inline]
     pub fn signal(&mut self, to: Peer, tag: u64) -> Result<()> {
-        self.post_send_parts(to, tag, &[Bytes::new(std::ptr::dangling(), 0)])?;
+        self.post_send_parts(to, tag, &[Bytes::new(std::ptr::dangling(), 0)], Location::Host)?;
         self.finish()
     }
 
     #[inline]
     pub fn await_signal(&mut self, from: Peer, tag: u64) -> Result<()> {
-        self.post_receive_parts(from, tag, &[Bytes::new(std::ptr::dangling(), 0)])?;
+        self.post_receive_parts(from, tag, &[Bytes::new(std::ptr::dangling(), 0)], Location::Host)?;
         self.finish()
     }
 

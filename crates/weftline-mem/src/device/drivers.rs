@@ -92,12 +92,15 @@ impl Drivers {
         Ok(())
     }
 
-    /// Whether a vendor's library can be opened. It starts no driver.
-    pub fn has(&self, vendor: Vendor) -> bool {
-        self.driver(vendor).is_ok()
+    /// The name or path of a vendor's library. It starts no driver.
+    ///
+    /// # Errors
+    /// Why it cannot be opened.
+    pub fn library(&self, vendor: Vendor) -> Result<String, Unavailable> {
+        Ok(self.driver(vendor)?.path.display().to_string())
     }
 
-    /// For people: a vendor's library and its GPUs. It starts the driver, but creates no context.
+    /// For people: a vendor's GPUs. It starts the driver, but creates no context.
     ///
     /// # Errors
     /// Why there are none.
@@ -111,7 +114,7 @@ impl Drivers {
         let remedy = "check that a GPU is visible to this process, and that its kernel driver is loaded";
         match gpus {
             Ok(gpus) if gpus.is_empty() => Err(Unavailable::absent("the driver finds no GPU", remedy)),
-            Ok(gpus) => Ok(format!("{}; {}", driver.path.display(), gpus.join(", "))),
+            Ok(gpus) => Ok(gpus.join(", ")),
             Err(error) => Err(Unavailable::absent(error.to_string(), remedy)),
         }
     }

@@ -36,7 +36,7 @@ fn asking_about_host_memory_loads_nothing_and_creates_no_context() {
         assert_eq!(drivers().locate(heap.as_ptr() as usize), Ok(Place::Host));
         let program = Program::without_context();
         assert_eq!(drivers().locate(heap.as_ptr() as usize), Ok(Place::Host));
-        assert!(drivers().describe(Vendor::Cuda).unwrap().contains("libcuda.so.1; 0: "));
+        assert!(drivers().describe(Vendor::Cuda).unwrap().starts_with("0: "));
         assert!(!program.has_primary_context());
     });
 }

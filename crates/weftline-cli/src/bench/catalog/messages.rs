@@ -75,7 +75,7 @@ pub fn ping_pong(side: &mut Side) -> Result<Figure> {
 }
 
 /// As in the OSU benchmarks, the messages of one window share a buffer.
-fn stream(side: &mut Side) -> Result<Timing> {
+pub fn stream(side: &mut Side) -> Result<Timing> {
     let (size, peer) = (side.job.size, side.peer());
     let mut turn = 0;
     if side.leads() {

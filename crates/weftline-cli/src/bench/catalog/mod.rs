@@ -1,5 +1,6 @@
 //! Every test of `weftline bench`. A test is a constant in one of these modules and a line in [`TESTS`].
 
+mod device;
 mod matching;
 mod messages;
 mod remote;
@@ -8,6 +9,7 @@ mod waiting;
 use anyhow::Result;
 
 use super::floors::Traffic;
+use super::memory::Kind;
 use super::side::Side;
 use super::team::Crew;
 use super::timing::{Figure, Timing};
@@ -61,13 +63,20 @@ pub enum Baseline {
     Floor(fn(usize) -> Traffic, fn(Timing, usize) -> Figure),
     /// Weftline's own figure in an easier case, with that case's name.
     Easier(&'static str, Variant),
+    /// As `Easier`, where the case and its name depend on the link.
+    ByLink(fn(&str) -> &'static str, Variant),
 }
 
 impl Test {
+    /// This test as it runs with `memory`.
+    pub fn with(&'static self, memory: Kind) -> &'static Self {
+        device::TESTS.iter().find(|test| test.name == self.name && memory.vendor().is_some()).unwrap_or(self)
+    }
+
     pub fn variant(&self, easier: bool) -> Option<Variant> {
         match (easier, &self.baseline) {
             (false, _) => Some(self.main),
-            (true, Baseline::Easier(_, variant)) => Some(*variant),
+            (true, Baseline::Easier(_, variant) | Baseline::ByLink(_, variant)) => Some(*variant),
             (true, _) => None,
         }
     }

@@ -47,7 +47,7 @@ pub const ATOMIC: Test = Test {
 
 pub const LIST: Test = Test {
     name: "list",
-    about: "Bandwidth of one put of 16,384 scattered pieces",
+    about: "Bandwidth of one put of 16,384 scattered pieces, or 4,096 on a GPU",
     by_default: false,
     sizes: &[4 * KIB],
     takes: |size| (1..=LARGEST_BYTES / PIECES).contains(&size),
@@ -155,11 +155,12 @@ fn fetch_add(side: &mut Side) -> Result<Figure> {
     Ok(timing.time_each(1))
 }
 
-/// Puts [`PIECES`] pieces with one notification, as a list in scattered order or as one block.
+/// Puts many pieces with one notification, as a list in scattered order or as one block.
 fn put_all(side: &mut Side, as_list: bool) -> Result<Figure> {
     let (size, peer, leads) = (side.job.size, side.peer(), side.leads());
-    let (buffer, theirs) = put_buffers(side, size * PIECES)?;
-    let offsets = || (0..PIECES).map(|index| index * PIECE_STRIDE % PIECES * size);
+    let count = if side.job.memory.vendor().is_some() { super::device::LIST_PIECES } else { PIECES };
+    let (buffer, theirs) = put_buffers(side, size * count)?;
+    let offsets = || (0..count).map(|index| index * PIECE_STRIDE % count * size);
     let pieces: Vec<_> = offsets().map(|offset| [offset as u64, size as u64]).collect();
     let parts: Vec<_> =
         offsets().map(|offset| Bytes::new(buffer.start().wrapping_add(offset), size)).collect();
@@ -174,7 +175,9 @@ fn put_all(side: &mut Side, as_list: bool) -> Result<Figure> {
         buffer.stamp(turn)?;
         if as_list {
             // SAFETY: every part lies inside `buffer`.
-            unsafe { wire.post_put_parts(theirs, Some(&pieces), &parts, Some(turn), Level::Buffered) }?;
+            unsafe {
+                wire.post_put_parts(theirs, Some(&pieces), (&buffer, &parts), Some(turn), Level::Buffered)
+            }?;
         } else {
             wire.post_put(theirs, &buffer, Some(turn), Level::Buffered)?;
         }
