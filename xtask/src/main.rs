@@ -3,6 +3,7 @@
 mod compare;
 mod full;
 mod gpu_kit;
+mod mpi;
 mod shell;
 mod vm;
 
@@ -18,6 +19,8 @@ enum Chore {
     Full(full::Args),
     /// Build a folder that tests and measures GPU memory on a machine with no Rust.
     GpuKit(gpu_kit::Args),
+    /// Run MPI programs on the libfabric provider.
+    Mpi(mpi::Args),
     /// Test the verbs link in a QEMU guest that has Soft-RoCE devices.
     VmTest(vm::Args),
 }
@@ -27,6 +30,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Compare(args) => compare::run(&args),
         Chore::Full(args) => full::run(&args),
         Chore::GpuKit(args) => gpu_kit::run(&args),
+        Chore::Mpi(args) => mpi::run(&args),
         Chore::VmTest(args) => vm::run(&args),
     }
 }

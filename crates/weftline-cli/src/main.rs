@@ -4,6 +4,7 @@ mod bench;
 mod info;
 mod output;
 mod parts;
+mod run;
 
 use std::io;
 use std::process::ExitCode;
@@ -18,12 +19,18 @@ enum Command {
     Info(info::Args),
     /// Measure latency, message rate and bandwidth between two processes
     Bench(bench::Args),
+    /// Start an MPI job on Weftline, as in `weftline run -- mpirun -n 4 ./app`
+    Run(run::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Info(args) => info::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Run(args) => match run::run(&args) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -72,6 +72,11 @@ impl Address {
         self.0
     }
 
+    /// The IP addresses that it lists, the best of each family first.
+    pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.ways().map(|way| way.ip())
+    }
+
     /// An address with as many of `ways` as fit, earliest first.
     #[doc(hidden)]
     pub fn new(secret: [u8; 16], host: [u8; 6], port: u16, ways: &[IpAddr]) -> Self {

@@ -12,6 +12,19 @@ use crate::transfer::{Purpose, SERVED};
 use crate::{Ending, Engine, Fault, Kind, Lane, OpId, Pattern, Peer, PeerEvent, Report, Traffic};
 
 impl Engine {
+    /// An operation with this context that could still be cancelled. It looks at all that are pending.
+    pub fn find(&self, lane: Lane, context: u64) -> Option<OpId> {
+        let chosen = |report: &Report| report.lane == lane && report.context == context;
+        let mut posted = self.common.inbox.posted.iter();
+        let receive = posted.find_map(|posted| posted.oldest(|receive| chosen(&receive.report)));
+        receive.map(|serial| OpId { serial, peer: None }).or_else(|| {
+            let mut channels = self.channels.iter().flatten();
+            channels.find_map(|channel| {
+                Some(OpId { serial: channel.pending_ids(chosen).pop()?, peer: Some(channel.peer) })
+            })
+        })
+    }
+
     /// Asks an operation to end early. It completes as cancelled, or as usual if it is too far along.
     pub fn cancel(&mut self, links: &mut impl Transport, op: OpId) {
         match op.peer.map(|peer| channel_of(&mut self.channels, peer)) {

@@ -71,6 +71,11 @@ impl Host {
         command
     }
 
+    /// A process that is on this host for as long as the host lasts, for `nsenter --target`.
+    pub fn process_id(&self) -> u32 {
+        self.0.0.id()
+    }
+
     /// A command that runs the calling test again on this host; see [`crate::Actor::start`].
     pub fn this_test(&self) -> Command {
         let mut command = self.command(std::env::current_exe().unwrap());

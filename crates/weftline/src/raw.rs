@@ -419,6 +419,11 @@ impl Raw<'_> {
         engine.revoke(links, key.to_bits());
     }
 
+    /// An operation with this context that could still be cancelled. It looks at all that are pending.
+    pub fn find(&mut self, context: u64) -> Option<OpId> {
+        self.0.runtime.enter().engine.find(Lane::Raw, context)
+    }
+
     /// Asks an operation to end early. It completes as [`Fault::Cancelled`], or as usual.
     pub fn cancel(&mut self, op: OpId) {
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();

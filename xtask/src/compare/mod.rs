@@ -19,6 +19,7 @@ use anyhow::{Context, Result, ensure};
 use cases::Case;
 use clap::builder::PossibleValuesParser;
 use clap::value_parser;
+pub use contenders::Flavour;
 use contenders::{LINKS, Setup};
 use indicatif::{ProgressBar, ProgressStyle};
 use results::{Results, Row};

@@ -140,6 +140,12 @@ impl<T> PostedReceives<T> {
         Some((entry.pattern, entry.item))
     }
 
+    /// The serial of the oldest receive whose item `chosen` picks.
+    pub fn oldest(&self, chosen: impl Fn(&T) -> bool) -> Option<u64> {
+        let entries = self.indexed.iter().map(|(_, entry)| entry).chain(&self.fresh);
+        entries.filter(|entry| chosen(&entry.item)).map(|entry| entry.serial).min()
+    }
+
     /// The serials of the receives that `chosen` picks, oldest first.
     pub fn serials(&self, chosen: impl Fn(Pattern) -> bool) -> Vec<u64> {
         let entries = self.indexed.iter().map(|(_, entry)| entry).chain(&self.fresh);

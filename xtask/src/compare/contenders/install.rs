@@ -1,5 +1,6 @@
 //! Installs the peers from conda-forge, and builds the MPI yardstick against each MPI.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -38,6 +39,26 @@ impl Flavour {
         env::var_os("PEERS").map_or_else(cache, PathBuf::from).join(self.folder())
     }
 
+    /// Installs it if it is missing, and returns where it is.
+    pub fn install(self) -> Result<PathBuf> {
+        let root = self.root();
+        if !root.join("bin/mpiexec").exists() {
+            let mut create = Command::new("micromamba");
+            create.args(["create", "-qy", "-c", "conda-forge", "-p"]).arg(&root).args(self.packages());
+            shell::run(&mut create).context("the peers are installed with micromamba")?;
+        }
+        Ok(root)
+    }
+
+    /// What `cc` needs, after the sources, to build a program against it.
+    pub fn compiler_flags(self) -> Vec<OsString> {
+        let (include, lib) = (self.root().join("include"), self.root().join("lib"));
+        let mut flags = vec!["-I".into(), include.into(), "-L".into(), lib.clone().into()];
+        flags.extend(["-Xlinker", "-rpath", "-Xlinker"].map(OsString::from));
+        flags.extend([lib.into(), "-lmpi".into()]);
+        flags
+    }
+
     /// Its build of `mpi_bench.c`.
     pub fn yardstick(self, programs: &Path) -> PathBuf {
         programs.join(format!("mpi_bench-{}", self.folder()))
@@ -47,21 +68,10 @@ impl Flavour {
 /// Installs what is missing, and builds the yardsticks into `programs`.
 pub fn install_peers(programs: &Path) -> Result<()> {
     for flavour in Flavour::ALL {
-        let root = flavour.root();
-        if !root.join("bin/mpiexec").exists() {
-            let mut create = Command::new("micromamba");
-            create.args(["create", "-qy", "-c", "conda-forge", "-p"]).arg(&root).args(flavour.packages());
-            shell::run(&mut create).context("the peers are installed with micromamba")?;
-        }
+        flavour.install()?;
         let mut compile = Command::new("cc");
         compile.args(["-O2", "-Wall"]).arg(shell::root().join("xtask/src/compare/mpi_bench.c"));
-        compile.arg("-o").arg(flavour.yardstick(programs)).arg("-I").arg(root.join("include"));
-        compile
-            .arg("-L")
-            .arg(root.join("lib"))
-            .args(["-Xlinker", "-rpath", "-Xlinker"])
-            .arg(root.join("lib"));
-        shell::run(compile.arg("-lmpi"))?;
+        shell::run(compile.arg("-o").arg(flavour.yardstick(programs)).args(flavour.compiler_flags()))?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-pub use install::{install_peers, peer_versions};
+pub use install::{Flavour, install_peers, peer_versions};
 use mpi::{Mpi, Stack};
 use rustix::process::{Pid, Signal, kill_process};
 

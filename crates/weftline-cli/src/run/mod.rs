@@ -1,0 +1,105 @@
+//! `weftline run`: starts an MPI job on the libfabric provider, and checks that it went that way.
+
+mod launch;
+mod preflight;
+mod reports;
+mod signals;
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use launch::Launch;
+use reports::Reports;
+
+const PROVIDER_FILE: &str = "libweftline_fi.so";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder that holds libweftline_fi.so on every node [default: beside this program, or its install's]
+    #[arg(long, value_name = "DIR")]
+    provider_dir: Option<PathBuf>,
+    /// Print the messages and bytes that each link carried, when the job ends
+    #[arg(long)]
+    stats: bool,
+    /// Where the ranks leave word that they used Weftline; some node must see it [default: $HOME]
+    #[arg(long, value_name = "DIR")]
+    report_dir: Option<PathBuf>,
+    /// Do not check afterwards that the job used Weftline
+    #[arg(long, conflicts_with_all = ["stats", "report_dir"])]
+    no_check: bool,
+    /// Print the settings and the command for a shell, and run nothing
+    #[arg(long, conflicts_with_all = ["stats", "report_dir"])]
+    dry_run: bool,
+    /// The launcher and its arguments, as in `mpirun -n 4 ./app`
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    // A mistyped setting is better reported once here than by every rank.
+    weftline::Config::from_env()?;
+    let provider_dir = provider_dir(args.provider_dir.as_deref())?;
+    preflight::check(&args.command)?;
+    let reports =
+        if args.no_check || args.dry_run { None } else { Some(Reports::new(args.report_dir.as_deref())?) };
+    let environment = std::env::vars_os().collect();
+    let launch =
+        Launch::plan(&args.command, &environment, &provider_dir, reports.as_ref().map(Reports::dir))?;
+    if args.dry_run {
+        println!("{}", launch.for_shell()?);
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let mut command = Command::new(&launch.command[0]);
+    command.args(&launch.command[1..]).envs(&launch.settings);
+    let mut job = command.spawn().with_context(|| format!("cannot start {}", launch.command[0].display()))?;
+    let status = signals::forward_until_exit(&mut job)?;
+
+    if let Some(reports) = reports {
+        let totals = reports.totals()?;
+        if args.stats {
+            eprint!("{totals}");
+        }
+        ensure!(
+            totals.endpoints > 0 || !status.success(),
+            "the job ended well, but none of its processes used Weftline. Either its MPI was built without \
+             libfabric, or no node can write to {} (choose another folder with --report-dir, or pass --no-check)",
+            reports.dir().parent().unwrap_or(reports.dir()).display()
+        );
+    }
+    let code = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1);
+    Ok(ExitCode::from(code as u8))
+}
+
+fn provider_dir(chosen: Option<&Path>) -> Result<PathBuf> {
+    let candidates = match chosen {
+        Some(dir) => vec![dir.to_owned()],
+        None => {
+            let program = std::env::current_exe().context("cannot tell where this program is")?;
+            let bin = program.parent().unwrap_or(&program);
+            let prefix = bin.parent().unwrap_or(bin);
+            let multiarch = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
+            let installed = ["lib", "lib64", &multiarch].map(|lib| prefix.join(lib).join("libfabric"));
+            [bin.to_owned()].into_iter().chain(installed).collect()
+        }
+    };
+    let Some(found) = candidates.iter().find(|dir| dir.join(PROVIDER_FILE).is_file()) else {
+        let searched: Vec<_> = candidates.iter().map(|dir| dir.display().to_string()).collect();
+        bail!(
+            "{PROVIDER_FILE} is not in {}. Build it with `cargo build --release`, or name its folder with \
+             --provider-dir",
+            searched.join(", ")
+        );
+    };
+    let found = std::path::absolute(found)?;
+    ensure!(
+        !found.as_os_str().as_encoded_bytes().contains(&b':'),
+        "libfabric cannot load a provider from {}, because it splits its search path at each colon",
+        found.display()
+    );
+    Ok(found)
+}

@@ -1,0 +1,201 @@
+//! Remote reads, writes and atomics.
+
+use weftline::limits::MAX_ATOMIC_BYTES;
+use weftline::raw::{AtomicOp, Bytes, Datatype, Post, Posted};
+use weftline::{Key, Level, Remote};
+
+use super::{Endpoint, Flags, IOV_LIMIT, check_parts, level, post};
+use crate::abi::*;
+use crate::boundary::*;
+use crate::domain::Bound;
+use crate::info::{COSTLY_ORDERS, TX_DEFAULT_FLAGS};
+
+/// All of an access but its local memory.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub address: fi_addr_t,
+    pub offset: u64,
+    pub key: u64,
+    pub context: *mut c_void,
+    pub flags: Flags,
+}
+
+/// The three families of atomic calls.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Family {
+    Write,
+    Fetch,
+    Compare,
+}
+
+pub struct Atomic<'a> {
+    pub family: Family,
+    pub datatype: u32,
+    pub op: u32,
+    pub operands: &'a [fi_ioc],
+    pub compared: &'a [fi_ioc],
+    pub results: &'a [fi_ioc],
+}
+
+/// Ours for libfabric's, if we have that operation on that type.
+pub fn operation(family: Family, datatype: u32, op: u32) -> Result<(AtomicOp, Datatype)> {
+    use {AtomicOp::*, Datatype::*};
+    let datatype = match datatype {
+        FI_INT8 => I8,
+        FI_UINT8 => U8,
+        FI_INT16 => I16,
+        FI_UINT16 => U16,
+        FI_INT32 => I32,
+        FI_UINT32 => U32,
+        FI_INT64 => I64,
+        FI_UINT64 => U64,
+        FI_FLOAT => F32,
+        FI_DOUBLE => F64,
+        _ => return Err(Errno(FI_EOPNOTSUPP)),
+    };
+    let op = match op {
+        FI_MIN => Min,
+        FI_MAX => Max,
+        FI_SUM => Add,
+        FI_PROD => Multiply,
+        FI_LOR => LogicalOr,
+        FI_LAND => LogicalAnd,
+        FI_LXOR => LogicalXor,
+        FI_BOR => BitOr,
+        FI_BAND => BitAnd,
+        FI_BXOR => BitXor,
+        FI_ATOMIC_READ => Read,
+        FI_ATOMIC_WRITE => Swap,
+        FI_CSWAP => SwapIfEqual,
+        FI_CSWAP_NE => SwapIfNotEqual,
+        FI_CSWAP_LE => SwapIfLessOrEqual,
+        FI_CSWAP_LT => SwapIfLess,
+        FI_CSWAP_GE => SwapIfGreaterOrEqual,
+        FI_CSWAP_GT => SwapIfGreater,
+        FI_MSWAP => SwapMasked,
+        _ => return Err(Errno(FI_EOPNOTSUPP)),
+    };
+    let fits =
+        matches!((family, op.arity()), (Family::Write, 1) | (Family::Fetch, 0 | 1) | (Family::Compare, 2));
+    require(fits && datatype.supports(op), FI_EOPNOTSUPP).map(|()| (op, datatype))
+}
+
+pub unsafe extern "C" fn query_atomic(
+    _domain: *mut fid_domain,
+    datatype: u32,
+    op: u32,
+    attributes: *mut fi_atomic_attr,
+    flags: u64,
+) -> c_int {
+    status(|| {
+        let family = match flags {
+            0 => Family::Write,
+            FI_FETCH_ATOMIC => Family::Fetch,
+            FI_COMPARE_ATOMIC => Family::Compare,
+            _ => return Err(Errno(if flags & FI_TAGGED != 0 { FI_EOPNOTSUPP } else { FI_EBADFLAGS })),
+        };
+        let size = operation(family, datatype, op)?.1.size();
+        // SAFETY: the caller's contract.
+        unsafe { attributes.as_mut() }
+            .into_iter()
+            .for_each(|out| *out = fi_atomic_attr { count: MAX_ATOMIC_BYTES / size, size });
+        Ok(())
+    })
+}
+
+impl Endpoint {
+    /// Returns the place, how to post, and the flags.
+    fn prepare(
+        &mut self,
+        bound: &Bound,
+        access: Access,
+        kind: u64,
+        more_flags: u64,
+    ) -> Result<(Remote, Post, u64)> {
+        let flags = self.tx.flags(access.flags, TX_DEFAULT_FLAGS | more_flags)?;
+        let remote =
+            Remote::new(self.peer(bound, access.address)?, Key::from_bits(access.key)).at(access.offset);
+        let mut post = post(kind, flags, access.context);
+        post.fence = self.info.tx.msg_order & COSTLY_ORDERS != 0;
+        // MPICH takes its counter to mean that even injected writes are visible, and a fence waits only
+        // for what is answered.
+        let unwatched = matches!(access.flags, Flags::Inject(_)) && self.counted & FI_WRITE == 0;
+        let asked = if unwatched { Some(Level::Buffered) } else { level(flags) };
+        post.level = asked.filter(|_| !post.fence).unwrap_or(Level::Delivered);
+        Ok((remote, post, flags))
+    }
+
+    fn settle_access(&mut self, bound: &mut Bound, post: Post, posted: Posted) -> Result<()> {
+        self.open_accesses += usize::from(matches!(posted, Posted::Pending(_)));
+        self.settle(bound, post, posted)
+    }
+
+    /// # Safety
+    /// The caller's contract for `parts`.
+    pub(super) unsafe fn write(
+        &mut self,
+        bound: &mut Bound,
+        access: Access,
+        parts: &[Bytes],
+        data: u64,
+    ) -> Result<()> {
+        let (to, post, flags) = self.prepare(bound, access, FI_RMA | FI_WRITE, FI_REMOTE_CQ_DATA)?;
+        check_parts(parts, flags)?;
+        // SAFETY: promised by the caller.
+        let posted = unsafe {
+            self.port.inner.raw().put(to, None, parts, (flags & FI_REMOTE_CQ_DATA != 0).then_some(data), post)
+        }?;
+        self.settle_access(bound, post, posted)
+    }
+
+    /// # Safety
+    /// The caller's contract for `parts`.
+    pub(super) unsafe fn read(&mut self, bound: &mut Bound, access: Access, parts: &[Bytes]) -> Result<()> {
+        let (from, mut post, _) = self.prepare(bound, access, FI_RMA | FI_READ, 0)?;
+        post.inject = false;
+        check_parts(parts, 0)?;
+        // SAFETY: promised by the caller.
+        let posted = unsafe { self.port.inner.raw().get(from, None, parts, post) }?;
+        self.settle_access(bound, post, posted)
+    }
+
+    /// # Safety
+    /// The caller's contract for the atomic's memory.
+    pub(super) unsafe fn atomic(
+        &mut self,
+        bound: &mut Bound,
+        access: Access,
+        atomic: Atomic<'_>,
+    ) -> Result<()> {
+        let (op, datatype) = operation(atomic.family, atomic.datatype, atomic.op)?;
+        let fetches = atomic.family != Family::Write;
+        let total =
+            |parts: &[fi_ioc]| parts.iter().fold(0usize, |total, part| total.saturating_add(part.count));
+        let count = total(if fetches { atomic.results } else { atomic.operands });
+        require(count <= MAX_ATOMIC_BYTES / datatype.size(), FI_EMSGSIZE)?;
+        let inputs = &[atomic.operands, atomic.compared][..op.arity()];
+        require(inputs.iter().all(|parts| total(parts) == count && parts.len() <= IOV_LIMIT), FI_EINVAL)?;
+        require(atomic.results.len() <= IOV_LIMIT, FI_EINVAL)?;
+
+        let bytes = |part: &fi_ioc| Bytes::new(part.addr.cast(), part.count * datatype.size());
+        let mut joined = std::mem::MaybeUninit::<[u8; 2 * MAX_ATOMIC_BYTES]>::uninit();
+        let (start, mut len) = (joined.as_mut_ptr().cast::<u8>(), 0);
+        for part in inputs.iter().copied().flatten().filter(|part| part.count > 0).map(bytes) {
+            // SAFETY: the caller vouches for the part, and each of the two inputs was seen to fit.
+            unsafe { start.add(len).copy_from_nonoverlapping(part.start, part.len) };
+            len += part.len;
+        }
+        let mut results = [Bytes::new(std::ptr::null(), 0); IOV_LIMIT];
+        results.iter_mut().zip(atomic.results).for_each(|(result, part)| *result = bytes(part));
+
+        let (at, mut post, _) =
+            self.prepare(bound, access, FI_ATOMIC | if fetches { FI_READ } else { FI_WRITE }, 0)?;
+        // Operands are always copied.
+        post.inject = false;
+        let old = fetches.then_some(&results[..atomic.results.len()]);
+        // SAFETY: `len` bytes were just written, and the caller vouches for the results.
+        let posted =
+            unsafe { self.port.inner.raw().atomic(at, (op, datatype, count), slice(start, len), old, post) }?;
+        self.settle_access(bound, post, posted)
+    }
+}

@@ -1,0 +1,309 @@
+//! Active endpoints, connected or not: their state, and how completions reach queues and counters.
+//!
+//! An operation's label in the raw layer is the flags of its entry, so nothing is kept for it here.
+
+mod access;
+mod calls;
+mod connection;
+mod control;
+mod messages;
+mod peers;
+mod pool;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+pub use access::query_atomic;
+pub use connection::{connection_data, connection_option};
+pub use control::open;
+pub use pool::{Pool, open_pool};
+use weftline::raw::{Bytes, Completion, Kind, Post, Posted};
+use weftline::{Event, Fault, Level, Peer};
+
+use crate::abi::*;
+use crate::boundary::*;
+use crate::cq::{Entry, Failed, Reader};
+use crate::domain::{Bound, Member};
+use crate::eq::{Events, Subject};
+use crate::failure::{Failure, complain};
+use crate::info::Info;
+use crate::port::{NOTE_LABEL, Port};
+
+pub const INJECT_BYTES: usize = weftline::limits::MAX_INJECT;
+pub const IOV_LIMIT: usize = 16;
+
+/// The bits of a label that belong in an entry. The other is `FI_COMPLETION`: report success.
+const ENTRY_FLAGS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_RECV | FI_READ | FI_WRITE;
+/// What counters count, in the order of [`Endpoint::counters`].
+const COUNTED: [u64; 4] = [FI_READ, FI_WRITE, FI_RECV, FI_SEND];
+
+/// The transmitting or the receiving half of an endpoint.
+struct Side {
+    queue: Option<usize>,
+    /// The flags of the calls that take none.
+    defaults: u64,
+    /// `FI_COMPLETION`, unless completion is selective.
+    forced: u64,
+}
+
+pub struct Endpoint {
+    pub port: Port,
+    pub info: Info,
+    index: usize,
+    subject: Subject,
+    enabled: bool,
+    tx: Side,
+    rx: Side,
+    counters: [Option<usize>; 4],
+    /// The bits of [`COUNTED`] that have a counter.
+    counted: u64,
+    table: Option<usize>,
+    pool: Option<usize>,
+    events: Option<Arc<Events>>,
+    /// What the waiters of its queues and counters watch, once one does.
+    descriptor: Option<OwnedFd>,
+    directory: peers::Directory,
+    connection: connection::Connection,
+    min_multi_recv: usize,
+    /// By context, the messages that have been claimed.
+    claims: std::collections::HashMap<usize, weftline::raw::ClaimId>,
+    open_accesses: usize,
+    /// Whether it has more to look after than completions on every poll, rather than now and then.
+    attentive: bool,
+    polls: u8,
+}
+
+/// The handle of an endpoint.
+#[derive(Clone)]
+struct Ep(Member);
+
+impl Ep {
+    #[inline(always)]
+    fn with<R>(&self, action: impl FnOnce(&mut Endpoint, &mut Bound) -> R) -> R {
+        self.0.with(|state, index| action(&mut state.endpoints[index], &mut state.bound))
+    }
+}
+
+/// Where the flags of a transfer come from.
+#[derive(Clone, Copy)]
+enum Flags {
+    /// The endpoint's defaults, and these.
+    Default(u64),
+    /// The call's own.
+    Given(u64),
+    /// One of the inject calls, which never report success, with these.
+    Inject(u64),
+}
+
+impl Side {
+    #[inline(always)]
+    fn flags(&self, flags: Flags, allowed: u64) -> Result<u64> {
+        match flags {
+            Flags::Default(more) => Ok(self.defaults | self.forced | more),
+            Flags::Given(flags) => {
+                require(flags & !(allowed | FI_MORE) == 0, FI_EBADFLAGS).map(|()| flags | self.forced)
+            }
+            Flags::Inject(more) => Ok(FI_INJECT | more),
+        }
+    }
+}
+
+/// How to post an operation of this kind, which is its entry's flags.
+#[inline(always)]
+fn post(kind: u64, flags: u64, context: *mut c_void) -> Post {
+    let mut post = Post::new(context as u64);
+    post.label = (kind | flags & FI_COMPLETION) as u32;
+    post.inject = flags & FI_INJECT != 0;
+    post
+}
+
+/// The level that `flags` ask for, if they name one.
+#[inline(always)]
+fn level(flags: u64) -> Option<Level> {
+    match flags {
+        _ if flags & FI_MATCH_COMPLETE != 0 => Some(Level::Matched),
+        _ if flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) != 0 => Some(Level::Delivered),
+        _ => (flags & FI_INJECT_COMPLETE != 0).then_some(Level::Buffered),
+    }
+}
+
+/// Checks a transfer's memory against the limits that `fi_getinfo` stated.
+#[inline(always)]
+fn check_parts(parts: &[Bytes], flags: u64) -> Result<()> {
+    require(parts.len() <= IOV_LIMIT, FI_EINVAL)?;
+    let limit = if flags & FI_INJECT != 0 { INJECT_BYTES } else { crate::info::MAX_MESSAGE_BYTES };
+    require(parts.iter().fold(0usize, |len, part| len.saturating_add(part.len)) <= limit, FI_EMSGSIZE)
+}
+
+#[inline(always)]
+fn entry_of(completion: &Completion) -> Entry {
+    let flags = match completion.kind {
+        Kind::Release => FI_MULTI_RECV,
+        _ => {
+            u64::from(completion.label) & ENTRY_FLAGS
+                | if completion.has_data { FI_REMOTE_CQ_DATA } else { 0 }
+        }
+    };
+    let &Completion { context, len, address, data, tag, .. } = completion;
+    Entry { op_context: context as _, flags, len, buf: address as _, data, tag }
+}
+
+fn bare_entry(flags: u64, context: u64) -> Entry {
+    Entry { op_context: context as _, flags, len: 0, buf: std::ptr::null_mut(), data: 0, tag: 0 }
+}
+
+impl Endpoint {
+    /// Makes progress, and delivers what has completed.
+    #[inline(always)]
+    pub fn progress(&mut self, bound: &mut Bound, reader: &mut Reader) {
+        let any = self.port.inner.raw().progress();
+        // Ahead of completions, since a message often announces the write before it.
+        if self.info.caps & FI_REMOTE_WRITE != 0 {
+            while let Some(notification) = self.port.inner.raw().take_notification() {
+                self.deliver_notification(bound, reader, notification);
+            }
+        }
+        if any {
+            self.deliver_ready(bound, reader);
+        }
+        self.polls = self.polls.wrapping_add(1);
+        if self.attentive || self.polls == 0 {
+            self.attend(bound, reader);
+        }
+    }
+
+    #[inline(always)]
+    fn deliver_ready(&mut self, bound: &mut Bound, reader: &mut Reader) {
+        while let Some(completion) = self.port.inner.raw().take() {
+            let label = u64::from(completion.label);
+            let queue = if label & FI_RECV != 0 { self.rx.queue } else { self.tx.queue };
+            let plain = label & (FI_COMPLETION | FI_RMA | FI_ATOMIC | self.counted) == FI_COMPLETION;
+            match queue {
+                Some(queue) if plain && completion.fault.is_none() && reader.has_room_for(queue) => {
+                    reader.write(entry_of(&completion));
+                    // The rest would only wait in this queue's backlog, so they may as well stay put.
+                    if !reader.has_room_for(queue) && self.tx.queue == self.rx.queue && !self.attentive {
+                        return;
+                    }
+                }
+                _ => self.deliver(bound, reader, &completion),
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn deliver(&mut self, bound: &mut Bound, reader: &mut Reader, completion: &Completion) {
+        if completion.label == NOTE_LABEL {
+            return self.read_note(completion);
+        }
+        let (label, release) = (u64::from(completion.label), completion.kind == Kind::Release);
+        self.open_accesses -= usize::from(label & (FI_RMA | FI_ATOMIC) != 0);
+        if !release {
+            self.count(bound, label, completion.fault.is_none());
+        }
+        let received = label & FI_RECV != 0;
+        let queue = if received { self.rx.queue } else { self.tx.queue };
+        let origin = completion.peer.filter(|_| received).map(|peer| (self.index, peer));
+        let entry = entry_of(completion);
+        match (completion.fault, queue) {
+            (None, Some(queue)) if label & FI_COMPLETION != 0 || release => {
+                if reader.has_room_for(queue) {
+                    reader.write(entry)
+                } else {
+                    bound.queues[queue].push(entry, origin)
+                }
+            }
+            (Some(fault), Some(queue)) => {
+                let lost = if fault == Fault::Truncated { completion.full_len - completion.len } else { 0 };
+                let failure = Failure { errno: fault.into(), reason: self.reason(completion.peer, fault) };
+                reader.pass(queue);
+                bound.queues[queue].push_failed(Failed { entry, lost, failure }, origin);
+            }
+            _ => {}
+        }
+    }
+
+    fn reason(&mut self, peer: Option<Peer>, fault: Fault) -> String {
+        self.port.inner.raw().explain(peer, fault).to_string()
+    }
+
+    #[inline(never)]
+    fn deliver_notification(
+        &mut self,
+        bound: &mut Bound,
+        reader: &mut Reader,
+        notification: weftline::Notification,
+    ) {
+        if let Some(queue) = self.rx.queue {
+            let flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
+            let entry = Entry { len: notification.len, data: notification.data, ..bare_entry(flags, 0) };
+            let origin = Some((self.index, notification.peer));
+            if reader.has_room_for(queue) {
+                reader.write(entry)
+            } else {
+                bound.queues[queue].push(entry, origin)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn count(&self, bound: &mut Bound, label: u64, succeeded: bool) {
+        if label & self.counted != 0 {
+            let counter = COUNTED.iter().zip(self.counters).find(|(kind, _)| label & **kind != 0);
+            counter
+                .and_then(|(_, counter)| counter)
+                .into_iter()
+                .for_each(|at| bound.counters[at].record(succeeded));
+        }
+    }
+
+    /// Reports a send or an access that was complete as soon as it was posted.
+    #[inline(always)]
+    fn settle(&mut self, bound: &mut Bound, post: Post, posted: Posted) -> Result<()> {
+        let label = u64::from(post.label);
+        if posted == Posted::Done {
+            self.count(bound, label, true);
+            if let Some(queue) = self.tx.queue.filter(|_| label & FI_COMPLETION != 0) {
+                bound.queues[queue].push(bare_entry(label & ENTRY_FLAGS, post.context), None);
+            }
+        }
+        require(posted != Posted::Busy, FI_EAGAIN)
+    }
+
+    /// Looks after what is not a completion: connections, shared receives, and peers that have gone.
+    #[inline(never)]
+    fn attend(&mut self, bound: &mut Bound, reader: &mut Reader) {
+        self.advance_connection();
+        self.take_from_pool(bound);
+        loop {
+            let event = self.port.inner.next_event();
+            // What a peer sent before it left is delivered first.
+            self.deliver_ready(bound, reader);
+            match event {
+                Some(Event::Gone { peer, orderly, .. }) => self.peer_gone(peer, orderly),
+                Some(_) => {}
+                None => return,
+            }
+        }
+    }
+
+    fn peer_gone(&mut self, peer: Peer, orderly: bool) {
+        self.directory.peer_gone(peer);
+        if self.info.endpoint.r#type == FI_EP_MSG {
+            self.connection_lost(peer);
+        } else if !orderly {
+            // Injected sends have no entry to fail in, so a job could otherwise hang in silence.
+            complain(FI_EHOSTUNREACH, self.reason(Some(peer), Fault::PeerFailed));
+        }
+    }
+
+    /// Prepares to sleep, and says whether nothing has happened that a waiter has yet to see.
+    pub fn arm(&mut self, bound: &mut Bound) -> bool {
+        // The first try also fails for news that was acted on long ago.
+        (0..2).any(|_| {
+            self.polls = u8::MAX;
+            self.progress(bound, &mut Reader::NONE.clone());
+            self.port.inner.arm()
+        })
+    }
+}

@@ -1,0 +1,115 @@
+//! Between an address vector's entries and the raw layer's peers, looked up once and then remembered.
+//!
+//! A socket address is only a door. Its peer is known once we have called there, or once that peer has
+//! called us and said by which name it goes.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::net::SocketAddr;
+
+use weftline::{Connecting, Peer};
+
+use super::Endpoint;
+use crate::abi::*;
+use crate::boundary::*;
+use crate::domain::Bound;
+use crate::name::Name;
+use crate::port::{Topic, explain};
+
+#[derive(Default)]
+pub struct Directory {
+    /// By `fi_addr_t`.
+    peers: Vec<Option<Peer>>,
+    /// By peer.
+    sources: HashMap<Peer, fi_addr_t>,
+    calls: HashMap<SocketAddr, Connecting>,
+    by_socket: HashMap<SocketAddr, Peer>,
+    sockets: HashMap<Peer, SocketAddr>,
+}
+
+impl Directory {
+    pub fn learn(&mut self, at: SocketAddr, peer: Peer) {
+        if let Some(replaced) = self.by_socket.insert(at, peer).filter(|&replaced| replaced != peer) {
+            self.drop_cached(replaced);
+        }
+        self.sockets.entry(peer).or_insert(at);
+    }
+
+    /// Another process may open the same door, so it is called afresh.
+    pub fn peer_gone(&mut self, peer: Peer) {
+        if self.sockets.contains_key(&peer) {
+            self.by_socket.retain(|_, known| *known != peer);
+            self.drop_cached(peer);
+        }
+    }
+
+    fn drop_cached(&mut self, peer: Peer) {
+        self.peers.iter_mut().for_each(|cached| _ = cached.take_if(|cached| *cached == peer));
+    }
+}
+
+impl Endpoint {
+    /// The peer that a transfer means by `address`.
+    #[inline(always)]
+    pub(super) fn peer(&mut self, bound: &Bound, address: fi_addr_t) -> Result<Peer> {
+        match self.directory.peers.get(address as usize) {
+            Some(&Some(peer)) => Ok(peer),
+            _ => self.look_up(bound, address),
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, bound: &Bound, address: fi_addr_t) -> Result<Peer> {
+        require(self.enabled, FI_EOPBADSTATE)?;
+        if self.info.endpoint.r#type == FI_EP_MSG {
+            return self.connection.peer();
+        }
+        let peer = match bound.tables[self.table.ok_or(Errno(FI_ENOAV))?].name(address)? {
+            Name::Native(address) => self.port.inner.peer(&address),
+            Name::Socket(at) => self.call(at)?,
+        };
+        let peers = &mut self.directory.peers;
+        peers.resize(peers.len().max(address as usize + 1), None);
+        Ok(*peers[address as usize].insert(peer))
+    }
+
+    /// Fails with `FI_EAGAIN` until whoever is at `at` has answered.
+    fn call(&mut self, at: SocketAddr) -> Result<Peer> {
+        if let Some(&peer) = self.directory.by_socket.get(&at) {
+            self.directory.calls.remove(&at);
+            return Ok(peer);
+        }
+        let call = match self.directory.calls.entry(at) {
+            Entry::Occupied(call) => call.into_mut(),
+            Entry::Vacant(none) => none.insert(self.port.inner.start_connect(at, None).map_err(explain)?),
+        };
+        let answer = self.port.inner.try_connect(call).transpose().ok_or(Errno(FI_EAGAIN))?;
+        self.directory.calls.remove(&at);
+        let peer = answer.map_err(explain)?;
+        self.port.send_note(peer, Topic::Hello, self.port.name, &[])?;
+        self.directory.learn(at, peer);
+        Ok(peer)
+    }
+
+    /// The address vector's entry for a peer, if it has one.
+    pub fn source(&mut self, bound: &Bound, peer: Peer) -> Option<fi_addr_t> {
+        if let Some(&address) = self.directory.sources.get(&peer) {
+            return Some(address);
+        }
+        let table = &bound.tables[self.table?];
+        let names = [
+            self.directory.sockets.get(&peer).copied().map(Name::Socket),
+            self.port.inner.address_of(peer).map(Name::Native),
+        ];
+        let address = *names.iter().flatten().find_map(|name| table.addresses_of(name).first())?;
+        self.directory.sources.insert(peer, address);
+        Some(address)
+    }
+
+    /// An entry has been removed from the address vector.
+    pub fn forget(&mut self, address: fi_addr_t, name: Name) {
+        self.directory.peers.get_mut(address as usize).map(Option::take);
+        self.directory.sources.clear();
+        name.socket().map(|at| self.directory.calls.remove(&at));
+    }
+}

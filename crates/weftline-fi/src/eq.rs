@@ -1,0 +1,248 @@
+//! Event queues: connection requests, connections and their ends.
+
+use std::collections::VecDeque;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::abi::*;
+use crate::boundary::*;
+use crate::fabric::Fabric;
+use crate::failure::{self, Failure};
+use crate::info::Info;
+use crate::wait::{self, Waiter};
+
+/// Something that makes events only while it is driven: an endpoint, connected or passive.
+pub trait Source: Send {
+    fn progress(&self);
+    /// Prepares to sleep, and says whether there is nothing to do.
+    fn arm(&self) -> bool;
+}
+
+pub enum Event {
+    /// `FI_CONNREQ`, `FI_CONNECTED` or `FI_SHUTDOWN`.
+    Connection {
+        kind: u32,
+        info: Option<Box<Info>>,
+        data: Vec<u8>,
+    },
+    /// `data` comes from a peer that rejected the connection.
+    Failed {
+        failure: Failure,
+        data: Option<Vec<u8>>,
+    },
+    Written {
+        kind: u32,
+        bytes: Vec<u8>,
+    },
+}
+
+/// The object that an event is about: its handle and its context.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Subject {
+    pub handle: usize,
+    pub context: usize,
+}
+
+#[derive(Default)]
+struct Queue {
+    events: VecDeque<(Subject, Event)>,
+    /// What the last error entry pointed to.
+    error_data: Vec<u8>,
+}
+
+/// Locks are taken in this order: `sources`, a source's own, `queue`.
+pub struct Events {
+    sources: Mutex<Vec<(Subject, Box<dyn Source>)>>,
+    queue: Mutex<Queue>,
+    pub waiter: Option<Waiter>,
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Events {
+    pub fn attach(&self, subject: Subject, source: Box<dyn Source>) {
+        lock(&self.sources).push((subject, source));
+    }
+
+    pub fn detach(&self, subject: Subject) {
+        lock(&self.sources).retain(|(other, _)| *other != subject);
+    }
+
+    /// Drops the events of an object that has closed, since its handle is no longer valid.
+    pub fn forget(&self, subject: Subject) {
+        lock(&self.queue).events.retain(|(other, _)| *other != subject);
+    }
+
+    pub fn push(&self, subject: Subject, event: Event) {
+        let mut queue = lock(&self.queue);
+        queue.events.push_back((subject, event));
+        self.waiter.iter().for_each(Waiter::notify);
+    }
+
+    fn progress(&self) {
+        lock(&self.sources).iter().for_each(|(_, source)| source.progress());
+    }
+
+    pub fn arm(&self) -> bool {
+        let idle = lock(&self.sources).iter().all(|(_, source)| source.arm());
+        let queue = lock(&self.queue);
+        self.waiter.iter().for_each(Waiter::arm);
+        idle && queue.events.is_empty()
+    }
+}
+
+pub struct Eq {
+    pub events: Arc<Events>,
+    fabric: Arc<Fabric>,
+    writable: bool,
+}
+
+impl Private for Eq {
+    type Public = fid_eq;
+    const CLASS: usize = FI_CLASS_EQ;
+    const OPS: &'static fi_ops = &fi_ops { control, ..only_close(close) };
+}
+
+const OPS: &fi_ops_eq =
+    &fi_ops_eq { size: size_of::<fi_ops_eq>(), read, readerr, write, sread, strerror: failure::describe };
+
+pub unsafe extern "C" fn open(
+    fabric: *mut fid_fabric,
+    attributes: *mut fi_eq_attr,
+    opened: *mut *mut fid_eq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    let (fabric, attributes, opened) = unsafe { (Arc::<Fabric>::of(fabric), &*attributes, &mut *opened) };
+    status(|| {
+        require(attributes.flags & !(FI_WRITE | FI_AFFINITY) == 0, FI_EBADFLAGS)?;
+        let waiter = Waiter::of_kind(attributes.wait_obj)?;
+        let events = Arc::new(Events { sources: Mutex::default(), queue: Mutex::default(), waiter });
+        let eq = Eq { events, fabric: fabric.clone(), writable: attributes.flags & FI_WRITE != 0 };
+        *opened = eq.publish(fid_eq { fid: Eq::fid(context), ops: OPS });
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn close(eq: *mut fid) -> c_int {
+    status(|| {
+        // SAFETY: the caller's contract.
+        require(Arc::strong_count(unsafe { &Eq::of(eq).events }) == 1, FI_EBUSY)?;
+        // SAFETY: the caller's contract.
+        drop(unsafe { Eq::free(eq) });
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn control(eq: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+    // SAFETY: the caller's contract.
+    status(|| unsafe { wait::control(Eq::of(eq).events.waiter.as_ref(), command, argument) })
+}
+
+impl Eq {
+    /// The kind and the bytes of the next event, cut to `room` where only connection data is lost.
+    fn next(&self, room: usize, flags: u64) -> Result<(u32, Vec<u8>)> {
+        require(flags & !FI_PEEK == 0, FI_EBADFLAGS)?;
+        self.events.progress();
+        let mut queue = lock(&self.events.queue);
+        let (subject, event) = queue.events.front().ok_or(Errno(FI_EAGAIN))?;
+        let (kind, mut bytes) = match event {
+            Event::Failed { .. } => return Err(Errno(FI_EAVAIL)),
+            Event::Written { kind, bytes } => {
+                require(room >= bytes.len(), FI_ETOOSMALL)?;
+                (*kind, bytes.clone())
+            }
+            Event::Connection { kind, info, data } => {
+                require(room >= size_of::<fi_eq_cm_entry>(), FI_ETOOSMALL)?;
+                let version = Some(self.fabric.api_version());
+                let info = info.as_ref().map_or(Ok(null_mut()), |info| info.publish(null_mut(), version))?;
+                (*kind, [&subject.handle.to_ne_bytes()[..], &(info as usize).to_ne_bytes(), data].concat())
+            }
+        };
+        if flags & FI_PEEK == 0 {
+            queue.events.pop_front();
+        }
+        bytes.truncate(room);
+        Ok((kind, bytes))
+    }
+}
+
+unsafe extern "C" fn read(
+    eq: *mut fid_eq,
+    kind: *mut u32,
+    buffer: *mut c_void,
+    room: usize,
+    flags: u64,
+) -> isize {
+    count(|| {
+        // SAFETY: the caller's contract.
+        let (next_kind, bytes) = unsafe { Eq::of(eq) }.next(room, flags)?;
+        // SAFETY: the caller's contract, and `next` kept within `room`.
+        unsafe {
+            kind.write(next_kind);
+            buffer.cast::<u8>().copy_from(bytes.as_ptr(), bytes.len());
+        }
+        Ok(bytes.len())
+    })
+}
+
+unsafe extern "C" fn sread(
+    eq: *mut fid_eq,
+    kind: *mut u32,
+    buffer: *mut c_void,
+    room: usize,
+    timeout_ms: c_int,
+    flags: u64,
+) -> isize {
+    count(|| {
+        // SAFETY: the caller's contract.
+        let events = unsafe { &Eq::of(eq).events };
+        let attempt = || {
+            // SAFETY: the caller's contract is the same for both calls.
+            let len = unsafe { read(eq, kind, buffer, room, flags) };
+            usize::try_from(len).map_err(|_| Errno(-len as c_int))
+        };
+        events.waiter.as_ref().ok_or(Errno(FI_EINVAL))?.block(timeout_ms, attempt, || events.arm())
+    })
+}
+
+unsafe extern "C" fn readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags: u64) -> isize {
+    // SAFETY: the caller's contract.
+    let (eq, entry) = unsafe { (Eq::of(eq), &mut *entry) };
+    count(|| {
+        let queue = &mut *lock(&eq.events.queue);
+        let Some((subject, Event::Failed { failure, data })) = queue.events.front() else {
+            return Err(Errno(FI_EAGAIN));
+        };
+        (entry.fid, entry.context, entry.data) = (subject.handle as _, subject.context as _, 0);
+        (entry.err, entry.prov_errno) = (failure.errno.0, failure.provider_errno(data.is_none()));
+        queue.error_data = data.clone().unwrap_or_else(|| failure.error_data());
+        let (buffer, len) = (&mut entry.err_data, &mut entry.err_data_size);
+        // SAFETY: the caller's contract.
+        unsafe {
+            failure::hand_over(&mut queue.error_data, data.is_none(), eq.fabric.api_version(), buffer, len)
+        };
+        if flags & FI_PEEK == 0 {
+            queue.events.pop_front();
+        }
+        Ok(size_of::<fi_eq_err_entry>())
+    })
+}
+
+unsafe extern "C" fn write(
+    eq: *mut fid_eq,
+    kind: u32,
+    buffer: *const c_void,
+    len: usize,
+    _flags: u64,
+) -> isize {
+    // SAFETY: the caller's contract.
+    let (eq, bytes) = unsafe { (Eq::of(eq), slice(buffer.cast::<u8>(), len)) };
+    count(|| {
+        require(eq.writable, FI_EINVAL)?;
+        eq.events.push(Subject::default(), Event::Written { kind, bytes: bytes.to_vec() });
+        Ok(len)
+    })
+}

@@ -1,0 +1,240 @@
+//! `fi_getinfo`: what the provider offers, narrowed to what the hints ask for.
+
+mod list;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::ptr::null_mut;
+
+pub use list::Info;
+use weftline::{Config, Progress};
+
+use crate::abi::*;
+use crate::boundary::*;
+use crate::endpoint::{INJECT_BYTES, IOV_LIMIT};
+use crate::name::{Name, is_socket_format};
+
+/// libfabric's private flag on a query from a layer, such as `ofi_rxm`, that would stack on us.
+const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
+
+const MESSAGES: u64 = FI_MSG | FI_TAGGED;
+const ACCESSES: u64 = FI_RMA | FI_ATOMIC;
+const MESSAGE_DIRECTIONS: u64 = FI_SEND | FI_RECV;
+const ACCESS_DIRECTIONS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
+const TX_CAPS: u64 = MESSAGES | ACCESSES | FI_SEND | FI_READ | FI_WRITE;
+const RX_CAPS: u64 = MESSAGES
+    | ACCESSES
+    | FI_RECV
+    | FI_REMOTE_READ
+    | FI_REMOTE_WRITE
+    | FI_MULTI_RECV
+    | FI_DIRECTED_RECV
+    | FI_SOURCE;
+
+pub const LEVELS: u64 = FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+pub const TX_DEFAULT_FLAGS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
+pub const RX_DEFAULT_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+
+const FREE_ORDERS: u64 =
+    FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+/// With any of these, an operation waits until the remote accesses before it have completed.
+pub const COSTLY_ORDERS: u64 = (FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_WAR | FI_ORDER_WAW)
+    | (FI_ORDER_RMA_RAR | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAR | FI_ORDER_RMA_WAW)
+    | (FI_ORDER_SAR | FI_ORDER_SAW);
+
+pub const MAX_MESSAGE_BYTES: usize = isize::MAX as usize;
+/// Queues grow as they must. Programs size their own pools by this, unless they asked for more.
+pub const QUEUE_DEPTH: usize = 4096;
+const MAX_QUEUE_DEPTH: usize = 1 << 20;
+const MAX_OBJECTS: usize = 1 << 16;
+pub const SHARED_CONTEXT: usize = usize::MAX;
+
+pub unsafe extern "C" fn getinfo(
+    api_version: u32,
+    node: *const c_char,
+    service: *const c_char,
+    flags: u64,
+    hints: *const fi_info,
+    list: *mut *mut fi_info,
+) -> c_int {
+    status(|| {
+        require(flags & CORE_PROVIDERS_ONLY == 0, FI_ENODATA)?;
+        // SAFETY: the caller's contract.
+        let (hints, node, service, list) =
+            unsafe { (Info::read(hints), text(node)?, text(service)?, &mut *list) };
+        let hints =
+            hints.and_then(|hints| with_names(hints, node, service, flags)).or(Err(Errno(FI_ENODATA)))?;
+        *list = null_mut();
+        // The last becomes the head of the list, which is the one that MPIs take.
+        for offer in [FI_EP_MSG, FI_EP_RDM].into_iter().filter_map(|kind| offer(kind, &hints, api_version)) {
+            *list = offer.publish(*list, None)?;
+        }
+        require(!list.is_null(), FI_ENODATA)
+    })
+}
+
+/// Settles the format and both names. A host or a port makes them socket addresses.
+fn with_names(mut hints: Info, node: Option<&str>, service: Option<&str>, flags: u64) -> Result<Info> {
+    require(hints.format == FI_FORMAT_UNSPEC || is_socket_format(hints.format), FI_ENODATA)?;
+    if node.is_some() || service.is_some() {
+        let name = Some(Name::resolve(node, service, hints.format, flags)?);
+        *(if flags & FI_SOURCE != 0 { &mut hints.source } else { &mut hints.destination }) = name;
+    }
+    if matches!(hints.format, FI_FORMAT_UNSPEC | FI_SOCKADDR) {
+        let unnamed = if hints.format == FI_SOCKADDR { FI_SOCKADDR_IN } else { FI_FORMAT_UNSPEC };
+        hints.format = hints.source.or(hints.destination).map_or(unnamed, Name::format);
+    }
+    require(
+        [hints.source, hints.destination].iter().flatten().all(|name| name.format() == hints.format),
+        FI_ENODATA,
+    )?;
+    if is_socket_format(hints.format) && hints.source.is_none() {
+        let any = any_address(hints.format);
+        // Connecting a datagram socket sends nothing, and has the kernel choose the route.
+        let routed = hints.destination.and_then(Name::socket).and_then(|destination| {
+            let socket = UdpSocket::bind((any, 0)).ok()?;
+            socket.connect(destination).and_then(|()| socket.local_addr()).ok()
+        });
+        hints.source = Some(Name::Socket((routed.map_or(any, |at| at.ip()), 0).into()));
+    }
+    Ok(hints)
+}
+
+pub fn any_address(format: u32) -> IpAddr {
+    if format == FI_SOCKADDR_IN6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
+}
+
+fn subset(wanted: u64, offered: u64) -> Option<u64> {
+    (wanted & !offered == 0).then_some(wanted)
+}
+
+/// Our limit, if that is enough.
+fn enough(wanted: usize, limit: usize) -> Option<usize> {
+    (wanted <= limit).then_some(limit)
+}
+
+fn or_default(wanted: u32, default: u32, last: u32) -> Option<u32> {
+    (wanted <= last).then_some(if wanted == 0 { default } else { wanted })
+}
+
+/// The capabilities asked for, with what they imply. Asking for no kind of transfer asks for all.
+pub fn capabilities(kind: u32, hints: &Info) -> Option<u64> {
+    let mut offered = TX_CAPS | RX_CAPS | REACH;
+    if kind == FI_EP_MSG {
+        offered &= !(FI_DIRECTED_RECV | FI_SOURCE);
+    }
+    if hints.endpoint.rx_ctx_cnt == SHARED_CONTEXT {
+        offered &= !(FI_TAGGED | FI_MULTI_RECV);
+    }
+    let mut caps = subset(hints.caps | hints.tx.caps | hints.rx.caps | hints.domain.caps, offered)?;
+    if caps & (MESSAGES | ACCESSES) == 0 {
+        caps |= if caps & !REACH == 0 { offered } else { offered & (MESSAGES | ACCESSES) };
+    }
+    for (kinds, directions) in [(MESSAGES, MESSAGE_DIRECTIONS), (ACCESSES, ACCESS_DIRECTIONS)] {
+        if caps & kinds != 0 && caps & directions == 0 {
+            caps |= directions;
+        }
+    }
+    Some(caps | REACH)
+}
+
+fn offer(kind: u32, hints: &Info, api_version: u32) -> Option<Info> {
+    let Info { tx, rx, endpoint, .. } = hints;
+    let shares_receives = kind == FI_EP_MSG && endpoint.rx_ctx_cnt == SHARED_CONTEXT;
+    let protocol = FI_PROV_SPECIFIC | u32::from_be_bytes(*b"\0wft");
+    let fits = [FI_EP_UNSPEC, kind].contains(&endpoint.r#type)
+        && [0, protocol].contains(&endpoint.protocol)
+        && endpoint.protocol_version <= 1
+        && endpoint.auth_key_size == 0
+        && tx.comp_order | rx.comp_order == 0;
+    let caps = capabilities(kind, hints).filter(|_| fits)?;
+    let order = subset(tx.msg_order | rx.msg_order, FREE_ORDERS | COSTLY_ORDERS)? | FREE_ORDERS;
+    let depth = |wanted: usize| enough(wanted, MAX_QUEUE_DEPTH).map(|_| wanted.max(QUEUE_DEPTH));
+    Some(Info {
+        caps,
+        tx: fi_tx_attr {
+            caps: caps & TX_CAPS,
+            mode: 0,
+            op_flags: subset(tx.op_flags, TX_DEFAULT_FLAGS)?,
+            msg_order: order,
+            inject_size: enough(tx.inject_size, INJECT_BYTES)?,
+            size: depth(tx.size)?,
+            iov_limit: enough(tx.iov_limit, IOV_LIMIT)?,
+            rma_iov_limit: enough(tx.rma_iov_limit, 1)?,
+            ..*tx
+        },
+        rx: fi_rx_attr {
+            caps: caps & RX_CAPS,
+            mode: 0,
+            op_flags: subset(rx.op_flags, RX_DEFAULT_FLAGS)?,
+            msg_order: order,
+            size: depth(rx.size)?,
+            iov_limit: enough(rx.iov_limit, IOV_LIMIT)?,
+            ..*rx
+        },
+        endpoint: fi_ep_attr {
+            r#type: kind,
+            protocol,
+            protocol_version: 1,
+            max_msg_size: enough(endpoint.max_msg_size, MAX_MESSAGE_BYTES)?,
+            msg_prefix_size: 0,
+            max_order_raw_size: enough(endpoint.max_order_raw_size, MAX_MESSAGE_BYTES)?,
+            max_order_war_size: enough(endpoint.max_order_war_size, MAX_MESSAGE_BYTES)?,
+            max_order_waw_size: enough(endpoint.max_order_waw_size, MAX_MESSAGE_BYTES)?,
+            // Alternating bits say that each of the 64 is a field of its own, which satisfies any format.
+            mem_tag_format: if endpoint.mem_tag_format == 0 {
+                0xaaaa_aaaa_aaaa_aaaa
+            } else {
+                endpoint.mem_tag_format
+            },
+            tx_ctx_cnt: enough(endpoint.tx_ctx_cnt, 1)?,
+            rx_ctx_cnt: if shares_receives { SHARED_CONTEXT } else { enough(endpoint.rx_ctx_cnt, 1)? },
+            ..*endpoint
+        },
+        domain: domain_offer(kind, &hints.domain, api_version)?,
+        ..*hints
+    })
+}
+
+fn domain_offer(kind: u32, wanted: &fi_domain_attr, api_version: u32) -> Option<fi_domain_attr> {
+    let progress = |wanted| match wanted {
+        FI_PROGRESS_AUTO => {
+            Config::from_env().is_ok_and(|c| c.progress != Progress::Manual).then_some(wanted)
+        }
+        // Version 2 added one more, by which the program promises to serialise more than we need.
+        _ => or_default(wanted, FI_PROGRESS_MANUAL, FI_PROGRESS_MANUAL + 1),
+    };
+    let mr_mode = match wanted.mr_mode {
+        FI_MR_BASIC | FI_MR_SCALABLE => wanted.mr_mode,
+        _ if api_version < version(1, 5) => FI_MR_SCALABLE,
+        // Either way works. Our keys are taken where the program allows, since they cannot be guessed.
+        offered => offered & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY),
+    };
+    Some(fi_domain_attr {
+        // Open MPI's one-sided component leaves this open, and then takes no lock.
+        threading: or_default(wanted.threading, FI_THREAD_SAFE, FI_THREAD_ENDPOINT)?,
+        control_progress: progress(wanted.control_progress)?,
+        data_progress: progress(wanted.data_progress)?,
+        resource_mgmt: or_default(wanted.resource_mgmt, FI_RM_ENABLED, FI_RM_ENABLED)?,
+        av_type: or_default(wanted.av_type, FI_AV_TABLE, FI_AV_TABLE)?,
+        mr_mode,
+        mr_key_size: enough(wanted.mr_key_size, 8)?,
+        cq_data_size: enough(wanted.cq_data_size, 8)?,
+        cq_cnt: enough(wanted.cq_cnt, MAX_OBJECTS)?,
+        ep_cnt: enough(wanted.ep_cnt, MAX_OBJECTS)?,
+        tx_ctx_cnt: enough(wanted.tx_ctx_cnt, MAX_OBJECTS)?,
+        rx_ctx_cnt: enough(wanted.rx_ctx_cnt, MAX_OBJECTS)?,
+        max_ep_tx_ctx: enough(wanted.max_ep_tx_ctx, 1)?,
+        max_ep_rx_ctx: enough(wanted.max_ep_rx_ctx, 1)?,
+        max_ep_stx_ctx: enough(wanted.max_ep_stx_ctx, 0)?,
+        max_ep_srx_ctx: enough(wanted.max_ep_srx_ctx, if kind == FI_EP_MSG { MAX_OBJECTS } else { 0 })?,
+        cntr_cnt: enough(wanted.cntr_cnt, MAX_OBJECTS)?,
+        mr_iov_limit: enough(wanted.mr_iov_limit, 1)?,
+        caps: REACH,
+        mode: 0,
+        auth_key_size: enough(wanted.auth_key_size, 0)?,
+        max_err_data: wanted.max_err_data.max(256),
+        mr_cnt: wanted.mr_cnt.max(MAX_OBJECTS),
+        ..*wanted
+    })
+}

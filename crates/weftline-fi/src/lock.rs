@@ -1,0 +1,34 @@
+//! A lock that costs nothing when the program has promised to do the locking itself.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+
+pub struct OptionalLock<T> {
+    enabled: AtomicBool,
+    mutex: Mutex<()>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: `with` is the only way in, and either the mutex or the promise of `unlocked` makes it exclusive.
+unsafe impl<T: Send> Sync for OptionalLock<T> {}
+
+impl<T> OptionalLock<T> {
+    /// # Safety
+    /// Until [`OptionalLock::enable`], the program serialises all calls, and none is nested in another.
+    pub unsafe fn unlocked(value: T) -> Self {
+        Self { enabled: AtomicBool::new(false), mutex: Mutex::new(()), value: UnsafeCell::new(value) }
+    }
+
+    pub fn enable(&self) {
+        self.enabled.store(true, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
+        let _held =
+            self.enabled.load(Relaxed).then(|| self.mutex.lock().unwrap_or_else(PoisonError::into_inner));
+        // SAFETY: we hold the mutex, or else the promise of `unlocked` still stands.
+        action(unsafe { &mut *self.value.get() })
+    }
+}

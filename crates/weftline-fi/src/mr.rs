@@ -1,0 +1,181 @@
+//! Memory regions. One that peers may use is registered, under one key, with each endpoint of its domain.
+
+use std::sync::Arc;
+
+use weftline::raw::{Bytes, Registration};
+use weftline::{Key, Rights};
+
+use crate::abi::*;
+use crate::boundary::*;
+use crate::domain::{Domain, State};
+use crate::endpoint::Endpoint;
+use crate::port::explain;
+
+pub struct Region {
+    bytes: Bytes,
+    registration: Registration,
+}
+
+impl Region {
+    pub fn open_on(&self, endpoint: &mut Endpoint) -> Result<()> {
+        if endpoint.info.caps & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0 {
+            // SAFETY: the program keeps the memory until it closes the region, which revokes it.
+            unsafe { endpoint.port.inner.raw().register(self.bytes, self.registration) }.map_err(explain)?;
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    fn open_region(&mut self, key: u64, region: Region) -> Result<()> {
+        require(!self.regions.contains_key(&key), FI_ENOKEY)?;
+        let opened = self.endpoints.iter_mut().try_for_each(|(_, endpoint)| region.open_on(endpoint));
+        self.regions.insert(key, region);
+        opened.inspect_err(|_| self.close_region(key))
+    }
+
+    fn close_region(&mut self, key: u64) {
+        self.regions.remove(&key);
+        self.endpoints
+            .iter_mut()
+            .for_each(|(_, endpoint)| endpoint.port.inner.raw().revoke(Key::from_bits(key)));
+    }
+}
+
+struct Mr {
+    domain: Arc<Domain>,
+    key: u64,
+    base: u64,
+    /// Memory that only this process uses needs no registration.
+    remote: bool,
+}
+
+impl Private for Mr {
+    type Public = fid_mr;
+    const CLASS: usize = FI_CLASS_MR;
+    const OPS: &'static fi_ops = &fi_ops { control: raw_key, ..only_close(close) };
+}
+
+pub const OPS: &fi_ops_mr = &fi_ops_mr { size: size_of::<fi_ops_mr>(), reg, regv, regattr };
+
+impl Mr {
+    fn new(domain: &Arc<Domain>, bytes: Bytes, access: u64, requested_key: u64) -> Result<Self> {
+        // MPICH tries for the whole address space, where a wrong offset from a peer would crash us.
+        require(bytes.len <= isize::MAX as usize && (bytes.len == 0 || !bytes.start.is_null()), FI_EINVAL)?;
+        let mut key = requested_key.to_ne_bytes();
+        if domain.mr_mode & FI_MR_PROV_KEY != 0 {
+            rustix::rand::getrandom(&mut key, rustix::rand::GetRandomFlags::empty())?;
+        }
+        let key = u64::from_ne_bytes(key);
+        require(key != u64::MAX, FI_EKEYREJECTED)?;
+        let rights = match (access & FI_REMOTE_READ != 0, access & FI_REMOTE_WRITE != 0) {
+            (true, true) => Rights::ALL,
+            (true, false) => Rights::READ,
+            (false, true) => Rights::WRITE | Rights::ATOMIC,
+            (false, false) => Rights::NONE,
+        };
+        let mut registration = Registration::new(rights);
+        registration.key = Some(Key::from_bits(key));
+        registration.base = if domain.mr_mode & FI_MR_VIRT_ADDR != 0 { bytes.start as u64 } else { 0 };
+        let remote = rights != Rights::NONE;
+        if remote {
+            domain.state.with(|state| state.open_region(key, Region { bytes, registration }))?;
+        }
+        Ok(Self { domain: domain.clone(), key, base: registration.base, remote })
+    }
+}
+
+unsafe extern "C" fn reg(
+    domain: *mut fid,
+    start: *const c_void,
+    len: usize,
+    access: u64,
+    offset: u64,
+    requested_key: u64,
+    flags: u64,
+    opened: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    let (domain, opened) = unsafe { (Arc::<Domain>::downcast(domain), &mut *opened) };
+    status(|| {
+        require(flags == 0, FI_EBADFLAGS)?;
+        require(offset == 0, FI_EINVAL)?;
+        let region =
+            Mr::new(domain.ok_or(Errno(FI_EINVAL))?, Bytes::new(start.cast(), len), access, requested_key)?;
+        let public = fid_mr { fid: Mr::fid(context), mem_desc: std::ptr::null_mut(), key: region.key };
+        *opened = region.publish(public);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn regv(
+    domain: *mut fid,
+    parts: *const libc::iovec,
+    count: usize,
+    access: u64,
+    offset: u64,
+    requested_key: u64,
+    flags: u64,
+    opened: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's contract.
+    let [only] = (unsafe { slice(parts, count) }) else { return -FI_EINVAL };
+    // SAFETY: the caller's contract is the same for both calls.
+    unsafe { reg(domain, only.iov_base, only.iov_len, access, offset, requested_key, flags, opened, context) }
+}
+
+unsafe extern "C" fn regattr(
+    domain: *mut fid,
+    attributes: *const fi_mr_attr,
+    flags: u64,
+    opened: *mut *mut fid_mr,
+) -> c_int {
+    // SAFETY: the caller's contract. Only these fields are read, since an old program's struct ends early.
+    unsafe {
+        let fi_mr_attr { mr_iov, iov_count, access, offset, requested_key, context, .. } = *attributes;
+        regv(domain, mr_iov, iov_count, access, offset, requested_key, flags, opened, context)
+    }
+}
+
+unsafe extern "C" fn close(region: *mut fid) -> c_int {
+    status(|| {
+        // SAFETY: the caller's contract.
+        let region = unsafe { Mr::free(region) };
+        if region.remote {
+            region.domain.state.with(|state| state.close_region(region.key));
+        }
+        Ok(())
+    })
+}
+
+/// `fi_mr_raw_attr`: a raw key is the key's bytes.
+unsafe extern "C" fn raw_key(region: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+    status(|| {
+        require(command == FI_GET_RAW_MR, FI_ENOSYS)?;
+        // SAFETY: the caller's contract for this command.
+        unsafe {
+            let (region, answer) = (Mr::of(region), *argument.cast::<fi_mr_raw_attr>());
+            answer.base_addr.write(region.base);
+            copy_out(&region.key.to_le_bytes(), answer.raw_key.cast(), answer.key_size)
+        }
+    })
+}
+
+/// `fi_mr_map_raw` and `fi_mr_unmap_key`.
+pub unsafe extern "C" fn map_raw_key(_domain: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+    status(|| match command {
+        FI_MAP_RAW_MR => {
+            // SAFETY: the caller's contract for this command.
+            let (raw, key) = unsafe {
+                let request = *argument.cast::<fi_mr_map_raw>();
+                (slice(request.raw_key, request.key_size), &mut *request.key)
+            };
+            *key = u64::from_le_bytes(raw.try_into().map_err(|_| Errno(FI_EINVAL))?);
+            Ok(())
+        }
+        FI_UNMAP_KEY => Ok(()),
+        _ => Err(Errno(FI_ENOSYS)),
+    })
+}

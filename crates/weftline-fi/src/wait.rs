@@ -1,0 +1,118 @@
+//! Blocking reads, and the one descriptor that a queue or a counter offers to an event loop.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, epoll, eventfd, poll};
+
+use crate::abi::*;
+use crate::boundary::{Errno, Result, require};
+
+/// About what falling asleep and being woken costs.
+const SPIN: Duration = Duration::from_micros(50);
+/// Threads that wait on one object share its bell, so one can take a ring that was meant for both.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+/// Readable when the bell has rung, or when a watched endpoint has work.
+pub struct Waiter {
+    poller: OwnedFd,
+    bell: OwnedFd,
+    /// Accessed only under the lock of the object that is waited for.
+    armed: AtomicBool,
+}
+
+impl Waiter {
+    pub fn new() -> Result<Self> {
+        let waiter = Self {
+            poller: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            armed: AtomicBool::new(false),
+        };
+        waiter.watch(waiter.bell.as_fd())?;
+        Ok(waiter)
+    }
+
+    pub fn of_kind(wait_object: u32) -> Result<Option<Self>> {
+        match wait_object {
+            FI_WAIT_NONE => Ok(None),
+            FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_YIELD => Self::new().map(Some),
+            _ => Err(Errno(FI_ENOSYS)),
+        }
+    }
+
+    pub fn watch(&self, descriptor: BorrowedFd<'_>) -> Result<()> {
+        match epoll::add(&self.poller, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN) {
+            Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub fn unwatch(&self, descriptor: BorrowedFd<'_>) {
+        // Fails only if it was not being watched.
+        let _ = epoll::delete(&self.poller, descriptor);
+    }
+
+    /// Silences the bell, and has the next [`Waiter::notify`] ring it.
+    pub fn arm(&self) {
+        // Fails only if the bell was silent.
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        self.armed.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub fn notify(&self) {
+        if self.armed.load(Relaxed) {
+            self.armed.store(false, Relaxed);
+            self.ring();
+        }
+    }
+
+    #[cold]
+    pub fn ring(&self) {
+        // Fails only if the bell is ringing already.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    /// Repeats `attempt` until it gives anything but `FI_EAGAIN`, or the time is up. A negative timeout
+    /// has no end. `arm` prepares to sleep, and says whether there is still nothing to do.
+    pub fn block<T>(
+        &self,
+        timeout_ms: c_int,
+        mut attempt: impl FnMut() -> Result<T>,
+        mut arm: impl FnMut() -> bool,
+    ) -> Result<T> {
+        let timeout = u64::try_from(timeout_ms).map_or(Duration::MAX, Duration::from_millis);
+        let mut started = None;
+        loop {
+            match attempt() {
+                Err(Errno(FI_EAGAIN)) => {}
+                outcome => return outcome,
+            }
+            let waited = started.get_or_insert_with(Instant::now).elapsed();
+            require(waited < timeout, FI_EAGAIN)?;
+            if waited > SPIN && arm() {
+                let nap = (timeout - waited).min(LONGEST_SLEEP).try_into().ok();
+                match poll(&mut [PollFd::new(&self.poller, PollFlags::IN)], nap.as_ref()) {
+                    Ok(_) | Err(rustix::io::Errno::INTR) => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+        }
+    }
+}
+
+/// Answers `fi_control` for an object that may have a waiter.
+///
+/// # Safety
+/// The caller's contract for `fi_control`.
+pub unsafe fn control(waiter: Option<&Waiter>, command: c_int, argument: *mut c_void) -> Result<()> {
+    let answer = match command {
+        FI_GETWAIT => waiter.ok_or(Errno(FI_ENODATA))?.poller.as_raw_fd(),
+        FI_GETWAITOBJ => waiter.map_or(FI_WAIT_NONE, |_| FI_WAIT_FD) as c_int,
+        _ => return Err(Errno(FI_ENOSYS)),
+    };
+    // SAFETY: for both commands the argument points to an `int`.
+    unsafe { argument.cast::<c_int>().write(answer) };
+    Ok(())
+}
