@@ -117,7 +117,7 @@ pub struct PathInfo {
 /// How a path would like messages cut, at this moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// Longer messages wait at the sender for their receive. At least 2 KiB is always assumed.
+    /// Longer messages wait at the sender for their receive. At least 4 KiB is always assumed.
     pub eager_bytes: usize,
     /// How much of a longer message to send behind its header, in the hope that it is expected.
     pub push_bytes: usize,

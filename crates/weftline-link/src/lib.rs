@@ -4,6 +4,7 @@
 //! and [`Links`] is every link of an endpoint as one. This crate is internal to Weftline.
 
 mod address;
+
 pub mod conformance;
 mod connect;
 mod contract;
@@ -22,11 +23,12 @@ pub mod udp;
 pub mod verbs;
 
 pub use address::{Address, AddressError, EndpointId};
+
 pub use connect::{Greeted, Notice, Rails, Secret, WIRE_VERSION};
 pub use contract::*;
 pub use links::{Links, Options};
 pub use poller::{Interest, Poller, Watched};
-pub use shm::SharedMemory;
+pub use shm::{Brief, Glance, Reader, SharedMemory};
 pub use span::{Span, SpanMut};
 
 /// A system error for people, with the limit and the remedy where it is a limit that was met.

@@ -12,9 +12,9 @@ use crate::shm::Shm;
 use crate::tcp::Tcp;
 use crate::udp::Udp;
 use crate::{
-    Access, Address, Chunk, Direct, Driver, Exposure, Fetch, Flow, Head, Limits, Link, LinkId, Notice, Pace,
-    PathEvent, PathId, PathInfo, PeerSink, Poller, Rails, Secret, Share, Sink, Span, SpanMut, Transport,
-    Window,
+    Access, Address, Chunk, Direct, Driver, Exposure, Fetch, Flow, Glance, Head, Limits, Link, LinkId,
+    Notice, Pace, PathEvent, PathId, PathInfo, PeerSink, Poller, Rails, Reader, Secret, Share, Sink, Span,
+    SpanMut, Transport, Window,
 };
 
 /// The connector's number among the owners of watched descriptors. Links have their indices.
@@ -175,6 +175,16 @@ impl Links {
     /// ends a sleep too, and is its owner's to clear.
     pub fn poller(&self) -> &Poller {
         &self.poller
+    }
+
+    /// A cheaper poll, which only lends the busy rings of shared memory to `read`.
+    #[inline(always)]
+    pub fn glance<T>(&mut self, read: impl FnMut(PathId, &mut Reader<'_>) -> Glance<T>) -> Glance<T> {
+        if self.slow_work {
+            let Some(left) = self.skips_left.checked_sub(1) else { return Glance::More };
+            self.skips_left = left;
+        }
+        self.shm.glance(read)
     }
 
     /// Delivers what has come on busy paths. Returns whether anything happened.

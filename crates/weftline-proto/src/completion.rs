@@ -212,6 +212,16 @@ impl Completions {
         }
     }
 
+    /// Pushes a success, making it only once there is room, so that it is written straight into place.
+    #[inline(always)]
+    pub fn push_with(&mut self, report: Report, success: impl FnOnce() -> Completion) {
+        match self.0.get_mut(report.lane as usize).filter(|_| !report.quiet) {
+            Some(queue) if queue.len() < queue.capacity() => queue.push_back(success()),
+            Some(queue) => grow_and_push(queue, success()),
+            None => {}
+        }
+    }
+
     /// Reports an end that has nothing to say but this.
     pub fn end(&mut self, report: Report, kind: Kind, peer: Option<Peer>, outcome: Result<usize, Fault>) {
         self.push(report, Completion::new(report, kind, peer, outcome.unwrap_or(0), outcome.err()));
@@ -226,4 +236,9 @@ impl Completions {
     pub fn has(&self, lane: Lane) -> bool {
         self.0.get(lane as usize).is_some_and(|queue| !queue.is_empty())
     }
+}
+
+#[cold]
+fn grow_and_push(queue: &mut VecDeque<Completion>, completion: Completion) {
+    queue.push_back(completion);
 }

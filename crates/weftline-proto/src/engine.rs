@@ -13,7 +13,7 @@ use crate::access::Region;
 use crate::channel::{Channel, Phase, Violation};
 use crate::completion::Completions;
 use crate::device::Devices;
-use crate::frame::{Frame, Label};
+use crate::frame::Frame;
 use crate::peers::Peers;
 use crate::receive::Inbox;
 use crate::{
@@ -38,14 +38,14 @@ pub struct Settings {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PathState {
     /// `None` once nothing more from it is to be heard.
-    peer: Option<Peer>,
+    pub peer: Option<Peer>,
     /// It has been introduced, and not closed.
     known: bool,
-    durable: bool,
+    pub durable: bool,
     /// Its rail, as the connector numbers them.
     pub rank: u8,
     /// The number of its next frame.
-    next: u64,
+    pub next: u64,
 }
 
 /// What all channels share.
@@ -327,9 +327,11 @@ impl Engine {
         }
         result.ok()
     }
+}
 
+impl Sink for Engine {
     #[inline(never)]
-    fn any_frame(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> Flow {
+    fn frame(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> Flow {
         let flow = self.on_path(path, |channel, common| {
             let state = &mut common.paths[path.index()];
             match Frame::decode(head).ok_or(Violation("sent an unknown frame"))? {
@@ -357,25 +359,6 @@ impl Engine {
             Ok(Flow::Continue)
         });
         flow.unwrap_or(Flow::Continue)
-    }
-}
-
-impl Sink for Engine {
-    #[inline(always)]
-    fn frame(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> Flow {
-        // The common case: a short message on a durable path, which the oldest receive expects.
-        if let Some(label) = Label::of_short(head)
-            && let Some(state @ &mut PathState { peer: Some(peer), durable: true, .. }) =
-                self.common.paths.get_mut(path.index())
-            && let Some(channel) = channel_of(&mut self.channels, peer)
-            && state.next == channel.received
-            && let Some(receive) = self.common.inbox.take_expected(peer, label, payload.len())
-        {
-            state.next += 1;
-            channel.received += 1;
-            return channel.on_expected_short(&mut self.common, path, label, receive, payload);
-        }
-        self.any_frame(path, head, payload)
     }
 
     fn bulk(&mut self, path: PathId, chunk: Chunk, bytes: Span<'_>) -> Flow {

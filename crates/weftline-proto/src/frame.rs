@@ -3,7 +3,7 @@
 //! A frame's code holds its kind in bits 0..5, a message's space in 5..8, and flags above.
 
 use arrayvec::ArrayVec;
-use weftline_link::{Head, MAX_HEAD_WORDS};
+use weftline_link::{Brief, Head, MAX_HEAD_WORDS};
 
 use crate::{Fault, Level};
 
@@ -34,15 +34,18 @@ impl Label {
         (self.code(0), [self.tag, self.data.unwrap_or(0)], 1 + usize::from(self.data.is_some()))
     }
 
-    /// The label of a [`Frame::Short`], if that is what `head` is.
     #[inline(always)]
-    pub fn of_short(head: Head<'_>) -> Option<Self> {
-        let space = (head.code >> 5) as u8 % 8;
-        match (head.code & !(7 << 5), head.words) {
-            (0, &[tag]) => Some(Self { space, tag, data: None }),
-            (DATA, &[tag, data]) => Some(Self { space, tag, data: Some(data) }),
-            _ => None,
-        }
+    pub fn space_of(code: u16) -> u8 {
+        (code >> 5) as u8 % 8
+    }
+
+    /// The label of a [`Frame::Short`], if that is what `brief` is.
+    #[inline(always)]
+    pub fn of_brief(brief: Brief<'_>) -> Option<Self> {
+        let has_data = brief.code & DATA != 0;
+        let is_short = brief.code & !(DATA | 7 << 5) == 0 && brief.count == 1 + usize::from(has_data);
+        let [tag, data] = brief.words;
+        is_short.then_some(Self { space: Self::space_of(brief.code), tag, data: has_data.then_some(data) })
     }
 }
 
@@ -243,10 +246,11 @@ impl Frame {
     pub fn decode(head: Head<'_>) -> Option<Self> {
         let (data, other) = (|value: u64| (head.code & DATA != 0).then_some(value), head.code & OTHER != 0);
         let label =
-            |tag: u64, value: u64| Label { space: (head.code >> 5) as u8 % 8, tag, data: data(value) };
+            |tag: u64, value: u64| Label { space: Label::space_of(head.code), tag, data: data(value) };
         let extent = |key, offset, len| Extent { key, offset, len, listed: other };
         Some(match (head.code & KIND_MASK, head.words) {
-            (0, _) => Self::Short(Label::of_short(head)?),
+            (0, &[tag]) if head.code & DATA == 0 => Self::Short(label(tag, 0)),
+            (0, &[tag, value]) if head.code & DATA != 0 => Self::Short(label(tag, value)),
             (1, &[tag, value, len, id]) => {
                 let level = if other { Level::Matched } else { Level::Delivered };
                 Self::Eager {

@@ -42,26 +42,6 @@ impl Common {
 
 impl Channel {
     #[inline(always)]
-    pub fn on_expected_short(
-        &mut self,
-        common: &mut Common,
-        path: PathId,
-        label: Label,
-        mut receive: Receive,
-        payload: Span<'_>,
-    ) -> Flow {
-        let len = receive.target.write(0, payload);
-        let incoming = Incoming { peer: self.peer, label, len, id: 0, arrival: 0 };
-        common
-            .completions
-            .push(receive.report, incoming.completion(receive.report, receive.target.address(), len, None));
-        self.count_message(path, len);
-        self.peer_spent += eager_cost(len);
-        self.free_credit(common, len);
-        common.flow_after(label.space)
-    }
-
-    #[inline(always)]
     fn count_message(&mut self, path: PathId, len: usize) {
         let traffic = &mut self.traffic[path.link().index()];
         traffic.messages_received += 1;
@@ -149,8 +129,8 @@ impl Channel {
         let (label, len, id, level) = head;
         let (matched, confirm) = if level == Level::Matched { (self.check_new(id)?, 0) } else { (0, id) };
         let incoming = self.incoming(common, label, len, matched)?;
-        self.peer_spent += eager_cost(incoming.len.min(MAX_EAGER));
-        if incoming.len > MAX_EAGER || self.peer_spent > self.granted {
+        self.eager_held += eager_cost(incoming.len.min(MAX_EAGER));
+        if incoming.len > MAX_EAGER || self.eager_held > common.settings.eager_budget as u64 {
             return Err(Violation("sent more than its credit allows"));
         }
         self.count_message(path, incoming.len);

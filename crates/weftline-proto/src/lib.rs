@@ -10,6 +10,7 @@ mod channel;
 mod completion;
 mod device;
 mod engine;
+mod express;
 mod frame;
 mod inbound;
 pub mod limits;

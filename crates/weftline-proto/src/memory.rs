@@ -112,7 +112,7 @@ impl Source {
 
     /// The bytes, if they are in one piece.
     #[inline(always)]
-    pub(crate) fn whole(&self) -> Option<Span<'_>> {
+    pub fn whole(&self) -> Option<Span<'_>> {
         self.0.whole()
     }
 
@@ -227,6 +227,13 @@ impl Target {
     pub(crate) fn whole(&mut self) -> Option<SpanMut<'_>> {
         // SAFETY: it is part of this target.
         self.0.whole().map(|span| unsafe { writable(span) })
+    }
+
+    /// The room, if it is in one piece of someone else's memory.
+    #[inline(always)]
+    pub(crate) fn borrowed(&mut self) -> Option<SpanMut<'_>> {
+        // SAFETY: it is part of this target.
+        if let Memory::Whole(span) = self.0 { Some(unsafe { writable(span) }) } else { None }
     }
 
     /// Takes up to `len` bytes off the front of a target that is borrowed and in one piece.

@@ -150,15 +150,6 @@ impl Incoming {
 }
 
 impl Inbox {
-    /// The oldest receive, if it is a plain one that takes this message whole.
-    #[inline(always)]
-    pub fn take_expected(&mut self, peer: Peer, label: Label, len: usize) -> Option<Receive> {
-        let simple = |receive: &Receive| {
-            receive.mode == Mode::Given && !receive.target.is_device() && receive.target.len() >= len
-        };
-        self.posted[usize::from(label.space) % SPACES].take_expected(peer, label.tag, simple)
-    }
-
     /// An empty vector with room for `len` bytes.
     pub fn buffer(&mut self, len: usize) -> Vec<u8> {
         match self.spare.get_mut(size_class(len)) {
@@ -293,6 +284,7 @@ impl Receive {
         (Some(part), self.target.len() >= least.max(1))
     }
 
+    #[inline(always)]
     fn new(serial: u64, room: Room, report: Report) -> Self {
         let (target, mode) = match room {
             Room::Given(target) => (target, Mode::Given),
@@ -306,7 +298,6 @@ impl Receive {
 impl Engine {
     /// Posts a receive. It always ends in a completion, and a buffer for many in one for each
     /// message and then a [`Kind::Release`].
-    #[inline(always)]
     pub fn receive(
         &mut self,
         links: &mut impl Transport,
@@ -315,21 +306,15 @@ impl Engine {
         room: Room,
         report: Report,
     ) -> Result<OpId, Fault> {
-        let serial = self.common.next_serial();
-        let (inbox, receive) = (&mut self.common.inbox, Receive::new(serial, room, report));
-        let connected = |peer| channel_of(&mut self.channels, peer).is_some();
-        if inbox.waiting.get(usize::from(space)).ok_or(Fault::Invalid)?.is_empty()
-            && pattern.source().is_none_or(connected)
-        {
-            inbox.posted[usize::from(space)].push(pattern, serial, receive);
-        } else {
-            self.receive_any(links, usize::from(space), pattern, receive)?;
+        if usize::from(space) >= SPACES {
+            return Err(Fault::Invalid);
         }
+        let serial = self.common.next_serial();
+        self.post(links, space.into(), pattern, Receive::new(serial, room, report))?;
         Ok(OpId { serial, peer: None })
     }
 
-    #[inline(never)]
-    fn receive_any(
+    fn post(
         &mut self,
         links: &mut impl Transport,
         space: usize,
@@ -484,7 +469,7 @@ impl Common {
 impl Channel {
     /// A receive has taken an eager message.
     pub fn consumed(&mut self, common: &mut Common, incoming: &Incoming) {
-        self.free_credit(common, incoming.len);
+        self.free_held(common, incoming.len);
         if incoming.id != 0 {
             self.queue(common, Frame::Done { id: incoming.id, outcome: Ok(()) }, Span::EMPTY);
         }
@@ -516,7 +501,7 @@ impl Channel {
         let Some((space, slot)) = self.waiting.remove(&id) else { return false };
         let message = common.inbox.waiting[usize::from(space)].remove(slot as usize);
         if !matches!(message.body, Body::Remote(_)) {
-            self.free_credit(common, message.incoming.len);
+            self.free_held(common, message.incoming.len);
         }
         self.queue(common, Frame::Done { id, outcome: Err(fault) }, Span::EMPTY);
         true

@@ -1,10 +1,10 @@
 //! Sending messages: at once while the peer's credit lasts, and past that as a header whose data
 //! waits here.
 
-use weftline_link::{Head, Limits, Link, MAX_PAYLOAD, Span, Transport};
+use weftline_link::{Limits, Link, MAX_PAYLOAD, Transport};
 
 use crate::channel::{Channel, Op};
-use crate::engine::{Common, channel_of};
+use crate::engine::Common;
 use crate::frame::{Frame, Label};
 use crate::limits::{
     ALWAYS_EAGER, MAX_EAGER, MAX_HELD_BYTES, MAX_INJECT, MAX_WAITING_HEADERS, SPACES, eager_cost,
@@ -33,7 +33,7 @@ pub struct SendOptions {
 
 impl SendOptions {
     #[inline(always)]
-    fn label(&self) -> Label {
+    pub(crate) fn label(&self) -> Label {
         Label { space: self.space, tag: self.tag, data: self.data }
     }
 }
@@ -55,34 +55,9 @@ enum Manner {
 }
 
 impl Engine {
-    /// Posts a send.
-    #[inline(always)]
-    pub fn send(
-        &mut self,
-        links: &mut impl Transport,
-        peer: Peer,
-        source: Source,
-        options: SendOptions,
-    ) -> Result<Posted, Fault> {
-        if let Some(bytes) = source.whole().filter(|bytes| bytes.len() <= ALWAYS_EAGER)
-            && options.level == Level::Buffered
-            && usize::from(options.space) < SPACES
-            && let Some(channel) = channel_of(&mut self.channels, peer)
-            && let Some(lead) = channel.express
-            && channel.eager_spent + eager_cost(bytes.len()) <= channel.eager_limit
-            && send_short(links, lead, options.label(), bytes)
-        {
-            channel.eager_spent += eager_cost(bytes.len());
-            let traffic = &mut channel.traffic[lead.link().index()];
-            traffic.messages_sent += 1;
-            traffic.bytes_sent += bytes.len() as u64;
-            return Ok(Posted::Done);
-        }
-        self.send_any(links, peer, source, options)
-    }
-
+    /// Posts a send. [`Engine::send_short`] is quicker, where it serves.
     #[inline(never)]
-    fn send_any(
+    pub fn send(
         &mut self,
         links: &mut impl Transport,
         peer: Peer,
@@ -120,15 +95,6 @@ impl Engine {
             }
         }
         Ok(if done { Posted::Done } else { Posted::Pending(OpId { serial: id, peer: Some(peer) }) })
-    }
-}
-
-#[inline(always)]
-fn send_short(links: &mut impl Link, lead: weftline_link::PathId, label: Label, bytes: Span<'_>) -> bool {
-    // Two calls, so that each has a head of known length.
-    match label.short_head() {
-        (code, [tag, _], 1) => links.send(lead, Head { code, words: &[tag] }, bytes, false),
-        (code, words, _) => links.send(lead, Head { code, words: &words }, bytes, false),
     }
 }
 

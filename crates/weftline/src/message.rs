@@ -3,6 +3,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::time::Duration;
 
+use weftline_link::Span;
 use weftline_proto::{ClaimId, Completion, Engine, Pattern, Posted, Report, Room, SendOptions, Source};
 
 use crate::endpoint::BLOCKING;
@@ -138,8 +139,19 @@ impl Endpoint {
     /// a long message, or when the peer has too many waiting, is once it has been received.
     #[inline]
     pub fn send(&mut self, to: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<()> {
+        let header = header.into();
+        if self.send_short(to, header, bytes.into()) {
+            return Ok(());
+        }
         // SAFETY: `block` ends the loan before it returns.
-        self.send_source(to, header.into(), unsafe { lend::span(bytes) }.into())
+        self.send_source(to, header, unsafe { lend::span(bytes) }.into())
+    }
+
+    /// Sends a message if that completes it at once. Returns whether it did.
+    #[inline(always)]
+    pub(crate) fn send_short(&mut self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
+        let Core { engine, links, .. } = &mut *self.runtime.enter();
+        engine.send_short(links, to, bytes, &header.options(false, BLOCKING))
     }
 
     /// Sends the parts, end to end, as one message.
@@ -153,7 +165,7 @@ impl Endpoint {
         self.send_source(to, header.into(), unsafe { lend::gather(parts) })
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn send_source(&mut self, to: Peer, header: Header, source: Source) -> Result<()> {
         self.block(Some(to), |engine, links| engine.send(links, to, source, header.options(false, BLOCKING)))
             .map(|_| ())
@@ -165,8 +177,14 @@ impl Endpoint {
     /// [`Error::Truncated`] tells the true length of a message that did not fit.
     #[inline]
     pub fn recv(&mut self, filter: impl Into<Filter>, buffer: &mut [u8]) -> Result<Envelope> {
+        let filter = filter.into();
+        if let Some(envelope) =
+            self.runtime.receive_short(filter.space, filter.pattern(), (&mut *buffer).into())
+        {
+            return Ok(envelope);
+        }
         // SAFETY: `block` ends the loan before it returns.
-        Ok(self.receive(filter.into(), Room::Given(unsafe { lend::span_mut(buffer) }.into()))?.0)
+        Ok(self.receive(filter, Room::Given(unsafe { lend::span_mut(buffer) }.into()))?.0)
     }
 
     /// Receives a message into the parts, filling each before the next.
@@ -188,7 +206,7 @@ impl Endpoint {
         Ok((envelope, self.runtime.enter().engine.take_allocated(&completion)))
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn receive(&mut self, filter: Filter, room: Room) -> Result<(Envelope, Completion)> {
         let post = |engine: &mut Engine, links: &mut _| {
             engine.receive(links, filter.space, filter.pattern(), room, BLOCKING).map(Posted::Pending)

@@ -164,7 +164,11 @@ impl Endpoint {
         let header = header.into();
         self.start(Some(to), buffer.into(), |engine, links, buffer, report| {
             // SAFETY: see `start`.
-            Ok(engine.send(links, to, unsafe { buffer.source() }?, header.options(false, report))?)
+            let (source, options) = (unsafe { buffer.source() }?, header.options(false, report));
+            if source.whole().is_some_and(|bytes| engine.send_short(links, to, bytes, &options)) {
+                return Ok(Posted::Done);
+            }
+            Ok(engine.send(links, to, source, options)?)
         })
     }
 

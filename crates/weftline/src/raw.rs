@@ -225,6 +225,24 @@ impl Raw<'_> {
         parts: &[Bytes],
         post: Post,
     ) -> Result<Posted, Fault> {
+        if let ([only], Location::Host) = (parts, post.location)
+ // SAFETY: as the caller says.
+ && self.0.send_short(to, header, unsafe { only.span() })
+        {
+            return Ok(Posted::Done);
+        }
+        // SAFETY: as the caller says.
+        unsafe { self.send_in_general(to, header, parts, post) }
+    }
+
+    #[inline(never)]
+    unsafe fn send_in_general(
+        &mut self,
+        to: Peer,
+        header: Header,
+        parts: &[Bytes],
+        post: Post,
+    ) -> Result<Posted, Fault> {
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         // SAFETY: as the caller says.
         engine.send(
@@ -241,6 +259,19 @@ impl Raw<'_> {
     /// See the [module](self).
     #[inline(always)]
     pub unsafe fn recv(&mut self, filter: Filter, parts: &[Bytes], post: Post) -> Result<OpId, Fault> {
+        if let ([only], Location::Host) = (parts, post.location) {
+            // SAFETY: as the caller says.
+            let (room, engine) = (unsafe { only.span_mut() }, &mut self.0.runtime.enter().engine);
+            if let Some(op) = engine.receive_plain(filter.space, filter.pattern(), room, post.report()) {
+                return Ok(op);
+            }
+        }
+        // SAFETY: as the caller says.
+        unsafe { self.recv_in_general(filter, parts, post) }
+    }
+
+    #[inline(never)]
+    unsafe fn recv_in_general(&mut self, filter: Filter, parts: &[Bytes], post: Post) -> Result<OpId, Fault> {
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         // SAFETY: as the caller says.
         engine.receive(
@@ -264,8 +295,8 @@ impl Raw<'_> {
         least: usize,
         post: Post,
     ) -> Result<OpId, Fault> {
-        // SAFETY: as the caller says.
         if post.location != Location::Host
+            // SAFETY: as the caller says.
             && !matches!(unsafe { on_gpu(self.0.drivers, &[buffer], post.location, None) }, Ok(None))
         {
             return Err(Fault::Invalid);
@@ -447,11 +478,14 @@ impl Raw<'_> {
     /// core that others need.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        self.take().or_else(|| self.0.runtime.poll(|core| core.engine.next_completion(Lane::Raw)))
+        if !self.0.runtime.enter().engine.has_completion(Lane::Raw) {
+            self.progress();
+        }
+        self.take()
     }
 
     /// Makes progress as [`Raw::poll`] does, and returns whether a completion is ready.
-    #[inline(always)]
+    #[inline]
     pub fn progress(&mut self) -> bool {
         self.0.runtime.poll(|core| core.engine.has_completion(Lane::Raw).then_some(())).is_some()
     }
@@ -459,7 +493,10 @@ impl Raw<'_> {
     /// Waits for the next completion: spinning, and then asleep.
     #[inline]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Option<Completion> {
-        self.take().or_else(|| self.0.runtime.wait(timeout, |core| core.engine.next_completion(Lane::Raw)))
+        if !self.0.runtime.enter().engine.has_completion(Lane::Raw) {
+            self.0.runtime.wait(timeout, |core| core.engine.has_completion(Lane::Raw).then_some(()));
+        }
+        self.take()
     }
 
     /// The next notification that is ready. It makes no progress itself.

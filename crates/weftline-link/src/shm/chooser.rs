@@ -18,8 +18,12 @@ pub(super) struct Cost(pub u64);
 impl Cost {
     pub fn record(&mut self, bytes: usize, took: Duration) {
         let sample = ((took.as_nanos() as u64) << 20) / bytes.max(1) as u64;
-        // A sample that was preempted says nothing about copying, so none counts for much.
-        self.0 = if self.0 == 0 { sample } else { (7 * self.0 + sample.min(3 * self.0)) / 8 };
+        // Page faults and preemption only ever add time, so the estimate falls fast and rises slowly.
+        self.0 = match self.0 {
+            0 => sample,
+            old if sample < old => (old + 3 * sample) / 4,
+            old => (3 * old + sample.min(2 * old)) / 4,
+        };
     }
 }
 

@@ -61,8 +61,7 @@ impl DirectAccess {
         match self.fetcher.fetch(pid, fetch) {
             Ok(true) => {
                 chooser.fetched(fetch.into.iter().map(|part| part.len()).sum(), started.elapsed());
-                // A path that only fetches sees few frames, but is as busy as any.
-                path.recent_frames = path.recent_frames.saturating_add(1);
+
                 return Direct::Done;
             }
             // These concern one buffer. The rest mean that the kernel forbids the call.

@@ -9,6 +9,7 @@ mod doorbell;
 mod notice;
 mod os;
 mod pair;
+mod reader;
 mod region;
 mod ring;
 mod segment;
@@ -21,6 +22,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use slab::Slab;
 
+pub use self::reader::{Brief, Glance, Reader};
 pub use self::region::SharedMemory;
 use self::{direct::DirectAccess, notice::Notice, pair::Found, pair::Pair, region::MappedRegion};
 use self::{segment::MappedDoorbell, setup::Own, setup::Setup, setup::Step};
@@ -44,9 +46,10 @@ struct Path {
     /// It is in `active`; if not `polled` too, only until it is found empty.
     active: bool,
     polled: bool,
-    /// Frames since the last sweep, and the sleep that they followed.
+    /// Frames since polling last stopped, and the sleep that they followed.
     recent_frames: u32,
     recent_sleep: u64,
+    swept_cells: u32,
     swept_bulk_use: u64,
     /// The peer's process as the kernel names it here, while fetching from it works.
     pid: Option<i32>,
@@ -66,6 +69,8 @@ pub(crate) struct Shm {
     slots: Slab<Slot>,
     /// The slots to look at in each poll.
     active: Vec<u32>,
+    /// The place in that at which the last glance ended.
+    glanced: usize,
     doorbell: MappedDoorbell,
     doorbell_file: OwnedFd,
     polled: usize,
@@ -95,6 +100,7 @@ impl Shm {
         Ok(Self {
             slots: Slab::new(),
             active: Vec::new(),
+            glanced: 0,
             doorbell,
             doorbell_file,
             polled: 0,
@@ -113,6 +119,29 @@ impl Shm {
     #[inline(always)]
     pub fn is_busy(&self) -> bool {
         self.polled != 0
+    }
+
+    /// Lends each polled ring to `read`, until that finds something. The rings take turns.
+    #[inline(always)]
+    pub fn glance<T>(&mut self, mut read: impl FnMut(PathId, &mut Reader<'_>) -> Glance<T>) -> Glance<T> {
+        let count = self.active.len();
+        if self.doorbell.has_rung() || count != self.polled {
+            return Glance::More;
+        }
+        for _ in 0..count {
+            self.glanced = if self.glanced + 1 < count { self.glanced + 1 } else { 0 };
+            let slot = self.active[self.glanced] as usize;
+            let Some(path) = path_mut(&mut self.slots, slot) else { continue };
+            match path.pair.glance(
+                (count == 1).then_some(&self.doorbell),
+                #[inline(always)]
+                |reader| read(PathId::new(LinkId::SHM, slot), reader),
+            ) {
+                Glance::Nothing => {}
+                found => return found,
+            }
+        }
+        Glance::Nothing
     }
 
     /// [`Driver::poll`], without its virtual calls.
@@ -216,7 +245,10 @@ impl Shm {
     fn sweep(&mut self) {
         // A lone ring costs nothing to poll, and something to stop polling.
         let others = self.polled > 1;
-        self.stop_polling(|path| std::mem::take(&mut path.recent_frames) == 0 && others);
+        self.stop_polling(|path| {
+            std::mem::replace(&mut path.swept_cells, path.pair.cells_read()) == path.pair.cells_read()
+                && others
+        });
         let (slots, wanted) = (&mut self.slots, std::mem::take(&mut self.bulk_wanted));
         self.bulk_holders.retain(|&slot| {
             path_mut(slots, slot).is_some_and(|path| {
@@ -247,6 +279,7 @@ impl Shm {
                     polled: false,
                     recent_frames: 0,
                     recent_sleep: self.sleeps,
+                    swept_cells: 0,
                     swept_bulk_use: 0,
                     pid,
                     regions: HashMap::new(),

@@ -7,14 +7,14 @@ use std::time::Instant;
 use socket2::Socket;
 
 use super::chooser::{Chooser, Cost};
-use super::doorbell::must_ring;
+use super::doorbell::{Doorbell, must_ring};
 use super::notice::Notice;
 use super::os::Mapping;
 use super::ring::{CELLS, Corrupt, Payload};
 use super::segment::{BULK_BYTES, MappedDoorbell, Segment};
 use crate::stream::BULK_CODE;
 use crate::sync::fence;
-use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathId, Sink, Span, SpanMut, Watched};
+use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathId, Reader, Sink, Span, SpanMut, Watched};
 
 /// Longer payloads go through the bulk area, so that the ring stays deep.
 const MAX_INLINE: usize = 232;
@@ -31,12 +31,12 @@ const FRAMES_PER_POLL: u32 = 64;
 
 /// A position in a bulk area. Writer and reader work out the same places from the same lengths.
 #[derive(Clone, Copy, Default)]
-struct BulkCursor(u64);
+pub(super) struct BulkCursor(pub u64);
 
 impl BulkCursor {
     /// Where `len` bytes go, on a line of their own and in one piece, and the position after them.
     #[inline]
-    fn place(self, len: usize) -> (usize, Self) {
+    pub fn place(self, len: usize) -> (usize, Self) {
         let offset = self.0 as usize % BULK_BYTES;
         let (offset, skipped) =
             if offset + len > BULK_BYTES { (0, BULK_BYTES - offset) } else { (offset, 0) };
@@ -205,6 +205,26 @@ impl Pair {
         self.segment.duplex.has_frame()
     }
 
+    /// Lends the incoming ring to `read`.
+    #[inline(always)]
+    pub fn glance<T>(&mut self, elsewhere: Option<&Doorbell>, read: impl FnOnce(&mut Reader<'_>) -> T) -> T {
+        let parts = self.segment.parts();
+        let (cursor, bulk) = (parts.duplex.cursor(), parts.incoming_bulk.span());
+        let mut reader =
+            Reader { cursor, bulk, bulk_read: self.bulk_read, bulk_offered: self.offered.1, elsewhere };
+        let result = read(&mut reader);
+        let position = reader.cursor.position();
+        self.bulk_read = reader.bulk_read;
+        parts.duplex.catch_up(position);
+        self.offer_room_if_due();
+        result
+    }
+
+    /// Changes whenever a frame is read.
+    pub fn cells_read(&self) -> u32 {
+        self.segment.duplex.cells_read()
+    }
+
     /// Delivers some of the frames that have come.
     #[inline(always)]
     pub fn deliver<S: Sink + ?Sized>(&mut self, path: PathId, sink: &mut S) -> Result<Found, Corrupt> {
@@ -229,11 +249,7 @@ impl Pair {
                 return Ok(if count == 0 { Found::Nothing } else { Found::Frames(count) });
             };
             count += 1;
-            if self.segment.duplex.cells_read().wrapping_sub(self.offered.0) >= CELLS / 4
-                || self.bulk_read.0 - self.offered.1 >= CHUNK_BYTES as u64
-            {
-                self.offer_room();
-            }
+            self.offer_room_if_due();
             match flow {
                 Flow::Pause => return Ok(Found::Pause),
                 Flow::Continue if count == FRAMES_PER_POLL => return Ok(Found::Frames(count)),
@@ -242,8 +258,17 @@ impl Pair {
         }
     }
 
-    /// Gives back what has been read. A starved writer has more outstanding than the thresholds in
-    /// `deliver`, so it is always woken.
+    /// A starved writer has more outstanding than these thresholds, so it is always woken.
+    #[inline(always)]
+    fn offer_room_if_due(&mut self) {
+        if self.segment.duplex.cells_read().wrapping_sub(self.offered.0) >= CELLS / 4
+            || self.bulk_read.0 - self.offered.1 >= CHUNK_BYTES as u64
+        {
+            self.offer_room();
+        }
+    }
+
+    /// Gives back what has been read, and wakes the writer if it waits for that.
     #[inline(never)]
     fn offer_room(&mut self) {
         self.publish();

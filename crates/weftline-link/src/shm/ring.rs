@@ -8,11 +8,12 @@
 //! from it may put the next small frame there in place of its cell. A reply then travels in the line
 //! that the request came in, which takes 30% off a round trip (`weftline bench latency`).
 
+use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sync::AtomicU64;
-use crate::{Head, MAX_HEAD_WORDS, MAX_PAYLOAD, Span, SpanMut};
+use crate::{Brief, Glance, Head, MAX_HEAD_WORDS, MAX_PAYLOAD, Span, SpanMut};
 
 pub(super) const CELLS: u32 = if cfg!(loom) { 4 } else { 512 };
 const CELL_WORDS: usize = 4;
@@ -176,29 +177,29 @@ impl Duplex {
         true
     }
 
-    /// The next frame's place and first word, if it has come.
+    /// The reading end, as a value that can live in registers. Pass it back to `catch_up`.
     #[inline(always)]
-    fn peek(&self) -> Option<(NonNull<AtomicU64>, u64)> {
-        let stamp = u64::from(self.read & POSITION_MASK | self.peer_mark);
-        // SAFETY: it is a ring of the layout.
-        let in_ring = unsafe { cell(self.incoming, self.read) };
-        [self.baton, in_ring].into_iter().skip(usize::from(self.holds_baton)).find_map(|frame| {
-            // SAFETY: it is the first word of a cell or the baton. Pairs with the Release in `push`.
-            let first = unsafe { word(frame, 0) }.load(Acquire);
-            (first & STAMP_MASK == stamp).then_some((frame, first))
-        })
+    pub fn cursor(&self) -> Cursor<'_> {
+        let Self { incoming, baton, read, peer_mark, holds_baton, .. } = *self;
+        Cursor { incoming, baton, read, peer_mark, holds_baton, duplex: PhantomData }
+    }
+
+    /// Consumes what a cursor has.
+    #[inline(always)]
+    pub fn catch_up(&mut self, (read, holds_baton): (u32, bool)) {
+        (self.read, self.holds_baton) = (read, holds_baton);
     }
 
     /// Whether `pop` would find something.
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
-        self.peek().is_some()
+        self.cursor().has_frame()
     }
 
     /// Passes the next frame to `deliver`, if it has come.
     #[inline(always)]
     pub fn pop<R>(&mut self, deliver: impl FnOnce(Head<'_>, Payload<'_>) -> R) -> Result<Option<R>, Corrupt> {
-        let Some((frame, first)) = self.peek() else { return Ok(None) };
+        let Some((frame, first)) = self.cursor().peek() else { return Ok(None) };
         let (count, len) = ((first >> 27 & 7) as usize, (first >> 30) as usize & MAX_APART);
         let inline = if first & APART == 0 { len } else { 0 };
         let bytes = 8 + 8 * count + inline;
@@ -235,6 +236,79 @@ impl Duplex {
     pub fn publish_consumed(&self) {
         // SAFETY: it is a word of the layout. Pairs with the Acquire in `reload_room`.
         unsafe { word(self.own_consumed, 0) }.store(self.read.into(), Release);
+    }
+}
+
+/// Where the next frame will be.
+pub(super) struct Cursor<'a> {
+    incoming: NonNull<AtomicU64>,
+    baton: NonNull<AtomicU64>,
+    read: u32,
+    peer_mark: u32,
+    holds_baton: bool,
+    duplex: PhantomData<&'a Duplex>,
+}
+
+impl Cursor<'_> {
+    /// The next frame's place and first word, if it has come.
+    #[inline(always)]
+    fn peek(&self) -> Option<(NonNull<AtomicU64>, u64)> {
+        let stamp = u64::from(self.read & POSITION_MASK | self.peer_mark);
+        if !self.holds_baton {
+            // SAFETY: it is the baton's first word. Pairs with the Release in `push`.
+            let first = unsafe { word(self.baton, 0) }.load(Acquire);
+            if first & STAMP_MASK == stamp {
+                return Some((self.baton, first));
+            }
+        }
+        // SAFETY: it is a ring of the layout.
+        let in_ring = unsafe { cell(self.incoming, self.read) };
+        // SAFETY: it is a cell's first word. Pairs with the same Release.
+        let first = unsafe { word(in_ring, 0) }.load(Acquire);
+        (first & STAMP_MASK == stamp).then_some((in_ring, first))
+    }
+
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.peek().is_some()
+    }
+
+    #[inline(always)]
+    pub fn next_code(&self) -> Option<u16> {
+        self.peek().map(|(_, first)| (first >> 48) as u16)
+    }
+
+    /// Offers `take` the next frame's code, word count, words and payload, if the frame is brief.
+    /// Moves past it if that makes something of it.
+    #[inline(always)]
+    pub fn glance<T>(
+        &mut self,
+        take: impl FnOnce(u16, usize, [u64; 2], Payload<'_>) -> Option<T>,
+    ) -> Glance<T> {
+        let Some((frame, first)) = self.peek() else { return Glance::Nothing };
+        let (count, len) = ((first >> 27 & 7) as usize, (first >> 30) as usize & MAX_APART);
+        let (bytes, in_baton) =
+            (8 + 8 * count + if first & APART == 0 { len } else { 0 }, frame == self.baton);
+        if count > 2 || len > Brief::MAX_PAYLOAD.min(MAX_INLINE) || (in_baton && bytes > 8 * BATON_WORDS) {
+            return Glance::More;
+        }
+        // SAFETY: a cell holds three words.
+        let words = [1, 2].map(|index| unsafe { word(frame, index) }.load(Relaxed));
+        let payload = match first & APART {
+            // SAFETY: the length was checked above, and the borrow of the duplex keeps it mapped.
+            0 => Payload::Inline(unsafe { Span::from_raw(frame.add(1 + count).as_ptr().cast(), len) }),
+            _ => Payload::Apart(len),
+        };
+        let Some(taken) = take((first >> 48) as u16, count, words, payload) else { return Glance::More };
+        self.read = self.read.wrapping_add(bytes.div_ceil(CELL_BYTES) as u32);
+        self.holds_baton |= in_baton;
+        Glance::Taken(taken)
+    }
+
+    /// For [`Duplex::catch_up`].
+    #[inline(always)]
+    pub fn position(&self) -> (u32, bool) {
+        (self.read, self.holds_baton)
     }
 }
 

@@ -100,12 +100,12 @@ pub(crate) struct Doom {
 pub(crate) struct Channel {
     /// The lead, while it is durable and nothing waits, so that a frame can go straight to it.
     pub express: Option<PathId>,
-    /// Totals of eager credit: spent by us and granted by the peer; spent by it, freed, and granted.
+    /// Totals of eager credit: spent by us and granted by the peer; freed for it, and to be freed
+    /// before it is granted more.
     pub eager_spent: u64,
     pub eager_limit: u64,
-    pub peer_spent: u64,
-    pub freed: u64,
-    pub granted: u64,
+    freed: u64,
+    grant_at: u64,
     /// The number of the next frame expected.
     pub received: u64,
     pub peer: Peer,
@@ -114,6 +114,8 @@ pub(crate) struct Channel {
     pub phase: Phase,
     pub traffic: [Traffic; LinkId::COUNT],
 
+    /// The credit that the peer's messages hold here.
+    pub eager_held: u64,
     pub rails: Vec<Rail>,
     pub lead: Option<PathId>,
     /// The lead is durable, and so is never replaced.
@@ -169,9 +171,9 @@ impl Channel {
             express: None,
             eager_spent: 0,
             eager_limit: 0,
-            peer_spent: 0,
+            eager_held: 0,
             freed: 0,
-            granted: 0,
+            grant_at: 0,
             received: 0,
             peer,
             marked: false,
@@ -303,14 +305,19 @@ impl Channel {
         self.mark(common);
     }
 
-    /// Frees the credit of an eager message that a receive has taken.
+    /// Frees the credit of eager messages that receives have taken.
     #[inline(always)]
-    pub fn free_credit(&mut self, common: &mut Common, len: usize) {
-        self.freed += eager_cost(len);
-        let budget = common.settings.eager_budget as u64;
-        if self.freed + budget - self.granted >= budget / 4 {
+    pub fn free_credit(&mut self, common: &mut Common, cost: u64) {
+        self.freed += cost;
+        if self.freed >= self.grant_at {
             self.ack_soon(common);
         }
+    }
+
+    /// The same, for one that held its credit for a while.
+    pub fn free_held(&mut self, common: &mut Common, len: usize) {
+        self.eager_held -= eager_cost(len);
+        self.free_credit(common, eager_cost(len));
     }
 
     pub fn acknowledge(&mut self, common: &Common, links: &mut impl Link) {
@@ -318,7 +325,8 @@ impl Channel {
             (self.freed + common.settings.eager_budget as u64, self.accesses.notifications_taken);
         let ack = Frame::Ack { received: self.received, eager_limit, notifications }.encode();
         if self.lead.is_some_and(|lead| links.send(lead, ack.head(), Span::EMPTY, true)) {
-            (self.granted, self.ack_due, self.ack_owed, self.ack_owed_since) = (eager_limit, false, 0, None);
+            self.grant_at = self.freed + common.settings.eager_budget as u64 / 4;
+            (self.ack_due, self.ack_owed, self.ack_owed_since) = (false, 0, None);
         }
     }
 

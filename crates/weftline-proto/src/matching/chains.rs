@@ -1,37 +1,57 @@
 //! An index from each pattern to its slots, oldest first.
+//!
+//! It holds no patterns, and asks its owner for a slot's. That slot is about to be used anyway, so a
+//! match misses the cache once, and the index of 100,000 tags is small enough to stay in it.
 
-use hashbrown::HashMap;
-use hashbrown::hash_map::Entry;
+use std::hash::BuildHasher;
+
+use hashbrown::hash_table::Entry;
+use hashbrown::{DefaultHashBuilder, HashTable};
 
 use super::Pattern;
 
 #[derive(Debug, Default)]
 pub(super) struct Chains {
     /// The first and last slot of each chain.
-    ends: HashMap<Pattern, [u32; 2]>,
+    ends: HashTable<[u32; 2]>,
+    hasher: DefaultHashBuilder,
     /// Each slot's neighbours. An end's outer neighbour is never read, so a chain of one, which is
     /// the usual kind, costs no cache miss here.
     neighbours: Vec<[u32; 2]>,
 }
 
 impl Chains {
-    pub fn first(&self, pattern: Pattern) -> Option<usize> {
-        self.ends.get(&pattern).map(|ends| ends[0] as usize)
+    pub fn first(&self, pattern: Pattern, pattern_of: impl Fn(usize) -> Pattern) -> Option<usize> {
+        let ends =
+            self.ends.find(self.hasher.hash_one(pattern), |ends| pattern_of(ends[0] as usize) == pattern);
+        ends.map(|ends| ends[0] as usize)
     }
 
-    pub fn push(&mut self, pattern: Pattern, slot: usize) {
-        let new = slot as u32;
-        let last = &mut self.ends.entry(pattern).or_insert([new, new])[1];
-        if *last != new {
-            let needed = slot.max(*last as usize) + 1;
-            self.neighbours.resize(needed.max(self.neighbours.len()), [0, 0]);
-            self.neighbours[*last as usize][1] = new;
-            self.neighbours[slot][0] = std::mem::replace(last, new);
+    pub fn push(&mut self, slot: usize, pattern_of: impl Fn(usize) -> Pattern) {
+        let (new, pattern) = (slot as u32, pattern_of(slot));
+        let entry = self.ends.entry(
+            self.hasher.hash_one(pattern),
+            |ends| pattern_of(ends[0] as usize) == pattern,
+            |ends| self.hasher.hash_one(pattern_of(ends[0] as usize)),
+        );
+        match entry {
+            Entry::Vacant(vacant) => _ = vacant.insert([new, new]),
+            Entry::Occupied(chain) => {
+                let last = &mut chain.into_mut()[1];
+                let needed = slot.max(*last as usize) + 1;
+                self.neighbours.resize(needed.max(self.neighbours.len()), [0, 0]);
+                self.neighbours[*last as usize][1] = new;
+                self.neighbours[slot][0] = std::mem::replace(last, new);
+            }
         }
     }
 
-    pub fn remove(&mut self, pattern: Pattern, slot: usize) {
-        let Entry::Occupied(mut entry) = self.ends.entry(pattern) else { return };
+    /// Call it while the slot still has its pattern.
+    pub fn remove(&mut self, slot: usize, pattern_of: impl Fn(usize) -> Pattern) {
+        let pattern = pattern_of(slot);
+        let is_its_chain =
+            |ends: &[u32; 2]| ends[0] as usize == slot || pattern_of(ends[0] as usize) == pattern;
+        let Ok(mut entry) = self.ends.find_entry(self.hasher.hash_one(pattern), is_its_chain) else { return };
         let ends = entry.get_mut();
         match ends.map(|end| end as usize == slot) {
             [true, true] => _ = entry.remove(),

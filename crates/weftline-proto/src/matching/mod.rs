@@ -40,7 +40,7 @@ impl Pattern {
     }
 
     #[inline(always)]
-    fn accepts(self, source: Peer, tag: u64) -> bool {
+    pub(crate) fn accepts(self, source: Peer, tag: u64) -> bool {
         tag & !self.ignore == self.tag && self.source.is_none_or(|wanted| wanted == source)
     }
 

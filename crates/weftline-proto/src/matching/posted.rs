@@ -31,7 +31,7 @@ pub(crate) struct PostedReceives<T> {
     chains: Chains,
     /// The classes among the indexed, with a count of each.
     classes: Vec<(Class, usize)>,
-    /// Serial and slot of the indexed, in order, for cancelling. Some have since left.
+    /// Serial and slot of the indexed, in order, or nothing until a cancel needs it. Some have since left.
     by_serial: Vec<(u64, usize)>,
 }
 
@@ -54,26 +54,39 @@ impl<T> PostedReceives<T> {
     }
 
     /// Serials only grow.
-    #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, serial: u64, item: T) {
         self.fresh.push_back(Entry { pattern, serial, item });
     }
 
-    /// Takes the oldest receive, if it accepts such a message and `is_simple`.
+    /// The same if the queue need not grow, so that the item is written straight into place.
     #[inline(always)]
-    pub fn take_expected(&mut self, source: Peer, tag: u64, is_simple: impl FnOnce(&T) -> bool) -> Option<T> {
-        if !self.indexed.is_empty() {
-            return None;
+    pub fn push_if_room(&mut self, pattern: Pattern, serial: u64, item: impl FnOnce() -> T) -> bool {
+        let has_room = self.fresh.len() < self.fresh.capacity();
+        if has_room {
+            self.fresh.push_back(Entry { pattern, serial, item: item() });
         }
-        self.fresh
-            .pop_front_if(|entry| entry.pattern.accepts(source, tag) && is_simple(&entry.item))
-            .map(|entry| entry.item)
+        has_room
+    }
+
+    /// Some of the oldest receives, in order: none if any has been passed over.
+    #[inline(always)]
+    pub fn front(&mut self) -> impl Iterator<Item = (&Pattern, &mut T)> {
+        let entries = if self.indexed.is_empty() { self.fresh.as_mut_slices().0 } else { &mut [] };
+        entries.iter_mut().map(|entry| (&entry.pattern, &mut entry.item))
+    }
+
+    /// Removes the first `count` of those, without dropping them.
+    #[inline(always)]
+    pub fn forget_front(&mut self, count: usize) {
+        (0..count).for_each(|_| std::mem::forget(self.fresh.pop_front()));
     }
 
     /// The oldest receive that accepts such a message.
     pub fn find(&mut self, source: Peer, tag: u64) -> Option<Place> {
-        let candidates =
-            self.classes.iter().filter_map(|(class, _)| self.chains.first(class.pattern_for(source, tag)));
+        let first = |class: Class| {
+            self.chains.first(class.pattern_for(source, tag), |slot| self.indexed[slot].pattern)
+        };
+        let candidates = self.classes.iter().filter_map(|(class, _)| first(*class));
         if let Some(slot) = candidates.min_by_key(|&slot| self.indexed[slot].serial) {
             return Some(Place::Indexed(slot));
         }
@@ -90,12 +103,13 @@ impl<T> PostedReceives<T> {
             None => self.classes.push((pattern.class(), 1)),
         }
         if self.by_serial.len() > 4 * self.indexed.len() + 16 {
-            self.by_serial
-                .retain(|&(serial, slot)| self.indexed.get(slot).is_some_and(|entry| entry.serial == serial));
+            self.by_serial.clear();
         }
         let slot = self.indexed.insert(entry);
-        self.chains.push(pattern, slot);
-        self.by_serial.push((serial, slot));
+        self.chains.push(slot, |slot| self.indexed[slot].pattern);
+        if !self.by_serial.is_empty() {
+            self.by_serial.push((serial, slot));
+        }
     }
 
     pub fn get_mut(&mut self, place: Place) -> &mut T {
@@ -113,8 +127,8 @@ impl<T> PostedReceives<T> {
     }
 
     fn unindex(&mut self, slot: usize) -> Entry<T> {
+        self.chains.remove(slot, |slot| self.indexed[slot].pattern);
         let entry = self.indexed.remove(slot);
-        self.chains.remove(entry.pattern, slot);
         self.classes.retain_mut(|(class, count)| {
             *count -= usize::from(*class == entry.pattern.class());
             *count > 0
@@ -131,6 +145,10 @@ impl<T> PostedReceives<T> {
         let entry = match self.fresh.binary_search_by_key(&serial, |entry| entry.serial) {
             Ok(index) => self.fresh.remove(index)?,
             Err(_) => {
+                if self.by_serial.is_empty() {
+                    self.by_serial.extend(self.indexed.iter().map(|(slot, entry)| (entry.serial, slot)));
+                    self.by_serial.sort_unstable();
+                }
                 let (_, slot) =
                     self.by_serial[self.by_serial.binary_search_by_key(&serial, |known| known.0).ok()?];
                 self.indexed.get(slot).filter(|entry| entry.serial == serial)?;

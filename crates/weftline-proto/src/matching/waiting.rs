@@ -17,14 +17,14 @@ struct Node<T> {
     source: Peer,
     tag: u64,
     arrival: u64,
-    /// The next older and the next newer.
-    neighbours: [u32; 2],
     item: T,
 }
 
 #[derive(Debug)]
 pub(crate) struct WaitingMessages<T> {
     nodes: Slab<Node<T>>,
+    /// Each slot's next older and next newer. Apart from the nodes, so that unlinking one touches no other.
+    neighbours: Vec<[u32; 2]>,
     /// The newest and the oldest: the neighbours of the list's outside.
     ends: [u32; 2],
     /// An index for each class of pattern that has needed one, least recently built first.
@@ -32,9 +32,20 @@ pub(crate) struct WaitingMessages<T> {
     spare: Vec<Chains>,
 }
 
+/// For each slot, the pattern of this class that accepts its message.
+fn patterns<T>(nodes: &Slab<Node<T>>, class: Class) -> impl Fn(usize) -> Pattern {
+    move |slot| class.pattern_for(nodes[slot].source, nodes[slot].tag)
+}
+
 impl<T> Default for WaitingMessages<T> {
     fn default() -> Self {
-        Self { nodes: Slab::new(), ends: [NONE; 2], views: Vec::new(), spare: Vec::new() }
+        Self {
+            nodes: Slab::new(),
+            neighbours: Vec::new(),
+            ends: [NONE; 2],
+            views: Vec::new(),
+            spare: Vec::new(),
+        }
     }
 }
 
@@ -45,12 +56,12 @@ impl<T> WaitingMessages<T> {
     }
 
     fn neighbours(&mut self, slot: u32) -> &mut [u32; 2] {
-        if slot == NONE { &mut self.ends } else { &mut self.nodes[slot as usize].neighbours }
+        if slot == NONE { &mut self.ends } else { &mut self.neighbours[slot as usize] }
     }
 
     fn oldest_first(&self) -> impl Iterator<Item = (usize, &Node<T>)> {
         let node = |slot: u32| Some((slot as usize, self.nodes.get(slot as usize)?));
-        std::iter::successors(node(self.ends[1]), move |(_, older)| node(older.neighbours[1]))
+        std::iter::successors(node(self.ends[1]), move |(older, _)| node(self.neighbours[*older][1]))
     }
 
     /// Files a message by its number in the order of arrival, which is nearly always last.
@@ -64,11 +75,15 @@ impl<T> WaitingMessages<T> {
             self.drop_views();
         }
         let older = self.neighbours(newer)[0];
-        let slot = self.nodes.insert(Node { source, tag, arrival, neighbours: [older, newer], item });
+        let slot = self.nodes.insert(Node { source, tag, arrival, item });
+        match self.neighbours.get_mut(slot) {
+            Some(neighbours) => *neighbours = [older, newer],
+            None => self.neighbours.push([older, newer]),
+        }
         self.neighbours(older)[1] = slot as u32;
         self.neighbours(newer)[0] = slot as u32;
         for (class, chains) in &mut self.views {
-            chains.push(class.pattern_for(source, tag), slot);
+            chains.push(slot, patterns(&self.nodes, *class));
         }
         slot
     }
@@ -77,7 +92,7 @@ impl<T> WaitingMessages<T> {
     pub fn find(&mut self, pattern: Pattern) -> Option<usize> {
         let class = pattern.class();
         if let Some((_, chains)) = self.views.iter().find(|view| view.0 == class) {
-            return chains.first(pattern);
+            return chains.first(pattern, patterns(&self.nodes, class));
         }
         let found = self.oldest_first().take(SCAN).find(|(_, node)| pattern.accepts(node.source, node.tag));
         if found.is_some() || self.nodes.len() <= SCAN {
@@ -89,9 +104,8 @@ impl<T> WaitingMessages<T> {
             self.spare.pop().unwrap_or_default()
         };
         chains.clear();
-        self.oldest_first()
-            .for_each(|(slot, node)| chains.push(class.pattern_for(node.source, node.tag), slot));
-        let found = chains.first(pattern);
+        self.oldest_first().for_each(|(slot, _)| chains.push(slot, patterns(&self.nodes, class)));
+        let found = chains.first(pattern, patterns(&self.nodes, class));
         self.views.push((class, chains));
         found
     }
@@ -101,12 +115,13 @@ impl<T> WaitingMessages<T> {
     }
 
     pub fn remove(&mut self, slot: usize) -> T {
-        let Node { source, tag, neighbours: [older, newer], item, .. } = self.nodes.remove(slot);
+        let [older, newer] = self.neighbours[slot];
         self.neighbours(older)[1] = newer;
         self.neighbours(newer)[0] = older;
         for (class, chains) in &mut self.views {
-            chains.remove(class.pattern_for(source, tag), slot);
+            chains.remove(slot, patterns(&self.nodes, *class));
         }
+        let item = self.nodes.remove(slot).item;
         if self.nodes.is_empty() {
             // The next to come then lie in order in memory.
             self.nodes.clear();

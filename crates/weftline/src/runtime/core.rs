@@ -65,7 +65,7 @@ impl Core {
     }
 
     /// Takes what has come on busy paths, and answers it. Returns whether anything moved.
-    #[inline(always)]
+    #[inline(never)]
     pub fn step(&mut self) -> bool {
         self.links.poll(&mut self.engine) | self.engine.pump(&mut self.links)
     }

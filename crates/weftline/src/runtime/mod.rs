@@ -15,7 +15,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use weftline_link::Poller;
+use weftline_link::{Glance, Poller, SpanMut};
+use weftline_proto::{Envelope, Pattern};
 
 use self::core::Armed;
 pub(crate) use self::core::Core;
@@ -139,31 +140,94 @@ impl Runtime {
         // SAFETY: as in `enter`.
         let mut core = unsafe { enter(&self.shared) };
         let mut moved = core.step();
-        if self.shared.chores_due.load(Relaxed) {
-            moved |= chores_due(&mut core, &self.shared, self.helper.is_some(), &mut self.polls);
+        if chores_are_due(&self.shared, self.helper.is_some(), &mut self.polls) {
+            self.polls = 0;
+            self.shared.chores_due.store(self.helper.is_none(), Relaxed);
+            moved |= if self.helper.is_some() { core.chores().0 } else { core.chores_if_stale() };
         }
         (look(&mut core), moved)
     }
 
     /// One step for a caller that spins by itself, and so cannot be put to sleep.
-    #[inline(always)]
+    #[inline]
     pub fn poll<T>(&mut self, look: impl FnOnce(&mut Core) -> Option<T>) -> Option<T> {
+        if self.glance() != Glance::More {
+            return look(&mut self.enter());
+        }
         let (found, moved) = self.step(look);
         if moved || found.is_some() {
-            self.pacer.reset();
-        } else if self.pacer.relax(false).is_some_and(|idle| idle >= PATIENCE) {
-            self.enter().chores_if_stale();
+            self.pacer.reset()
+        } else {
+            self.idle()
         }
         found
     }
 
-    /// Makes progress until `look` finds something or the time runs out: spinning, and then asleep.
     #[inline(always)]
+    fn idle(&mut self) {
+        if self.pacer.relax(false).is_some_and(|idle| idle >= PATIENCE) {
+            self.enter().chores_if_stale();
+        }
+    }
+
+    /// Takes the short messages that receives expect. `Glance::More` calls for a `poll`.
+    #[inline(never)]
+    fn glance(&mut self) -> Glance<()> {
+        // SAFETY: as in `enter`.
+        let mut core = unsafe { enter(&self.shared) };
+        let Core { engine, links, .. } = &mut *core;
+        if !engine.is_calm() || chores_are_due(&self.shared, self.helper.is_some(), &mut self.polls) {
+            return Glance::More;
+        }
+        let found = links.glance(
+            #[inline(always)]
+            |path, reader| engine.take_expected(path, reader),
+        );
+        drop(core);
+        match found {
+            Glance::Taken(()) => self.pacer.reset(),
+            Glance::Nothing => self.idle(),
+            Glance::More => {}
+        }
+        found
+    }
+
+    /// Receives a short message with no receive posted, if one is next and comes within a moment.
+    #[inline(always)]
+    pub fn receive_short(&mut self, space: u8, pattern: Pattern, room: SpanMut<'_>) -> Option<Envelope> {
+        // SAFETY: as in `enter`.
+        let Core { engine, links, .. } = &mut *unsafe { enter(&self.shared) };
+        if !(engine.is_calm() && engine.is_vacant(space))
+            || chores_are_due(&self.shared, self.helper.is_some(), &mut self.polls)
+        {
+            return None;
+        }
+        let spins = self.pacer.glances() - 1;
+        let found = links.glance(
+            #[inline(always)]
+            |path, reader| engine.take_for_caller(path, reader, (space, pattern), room, spins),
+        );
+        if let Glance::Taken(envelope) = found { Some(envelope) } else { None }
+    }
+
+    /// Makes progress until `look` finds something or the time runs out: spinning, and then asleep.
+    #[inline]
     pub fn wait<T>(
         &mut self,
         timeout: Option<Duration>,
         mut look: impl FnMut(&mut Core) -> Option<T>,
     ) -> Option<T> {
+        if timeout != Some(Duration::ZERO) {
+            // Most waits are short, and end with a short message.
+            for _ in 1..self.pacer.glances() {
+                if let found @ Some(_) = look(&mut self.enter()) {
+                    return found;
+                }
+                if self.glance() == Glance::More {
+                    break;
+                }
+            }
+        }
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         self.pacer.reset();
         loop {
@@ -312,12 +376,10 @@ unsafe fn enter(shared: &Shared) -> Owned<'_, Core> {
     unsafe { shared.core.try_enter().unwrap_or_else(|| reclaim(shared)) }
 }
 
-#[cold]
-fn chores_due(core: &mut Core, shared: &Shared, has_helper: bool, polls: &mut u8) -> bool {
-    if has_helper {
-        shared.chores_due.store(false, Relaxed);
-        return core.chores().0;
+#[inline(always)]
+fn chores_are_due(shared: &Shared, has_helper: bool, polls: &mut u8) -> bool {
+    shared.chores_due.load(Relaxed) && {
+        *polls = polls.saturating_add(1);
+        has_helper || *polls >= POLLS_PER_CLOCK
     }
-    *polls = polls.wrapping_add(1);
-    polls.is_multiple_of(POLLS_PER_CLOCK) && core.chores_if_stale()
 }

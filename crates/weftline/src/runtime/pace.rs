@@ -30,6 +30,12 @@ impl Pacer {
         self.idle_polls = 0;
     }
 
+    /// How many times to glance for a message before waiting for it properly.
+    #[inline(always)]
+    pub fn glances(&self) -> u32 {
+        if self.crowded == 0 { POLLS_PER_CHECK } else { 1 }
+    }
+
     /// Nothing happened. Now and then returns for how long that has been so; for a caller that
     /// `may_sleep`, that is for ever when sleeping would get the core back sooner than yielding.
     #[inline(always)]

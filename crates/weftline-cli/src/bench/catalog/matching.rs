@@ -10,8 +10,6 @@ use crate::bench::wire::tag;
 
 const FEW: u64 = 10;
 const MANY: u64 = 100_000;
-/// Coprime to both counts, so every tag gets its turn, in an order that no prefetcher follows.
-const STRIDE: u64 = 61_803;
 
 pub const POSTED: Test = Test {
     name: "match-posted",
@@ -31,13 +29,22 @@ pub const UNEXPECTED: Test = Test {
     ..POSTED
 };
 
+/// Any fixed cycle would, after one lap, always ask for the oldest tag, which needs no search.
+fn random_below(bound: u64) -> impl FnMut() -> u64 {
+    let mut state = 1_u64;
+    move || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        ((state >> 32) * bound) >> 32
+    }
+}
+
 fn posted<const TAGS: u64>(side: &mut Side) -> Result<Figure> {
     let own = side.wire.peer(&side.wire.address())?;
     let (out, arrived) = (side.buffer(8)?, side.buffer(8)?);
     (0..TAGS).try_for_each(|index| side.wire.post_receive(own, tag::FREE + index, &arrived))?;
-    let mut index = 0;
+    let mut draw = random_below(TAGS);
     let timing = side.time(|wire| {
-        index = (index + STRIDE) % TAGS;
+        let index = draw();
         out.stamp(index)?;
         wire.post_send(own, tag::FREE + index, &out)?;
         wire.finish_all_but(TAGS as usize - 1)?;
@@ -56,9 +63,9 @@ fn unexpected<const TAGS: u64>(side: &mut Side) -> Result<Figure> {
         out.stamp(index)?;
         side.wire.send(own, tag::FREE + index, &out)?;
     }
-    let mut index = 0;
+    let mut draw = random_below(TAGS);
     let timing = side.time(|wire| {
-        index = (index + STRIDE) % TAGS;
+        let index = draw();
         wire.receive(own, tag::FREE + index, &arrived)?;
         arrived.check_stamp(index)?;
         wire.send(own, tag::FREE + index, &arrived)
