@@ -45,6 +45,8 @@ fn native_goals(case: &Case) -> &'static [Goal] {
         ("tcp", "latency", 8) => &[Peer(1.0), Baseline(1.1)],
         ("tcp", "rate", 8) => &[Peer(10.0)],
         ("tcp", "bandwidth", MEDIUM | MIB | LARGE) | ("shm" | "tcp", "rewrite", _) => &[Peer(1.0)],
+        ("udp", "latency", 8) => &[Peer(1.0)],
+        ("udp", "bandwidth", MEDIUM | MIB | LARGE) => &[Peer(2.0)],
         (_, "list", _) => &[Baseline(0.7)],
         (_, "idle", _) => &[Absolute(1.0)],
         (_, "one-core", _) => &[Absolute(10_000.0)],

@@ -18,7 +18,7 @@ use super::cases::Case;
 use super::results::Role;
 
 /// The links that have peers.
-pub const LINKS: &[&str] = &["shm", "tcp"];
+pub const LINKS: &[&str] = &["shm", "tcp", "udp"];
 /// Weftline through its Rust API.
 pub const WEFTLINE: &str = "Weftline";
 /// Far longer than a start or a row should take.
@@ -69,6 +69,7 @@ pub fn on_link(link: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
             ],
             Some("tcp"),
         ),
+        "udp" => (vec![Stack::open_mpi_ofi("udp;ofi_rxd")], None),
         _ => (Vec::new(), None),
     };
     let mut contenders: Vec<Box<dyn Contender>> = vec![Box::new(native::Native(setup.clone()))];
