@@ -101,6 +101,7 @@ impl Endpoint {
     /// Opens an endpoint with these settings.
     pub fn with_config(config: Config) -> Result<Self> {
         config.check()?;
+        config.log.into_iter().for_each(crate::Log::install);
         let drivers = config.gpu_drivers();
         drivers.require().map_err(crate::device::DeviceError::from)?;
         let engine =

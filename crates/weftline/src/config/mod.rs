@@ -51,7 +51,7 @@ pub struct Config {
     pub socket_dir: Option<PathBuf>,
     /// Who moves transfers along while the caller is away.
     pub progress: Progress,
-    /// How long a peer may stay silent before it counts as dead. `None` waits for ever.
+    /// How long every path to a peer may stay dead before the peer has failed. `None` waits for ever.
     pub peer_timeout: Option<Duration>,
     /// How long closing waits for pending sends.
     pub close_timeout: Duration,
@@ -61,6 +61,9 @@ pub struct Config {
     pub eager_budget: usize,
     /// When large messages on one host are copied straight between the processes.
     pub cross_copy: CrossCopy,
+    /// What is printed to stderr. `None` leaves events to the program's own `tracing` subscriber. A
+    /// process has one subscriber, so the first endpoint that prints anything decides for all.
+    pub log: Option<crate::Log>,
     /// Whether an endpoint prints its counters as it closes.
     pub stats: bool,
     /// The RDMA devices that may be used, each with one port or all. Empty allows every device.
@@ -160,6 +163,7 @@ impl Default for Config {
             spin: Duration::from_micros(100),
             eager_budget: 1 << 20,
             cross_copy: CrossCopy::default(),
+            log: None,
             stats: false,
             verbs_devices: Vec::new(),
             verbs_connect: VerbsConnect::Auto,

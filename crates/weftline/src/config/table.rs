@@ -2,6 +2,7 @@
 
 use super::values::{self, Choices};
 use super::{BadValue, Bytes, Config, CrossCopy, Progress, Time, verbs};
+use crate::Log;
 
 pub struct Entry {
     pub variable: &'static str,
@@ -32,6 +33,13 @@ fn apply<A, R>(argument: A, function: impl FnOnce(A) -> R) -> R {
 const PROGRESS: Choices<Progress> = Choices(&[("thread", Progress::Thread), ("manual", Progress::Manual)]);
 const CROSS_COPY: Choices<CrossCopy> =
     Choices(&[("auto", CrossCopy::Auto), ("always", CrossCopy::Always), ("never", CrossCopy::Never)]);
+const LOG: Choices<Option<Log>> = Choices(&[
+    ("auto", None),
+    ("off", Some(Log::Off)),
+    ("warn", Some(Log::Warn)),
+    ("info", Some(Log::Info)),
+    ("debug", Some(Log::Debug)),
+]);
 
 pub const TABLE: &[Entry] = &[
     entry!(
@@ -88,7 +96,7 @@ pub const TABLE: &[Entry] = &[
         peer_timeout,
         |text| values::unless("never", text, values::positive_time),
         |timeout| values::show_or("never", timeout.map(Time)),
-        "How long a peer may stay silent before it counts as dead, or `never`."
+        "How long every path to a peer may stay dead before the peer has failed. `never` lets a peer sit in a debugger."
     ),
     entry!(
         "WEFTLINE_CLOSE_TIMEOUT",
@@ -117,6 +125,13 @@ pub const TABLE: &[Entry] = &[
         |text| CROSS_COPY.parse(text),
         |mode| CROSS_COPY.show(mode),
         "When the kernel copies large messages straight between processes: `auto`, `always` (if allowed) or `never`."
+    ),
+    entry!(
+        "WEFTLINE_LOG",
+        log,
+        |text| LOG.parse(text),
+        |log| LOG.show(log),
+        "What is printed to stderr: `off`, `warn`, `info` (each change of a path) or `debug`. `auto` is `warn`, except that a Rust program's events go to its own `tracing` subscriber."
     ),
     entry!(
         "WEFTLINE_STATS",
