@@ -188,7 +188,7 @@ impl Contact {
         }
     }
 
-    fn has_path(&self) -> bool {
+    pub fn has_path(&self) -> bool {
         self.paths.iter().any(|live| !live.stalled)
     }
 

@@ -152,11 +152,28 @@ impl Connector {
         for index in Vec::from_iter(late.map(|(index, _)| index)) {
             // It may be we who were away.
             self.advance(index, now);
-            if self.greetings.get(index).is_some_and(|greeting| greeting.deadline <= now) {
+            if self.greetings.get(index).is_some_and(|greeting| greeting.deadline <= now)
+                && !self.hold_for_busy_peer(index, now)
+            {
                 let role = self.greetings.remove(index).role;
                 self.failed(role, io::Error::new(io::ErrorKind::TimedOut, "no answer").into(), now);
             }
         }
+    }
+
+    /// A call that the peer's kernel has taken, and keeps open, shows that the peer is only busy. If
+    /// it is our only sign of that, it stays: new calls would in time fill the peer's backlog.
+    fn hold_for_busy_peer(&mut self, index: usize, now: Instant) -> bool {
+        let Greeting { attempt, role: Role::Dial(id, _), deadline } = &mut self.greetings[index] else {
+            return false;
+        };
+        let Some(contact) = self.contacts.get(id).filter(|contact| !contact.has_path()) else { return false };
+        if attempt.is_connecting() || (!attempt.local && os::watch_far_host(&attempt.socket).is_err()) {
+            return false;
+        }
+        self.orders.push_back(Order::Alive(contact.address));
+        *deadline = now + self.patience_when_pathless;
+        true
     }
 
     pub(super) fn advance(&mut self, index: usize, now: Instant) {
@@ -175,11 +192,11 @@ impl Connector {
         if moved {
             greeting.deadline = greeting.deadline.max(now + PATIENCE);
         }
-        if let (true, &Role::Dial(id, target)) = (was_connecting && moved, &greeting.role)
-            && let Some(contact) = self.contacts.get(&id).filter(|contact| contact.hangs_on(target))
+        if let (true, &Role::Dial(id, target)) = (moved, &greeting.role)
+            && let Some(contact) = self.contacts.get(&id).filter(|contact| !contact.has_path())
         {
-            self.orders.push_back(Order::Alive(contact.address));
-            // Calling again is how we go on hearing this, so do it well within the peer's timeout.
+            self.orders.extend(contact.hangs_on(target).then_some(Order::Alive(contact.address)));
+            // So that `hold_for_busy_peer` speaks up well within the peer's timeout.
             greeting.deadline = now + self.patience_when_pathless;
         }
         let allowed =
@@ -234,6 +251,9 @@ impl Connector {
             (Step::Answered(crossed, card), &Role::Dial(id, target)) => {
                 if card.address.id() != id {
                     return Err(Refusal::OtherEndpoint.into());
+                }
+                if !greeting.attempt.local {
+                    os::unwatch_far_host(&greeting.attempt.socket)?;
                 }
                 let attempt = self.greetings.remove(index).attempt;
                 self.ended(id, target, None, now);

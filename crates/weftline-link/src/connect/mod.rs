@@ -146,7 +146,7 @@ pub(crate) struct Connector {
     introductions: HashMap<u64, Vec<String>>,
     /// The user has been told that callers cannot be accepted, and none has been since.
     complained: bool,
-    /// How long a call waits for an answer from a peer that has no path.
+    /// How often a peer that has no path, and holds a call unanswered, is reported to be busy.
     patience_when_pathless: Duration,
     pub orders: VecDeque<Order>,
     pub notices: VecDeque<Notice>,

@@ -5,8 +5,9 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use crate::EndpointId;
 
@@ -122,6 +123,18 @@ pub(super) fn connect_tcp(to: SocketAddr) -> io::Result<Socket> {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(socket),
     }
+}
+
+/// Has the kernel end a TCP connection once the other host has been silent for a few seconds.
+pub(super) fn watch_far_host(socket: &Socket) -> io::Result<()> {
+    const PROBE_GAP: Duration = Duration::from_secs(1);
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE_GAP).with_interval(PROBE_GAP))?;
+    socket.set_tcp_user_timeout(Some(4 * PROBE_GAP))
+}
+
+pub(super) fn unwatch_far_host(socket: &Socket) -> io::Result<()> {
+    socket.set_keepalive(false)?;
+    socket.set_tcp_user_timeout(None)
 }
 
 pub(super) fn accept(listener: &Socket) -> io::Result<Socket> {
