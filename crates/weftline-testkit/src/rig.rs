@@ -13,6 +13,8 @@ pub enum Fault {
     Reset,
     /// This many packets in a hundred (at least one) vanish, in each direction.
     Loss(u32),
+    /// This many packets in a hundred (at least one) arrive twice, in each direction.
+    Repeat(u32),
 }
 
 /// Two hosts joined by the veth pairs `rail0` (10.77.0.0/24) and `rail1` (10.77.1.0/24).
@@ -42,7 +44,7 @@ impl Rig {
             rig.left.cable(&format!("rail{rail}"), &address(1), &rig.right, &address(2));
             // Faults strike on arrival: a packet dropped on its way out is reported to its sender.
             rig.on_both(&format!(
-                "nft 'add table inet faults; add chain inet faults rail{rail} {{ type filter hook input priority 0; }}'"
+                "nft 'add table ip faults; add chain ip faults rail{rail} {{ type filter hook input priority 0; }}'"
             ));
         }
         rig
@@ -50,7 +52,8 @@ impl Rig {
 
     /// Starts `fault` on a rail. It lasts until [`Rig::heal`].
     pub fn strike(&self, rail: usize, fault: Fault) {
-        let rule = |verdict: &str| format!("add rule inet faults rail{rail} iifname rail{rail} {verdict};");
+        let rule = |verdict: &str| format!("add rule ip faults rail{rail} iifname rail{rail} {verdict};");
+        let chance = |percent: u32| format!("numgen random mod 100 <= {}", percent - 1);
         let rules = match fault {
             Fault::Down => return drop(self.left.run(&format!("ip link set dev rail{rail} down"))),
             Fault::Drop => rule("drop"),
@@ -61,7 +64,15 @@ impl Rig {
             Fault::Loss(percent) => {
                 // A veth carries an offloaded burst as one packet. Split it, as a wire would.
                 self.on_both(&format!("ip link set dev rail{rail} gso_max_segs 1"));
-                rule(&format!("numgen random mod 100 <= {} counter drop", percent - 1))
+                rule(&format!("{} counter drop", chance(percent)))
+            }
+            Fault::Repeat(percent) => {
+                // The copy comes in by way of loopback, where the rule does not meet it again.
+                for (host, number) in [(&self.left, 1), (&self.right, 2)] {
+                    let repeat = format!("{} counter dup to 10.77.{rail}.{number}", chance(percent));
+                    host.run(&format!("nft '{}'", rule(&repeat)));
+                }
+                return;
             }
         };
         self.on_both(&format!("nft '{rules}'"));
@@ -69,7 +80,14 @@ impl Rig {
 
     /// Ends every fault on a rail.
     pub fn heal(&self, rail: usize) {
-        self.on_both(&format!("nft flush chain inet faults rail{rail}; ip link set dev rail{rail} up"));
+        self.on_both(&format!("nft flush chain ip faults rail{rail}; ip link set dev rail{rail} up"));
+    }
+
+    /// How many packets the faults in force have reset, lost or repeated on the right host.
+    pub fn struck_packets(&self) -> u64 {
+        let rules = self.right.run("nft list ruleset");
+        let count = |rest: &str| rest.split(' ').next().and_then(|count| count.parse::<u64>().ok());
+        rules.split("counter packets ").skip(1).filter_map(count).sum()
     }
 
     /// Limits a rail to this rate in each direction.

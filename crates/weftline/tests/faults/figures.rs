@@ -1,81 +1,88 @@
-//! The measurements in `docs/performance.md`. They check the data, and only print the speed.
-
-use std::time::Duration;
+//! The measurements in `docs/failover.md`. They check the data, and only print the speed.
 
 use weftline_testkit::{Fault, Rig};
 
-use crate::traffic::{Job, played_a_role};
-use crate::{TCP, UDP};
+use crate::traffic::{Job, Setting, unless_child};
+use crate::{TCP, UDP, on_each_link};
 
-fn median(mut figures: Vec<f64>) -> f64 {
+on_each_link!(
+    #[ignore = "takes a minute"]
+    a_thousand_cuts_lose_nothing,
+    #[ignore = "a benchmark"]
+    time_to_resume,
+    #[ignore = "a benchmark"]
+    gain_from_a_second_rail,
+);
+
+pub fn median(mut figures: Vec<f64>) -> f64 {
     figures.sort_by(f64::total_cmp);
     figures[figures.len() / 2]
 }
 
-#[test]
-#[ignore = "takes a minute"]
-fn a_thousand_cuts_lose_nothing() {
-    if played_a_role() {
-        return;
-    }
+fn a_thousand_cuts_lose_nothing(link: Setting) {
     let rig = Rig::new();
-    let mut job = Job::start(&rig, &[TCP]);
-    let (mut status, mut cuts) = (job.until_paths(2), 0);
-    while cuts < 1000 {
-        // From either end: the lead, the spare, or both at once.
-        let host = if cuts % 2 == 0 { &rig.left } else { &rig.right };
-        let rails =
-            ["10.77.0.0/24", "10.77.1.0/24", "10.77.0.0/16"][[status.lead_rail % 2, cuts % 3][cuts / 6 % 2]];
-        host.run(&format!("ss --kill --tcp state established dst {rails}"));
-        let lost = status.paths_lost;
-        status = job.until("new paths", |status| status.paths == 2 && status.paths_lost > lost);
-        cuts += 1;
+    let mut job = Job::start(&rig, &[link]);
+    let mut status = job.until_paths(2);
+    for cut in 0..1000 {
+        let rails = [0..1, 1..2, 0..2][cut % 3].clone();
+        let (lost, both) = (status.paths_lost, rails.len() == 2);
+        if both || cut % 50 == 0 {
+            rails.clone().for_each(|rail| rig.strike(rail, if both { Fault::Reset } else { Fault::Drop }));
+        } else {
+            rig.strike(rails.start, [Fault::Down, Fault::Reset][cut / 3 % 2]);
+        }
+        if both {
+            let start = std::time::Instant::now();
+            while rig.struck_packets() == 0 {
+                assert!(start.elapsed() < weftline_testkit::PATIENCE, "no packet met the reset");
+            }
+        } else {
+            job.until("the loss of a path", |status| status.paths == 1);
+        }
+        rails.for_each(|rail| rig.heal(rail));
+        status = job.until("new paths", |status| status.paths == 2 && (!both || status.paths_lost > lost));
     }
-    println!(
-        "{cuts} cuts: {} paths lost, {} failovers, {} rounds verified",
-        status.paths_lost, status.failovers, status.rounds
-    );
+    let (lost, failovers, rounds) = (status.paths_lost, status.failovers, status.rounds);
+    println!("{}, 1000 cuts: {lost} paths lost, {failovers} failovers, {rounds} rounds verified", link.1);
     job.finish();
 }
 
-#[test]
-#[ignore = "a benchmark"]
-fn time_to_resume() {
-    if played_a_role() {
-        return;
-    }
-    for link in [TCP, UDP] {
-        let rig = Rig::new();
-        let mut job = Job::start(&rig, &[link]);
-        job.client.tell("ping");
+fn time_to_resume(link: Setting) {
+    const TRIES: usize = 5;
+    let report = |what: String, pauses_ms: Vec<f64>| {
+        let worst = pauses_ms.iter().copied().fold(0.0, f64::max);
+        println!("{} {what}: {:.1} ms, worst {worst:.1} ms", link.1, median(pauses_ms));
+    };
+    let rig = Rig::new();
+    let mut job = Job::start(&rig, &[link]);
+    for traffic in ["mix", "ping"] {
+        job.client.tell(traffic);
         for fault in [Fault::Reset, Fault::Down, Fault::Drop] {
-            let (mut pauses, mut taken_back) = (Vec::new(), 0);
-            for _ in 0..5 {
+            let pause = |_| {
                 let lead = job.until_paths(2).lead_rail;
                 rig.strike(lead, fault);
-                pauses.push(job.until("the other rail", |status| status.lead_rail == 1 - lead).longest);
+                let longest = job.until("the other rail", |status| status.lead_rail == 1 - lead).longest;
                 rig.heal(lead);
-                taken_back += usize::from(job.until_paths(2).lead_rail == lead);
-            }
-            pauses.sort();
-            let (middle, worst): (Duration, _) = (pauses[2], pauses[4]);
-            println!(
-                "{} {fault:?}: pause {middle:.1?}, worst {worst:.1?}; taken back {taken_back} of 5 times",
-                link.1
-            );
+                longest.as_secs_f64() * 1e3
+            };
+            report(format!("{traffic}, {fault:?}"), (0..TRIES).map(pause).collect());
         }
-        job.finish();
+        if link == TCP {
+            let pause = |_| {
+                let lost = job.until_paths(2).paths_lost;
+                std::thread::sleep(std::time::Duration::from_millis(250));
+                job.status();
+                rig.right.run("ss --kill --tcp state established");
+                job.until("new paths", |status| status.paths_lost >= lost + 2).longest.as_secs_f64() * 1e3
+            };
+            report(format!("{traffic}, every connection reset"), (0..TRIES).map(pause).collect());
+        }
     }
+    job.finish();
 }
 
-#[test]
-#[ignore = "a benchmark"]
-fn gain_from_a_second_rail() {
-    if played_a_role() {
-        return;
-    }
-    for (link, megabits) in [(TCP, [1000, 1000]), (UDP, [1000, 1000]), (TCP, [200, 2000]), (UDP, [200, 2000])]
-    {
+fn gain_from_a_second_rail(link: Setting) {
+    for megabits in [[1000, 1000], [200, 2000]] {
         let rig = Rig::new();
         (0..2).for_each(|rail| rig.limit(rail, megabits[rail]));
         let [one, two] = [("rail1", 1), ("rail0,rail1", 2)].map(|(interfaces, paths)| {
@@ -85,35 +92,31 @@ fn gain_from_a_second_rail() {
             job.finish();
             speed
         });
-        println!(
-            "{} at {megabits:?} Mbit/s: {one:.0} MB/s on the second, {two:.0} on both, {:.2}x",
-            link.1,
-            two / one
-        );
+        let (link, gain) = (link.1, two / one);
+        println!("{link} at {megabits:?} Mbit/s: {one:.0} MB/s on the second, {two:.0} on both, {gain:.2}x");
     }
 }
 
 #[test]
 #[ignore = "a benchmark"]
 fn udp_bandwidth_under_loss() {
-    if played_a_role() {
-        return;
-    }
-    let rig = Rig::new();
-    // Loss strikes single packets, so the lossless figure is taken with offloaded runs split too.
-    rig.on_both("ip link set dev rail0 gso_max_segs 1");
-    let mut job = Job::start(&rig, &[UDP, ("INTERFACES", "rail0")]);
-    job.until_paths(1);
-    let mut speeds = [const { Vec::new() }; 3];
-    for _ in 0..3 {
-        for (percent, speeds) in [0, 1, 10].into_iter().zip(&mut speeds) {
-            rig.heal(0);
-            (percent > 0).then(|| rig.strike(0, Fault::Loss(percent)));
-            speeds.push(job.bandwidth());
+    unless_child(|| {
+        let rig = Rig::new();
+        // Loss strikes single packets, so the lossless figure is taken with offloaded runs split too.
+        rig.on_both("ip link set dev rail0 gso_max_segs 1");
+        let mut job = Job::start(&rig, &[UDP, ("INTERFACES", "rail0")]);
+        job.until_paths(1);
+        let mut speeds = [const { Vec::new() }; 3];
+        for _ in 0..3 {
+            for (percent, speeds) in [0, 1, 10].into_iter().zip(&mut speeds) {
+                rig.heal(0);
+                (percent > 0).then(|| rig.strike(0, Fault::Loss(percent)));
+                speeds.push(job.bandwidth());
+            }
         }
-    }
-    let [clean, one, ten] = speeds.map(median);
-    println!("udp: {clean:.0} MB/s; {:.2} of that at 1% loss, {:.2} at 10%", one / clean, ten / clean);
-    rig.heal(0);
-    job.finish();
+        let [clean, one, ten] = speeds.map(median);
+        println!("udp: {clean:.0} MB/s; {:.2} of that at 1% loss, {:.2} at 10%", one / clean, ten / clean);
+        rig.heal(0);
+        job.finish();
+    });
 }

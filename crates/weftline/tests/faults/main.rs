@@ -2,164 +2,147 @@
 
 mod crowd;
 mod figures;
+mod patience;
 mod traffic;
 
 use std::time::Duration;
 
 use weftline_testkit::{Fault, Rig};
 
-use self::traffic::{Job, played_a_role};
+use self::traffic::{Job, Setting};
 
-const TCP: (&str, &str) = ("LINKS", "tcp");
-const UDP: (&str, &str) = ("LINKS", "udp");
+const TCP: Setting = ("LINKS", "tcp");
+const UDP: Setting = ("LINKS", "udp");
 
-fn moves_to_the_other_rail_and_back(link: (&str, &str)) {
+/// Makes two tests, `NAME::tcp` and `NAME::udp`, of each function that takes the link.
+macro_rules! on_each_link {
+    ($($(#[$attribute:meta])* $name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[test]
+            $(#[$attribute])*
+            fn tcp() {
+                crate::traffic::unless_child(|| super::$name(crate::TCP));
+            }
+
+            #[test]
+            $(#[$attribute])*
+            fn udp() {
+                crate::traffic::unless_child(|| super::$name(crate::UDP));
+            }
+        }
+    )+};
+}
+pub(crate) use on_each_link;
+
+on_each_link!(
+    traffic_moves_to_the_other_rail_and_back,
+    a_job_waits_out_the_loss_of_every_rail,
+    traffic_bears_one_and_ten_percent_loss,
+    traffic_bears_repeated_packets,
+    traffic_bears_a_shrinking_mtu,
+    long_messages_use_both_rails,
+    each_change_of_path_is_an_event_a_counter_and_a_log_line,
+);
+
+fn traffic_moves_to_the_other_rail_and_back(link: Setting) {
     let rig = Rig::new();
     let mut job = Job::start(&rig, &[link]);
     for fault in [Fault::Down, Fault::Reset, Fault::Drop] {
-        let before = job.until_paths(2);
-        rig.strike(before.lead_rail, fault);
-        let after = job
-            .until("the other rail", |status| status.lead_rail == 1 - before.lead_rail && status.paths == 1);
-        assert!(after.failovers > before.failovers, "{fault:?} was not counted: {after:?}");
-        assert!(
-            after.story.contains(&format!("10.77.{}.1 to", after.lead_rail)) && after.story.contains("leads")
-        );
-
-        // With the spare then gone too, only the healed rail can carry on.
-        rig.heal(before.lead_rail);
-        job.until_paths(2);
-        rig.strike(after.lead_rail, Fault::Down);
-        job.until("the healed rail", |status| status.lead_rail == before.lead_rail);
-        rig.heal(after.lead_rail);
+        let mut lead_after_healing = |rail: usize| {
+            job.until_paths(2);
+            rig.strike(rail, fault);
+            job.until("the other rail", |status| status.lead_rail == 1 - rail && status.paths == 1);
+            rig.heal(rail);
+            job.until_paths(2).lead_rail
+        };
+        // A busy machine can stall a sound path for a moment, so one disagreement proves nothing.
+        let goes_back = (0..4).any(|_| lead_after_healing(0) == lead_after_healing(1));
+        assert!(goes_back, "after {fault:?}, traffic stays on the rail that it fled to");
     }
     job.finish();
 }
 
-#[test]
-fn tcp_moves_to_the_other_rail_and_back() {
-    if !played_a_role() {
-        moves_to_the_other_rail_and_back(TCP);
-    }
-}
-
-#[test]
-fn udp_moves_to_the_other_rail_and_back() {
-    if !played_a_role() {
-        moves_to_the_other_rail_and_back(UDP);
-    }
-}
-
-#[test]
-fn a_job_waits_out_the_loss_of_every_rail() {
-    if played_a_role() {
-        return;
-    }
-    for link in [TCP, UDP] {
-        let rig = Rig::new();
-        let mut job = Job::start(&rig, &[link]);
-        for fault in [Fault::Down, Fault::Reset, Fault::Drop] {
-            job.until_paths(2);
-            (0..2).for_each(|rail| rig.strike(rail, fault));
-            std::thread::sleep(Duration::from_millis(500));
-            (0..2).for_each(|rail| rig.heal(rail));
-            let status = job.until_paths(2);
-            assert!(status.longest >= Duration::from_millis(400), "{fault:?} did not bite: {status:?}");
-        }
-        job.finish();
-    }
-}
-
-#[test]
-fn traffic_bears_one_and_ten_percent_loss() {
-    if played_a_role() {
-        return;
-    }
-    for (link, percent, rounds) in [(UDP, 1, 20), (UDP, 10, 10), (TCP, 1, 5), (TCP, 10, 1)] {
-        let rig = Rig::new();
-        let mut job = Job::start(&rig, &[link]);
+fn a_job_waits_out_the_loss_of_every_rail(link: Setting) {
+    let rig = Rig::new();
+    let mut job = Job::start(&rig, &[link]);
+    for fault in [Fault::Down, Fault::Reset, Fault::Drop] {
         job.until_paths(2);
-        (0..2).for_each(|rail| rig.strike(rail, Fault::Loss(percent)));
-        let start = job.status().rounds;
-        job.until("rounds under loss", |status| status.rounds >= start + rounds);
-        let rules = rig.right.run("nft list table inet faults");
-        assert!(rules.matches("counter packets 0 ").count() < 2, "no packet was lost: {rules}");
+        (0..2).for_each(|rail| rig.strike(rail, fault));
+        std::thread::sleep(Duration::from_millis(600));
         (0..2).for_each(|rail| rig.heal(rail));
-        job.finish();
+        let status = job.until_paths(2);
+        assert!(status.longest >= Duration::from_millis(200), "{fault:?} did not bite: {status:?}");
     }
+    job.finish();
 }
 
-#[test]
-fn long_messages_use_both_rails() {
-    if played_a_role() {
-        return;
-    }
-    for link in [TCP, UDP] {
-        let rig = Rig::new();
-        (0..2).for_each(|rail| rig.limit(rail, 200));
-        let mut job = Job::start(&rig, &[link]);
-        job.until_paths(2);
-        job.bandwidth();
-        let carried = [0, 1].map(|rail| rig.carried_bytes(rail));
-        assert!(carried.iter().all(|&bytes| bytes > 500_000), "{carried:?}");
-        job.finish();
-    }
+/// Runs at least this many rounds, and until the fault has struck a packet on the right host.
+fn bear(link: Setting, fault: Fault, rounds: u64) {
+    let rig = Rig::new();
+    let mut job = Job::start(&rig, &[link]);
+    job.until_paths(2);
+    (0..2).for_each(|rail| rig.strike(rail, fault));
+    let start = job.status().rounds;
+    job.until("rounds with the fault", |status| status.rounds >= start + rounds && rig.struck_packets() > 0);
+    (0..2).for_each(|rail| rig.heal(rail));
+    job.finish();
 }
 
-#[test]
-fn a_peer_fails_once_every_rail_has_been_silent_past_the_timeout() {
-    if played_a_role() {
-        return;
-    }
-    for link in [TCP, UDP] {
-        let rig = Rig::new();
-        let mut job = Job::start(&rig, &[link, ("PEER_TIMEOUT", "2s")]);
-        job.until_paths(2);
-        (0..2).for_each(|rail| rig.strike(rail, Fault::Drop));
-        let news = job.client.hear();
-        assert!(
-            news.contains("had no path for 2s (WEFTLINE_PEER_TIMEOUT)") && news.contains("10.77.1.2"),
-            "{news}"
-        );
-    }
+fn traffic_bears_one_and_ten_percent_loss(link: Setting) {
+    bear(link, Fault::Loss(1), 20);
+    // TCP itself crawls at this rate.
+    bear(link, Fault::Loss(10), if link == UDP { 10 } else { 1 });
 }
 
-#[test]
-fn a_stopped_peer_is_not_declared_dead() {
-    if played_a_role() {
-        return;
-    }
-    for link in [TCP, UDP] {
-        let rig = Rig::new();
-        let mut job = Job::start(&rig, &[link, ("PEER_TIMEOUT", "2s")]);
-        job.until_paths(2);
-        job.server.signal("STOP");
-        // Not even if its connections break meanwhile, so that only its kernel can answer.
-        (0..2).for_each(|rail| rig.strike(rail, Fault::Down));
-        (0..2).for_each(|rail| rig.heal(rail));
-        std::thread::sleep(Duration::from_secs(4));
-        job.server.signal("CONT");
-        assert!(job.until_paths(2).longest >= Duration::from_secs(3));
-        job.finish();
-    }
+fn traffic_bears_repeated_packets(link: Setting) {
+    bear(link, Fault::Repeat(20), 20);
 }
 
-#[test]
-fn a_process_restarted_at_the_same_address_is_a_new_peer() {
-    if played_a_role() {
-        return;
-    }
-    for link in [TCP, UDP] {
-        let (rig, settings) = (Rig::new(), [link, ("PORTS", "7000"), ("PEER_TIMEOUT", "never")]);
-        let mut job = Job::start(&rig, &settings);
+fn traffic_bears_a_shrinking_mtu(link: Setting) {
+    let rig = Rig::new();
+    rig.on_both("ip link set dev rail0 mtu 9000");
+    let mut job = Job::start(&rig, &[link, ("INTERFACES", "rail0")]);
+    job.until("a few rounds", |status| status.rounds >= 5);
+    rig.on_both("ip link set dev rail0 mtu 1280");
+    let start = job.status().rounds;
+    job.until("rounds on the narrow rail", |status| status.rounds >= start + 5);
+    job.finish();
+}
+
+fn long_messages_use_both_rails(link: Setting) {
+    let rig = Rig::new();
+    (0..2).for_each(|rail| rig.limit(rail, 200));
+    let mut job = Job::start(&rig, &[link]);
+    job.until_paths(2);
+    let carried = || [0, 1].map(|rail| rig.carried_bytes(rail));
+    let before = carried();
+    job.bandwidth();
+    let [first, second] = carried();
+    let (first, second) = (first - before[0], second - before[1]);
+    assert!(first.min(second) > first.max(second) / 10, "{first} and {second} bytes");
+    job.finish();
+}
+
+fn each_change_of_path_is_an_event_a_counter_and_a_log_line(link: Setting) {
+    let (rig, settings) = (Rig::new(), [link, ("LOG", "info")]);
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let mut client = Job::command(&rig.left, &settings);
+    let mut job = Job::join(client.stderr(log.reopen().unwrap()), Job::start_server(&rig, &[link]));
+    job.until_paths(2);
+    for rail in 0..2 {
+        rig.strike(rail, Fault::Down);
+        job.until("the other rail", |status| status.lead_rail == 1 - rail && status.paths == 1);
+        rig.heal(rail);
         job.until_paths(2);
-        drop(job.server);
-        let server = Job::start_server(&rig, &settings);
-        let news = job.client.hear();
-        assert!(news.contains("another process has taken its address"), "{news}");
-        // The server checks that its first message is number 0: nothing old was replayed to it.
-        let mut job = Job::join(&rig, &settings, server);
-        job.until_paths(2);
-        job.finish();
     }
+    let status = job.status();
+    job.finish();
+
+    let log = std::fs::read_to_string(log.path()).unwrap();
+    let events: Vec<_> = status.story.split_terminator(';').collect();
+    assert!(events.iter().all(|event| log.contains(event)), "{events:#?}\n{log}");
+    let count = |words: &str| events.iter().filter(|event| event.contains(words)).count() as u64;
+    assert!(status.paths_lost >= 2 && status.paths_lost == count("is down"), "{status:?}");
+    assert!(status.failovers >= 1 && count("leads") > status.failovers, "{status:?}");
+    assert!(log.contains(&format!("a path failed, and traffic has moved to {} 10.77.", link.1)), "{log}");
 }

@@ -1,21 +1,28 @@
 //! A client and a server that check every byte that they exchange, and the handle that steers them.
 
+use std::collections::VecDeque;
 use std::process::Command;
 use std::sync::LazyLock;
-use std::sync::mpsc::channel;
+use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::time::{Duration, Instant};
 
-use weftline::{Address, Atomic, Endpoint, Filter, Header, Key, Level, Peer, Remote, Rights};
-use weftline_testkit::{Actor, PATIENCE, Rig, hear, role, tell};
+use weftline::{
+    Address, Atomic, Endpoint, Filter, Header, Key, Level, Path, PathCounters, Peer, Remote, Rights,
+};
+use weftline_testkit::{Actor, Host, PATIENCE, Rig, role, tell};
+
+/// A variable without its `WEFTLINE_`, and its value.
+pub type Setting = (&'static str, &'static str);
 
 const LONGEST: usize = 1 << 20;
 /// A message's immediate data says what the server is to do with it.
 const ECHO: u64 = 0;
 const KEEP: u64 = 1;
 const STOP: u64 = 2;
+const STORY_EVENTS: usize = 200;
 
 /// The bytes of message or put number `number`.
-fn content(number: u64, len: usize) -> &'static [u8] {
+pub fn content(number: u64, len: usize) -> &'static [u8] {
     static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
         (0..LONGEST as u64 / 4)
             .flat_map(|word| word.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_be_bytes())
@@ -24,21 +31,20 @@ fn content(number: u64, len: usize) -> &'static [u8] {
     &NOISE[number as usize * 4099 % LONGEST..][..len]
 }
 
-/// Plays this process's role, if it is a child. Returns whether it was.
-pub fn played_a_role() -> bool {
+/// Runs `test`, unless this process is one of its children: then it plays its role.
+pub fn unless_child(test: impl FnOnce()) {
     match role().as_deref() {
         Some("server") => serve(),
         Some(_) => drive(),
-        None => return false,
+        None => test(),
     }
-    true
 }
 
 fn serve() {
     let mut endpoint = Endpoint::open().unwrap();
     let region = endpoint.register(vec![0; 8 + LONGEST], Rights::ALL).unwrap();
     tell(format!("{} {}", endpoint.address(), region.key().to_bits()));
-    let mut receives: std::collections::VecDeque<_> =
+    let mut receives: VecDeque<_> =
         (0..8).map(|_| endpoint.start_recv(Filter::ANY, vec![0; LONGEST])).collect();
     for number in 0.. {
         let finished = endpoint.wait(receives.pop_front().unwrap()).unwrap();
@@ -54,15 +60,60 @@ fn serve() {
     }
 }
 
-struct Client {
-    endpoint: Endpoint,
+struct Client<'a> {
+    endpoint: &'a mut Endpoint,
     server: Peer,
     region: Remote,
     messages: u64,
     additions: u64,
 }
 
-impl Client {
+impl Client<'_> {
+    /// Runs rounds of traffic, and between them follows orders.
+    fn obey(&mut self, orders: &Receiver<String>) -> weftline::Result<()> {
+        let mut round: fn(&mut Self) -> weftline::Result<()> = Self::mix;
+        let (mut rounds, mut longest, mut story) = (0, Duration::ZERO, VecDeque::new());
+        loop {
+            let start = Instant::now();
+            round(self)?;
+            (rounds, longest) = (rounds + 1, longest.max(start.elapsed()));
+            match orders.try_recv().as_deref() {
+                Ok("status") => {
+                    let (paths, PathCounters { failovers, down, .. }) = self.paths_and_story(&mut story);
+                    let on = |rail: usize, path: &Path| path.route.contains(&format!("10.77.{rail}.2"));
+                    let lead = usize::from(paths.first().is_some_and(|lead| on(1, lead)));
+                    let rails =
+                        (0..Rig::RAILS).filter(|&rail| paths.iter().any(|path| on(rail, path))).count();
+                    let longest_us = std::mem::take(&mut longest).as_micros();
+                    let story: String = story.iter().map(String::as_str).collect();
+                    tell(format!("{rounds} {longest_us} {lead} {rails} {failovers} {down}|{story}"));
+                }
+                Ok("mix") => round = Self::mix,
+                Ok("ping") => round = Self::ping,
+                Ok("stream") => tell(self.stream(Duration::from_millis(400))),
+                Ok(_) | Err(TryRecvError::Disconnected) => break,
+                Err(TryRecvError::Empty) => {}
+            }
+        }
+        let (_, header) = self.next_header(STOP);
+        self.endpoint.send(self.server, header.level(Level::Matched), &[])
+    }
+
+    /// Looks again until no path has changed meanwhile, so that the three agree.
+    fn paths_and_story(&mut self, story: &mut VecDeque<String>) -> (Vec<Path>, PathCounters) {
+        loop {
+            let counters = self.endpoint.path_counters(self.server);
+            story.extend(
+                std::iter::from_fn(|| self.endpoint.next_path_change()).map(|change| format!("{change};")),
+            );
+            story.drain(..story.len().saturating_sub(STORY_EVENTS));
+            let paths = self.endpoint.paths(self.server);
+            if counters == self.endpoint.path_counters(self.server) {
+                return (paths, counters);
+            }
+        }
+    }
+
     fn next_header(&mut self, order: u64) -> (u64, Header) {
         self.messages += 1;
         (self.messages - 1, Header::tag(self.messages - 1).data(order))
@@ -120,7 +171,7 @@ impl Client {
 
     /// Sends long messages one way for about this long, and returns the megabytes a second.
     fn stream(&mut self, time: Duration) -> f64 {
-        let (start, mut sent, mut sending) = (Instant::now(), 0, std::collections::VecDeque::new());
+        let (start, mut sent, mut sending) = (Instant::now(), 0, VecDeque::new());
         let mut spare = vec![vec![0; LONGEST]; 4];
         while start.elapsed() < time || !sending.is_empty() {
             if let Some(mut buffer) = spare.pop().filter(|_| start.elapsed() < time) {
@@ -142,49 +193,23 @@ impl Client {
     }
 }
 
-/// Runs rounds of traffic, and between them obeys the parent.
+/// Keeps each server that the parent names busy, until that server fails or the parent says stop.
 fn drive() {
-    let greeting = hear();
-    let (address, key) = greeting.split_once(' ').unwrap();
-    let mut endpoint = Endpoint::open().unwrap();
-    let server = endpoint.peer(&address.parse::<Address>().unwrap());
-    let region = Remote::new(server, Key::from_bits(key.parse().unwrap()));
-    let mut client = Client { endpoint, server, region, messages: 0, additions: 0 };
     let (sender, orders) = channel();
     std::thread::spawn(move || {
         std::io::stdin().lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
     });
-    let mut round: fn(&mut Client) -> weftline::Result<()> = Client::mix;
-    let (mut rounds, mut longest, mut last_change) = (0, Duration::ZERO, String::new());
-    loop {
-        let start = Instant::now();
-        if let Err(error) = round(&mut client) {
-            return tell(format!("failed: {error}"));
-        }
-        (rounds, longest) = (rounds + 1, longest.max(start.elapsed()));
-        match orders.try_recv().as_deref() {
-            Ok("status") => {
-                let changes = std::iter::from_fn(|| client.endpoint.next_path_change());
-                last_change = changes.map(|change| format!("{change}; ")).collect::<String>() + &last_change;
-                last_change.truncate(600);
-                let (paths, counters) =
-                    (client.endpoint.paths(server), client.endpoint.path_counters(server));
-                let lead = paths.first().and_then(|lead| {
-                    (0..Rig::RAILS).find(|rail| lead.route.contains(&format!("10.77.{rail}.2")))
-                });
-                let longest_us = std::mem::take(&mut longest).as_micros();
-                let (lead, paths, failovers, down) =
-                    (lead.unwrap_or(Rig::RAILS), paths.len(), counters.failovers, counters.down);
-                tell(format!("{rounds} {longest_us} {lead} {paths} {failovers} {down}|{last_change}"));
-            }
-            Ok("ping") => round = Client::ping,
-            Ok("stream") => tell(client.stream(Duration::from_millis(400))),
-            Ok(_) => break,
-            Err(_) => {}
+    let mut endpoint = Endpoint::open().unwrap();
+    for greeting in &orders {
+        let (address, key) = greeting.split_once(' ').expect("the last server has failed");
+        let server = endpoint.peer(&address.parse::<Address>().unwrap());
+        let region = Remote::new(server, Key::from_bits(key.parse().unwrap()));
+        let mut client = Client { endpoint: &mut endpoint, server, region, messages: 0, additions: 0 };
+        match client.obey(&orders) {
+            Ok(()) => return,
+            Err(error) => tell(format!("failed: {error}")),
         }
     }
-    let (_, header) = client.next_header(STOP);
-    client.endpoint.send(server, header.level(Level::Matched), &[]).unwrap();
 }
 
 /// What the client reports.
@@ -194,6 +219,7 @@ pub struct Status {
     /// The longest round since the last report.
     pub longest: Duration,
     pub lead_rail: usize,
+    /// How many rails have a path.
     pub paths: usize,
     pub failovers: u64,
     pub paths_lost: u64,
@@ -208,19 +234,26 @@ pub struct Job {
 }
 
 impl Job {
-    /// `settings` are variables without their `WEFTLINE_`.
-    pub fn start(rig: &Rig, settings: &[(&str, &str)]) -> Self {
-        let server = Self::start_server(rig, settings);
-        Self::join(rig, settings, server)
+    pub fn start(rig: &Rig, settings: &[Setting]) -> Self {
+        Self::join(&mut Self::command(&rig.left, settings), Self::start_server(rig, settings))
     }
 
-    pub fn start_server(rig: &Rig, settings: &[(&str, &str)]) -> Actor {
-        Actor::start("server", &mut with_settings(rig.right.this_test(), settings))
+    pub fn command(host: &Host, settings: &[Setting]) -> Command {
+        let mut command = host.this_test();
+        command.envs(settings.iter().map(|(name, value)| (format!("WEFTLINE_{name}"), value)));
+        command
     }
 
-    pub fn join(rig: &Rig, settings: &[(&str, &str)], mut server: Actor) -> Self {
-        let mut client = Actor::start("client", &mut with_settings(rig.left.this_test(), settings));
-        client.tell(server.hear());
+    /// Also returns what a client needs to know of it.
+    pub fn start_server(rig: &Rig, settings: &[Setting]) -> (Actor, String) {
+        let mut server = Actor::start("server", &mut Self::command(&rig.right, settings));
+        let greeting = server.hear();
+        (server, greeting)
+    }
+
+    pub fn join(client: &mut Command, (server, greeting): (Actor, String)) -> Self {
+        let mut client = Actor::start("client", client);
+        client.tell(greeting);
         Self { client, server }
     }
 
@@ -267,11 +300,4 @@ impl Job {
         self.client.finish();
         self.server.finish();
     }
-}
-
-fn with_settings(mut command: Command, settings: &[(&str, &str)]) -> Command {
-    // A short close keeps a lost goodbye cheap.
-    command.env("WEFTLINE_CLOSE_TIMEOUT", "2s");
-    command.envs(settings.iter().map(|(name, value)| (format!("WEFTLINE_{name}"), value)));
-    command
 }
