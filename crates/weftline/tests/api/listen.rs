@@ -1,0 +1,136 @@
+//! Servers and clients that meet at a `host:port`, and their keys.
+
+use std::os::unix::fs::PermissionsExt;
+
+use weftline::{Config, Endpoint, Error, Filter};
+use weftline_testkit::{Actor, role};
+
+use crate::job::{Plan, alone, be_patient, on_loopback, open, pair};
+use crate::support::*;
+
+pub const KEY: Option<&[u8]> = Some(b"a key for tests");
+
+#[test]
+fn clients_are_accepted_on_ipv4_and_ipv6() {
+    const HOSTS: [&str; 3] = ["127.0.0.1:0", "[::1]:0", "localhost:0"];
+    Plan::of(4).run(
+        |mut a, job| {
+            for at in HOSTS {
+                let listener = a.listen(at, KEY).unwrap();
+                job.tell(listener.local_addr());
+                let clients = [(); 3].map(|()| a.accept(&listener).unwrap());
+                assert_eq!(a.try_accept(&listener).unwrap(), None);
+                drop(listener);
+                for client in clients {
+                    let (_, bytes) = a.recv_vec(Filter::ANY.peer(client), 1).unwrap();
+                    a.send(client, 2, &pattern(LONG, bytes[0].into())).unwrap();
+                }
+            }
+        },
+        |_, job| {
+            for _ in HOSTS {
+                let mut client = open();
+                let server = client.connect(job.hear::<String>(), KEY).unwrap();
+                assert_eq!(client.address_of(server), Some(job.addresses[0]));
+                assert_eq!(client.paths(server)[0].link, job.link);
+                client.send(server, 1, &[job.rank as u8]).unwrap();
+                assert_same(&client.recv_vec(2, LONG).unwrap().1, &pattern(LONG, job.rank));
+            }
+        },
+    );
+}
+
+#[test]
+fn connecting_need_not_block_and_a_server_may_speak_and_leave() {
+    pair(
+        |mut a, job| {
+            let mut connecting = a.start_connect(job.hear::<String>(), KEY).unwrap();
+            let server = eventually(|| a.try_connect(&mut connecting).unwrap());
+            job.outlive();
+            assert_eq!(a.recv_vec(Filter::ANY.peer(server), 9).unwrap().1, b"banner");
+        },
+        |mut b, job| {
+            let listener = b.listen("127.0.0.1:0", KEY).unwrap();
+            job.tell(listener.local_addr());
+            let client = b.accept(&listener).unwrap();
+            b.send(client, 1, b"banner").unwrap();
+        },
+    );
+}
+
+#[test]
+fn mistakes_in_listening_and_connecting_are_named() {
+    alone(|mut a, job| {
+        let listener = a.listen("127.0.0.1:0", KEY).unwrap();
+        let at = listener.local_addr();
+        assert_says(a.listen(at, KEY), "already in use");
+        assert_says(a.listen("127.0.0.1", KEY), "host:port");
+        assert_says(a.connect(at, Some(b"")), "the key is empty");
+        assert_says(open().connect(at, Some(b"another")), "different keys");
+        assert_says(open().accept(&listener), "another endpoint's");
+        a.set_timeout(BRIEF);
+        assert_timed_out(a.accept(&listener));
+        // It takes the call, and never answers.
+        let mute = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        assert_timed_out(a.connect(mute.local_addr().unwrap(), KEY));
+        be_patient(&mut a);
+        assert_eq!((a.connect(at, KEY).unwrap(), a.accept(&listener).unwrap()), (job.peer, job.peer));
+    });
+}
+
+#[test]
+fn closed_port_is_named() {
+    // In a namespace, so that no other test's listener can take the port.
+    weftline_testkit::isolated(|| {
+        let mut endpoint = open();
+        let at = endpoint.listen("127.0.0.1:0", KEY).unwrap().local_addr();
+        let refused = endpoint.connect(at, KEY);
+        assert!(matches!(refused, Err(Error::Connect { .. })));
+        assert_says(refused, &format!("{at}: Connection refused"));
+    });
+}
+
+#[test]
+fn key_file_may_have_any_line_end_and_its_faults_are_named() {
+    alone(|mut a, _| {
+        let directory = tempfile::tempdir().unwrap();
+        let listener = a.listen("127.0.0.1:0", Some(b"two words")).unwrap();
+        let connect = |name: &str, text: Option<&[u8]>| {
+            let mut config = Config::from_env().unwrap();
+            let path = config.key_file.insert(directory.path().join(name));
+            text.inspect(|text| std::fs::write(path, text).unwrap());
+            Endpoint::with_config(config).unwrap().connect(listener.local_addr(), None)
+        };
+        for text in ["two words", "two words\n", " two words\r\n\r\n", "\u{feff}two words\r\n"] {
+            connect("key", Some(text.as_bytes())).unwrap();
+        }
+        assert_says(connect("key", Some(b"twowords")), "different keys");
+        assert_says(connect("blank", Some(b"\r\n")), "blank is empty");
+        assert_says(connect("vast", Some(&[b'x'; 5000])), "vast is longer than");
+        assert_says(connect("absent", None), "absent: No such file");
+    });
+}
+
+#[test]
+fn default_key_file_is_private_and_shared_by_processes_that_race_to_make_it() {
+    if role().is_some() {
+        let mut endpoint = open();
+        let listener = endpoint.listen("127.0.0.1:0", None).unwrap();
+        weftline_testkit::tell(listener.local_addr());
+        let next = endpoint.connect(weftline_testkit::hear(), None).unwrap();
+        weftline_testkit::tell(endpoint.paths(next).len());
+        return drop(weftline_testkit::hear());
+    }
+    let home = tempfile::tempdir().unwrap();
+    let mut command = on_loopback("shm");
+    command.env("HOME", home.path()).env_remove("WEFTLINE_KEY_FILE");
+    let mut ring = [(); 4].map(|()| Actor::start("member", &mut command));
+    let ports = ring.each_mut().map(Actor::hear);
+    ring.iter_mut().zip(ports.iter().cycle().skip(1)).for_each(|(member, next)| member.tell(next));
+    ring.iter_mut().for_each(|member| assert_eq!(member.hear(), "1"));
+
+    let directory = home.path().join(".config/weftline");
+    let mode = |path: &std::path::Path| path.metadata().unwrap().permissions().mode() & 0o777;
+    assert_eq!((mode(&directory), mode(&directory.join("key"))), (0o700, 0o600));
+    assert_eq!(directory.read_dir().unwrap().count(), 1);
+}

@@ -1,0 +1,13 @@
+//! The public API between real processes, on each link. [`job`] says how the tests are run.
+
+mod cancel;
+mod failures;
+mod flow;
+mod heap;
+mod job;
+mod listen;
+mod messages;
+mod progress;
+mod raw;
+mod regions;
+mod support;
