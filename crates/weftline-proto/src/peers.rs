@@ -77,6 +77,8 @@ pub enum PeerEvent {
 pub(crate) struct Record {
     pub address: Address,
     pub past: Option<Box<Past>>,
+    /// A probe has waited on its channel, and none has heard of that channel's end.
+    pub probed: bool,
 }
 
 /// What is kept of a channel that has ended.
@@ -95,7 +97,7 @@ pub(crate) struct Peers {
 impl Peers {
     pub fn learn(&mut self, address: &Address) -> Peer {
         *self.by_id.entry(address.id()).or_insert_with(|| {
-            self.records.push(Record { address: *address, past: None });
+            self.records.push(Record { address: *address, past: None, probed: false });
             Peer::from_index(self.records.len() as u32 - 1)
         })
     }

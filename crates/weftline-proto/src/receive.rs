@@ -365,7 +365,15 @@ impl Engine {
     ) -> Result<Option<usize>, Fault> {
         let found =
             self.common.inbox.waiting.get_mut(usize::from(space)).ok_or(Fault::Invalid)?.find(pattern);
-        pattern.source().filter(|_| found.is_none()).map_or(Ok(()), |peer| self.connect(links, peer))?;
+        if let Some(peer) = pattern.source().filter(|_| found.is_none()) {
+            // A probe has no completion to fail, so the next one reports a call that came to nothing.
+            let record = self.peers.records.get_mut(peer.slot()).ok_or(Fault::Invalid)?;
+            if std::mem::replace(&mut record.probed, true) && self.channels[peer.slot()].is_none() {
+                record.probed = false;
+                return Err(Fault::PeerFailed);
+            }
+            self.connect(links, peer)?;
+        }
         Ok(found)
     }
 

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use crate::{Error, Result};
 
 const MAX_BYTES: u64 = 4096;
+/// Some editors start a text file with it.
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// The key in `given`, or in the user's own file, which is made if it is missing. Space around it is
 /// dropped, so an editor's line end changes nothing.
@@ -20,7 +22,7 @@ pub(crate) fn read(given: Option<&Path>) -> Result<Vec<u8>> {
     let read = File::open(&path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
     match (
         read.map_err(Error::system(format!("reading the key file {}", path.display())))? as u64,
-        bytes.trim_ascii(),
+        bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes).trim_ascii(),
     ) {
         (len, _) if len > MAX_BYTES => {
             Err(Error::Invalid(format!("the key file {} is longer than {MAX_BYTES} bytes", path.display())))

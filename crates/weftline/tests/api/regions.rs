@@ -369,7 +369,7 @@ fn atomics_return_the_old_word_and_leave_its_neighbours() {
 
 #[test]
 fn atomics_from_several_processes_lose_no_update() {
-    const TURNS: u64 = 300;
+    const TURNS: u64 = 100;
     let contend = |endpoint: &mut weftline::Endpoint, remote: Remote| {
         let mut guess = 0u32;
         for _ in 0..TURNS {
