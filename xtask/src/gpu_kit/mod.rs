@@ -25,9 +25,8 @@ pub fn run(args: &Args) -> Result<()> {
     let kit =
         args.out.clone().map_or_else(|| vm::target_folder().map(|target| target.join("gpu-kit")), Ok)?;
     let programs = tempfile::tempdir()?;
-    vm::build("test --no-run -p weftline-mem --test device", "test", programs.path())?;
-    vm::build("test --no-run -p weftline --test gpu", "test", programs.path())?;
-    vm::build("build -p weftline-cli", &args.profile, programs.path())?;
+    vm::build("test --no-run --workspace --test device --test gpu", "test", programs.path())?;
+    vm::build("build --workspace --bin weftline", &args.profile, programs.path())?;
 
     fs::create_dir_all(&kit)?;
     let mut bytes = 0;
