@@ -1,0 +1,51 @@
+//! Weftline's tracing: callbacks, activity records and markers. It is usable without the rest.
+//!
+//! ```
+//! use weftline_trace::{self as trace, Domain};
+//!
+//! let (sender, lines) = std::sync::mpsc::channel();
+//! let tool = trace::collect(Domain::Marker, move |batch| {
+//!     batch.records.iter().for_each(|record| sender.send(record.to_string()).unwrap());
+//! });
+//! trace::mark("step 1");
+//! drop(tool);
+//! assert_eq!(lines.recv().unwrap(), r#"mark("step 1")"#);
+//! ```
+//!
+//! | to | use |
+//! |---|---|
+//! | hear of each call as it begins and ends | [`subscribe`] |
+//! | get records in batches | [`collect`] |
+//! | put the program's own phases on the timeline | [`mark`], [`range`], [`start_range`] |
+//! | add work that something else timed, such as a GPU's | [`span`] |
+//! | record to files, and read them | `WEFTLINE_TRACE=DIR`, and [`file`](mod@file) |
+//!
+//! Each thread writes records to a ring of its own. A collecting thread empties the rings.
+
+mod clock;
+mod collector;
+pub mod file;
+pub mod hook;
+mod local;
+mod markers;
+mod os;
+mod record;
+mod ring;
+mod settings;
+mod switches;
+mod table;
+mod tools;
+
+pub use clock::now_ns;
+pub use collector::{dropped, flush};
+pub use hook::{correlation, is_on, is_recorded};
+pub use local::{external_id, pop_external_id, push_external_id};
+pub use markers::{
+    Range, RangeId, Span, mark, pop_range, pop_range_on, push_range, push_range_on, range, span, start_range,
+    stop_range,
+};
+pub use record::{MAX_ARGS, MAX_TEXT, Record, printable};
+pub use settings::VARIABLES;
+pub use switches::select_for_file;
+pub use table::{Arg, Domain, Op, Ops, UnknownOp, Value};
+pub use tools::{Batch, Phase, Tool, collect, subscribe};

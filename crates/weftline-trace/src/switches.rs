@@ -1,0 +1,59 @@
+//! What is being traced, as words that a hook can test with one load.
+
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use crate::settings::Settings;
+use crate::{Ops, clock, collector, os, tools};
+
+/// On a cache line that nothing else writes.
+#[repr(align(128))]
+pub(crate) struct Switches {
+    /// It starts up, so that the first hook reads the environment and no constructor has to.
+    pub on: AtomicBool,
+    pub ready: AtomicBool,
+    pub recorded: AtomicU64,
+    pub called_back: AtomicU64,
+    for_file: AtomicU64,
+}
+
+pub(crate) static SWITCHES: Switches = Switches {
+    on: AtomicBool::new(true),
+    ready: AtomicBool::new(false),
+    recorded: AtomicU64::new(0),
+    called_back: AtomicU64::new(0),
+    for_file: AtomicU64::new(0),
+};
+
+#[cold]
+pub(crate) fn settings() -> &'static Settings {
+    static SETTINGS: OnceLock<Settings> = OnceLock::new();
+    SETTINGS.get_or_init(|| {
+        let settings = Settings::from_env();
+        clock::choose();
+        os::in_forked_child(collector::forget_parent);
+        SWITCHES.for_file.store(if settings.directory.is_some() { settings.ops.0 } else { 0 }, Relaxed);
+        tools::publish();
+        settings
+    })
+}
+
+/// Sets the switches for the file and for what the tools want.
+pub(crate) fn set(collected: Ops, called_back: Ops) {
+    let recorded = collected.0 | SWITCHES.for_file.load(Relaxed);
+    SWITCHES.recorded.store(recorded, Relaxed);
+    SWITCHES.called_back.store(called_back.0, Relaxed);
+    // Pairs with the Acquire in `hook::prepare`.
+    SWITCHES.ready.store(true, std::sync::atomic::Ordering::Release);
+    SWITCHES.on.store(recorded | called_back.0 != 0, Relaxed);
+}
+
+/// Changes what goes to the file that `WEFTLINE_TRACE` asked for: [`Ops::NONE`] pauses it. What a
+/// [collecting](crate::collect) tool asks for goes there too. With no such file it does nothing.
+pub fn select_for_file(ops: impl Into<Ops>) {
+    if settings().directory.is_some() {
+        SWITCHES.for_file.store(ops.into().0, Relaxed);
+        tools::publish();
+    }
+}
