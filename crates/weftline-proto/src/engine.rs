@@ -10,7 +10,7 @@ use weftline_link::{
 };
 
 use crate::access::Region;
-use crate::channel::{Channel, Phase, Violation};
+use crate::channel::{Channel, LogPool, Phase, Violation};
 use crate::completion::Completions;
 use crate::device::Devices;
 use crate::frame::Frame;
@@ -66,6 +66,7 @@ pub(crate) struct Common {
     /// To be retracted before any completion is seen.
     pub retractions: Vec<Exposure>,
     pub paths: Vec<PathState>,
+    pub logs: LogPool,
     pub scratch: Vec<u8>,
     pub devices: Devices,
 }
@@ -110,6 +111,7 @@ pub struct Engine {
     /// Paths from peers that have ended, to be told so and closed.
     unwelcome: Vec<(PathId, Peer)>,
     pumping: Vec<Peer>,
+    trusts_paths: bool,
 }
 
 #[inline(always)]
@@ -134,6 +136,7 @@ impl Engine {
             timed: Vec::new(),
             retractions: Vec::new(),
             paths: Vec::new(),
+            logs: LogPool::default(),
             scratch: Vec::new(),
             devices: Devices::default(),
         };
@@ -144,7 +147,13 @@ impl Engine {
             closing: false,
             unwelcome: Vec::new(),
             pumping: Vec::new(),
+            trusts_paths: false,
         }
+    }
+
+    /// Takes every later path for durable: a yardstick for what failover costs. Peers must do the same.
+    pub fn trust_paths(&mut self) {
+        self.trusts_paths = true;
     }
 
     /// The peer at `address`. Nothing is sent.
@@ -299,7 +308,6 @@ impl Engine {
             let death = channel.check_timeout(common, now);
             if ack.is_some_and(|due| due <= now) {
                 channel.ack_soon(common);
-                channel.shrink();
             }
             let due = ack.into_iter().chain(death).filter(|&due| due > now).min();
             next = next.into_iter().chain(due).min();
@@ -383,8 +391,9 @@ impl Sink for Engine {
         flow
     }
 
-    fn event(&mut self, path: PathId, event: PathEvent) {
-        if let (PathEvent::Up(info), Some(state)) = (&event, self.common.paths.get_mut(path.index())) {
+    fn event(&mut self, path: PathId, mut event: PathEvent) {
+        if let (PathEvent::Up(info), Some(state)) = (&mut event, self.common.paths.get_mut(path.index())) {
+            info.durable |= self.trusts_paths;
             state.durable = info.durable;
         }
         let is_down = matches!(event, PathEvent::Down(_));

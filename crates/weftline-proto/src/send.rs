@@ -68,11 +68,17 @@ impl Engine {
             return Err(Fault::Invalid);
         }
         let (channel, common) = self.open(links, peer)?;
+        if let Some(bytes) = source.whole().filter(|bytes| bytes.len() <= ALWAYS_EAGER)
+            && options.level == Level::Buffered
+            && channel.send_short_and_keep(common, links, options.label(), bytes)
+        {
+            return Ok(Posted::Done);
+        }
         if source.is_device() {
             source.copy_if_short(common, options.inject)?;
         }
         if channel.clear_lead().is_none() {
-            channel.send_log(links);
+            channel.send_log(common, links);
         }
         let manner =
             channel.sends.is_empty().then(|| channel.manner(common, links, &source, &options)).flatten();
@@ -124,7 +130,8 @@ impl Channel {
         let limits = if small { Limits { eager_bytes: len, push_bytes: 0 } } else { links.limits(lead) };
         let eager = !source.is_device()
             && len <= limits.eager_bytes.min(MAX_EAGER)
-            && self.eager_spent + eager_cost(len) <= self.eager_limit;
+            && self.eager_spent + eager_cost(len) <= self.eager_limit
+            && (small || self.durable || !common.logs.is_crowded());
         if (!eager || options.level != Level::Buffered) && self.sends_open >= MAX_WAITING_HEADERS {
             return None;
         }

@@ -135,6 +135,7 @@ impl Engine {
             channel.forget_path(common, rail.path);
         }
         channel.fail_everything(common);
+        channel.discard_log(common);
         common.retractions.drain(..).for_each(|exposure| links.retract(exposure));
 
         if doom.orderly {

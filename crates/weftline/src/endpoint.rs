@@ -185,6 +185,13 @@ impl Endpoint {
         self.runtime.enter().engine.path_counters(peer)
     }
 
+    /// Switches failover off, to measure what it costs. Both sides must call it before they connect.
+    /// It is no setting, since closing may then lose messages.
+    #[doc(hidden)]
+    pub fn trust_paths_for_benchmark(&mut self) {
+        self.runtime.enter().engine.trust_paths();
+    }
+
     /// Limits each later blocking call. `None`, the default, waits for as long as the peer lives.
     ///
     /// A call that times out is cancelled, and leaves its buffer alone from then on. A receive loses

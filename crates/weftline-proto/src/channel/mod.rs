@@ -16,11 +16,12 @@ use hashbrown::{HashMap, HashSet};
 use weftline_link::{Exposure, Head, Link, LinkId, PathId, Span};
 
 use self::log::Log;
+pub(crate) use self::log::LogPool;
 use self::paths::{Pathless, Rail};
 use crate::access::Accesses;
 use crate::device::ChannelDevices;
 use crate::engine::Common;
-use crate::frame::Frame;
+use crate::frame::{Frame, Label};
 use crate::inbound::Arriving;
 use crate::limits::{BACKLOG_BYTES, MAX_ANSWER_BYTES, MAX_NOTIFICATIONS, eager_cost};
 use crate::send::QueuedSend;
@@ -31,6 +32,8 @@ use crate::{Kind, PathCounters, Peer, Report, Source, Traffic};
 const ACK_BYTES: usize = 32 << 10;
 /// What a frame adds to that beyond its payload.
 const ACK_BYTES_PER_FRAME: usize = 256;
+/// New operations wait once this much is unacknowledged, or the eager budget if that is more.
+const MIN_KEPT_BYTES: usize = 4 << 20;
 
 /// The peer did what the protocol forbids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,6 +120,9 @@ pub(crate) struct Channel {
     /// The credit that the peer's messages hold here.
     pub eager_held: u64,
     pub rails: Vec<Rail>,
+    /// The latency first measured on each rail, by link and rank. A path that replaces another
+    /// inherits it, so that noise cannot keep traffic from going back.
+    latencies: Vec<((LinkId, u8), u32)>,
     pub lead: Option<PathId>,
     /// The lead is durable, and so is never replaced.
     pub durable: bool,
@@ -180,6 +186,7 @@ impl Channel {
             phase: Phase::Open,
             traffic: Default::default(),
             rails: Vec::new(),
+            latencies: Vec::new(),
             lead: None,
             durable: false,
             resume: None,
@@ -250,7 +257,8 @@ impl Channel {
         self.greeted
             && self.lead.is_some()
             && self.log.unsent_bytes() < BACKLOG_BYTES
-            && self.log.kept_bytes() < MAX_ANSWER_BYTES.min(common.settings.eager_budget.max(4 << 20) * 2) / 2
+            && self.log.kept_bytes()
+                < common.settings.eager_budget.clamp(MIN_KEPT_BYTES, MAX_ANSWER_BYTES / 2)
     }
 
     /// Logs a frame for the next pump.
@@ -264,7 +272,7 @@ impl Channel {
         if self.log.kept_bytes() > MAX_ANSWER_BYTES {
             return self.condemn(common, "it keeps asking, and reads no answers".into(), false);
         }
-        self.log.push(head, payload);
+        self.log.push_unsent(&mut common.logs, head, payload);
     }
 
     /// Sends a frame now if the lead takes it, and otherwise at a later pump.
@@ -285,9 +293,34 @@ impl Channel {
             self.queue_head(common, encoded.head(), payload);
         } else if !self.durable {
             // After the send, so that the copy overlaps the frame's flight.
-            self.log.push(encoded.head(), payload);
-            self.log.mark_sent();
+            self.log.push_sent(&mut common.logs, encoded.head(), payload);
         }
+    }
+
+    /// What `Engine::send_short` does, for a lead that may die. Returns whether the message went.
+    #[inline(always)]
+    pub fn send_short_and_keep(
+        &mut self,
+        common: &mut Common,
+        links: &mut impl Link,
+        label: Label,
+        bytes: Span<'_>,
+    ) -> bool {
+        let spent = self.eager_spent + eager_cost(bytes.len());
+        let plain = !self.durable && self.sends.is_empty() && self.ack_owed < ACK_BYTES;
+        let fits = spent <= self.eager_limit && self.log.kept_bytes() < MIN_KEPT_BYTES;
+        let Some(lead) = self.clear_lead().filter(|_| plain && fits) else { return false };
+        let (code, words, count) = label.short_head();
+        let head = Head { code, words: &words[..count] };
+        if !links.send(lead, head, bytes, false) {
+            return false;
+        }
+        self.log.push_sent(&mut common.logs, head, bytes);
+        self.eager_spent = spent;
+        let traffic = &mut self.traffic[lead.link().index()];
+        traffic.messages_sent += 1;
+        traffic.bytes_sent += bytes.len() as u64;
+        true
     }
 
     /// Notes a numbered frame from a path that may die.
@@ -342,7 +375,7 @@ impl Channel {
                 return Err(Violation("acknowledged frames that were never sent"));
             }
             self.acknowledged = self.acknowledged.max(received);
-            self.log.release(self.acknowledged);
+            self.log.release(&mut common.logs, self.acknowledged);
         }
         // Acknowledgements may overtake each other on different paths.
         self.eager_limit = self.eager_limit.max(eager_limit);
@@ -354,14 +387,14 @@ impl Channel {
     }
 
     /// Gives the lead what it will take of the log. Returns whether it took anything.
-    pub fn send_log(&mut self, links: &mut impl Link) -> bool {
+    pub fn send_log(&mut self, common: &mut Common, links: &mut impl Link) -> bool {
         let Some(lead) = self.lead else { return false };
         self.resume
             .take_if(|&mut next| links.send(lead, Frame::Resume { next }.encode().head(), Span::EMPTY, true));
         let sent = self.resume.is_none()
             && self.log.send_with(|head, payload| links.send(lead, head, payload, true));
         if sent {
-            self.log.release(if self.durable { u64::MAX } else { self.acknowledged });
+            self.log.release(&mut common.logs, if self.durable { u64::MAX } else { self.acknowledged });
         }
         sent
     }
@@ -382,7 +415,7 @@ impl Channel {
             self.acknowledge(common, links);
             moved |= !self.ack_due;
         }
-        moved |= self.send_log(links);
+        moved |= self.send_log(common, links);
         moved |= self.issue_sends(common, links);
         moved |= self.issue_accesses(common, links);
         moved |= self.stream(links);
@@ -433,8 +466,8 @@ impl Channel {
         self.phase != before
     }
 
-    /// Frees what a burst left behind.
-    pub fn shrink(&mut self) {
-        self.log.shrink();
+    /// Drops the frames of a channel that has ended.
+    pub fn discard_log(&mut self, common: &mut Common) {
+        std::mem::take(&mut self.log).discard(&mut common.logs);
     }
 }

@@ -54,9 +54,13 @@ impl Channel {
     pub fn on_path_event(&mut self, common: &mut Common, path: PathId, event: PathEvent) {
         let index = self.rails.iter().position(|rail| rail.path == path && rail.down.is_none());
         match (event, index) {
-            (PathEvent::Up(info), None) => {
+            (PathEvent::Up(mut info), None) => {
                 let (rank, name, named) =
                     (common.paths[path.index()].rank, common.next_serial(), info.durable);
+                match self.latencies.iter().find(|(rail, _)| *rail == (path.link(), rank)) {
+                    Some(&(_, first_ns)) => info.latency_ns = first_ns,
+                    None => self.latencies.push(((path.link(), rank), info.latency_ns)),
+                }
                 let rail = Rail {
                     path,
                     info,

@@ -44,10 +44,9 @@ fn pass(cluster: &mut Cluster, ns: u64) {
     }
 }
 
-/// Sends a message and waits until its sender knows that it has arrived. Returns how long that took.
-fn deliver(cluster: &mut Cluster, from: usize, to: usize, len: usize) -> u64 {
-    let (start, report, mut buffer) =
-        (cluster.network.now, Report::new(Lane::Owned, 0), Buffer::poisoned(len));
+/// Posts a send and its receive, and returns the receive's buffer.
+fn post(cluster: &mut Cluster, from: usize, to: usize, len: usize) -> Buffer {
+    let (report, mut buffer) = (Report::new(Lane::Owned, 0), Buffer::poisoned(len));
     let room = Room::Given(buffer.lend(0..len).into());
     cluster.call(to, |engine, port| engine.receive(port, 0, Pattern::new(None, 0, 0), room, report)).unwrap();
     let options =
@@ -57,6 +56,12 @@ fn deliver(cluster: &mut Cluster, from: usize, to: usize, len: usize) -> u64 {
         let peer = engine.peer(&address_of(to));
         engine.send(port, peer, source, options).unwrap()
     });
+    buffer
+}
+
+/// Sends a message and waits until its sender knows that it has arrived. Returns how long that took.
+fn deliver(cluster: &mut Cluster, from: usize, to: usize, len: usize) -> u64 {
+    let (start, buffer) = (cluster.network.now, post(cluster, from, to, len));
     while !cluster.engines[from].has_completion(Lane::Owned) {
         let Some(Turn::Node(node)) = cluster.network.advance() else { panic!("the message is stuck") };
         cluster.run(node);
@@ -142,16 +147,27 @@ fn silent_peers_cost_little_and_a_thousand_busy_ones_not_much() {
     cluster.acquaint(0, KNOWN);
     let per_silent_peer = held_by(0) / KNOWN;
     let mut most = 0;
-    for other in 1..=BUSY {
-        for len in [8, 4000, 60_000, 200_000] {
-            deliver(&mut cluster, 0, other, len);
-            deliver(&mut cluster, other, 0, len);
+    // With all of them at once, both ways, so that nothing has been acknowledged when the last is sent.
+    for len in [8, 4000, 60_000, 100_000] {
+        let both_ways = (1..=BUSY).flat_map(|other| [(0, other), (other, 0)]);
+        let buffers: Vec<_> = both_ways.map(|(from, to)| post(&mut cluster, from, to, len)).collect();
+        cluster.network.set_alarm(SECOND);
+        while let Some(Turn::Node(node)) = cluster.network.advance() {
             most = most.max(held_by(0));
+            cluster.run(node);
         }
+        for (node, engine) in cluster.engines.iter_mut().enumerate() {
+            let completions = std::iter::from_fn(|| engine.next_completion(Lane::Owned));
+            assert_eq!(
+                completions.filter(|done| done.fault.is_none()).count(),
+                if node == 0 { 2 * BUSY } else { 2 }
+            );
+        }
+        assert!(buffers.iter().all(|buffer| buffer.bytes() == content(0, len)));
     }
+    let [most_mib, idle_mib] = [most, held_by(0)].map(|bytes| bytes as f64 / f64::from(1 << 20));
     println!(
-        "{per_silent_peer} bytes a silent peer; at most {:.1} MiB in all",
-        most as f64 / f64::from(1 << 20)
+        "{per_silent_peer} bytes a silent peer; at most {most_mib:.1} MiB in all, and {idle_mib:.1} afterwards"
     );
     assert!(per_silent_peer < 256 && most < 64 << 20);
 }

@@ -1,5 +1,6 @@
 //! Real faults between two network namespaces, in the middle of traffic that checks every byte.
 
+mod cost;
 mod crowd;
 mod figures;
 mod patience;
