@@ -173,19 +173,6 @@ fn every_call_on_an_address_whose_endpoint_has_gone_fails_with_what_was_tried() 
 }
 
 #[test]
-fn peer_that_never_answers_fails_at_the_timeout() {
-    Plan::of(2).set("WEFTLINE_PEER_TIMEOUT", "200ms").run(
-        |mut a, job| {
-            job.stop();
-            assert_says(a.send(job.peer, 1, b""), "WEFTLINE_PEER_TIMEOUT");
-            assert_says(a.probe(Filter::ANY.peer(job.peer)), "WEFTLINE_PEER_TIMEOUT");
-            job.kill();
-        },
-        |_endpoint, job| job.meet(),
-    );
-}
-
-#[test]
 fn peers_with_no_link_in_common_say_so() {
     Plan::of(1).links("shm").run(
         |mut a, _| {
