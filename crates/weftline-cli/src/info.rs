@@ -10,6 +10,7 @@ use weftline_probe::Limit;
 
 use crate::output::{self, table};
 use crate::parts::{self, Part};
+use crate::rdma::Rdma;
 
 /// Changes when a field goes or changes its meaning.
 const VERSION: u32 = 1;
@@ -29,6 +30,7 @@ struct Report {
     memory: Vec<Part>,
     optional_parts: Vec<Part>,
     interfaces: Vec<Interface>,
+    rdma: Rdma,
     numa_nodes: Vec<NumaNode>,
     limits: Limits,
     settings: Vec<Setting>,
@@ -115,6 +117,7 @@ impl Report {
             memory: parts::memory(config),
             optional_parts: parts::optional(config),
             interfaces: interfaces.collect(),
+            rdma: Rdma::gather(config),
             numa_nodes: nodes.collect(),
             limits: Limits {
                 locked_memory_bytes: weftline_probe::locked_memory_limit(),
@@ -143,11 +146,12 @@ impl Report {
             parts("memory", &self.memory),
             parts("optional part", &self.optional_parts),
             table(&interface_headings, &[2, 3], self.interfaces.iter().map(Interface::cells)),
+            self.rdma.text().unwrap_or_default(),
             table(&["NUMA node", "CPUs", "memory"], &[2], self.numa_nodes.iter().map(NumaNode::cells)),
             table(&["limit", "value", ""], &[], limits),
             table(&["setting", "value", ""], &[], self.settings.iter().map(Setting::cells)),
         ];
-        sections.join("\n\n")
+        sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n")
     }
 }
 

@@ -4,7 +4,9 @@ mod bench;
 mod info;
 mod output;
 mod parts;
+mod rdma;
 mod run;
+mod selftest;
 
 use std::io;
 use std::process::ExitCode;
@@ -21,6 +23,8 @@ enum Command {
     Bench(bench::Args),
     /// Start an MPI job on Weftline, as in `weftline run -- mpirun -n 4 ./app`
     Run(run::Args),
+    /// Check this site's RDMA adapters, on one host or between two
+    Selftest(selftest::Args),
 }
 
 fn main() -> ExitCode {
@@ -31,6 +35,7 @@ fn main() -> ExitCode {
             Ok(code) => return code,
             Err(error) => Err(error),
         },
+        Command::Selftest(args) => selftest::run(&args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

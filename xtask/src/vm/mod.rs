@@ -15,7 +15,12 @@ use crate::shell;
 const SUITES: &[(&str, &[&str])] = &[
     ("link", &["test --no-run -p weftline-link --lib"]),
     ("cache", &["test --no-run -p weftline-mem --lib"]),
+    ("selftest", &[COMMAND]),
+    ("memlock", &[COMMAND]),
+    ("bench", &[COMMAND]),
+    ("removal", &["test --no-run -p weftline-cli -p weftline --test rdma_removal"]),
 ];
+const COMMAND: &str = "build -p weftline-cli";
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,0 +1,136 @@
+//! `weftline selftest`: checks the verbs link on a site's own adapters.
+
+mod checks;
+mod memory;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use weftline::config::VerbsConnect;
+use weftline::{Config, Endpoint, Peer};
+use weftline_link::conformance::{CASES, Joined};
+use weftline_link::{LinkId, Links, Options};
+
+use self::checks::{CHECKS, Side};
+use crate::output;
+
+/// How long a step may take before it counts as failed.
+const PATIENCE: Duration = Duration::from_secs(60);
+const WAYS: [(&str, VerbsConnect); 3] =
+    [("oob", VerbsConnect::OutOfBand), ("rdmacm", VerbsConnect::Rdmacm), ("xrc", VerbsConnect::Xrc)];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Wait here for another host's `--connect`, and check the fabric between the two
+    #[arg(long, value_name = "HOST:PORT", conflicts_with = "connect")]
+    listen: Option<String>,
+    /// Check the fabric to the host that listens here
+    #[arg(long, value_name = "HOST:PORT")]
+    connect: Option<String>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut config = Config::from_env()?;
+    config.links = Some(vec!["verbs".into()]);
+    let report = config.rdma_report();
+    report.usable.context("there is no RDMA port to check")?;
+    report.warnings.iter().try_for_each(|warning| output::print(format!("note: {warning}")))?;
+    let failures = match (&args.listen, &args.connect) {
+        (None, None) => {
+            let counts = report.ports.iter().map(|port| check_port(&config, &port.name));
+            counts.sum::<Result<usize>>()?
+        }
+        (Some(at), _) => {
+            let mut endpoint = Endpoint::with_config(config)?;
+            let listener = endpoint.listen(at, None)?;
+            output::print(format!("listening at {}", listener.local_addr()))?;
+            let peer = endpoint.accept(&listener)?;
+            check_peer(endpoint, peer, false, true)?
+        }
+        (_, Some(to)) => {
+            let mut endpoint = Endpoint::with_config(config)?;
+            endpoint.set_timeout(Some(PATIENCE));
+            let peer = endpoint.connect(to, None)?;
+            check_peer(endpoint, peer, true, true)?
+        }
+    };
+    ensure!(failures == 0, "{failures} of the checks failed");
+    output::print("all checks passed")
+}
+
+/// Prints the outcome of a check, and returns how many failures it is.
+fn tell(name: &str, outcome: Result<()>) -> Result<usize> {
+    let name = name.replace('_', " ");
+    match outcome {
+        Ok(()) => output::print(format!("  ok      {name}")).map(|()| 0),
+        Err(error) => output::print(format!("  FAILED  {name}: {error:#}")).map(|()| 1),
+    }
+}
+
+/// Checks a port against itself, by each way to connect that it has and that the settings allow.
+fn check_port(config: &Config, port: &str) -> Result<usize> {
+    let (device, number) = port.rsplit_once(':').context("a port's name has no number")?;
+    let mut failures = 0;
+    for (way, connect) in WAYS {
+        if ![VerbsConnect::Auto, connect].contains(&config.verbs_connect) {
+            continue;
+        }
+        let mut config = config.clone();
+        (config.verbs_devices, config.verbs_connect) =
+            (vec![(device.into(), Some(number.parse()?))], connect);
+        if let Err(why) = config.rdma_report().usable {
+            output::print(format!("{port} by {way}: not checked: {}", why.reason))?;
+            continue;
+        }
+        output::print(format!("{port} by {way}"))?;
+        // The API says best why a path does not come up, so it goes first.
+        failures += match check_api(&config)? {
+            0 => check_link(&config)?,
+            failed => failed,
+        };
+    }
+    Ok(failures)
+}
+
+/// Runs the suite that every link must pass.
+fn check_link(config: &Config) -> Result<usize> {
+    let options = Options { verbs: Some(config.verbs_settings()), ..Options::default() };
+    let run = |(name, case): &(&str, fn(&mut Joined))| {
+        let links = [Links::open(&options)?, Links::open(&options)?];
+        let outcome = catch_unwind(AssertUnwindSafe(|| case(&mut Joined::new(links, LinkId::VERBS))));
+        tell(name, outcome.map_err(|_| anyhow!("see the message above")))
+    };
+    CASES.iter().map(run).sum()
+}
+
+fn check_api(config: &Config) -> Result<usize> {
+    let (mut leader, mut follower) =
+        (Endpoint::with_config(config.clone())?, Endpoint::with_config(config.clone())?);
+    let (to_follower, to_leader) = (leader.peer(&follower.address()), follower.peer(&leader.address()));
+    thread::scope(|scope| {
+        let other = scope.spawn(move || check_peer(follower, to_leader, false, false));
+        let failures = check_peer(leader, to_follower, true, true)?;
+        Ok(failures + other.join().map_err(|_| anyhow!("the other side panicked"))??)
+    })
+}
+
+/// Plays one side of each check, up to the first that fails: the two are out of step after that.
+fn check_peer(mut endpoint: Endpoint, peer: Peer, leads: bool, tells_successes: bool) -> Result<usize> {
+    endpoint.set_timeout(Some(PATIENCE));
+    let mut side = Side { endpoint, peer, leads };
+    if let Err(error) = side.agree() {
+        return tell("connecting", Err(error));
+    }
+    for path in side.endpoint.paths(peer).iter().filter(|_| tells_successes) {
+        output::print(format!("  path    {}", path.route))?;
+    }
+    for (name, check) in CHECKS {
+        let outcome = check(&mut side).and_then(|()| side.meet());
+        if (tells_successes || outcome.is_err()) && tell(name, outcome)? > 0 {
+            return Ok(1);
+        }
+    }
+    Ok(0)
+}
