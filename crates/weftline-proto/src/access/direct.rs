@@ -5,6 +5,7 @@ use std::sync::atomic::fence;
 
 use weftline_link::{Access, Direct, Link, PathId, Rights, Span, SpanMut, Window};
 
+use super::order::is_ordered;
 use super::serve::locate;
 use super::{Place, QueuedAccess, Request};
 use crate::channel::{Channel, Op};
@@ -58,13 +59,16 @@ fn apply(window: Window<'_>, request: &mut Request, place: &Place) -> Option<()>
 }
 
 impl Channel {
-    /// The path by which the region can be reached directly, once earlier frames cannot be overtaken.
+    /// The path by which the region can be reached directly, once nothing earlier can be overtaken.
     #[inline]
-    fn direct_path(&mut self, key: u64) -> Option<PathId> {
+    fn direct_path(&mut self, key: u64, request: &Request, place: &Place) -> Option<PathId> {
         let quiet = self.accesses.is_quiet();
         let (path, ready) = self.accesses.shared.get_mut(&key)?;
-        *ready |= quiet;
-        ready.then_some(*path)
+        if quiet {
+            (*ready, self.accesses.order.last_framed) = (true, None);
+            return Some(*path);
+        }
+        (*ready && (self.accesses.order.allows_direct(*path) || !is_ordered(request, place))).then_some(*path)
     }
 
     /// Does an access at once, if it needs nothing of the peer. Returns whether it did.
@@ -81,7 +85,7 @@ impl Channel {
             fence(std::sync::atomic::Ordering::SeqCst);
             return self.greeted && self.accesses.is_quiet() && self.accesses.unanswered_fault.is_none();
         }
-        let Some(path) = self.direct_path(key).filter(|_| !request.notifies() || self.takes_frames(common))
+        let Some(path) = self.direct_path(key, request, place).filter(|_| !request.notifies() || self.takes_frames(common))
         else {
             return false;
         };
@@ -122,10 +126,15 @@ impl Channel {
         access: QueuedAccess,
     ) -> Option<QueuedAccess> {
         let key = access.options.key;
-        let (Some(path), &Place::At(offset), false) = (self.direct_path(key), &access.place, access.framed)
-        else {
+        let path = self.direct_path(key, &access.request, &access.place);
+        let (Some(path), &Place::At(offset), false) = (path, &access.place, access.framed) else {
             return Some(access);
         };
+        let ordered = is_ordered(&access.request, &access.place);
+        // One frame carries both, where a notification would follow the device's whole round trip.
+        if ordered && access.request.notifies() && self.accesses.order.allows_frames() {
+            return Some(access);
+        }
         let mut access = Box::new(access);
         let what = match &mut access.request {
             Request::Put(source, _) => source.whole().map(Access::Put),
@@ -141,6 +150,9 @@ impl Channel {
         }
         let mut op = Op::new(access.request.kind(), access.options.report, access.request.len());
         self.accesses.opened(&mut op, 0);
+        if ordered {
+            self.accesses.order.device_started(path);
+        }
         // Its notification's place is taken now, and given back just before it is sent.
         self.accesses.notifications_sent += u64::from(access.request.notifies());
         self.ops.insert(access.id, op);
@@ -159,6 +171,9 @@ impl Channel {
         ok: bool,
     ) {
         self.accesses.notifications_sent -= u64::from(access.request.notifies());
+        if is_ordered(&access.request, &access.place) {
+            self.accesses.order.device_ended();
+        }
         if ok || access.request.kind() == Kind::Atomic {
             self.count_direct(path, &access.request);
             if let Some(frame) = self.notification(&access.request, &access.place, access.options.key) {

@@ -5,6 +5,7 @@
 
 mod atomic;
 mod direct;
+mod order;
 mod serve;
 
 use std::collections::VecDeque;
@@ -13,6 +14,7 @@ use hashbrown::HashMap;
 use weftline_link::{Link, MAX_PAYLOAD, PathId, Span, Transport};
 
 pub use self::atomic::{AtomicOp, AtomicRequest, Datatype};
+use self::order::{Order, is_ordered};
 pub(crate) use self::serve::Region;
 pub use self::serve::{Notification, RegionSpec};
 use crate::channel::{Channel, Op};
@@ -134,6 +136,7 @@ pub(crate) struct Accesses {
     /// How such a put failed, for the next flush to report.
     pub unanswered_fault: Option<Fault>,
     flushes: Vec<Flushing>,
+    order: Order,
     /// The peer's regions that a link can reach directly: by which path, and whether the frames sent
     /// before that was so have all been served.
     shared: HashMap<u64, (PathId, bool)>,
@@ -196,6 +199,7 @@ impl Accesses {
     ) {
         self.open -= 1;
         self.open_weight -= usize::from(op.weight);
+        self.order.last_framed.take_if(|last| *last == id);
         completions.end(op.report, op.kind, Some(peer), outcome.map(|()| op.len));
         // No one else will hear how an injected access failed.
         let unheard = outcome.err().filter(|_| op.report == Report::NOBODY && !op.abandoned);
@@ -222,6 +226,7 @@ impl Accesses {
     fn admits(&self, request: &Request, place: &Place, options: &AccessOptions) -> bool {
         self.open_weight + access_weight(place.pieces()) <= MAX_ACCESSES
             && (self.open == 0 || !options.fence)
+            && !self.order.awaits_device
             && (self.notifications_sent < self.notification_limit || !request.notifies())
     }
 }
@@ -326,6 +331,7 @@ impl Channel {
     fn is_short_put(&self, access: &QueuedAccess) -> bool {
         matches!((&access.request, &access.place), (Request::Put(source, _), Place::At(_)) if source.len() <= MAX_PAYLOAD && !source.is_device())
             && !self.accesses.shared.get(&access.options.key).is_some_and(|&(_, ready)| ready)
+            && self.accesses.order.allows_frames()
     }
 
     /// Whether a short put asks for no answer. One does while a shared region waits for a quiet moment.
@@ -334,9 +340,16 @@ impl Channel {
     }
 
     fn issue_access(&mut self, common: &mut Common, links: &mut impl Link, access: QueuedAccess) {
-        if let Some(access) = self.access_by_device(common, links, access) {
-            self.access_by_frames(common, links, access);
+        let Some(access) = self.access_by_device(common, links, access) else { return };
+        if is_ordered(&access.request, &access.place) {
+            if !self.accesses.order.allows_frames() {
+                self.accesses.order.awaits_device = true;
+                self.accesses.queue.push_front(access);
+                return self.mark(common);
+            }
+            self.accesses.order.last_framed = Some(access.id);
         }
+        self.access_by_frames(common, links, access);
     }
 
     fn access_by_frames(&mut self, common: &mut Common, links: &mut impl Link, access: QueuedAccess) {

@@ -1,11 +1,12 @@
 //! Puts, gets, lists and atomics, checked against a plain copy of what each region should hold.
 //!
 //! Each node's region has a few slots and one counter for each other node. An access to a slot that
-//! is still in use carries a fence, so the order of posting is the order of effect.
+//! is still in use carries a fence, unless it and those before it are short enough to need none. So
+//! the order of posting is the order of effect.
 
 use std::ops::Range;
 
-use weftline_link::Rights;
+use weftline_link::{MAX_PAYLOAD, Rights};
 use weftline_proto::{
     AccessOptions, AtomicOp, AtomicRequest, Datatype, Fault, Level, Notification, Place, RegionSpec, Request,
     Source, Target, limits,
@@ -46,6 +47,8 @@ struct Slot {
     model: Vec<u8>,
     /// The accesses that are not known to have happened.
     busy: Vec<usize>,
+    /// One of those keeps no order by itself.
+    needs_fence: bool,
     last_put: usize,
     /// An access was stopped or failed, so the model no longer holds.
     in_doubt: bool,
@@ -80,6 +83,7 @@ impl Regions {
                     range,
                     model: Vec::new(),
                     busy: Vec::new(),
+                    needs_fence: false,
                     last_put: 0,
                     in_doubt: false,
                 });
@@ -141,7 +145,9 @@ impl Run {
         let (mut buffer, mut inject, mut fence) = (Buffer::default(), false, false);
         if matches!(action, Action::Put | Action::Get) {
             slot.model.resize(self.plan.longest, POISON);
-            fence = !slot.busy.is_empty();
+            let keeps_order = len <= MAX_PAYLOAD && pieces.len() == 1;
+            slot.needs_fence = !keeps_order || (slot.needs_fence && !slot.busy.is_empty());
+            fence = slot.needs_fence && !slot.busy.is_empty();
             slot.busy.push(id);
         }
         let request = match action {
