@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use job::Job;
-use libraries::Mpi;
+pub use libraries::Mpi;
 use weftline_testkit::Network;
 
 use crate::shell;

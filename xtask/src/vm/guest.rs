@@ -27,11 +27,15 @@ fn only_entry(folder: &Path, prefix: &str) -> Result<PathBuf> {
 }
 
 /// A folder with `vmlinuz` and `modules`, from Debian's kernel package. It is fetched once.
-fn kernel(target: &Path) -> Result<PathBuf> {
+pub fn kernel(target: &Path) -> Result<PathBuf> {
     let kept = target.join("rdma-guest");
-    if kept.exists() {
-        return Ok(kept);
+    if !kept.exists() {
+        fetch_kernel(target, &kept).context(NEEDS)?;
     }
+    Ok(kept)
+}
+
+fn fetch_kernel(target: &Path, kept: &Path) -> Result<()> {
     let work = tempfile::tempdir_in(target)?;
     let (unpacked, fresh) = (work.path().join("unpacked"), work.path().join("fresh"));
     let depends = output(Command::new("apt-cache").args(["depends", "linux-image-amd64"]))?;
@@ -55,13 +59,11 @@ fn kernel(target: &Path) -> Result<PathBuf> {
     }
     fs::write(fresh.join("modules/order"), order)?;
     fs::rename(only_entry(&unpacked.join("boot"), "vmlinuz")?, fresh.join("vmlinuz"))?;
-    fs::rename(fresh, &kept)?;
-    Ok(kept)
+    Ok(fs::rename(fresh, kept)?)
 }
 
 /// Runs a bash script in the guest, at the root of the workspace, and fails if it does.
-pub fn run(script: &str, target: &Path, limit_seconds: u32) -> Result<()> {
-    let kernel = kernel(target).context(NEEDS)?;
+pub fn run(kernel: &Path, script: &str, target: &Path, limit_seconds: u32) -> Result<()> {
     let work = tempfile::tempdir()?;
     let root = work.path().join("root");
     fs::create_dir_all(root.join("bin"))?;
@@ -84,7 +86,7 @@ pub fn run(script: &str, target: &Path, limit_seconds: u32) -> Result<()> {
     );
     qemu.args("-serial stdio -serial file:status -initrd initrd -kernel".split(' '))
         .arg(kernel.join("vmlinuz"));
-    qemu.args(["-append", "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off"]);
+    qemu.args(["-append", "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off tsc=reliable"]);
     for tag in ["host", "view"] {
         qemu.args([
             "-virtfs",

@@ -9,33 +9,50 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 
+use crate::mpi::Mpi;
 use crate::shell;
 
-/// Each has a function in `suites.sh`, and needs what Cargo builds from these arguments.
-const SUITES: &[(&str, &[&str])] = &[
-    ("link", &["test --no-run -p weftline-link --lib"]),
-    ("cache", &["test --no-run -p weftline-mem --lib"]),
-    ("selftest", &[COMMAND]),
-    ("memlock", &[COMMAND]),
-    ("bench", &[COMMAND]),
-    ("removal", &["test --no-run -p weftline-cli -p weftline --test rdma_removal"]),
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    UnitTests,
+    RemovalTest,
+    /// The command and the provider.
+    Programs,
+    MpiTest,
+}
+
+/// Each has a function in `suites.sh`. They run in this order.
+const SUITES: &[(&str, &[Need])] = &[
+    ("link", &[Need::UnitTests]),
+    ("cache", &[Need::UnitTests]),
+    ("selftest", &[Need::Programs]),
+    ("memlock", &[Need::Programs]),
+    ("bench", &[Need::Programs]),
+    ("calls", &[Need::Programs]),
+    ("mpi", &[Need::Programs, Need::MpiTest]),
+    (FIGURES, &[Need::Programs]),
+    ("removal", &[Need::RemovalTest]),
 ];
-const COMMAND: &str = "build -p weftline-cli";
+/// It checks nothing, so it runs only when named.
+const FIGURES: &str = "figures";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The suites to run [default: all]
+    /// The suites to run [default: all but figures]
     #[arg(value_parser = PossibleValuesParser::new(SUITES.iter().map(|(name, _)| name)))]
     suites: Vec<String>,
     /// Build for those suites, but run this bash command in their place
     #[arg(long, value_name = "COMMAND")]
     run: Option<String>,
-    /// The Cargo profile to build with
+    /// The Cargo profile of the command and the provider. Tests are built as by `cargo test`
     #[arg(long, default_value = "quick")]
     profile: String,
-    /// Build, and boot nothing
-    #[arg(long)]
+    /// Build and fetch the guest's kernel, and boot nothing
+    #[arg(long, conflicts_with = "no_build")]
     build_only: bool,
+    /// Boot with what was last built
+    #[arg(long)]
+    no_build: bool,
     /// Give up on the guest after this long
     #[arg(long, default_value_t = 900)]
     seconds: u32,
@@ -49,18 +66,28 @@ pub fn build(arguments: &str, profile: &str, programs: &Path) -> Result<()> {
     ensure!(output.status.success(), "cargo {arguments} failed");
     for message in serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>() {
         let message = message?;
+        let is_test = message["profile"]["test"] == true;
         if let (Some(file), Some(name)) = (message["executable"].as_str(), message["target"]["name"].as_str())
+            && is_test == arguments.starts_with("test")
         {
-            let link = programs.join(if message["profile"]["test"] == true {
-                format!("{name}-tests")
-            } else {
-                name.into()
-            });
+            let link = programs.join(if is_test { format!("{name}-tests") } else { name.into() });
             let _ = fs::remove_file(&link);
             std::os::unix::fs::symlink(file, link)?;
         }
     }
     Ok(())
+}
+
+impl Need {
+    fn meet(self, profile: &str, programs: &Path) -> Result<()> {
+        // With the whole workspace's features, so that CI's other steps have built most of it.
+        match self {
+            Self::UnitTests => build("test --no-run --workspace --lib", "test", programs),
+            Self::RemovalTest => build("test --no-run --workspace --test rdma_removal", "test", programs),
+            Self::Programs => build("build --workspace", profile, programs),
+            Self::MpiTest => Mpi::OpenMpi4.build_test(programs).map(drop),
+        }
+    }
 }
 
 pub fn target_folder() -> Result<PathBuf> {
@@ -72,11 +99,17 @@ pub fn run(args: &Args) -> Result<()> {
     let target = target_folder()?;
     let programs = target.join("rdma-programs");
     fs::create_dir_all(&programs)?;
-    let is_chosen = |name: &str| args.suites.is_empty() || args.suites.iter().any(|chosen| chosen == name);
+    let is_chosen = |name: &str| match &args.suites[..] {
+        [] => name != FIGURES,
+        named => named.iter().any(|chosen| chosen == name),
+    };
     let suites: Vec<_> = SUITES.iter().filter(|(name, _)| is_chosen(name)).collect();
-    for arguments in suites.iter().flat_map(|(_, builds)| *builds) {
-        build(arguments, &args.profile, &programs)?;
+    for need in [Need::UnitTests, Need::RemovalTest, Need::Programs, Need::MpiTest] {
+        if !args.no_build && suites.iter().any(|(_, needs)| needs.contains(&need)) {
+            need.meet(&args.profile, &programs)?;
+        }
     }
+    let kernel = guest::kernel(&target)?;
     if args.build_only {
         return Ok(());
     }
@@ -90,8 +123,8 @@ pub fn run(args: &Args) -> Result<()> {
     let path = programs.to_str().context("the target folder's name is not UTF-8")?.replace('\'', r"'\''");
     let script = format!(
         "PATH='{path}':$PATH\n{}{}",
-        include_str!("suites.sh"),
+        fs::read_to_string(shell::root().join("xtask/src/vm/suites.sh"))?,
         args.run.clone().unwrap_or_else(every_suite)
     );
-    guest::run(&script, &target, args.seconds)
+    guest::run(&kernel, &script, &target, args.seconds)
 }

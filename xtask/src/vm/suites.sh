@@ -37,6 +37,53 @@ suite_bench() {
     weftline bench --link verbs --size 8,64k --time 20ms --no-p99
 }
 
+# Soft-RoCE's doorbell is a `write`. Any other system call must be a timer's, and not a message's.
+suite_calls() {
+    WEFTLINE_STATS=yes strace --follow-forks --seccomp-bpf --trace='!write' --output=/tmp/calls \
+        weftline bench latency --link verbs --size 8 --time 1s --no-p99 2>/tmp/stats
+    local calls messages
+    calls=$(grep -vc resumed /tmp/calls)
+    messages=$(grep -oP 'link=verbs messages_sent=\K\d+' /tmp/stats | awk '{ sum += $1 } END { print sum }')
+    echo "$calls system calls, set-up included, for $messages messages"
+}
+
+# Open MPI through the provider. The counters must show that verbs carried what the program sent.
+suite_mpi() {
+    WEFTLINE_LINKS=verbs weftline run --stats -- \
+        mpiexec.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none mpi_test-openmpi4 2>&1 |
+        awk '{ print } /^passed / { sent = $2 } /^weftline: verbs carried / { carried = $4 }
+            END { exit !(sent > 0 && carried >= sent) }'
+}
+
+# Runs a peer's benchmark as server and client, and prints the client's output.
+peer() {
+    local port=$1
+    shift
+    "$@" >/dev/null &
+    until ss -Hltn "sport = $port" | grep -q .; do sleep 0.05; done
+    "$@" 192.0.2.1
+    wait $!
+}
+
+ours() {
+    WEFTLINE_VERBS_DEVICES=rxe0 weftline bench --link verbs --time 300ms --no-p99 --json "$@" |
+        grep -oP '"value": *\K[\d.]+'
+}
+
+# One round of latency (µs) and bandwidth (MB/s), each beside its peers.
+suite_figures() {
+    local perftest=(--ib-dev rxe0 --gid-index 1 --CPU-freq) send ping write
+    send=$(peer 18515 ib_send_lat "${perftest[@]}" --size 8 --iters 3000 | awk '$1 == 8 { print $6 }')
+    ping=$(FI_PROVIDER=verbs peer 47592 fi_pingpong -p verbs -e msg -d rxe0 -S 8 -I 3000 | awk '$1 == 8 { print $7 }')
+    ours latency --size 8 | awk -v send="$send" -v ping="$ping" '{ us = $1 / 1000
+        printf "latency, 8 B: %.1f us; ib_send_lat %.1f (%.2fx); fi_pingpong %.1f (%.2fx)\n", us, send, us / send, ping, us / ping }'
+    write=$(peer 18515 ib_write_bw "${perftest[@]}" --size 1048576 --iters 32 --noPeak | awk '$1 == 1048576 { print $4 * 1.048576 }')
+    for test in put bandwidth; do
+        ours "$test" --size 1m | awk -v test="$test" -v write="$write" \
+            '{ printf "%s, 1 MiB: %.1f MB/s; ib_write_bw %.1f (%.2fx)\n", test, $1, write, $1 / write }'
+    done
+}
+
 # Last, since it renumbers the devices.
 suite_removal() {
     rdma_removal-tests

@@ -85,7 +85,9 @@ impl Channel {
             fence(std::sync::atomic::Ordering::SeqCst);
             return self.greeted && self.accesses.is_quiet() && self.accesses.unanswered_fault.is_none();
         }
-        let Some(path) = self.direct_path(key, request, place).filter(|_| !request.notifies() || self.takes_frames(common))
+        let Some(path) = self
+            .direct_path(key, request, place)
+            .filter(|_| !request.notifies() || self.takes_frames(common))
         else {
             return false;
         };

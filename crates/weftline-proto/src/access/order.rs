@@ -45,7 +45,8 @@ impl Order {
     }
 
     pub fn device_ended(&mut self) {
-        self.in_device = self.in_device.filter(|&(_, count)| count > 1).map(|(path, count)| (path, count - 1));
+        self.in_device =
+            self.in_device.filter(|&(_, count)| count > 1).map(|(path, count)| (path, count - 1));
         self.awaits_device = false;
     }
 }
