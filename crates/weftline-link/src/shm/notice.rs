@@ -55,7 +55,7 @@ impl Notice {
             other => other?,
         };
         let notice = match words {
-            [1, ..] if received.descriptors_lost => return Err(rustix::io::Errno::MFILE.into()),
+            [1, ..] if received.descriptors_lost => return Err(super::os::Errno::MFILE.into()),
             [1, slot, heavy_fences, ..] => Self::Setup { slot, heavy_fences: heavy_fences != 0 },
             [2, ..] => Self::Ready,
             [3, ..] => Self::Wake,

@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{MemfdFlags, SealFlags};
+pub(super) use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
+pub(super) use rustix::param::page_size;
 
 use crate::SpanMut;
 
@@ -56,11 +58,20 @@ impl Mapping {
         unsafe { self.start.add(offset).cast() }
     }
 
-    /// Gives the pages under `bytes` back to the kernel; they read as zeros afterwards.
+    /// Gives the whole pages within `bytes` back to the kernel; they read as zeros afterwards.
     pub fn release(bytes: SpanMut<'_>) {
+        let bytes = whole_pages(bytes, page_size());
         // SAFETY: this only zeroes bytes that may be written anyway.
         let _ = unsafe { rustix::mm::madvise(bytes.as_ptr().cast(), bytes.len(), Advice::LinuxRemove) };
     }
+}
+
+/// A segment is laid out for 4 KiB pages. With larger ones, the kernel would refuse the start of a
+/// range, or round its end up over what follows.
+fn whole_pages(bytes: SpanMut<'_>, page_bytes: usize) -> SpanMut<'_> {
+    let start = bytes.as_ptr().addr();
+    let aligned = bytes.skip(start.next_multiple_of(page_bytes) - start);
+    aligned.take(aligned.len() / page_bytes * page_bytes)
 }
 
 impl Drop for Mapping {
@@ -87,4 +98,23 @@ pub(crate) fn read_process(pid: i32, into: &[SpanMut<'_>], from: &[Remote]) -> i
         )
     };
     usize::try_from(read).map_err(|_| io::Error::last_os_error())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_pages_are_released_whatever_their_size() {
+        let mut memory = vec![0; 1 << 20];
+        let start = memory.as_ptr().align_offset(64 << 10) + 4096;
+        let bytes = SpanMut::from(&mut memory[start..][..256 << 10]);
+        for (page_kib, skipped_kib, len_kib) in [(4, 0, 256), (16, 12, 240), (64, 60, 192)] {
+            let pages = whole_pages(bytes, page_kib << 10);
+            assert_eq!(
+                (pages.as_ptr(), pages.len()),
+                (bytes.skip(skipped_kib << 10).as_ptr(), len_kib << 10)
+            );
+        }
+    }
 }

@@ -6,9 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::param::page_size;
-
-use super::os::Mapping;
+use super::os::{Mapping, page_size};
 use crate::{Rights, Span, SpanMut, Window};
 
 fn segment_bytes(len: usize) -> io::Result<usize> {

@@ -5,8 +5,8 @@
 
 mod framed;
 mod offer;
+mod os;
 pub mod pipe;
-mod socket;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -21,9 +21,9 @@ use zerocopy::IntoBytes;
 
 pub use self::framed::FramedPipe;
 use self::offer::{Exchange, route_of};
+use self::os::{BATCH, Route, SLOT_BYTES, SharedSocket};
 use self::pipe::header::{HEADER_BYTES, Header, kind};
 use self::pipe::{ACK_DELAY_NS, Pool, Terms, Wire};
-use self::socket::{BATCH, Route, SLOT_BYTES, SharedSocket};
 use crate::{
     Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, Pace, PathEvent, PathId, PathInfo, Poller,
     Sink, Span, Watched,

@@ -3,13 +3,12 @@
 use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
 
-use rustix::net::sockopt;
 use socket2::Socket;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::os::{self, Route, SharedSocket};
 use super::pipe::header::VERSION;
-use super::socket::{Route, SharedSocket};
 use crate::Watched;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -54,11 +53,7 @@ impl Exchange {
         distance_ns: u32,
         socket: &SharedSocket,
     ) -> io::Result<Self> {
-        let mtu = if stream.local_addr()?.is_ipv6() {
-            sockopt::ipv6_mtu(&*stream)?
-        } else {
-            sockopt::ip_mtu(&*stream)?
-        };
+        let mtu = os::path_mtu(&stream)?;
         let ours = Offer {
             version: u16::from(VERSION).into(),
             port: socket.port.into(),
@@ -67,7 +62,7 @@ impl Exchange {
             token: getrandom::u64().map_err(io::Error::other)?.into(),
         };
         // A new socket has room for these few bytes.
-        stream.send_with_flags(ours.as_bytes(), libc::MSG_NOSIGNAL)?;
+        os::send(&stream, ours.as_bytes())?;
         Ok(Self { stream, route, distance_ns, ours, theirs: Offer::new_zeroed(), received: 0 })
     }
 

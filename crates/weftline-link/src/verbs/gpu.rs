@@ -68,7 +68,7 @@ impl GpuPins {
 }
 
 fn pages_of(block: &Block) -> Range<usize> {
-    let page = rustix::param::page_size();
+    let page = super::os::page_size();
     block.start / page * page..(block.start + block.len).next_multiple_of(page)
 }
 

@@ -5,7 +5,8 @@
 //! verbs peer pins nothing and polls nothing.
 //!
 //! Set-up runs `survey`, `route`, `setup`, then one of `pairs`, `xrc` and `rdmacm`. Frames go through
-//! `packets` and RDMA through `direct`, both down to `transmit` and `receive`. Only `ib` calls C.
+//! `packets` and RDMA through `direct`, both down to `transmit` and `receive`. Only `ib` calls C,
+//! and only `os` the kernel.
 
 mod credits;
 mod description;
@@ -16,6 +17,7 @@ mod faults;
 mod gpu;
 mod health;
 mod ib;
+mod os;
 mod packets;
 mod pairs;
 mod path;

@@ -79,7 +79,7 @@ impl Path {
             [MessageHead { version: VERSION, kind, len: (body.len() as u16).into() }.as_bytes(), body]
                 .concat();
         let socket = self.socket.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-        let sent = socket.send_with_flags(&bytes, libc::MSG_NOSIGNAL)?;
+        let sent = super::os::send(socket, &bytes)?;
         if sent == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
     }
 

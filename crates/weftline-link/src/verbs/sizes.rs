@@ -1,7 +1,5 @@
 //! How large a port's queues and pools are, given the device's limits and the locked-memory limit.
 
-use rustix::thread::{CapabilitySet, capabilities};
-
 use super::credits::MIN_WINDOW;
 use super::ib::sys;
 use super::wire::PacketHead;
@@ -34,8 +32,7 @@ pub struct Sizes {
 
 /// The most that this process can pin, if there is a most.
 pub fn lockable_bytes() -> Option<u64> {
-    let exempt = capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
-    weftline_probe::locked_memory_limit().soft.filter(|_| !exempt)
+    weftline_probe::locked_memory_limit().soft.filter(|_| !super::os::is_exempt_from_lock_limit())
 }
 
 impl Sizes {

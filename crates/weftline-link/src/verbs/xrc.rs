@@ -3,19 +3,17 @@
 //! The first process that we meet on a host makes the receiving pair there, in the domain that the user's
 //! processes share. Later ones take a share in that pair, so it lasts as long as any of them needs it.
 
-use std::fs::OpenOptions;
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
-use super::Verbs;
 use super::ib::{Device, QueuePair, XrcDomain, sys};
 use super::pairs::Way;
 use super::setup::out_of_turn;
 use super::wire::{PairEnd, message};
+use super::{Verbs, os};
 
 /// Where an XRC sender leads.
 #[derive(Clone, Copy)]
@@ -28,23 +26,8 @@ pub struct Host {
 
 /// Opens this user's domain on a device. Also returns a number that all who share it agree on.
 pub fn domain(device: &Arc<Device>) -> io::Result<(Arc<XrcDomain>, u64)> {
-    let user = rustix::process::geteuid().as_raw();
-    let name = std::env::temp_dir().join(format!("weftline-xrc-{user}"));
-    let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", name.display()));
-    let mut options = OpenOptions::new();
-    options
-        .write(true)
-        .create(true)
-        .truncate(false)
-        .mode(0o600)
-        .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
-    let file = options.open(&name).map_err(named)?;
-    let inode = file.metadata()?;
-    // Whoever can open the file can send to our receive queues.
-    if inode.uid() != user || inode.mode() & 0o077 != 0 {
-        return Err(named(io::Error::other("others can open it; remove it, or set TMPDIR")));
-    }
-    Ok((XrcDomain::open(device, file.as_fd())?, inode.dev().rotate_left(32) ^ inode.ino()))
+    let (file, identity) = os::private_file("weftline-xrc")?;
+    Ok((XrcDomain::open(device, file.as_fd())?, identity))
 }
 
 impl Verbs {

@@ -8,6 +8,7 @@ use std::{io, ptr, slice};
 
 use socket2::SockAddr;
 
+use super::super::os;
 use super::device::text;
 use super::{Handle, Maker, check, cm_sys, created, sys};
 
@@ -37,7 +38,7 @@ impl CmChannel {
         // SAFETY: it takes no arguments.
         let channel = created("rdma_create_event_channel", unsafe { (api.rdma_create_event_channel)() })?;
         let channel = Self { api: Arc::clone(api), channel, maker: Maker::this_process() };
-        rustix::io::ioctl_fionbio(&channel, true)?;
+        os::set_non_blocking(&channel)?;
         Ok(Arc::new(channel))
     }
 
@@ -127,7 +128,7 @@ impl CmId {
     ) -> io::Result<Self> {
         let id = Self::new(channel, label, cm_sys::PS_IB)?;
         let [from, to] = ends.map(|sib_addr| cm_sys::IbAddress {
-            sib_family: libc::AF_IB as u16,
+            sib_family: os::AF_IB as u16,
             sib_pkey: partition.to_be(),
             sib_addr,
             // The port space, and any port in it.

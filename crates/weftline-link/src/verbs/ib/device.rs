@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::{io, ptr};
 
+use super::super::os;
 use super::{Handle, Maker, check, created, sys};
 
 /// A device's entry in the library's list.
@@ -84,7 +85,7 @@ impl Device {
             }
             device.domain = Some(created("ibv_alloc_pd", (device.api.ibv_alloc_pd)(context))?);
         }
-        rustix::io::ioctl_fionbio(&device, true)?;
+        os::set_non_blocking(&device)?;
         Ok(Arc::new(device))
     }
 

@@ -1,13 +1,12 @@
 //! Memory that a device may touch.
 
+use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
-use std::{io, ptr};
 
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-
-use super::{Device, Handle, Maker, created, sys};
+use super::super::os::Mapping;
+use super::{Device, Handle, created, sys};
 
 /// A range that a device knows by its keys.
 pub struct Registration {
@@ -70,28 +69,17 @@ pub struct Pages {
     mapping: Mapping,
 }
 
-struct Mapping(Range<usize>, Maker);
-
 impl Pages {
     /// Maps and registers `len` bytes, on NUMA node `node` if that has room.
     pub fn new(device: &Arc<Device>, len: usize, node: Option<u32>, access: u32) -> io::Result<Self> {
-        let rights = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping, at an address that the kernel picks.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, rights, MapFlags::PRIVATE) }?;
-        let mapping = Mapping(start.expose_provenance()..start.addr() + len, device.maker);
-        // SAFETY: only a forked child notices, and it has no use for the pages. Were they shared with it,
-        // an older kernel would give this process fresh copies that the device does not know.
-        unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }?;
-        if let Some(node) = node {
-            prefer_node(&mapping.0, node);
-        }
+        let mapping = Mapping::new(len, node)?;
         // SAFETY: the pages are ours alone, and are never handed out as references.
-        let registration = unsafe { Registration::new(device, mapping.0.clone(), access) }?;
+        let registration = unsafe { Registration::new(device, mapping.addresses(), access) }?;
         Ok(Self { registration, mapping })
     }
 
     pub fn start(&self) -> usize {
-        self.mapping.0.start
+        self.mapping.addresses().start
     }
 
     pub fn local_key(&self) -> u32 {
@@ -100,38 +88,5 @@ impl Pages {
 
     pub fn remote_key(&self) -> u32 {
         self.registration.remote_key
-    }
-}
-
-fn prefer_node(range: &Range<usize>, node: u32) {
-    const BITS: u32 = libc::c_ulong::BITS;
-    let mut nodes: Vec<libc::c_ulong> = vec![0; (node / BITS + 1) as usize];
-    nodes[(node / BITS) as usize] = 1 << (node % BITS);
-    // The kernel reads one bit fewer than it is told.
-    let bits = nodes.len() * BITS as usize + 1;
-    // SAFETY: the mask holds that many bits, and a policy changes no contents.
-    let status = unsafe {
-        libc::syscall(
-            libc::SYS_mbind,
-            range.start,
-            range.len(),
-            libc::MPOL_PREFERRED,
-            nodes.as_ptr(),
-            bits,
-            0,
-        )
-    };
-    if status != 0 {
-        tracing::debug!("cannot place RDMA buffers on NUMA node {node}: {}", io::Error::last_os_error());
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // In a forked child the addresses may belong to something else.
-        if self.1.is_us() {
-            // SAFETY: the mapping is ours, and the device has let go of it.
-            let _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(self.0.start), self.0.len()) };
-        }
     }
 }

@@ -16,6 +16,7 @@ use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
+pub use super::os::Maker;
 pub use cm::{CmChannel, CmEvent, CmId};
 pub use device::{Device, DeviceEntry, devices};
 pub use memory::{Pages, Registration};
@@ -51,19 +52,5 @@ unsafe impl<T> Sync for Handle<T> {}
 impl<T> Handle<T> {
     fn raw(&self) -> *mut T {
         self.0.as_ptr()
-    }
-}
-
-/// The process that made an object. A forked child shares its descriptors, and must destroy nothing.
-#[derive(Clone, Copy)]
-pub struct Maker(u32);
-
-impl Maker {
-    pub fn this_process() -> Self {
-        Self(std::process::id())
-    }
-
-    pub fn is_us(self) -> bool {
-        self.0 == std::process::id()
     }
 }

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::{io, ptr};
 
+use super::super::os;
 use super::{Device, Handle, check, created, sys};
 
 /// An operation from one of a driver's tables.
@@ -44,7 +45,7 @@ impl CompletionQueue {
         // SAFETY: the context and the channel are open.
         let queue = unsafe { (api.ibv_create_cq)(context, entries as c_int, 0, channel.0.raw(), vector) };
         let queue = Self { queue: created("ibv_create_cq", queue)?, poll, channel };
-        rustix::io::ioctl_fionbio(&queue, true)?;
+        os::set_non_blocking(&queue)?;
         Ok(Arc::new(queue))
     }
 
@@ -95,7 +96,7 @@ impl XrcDomain {
     pub fn open(device: &Arc<Device>, file: BorrowedFd<'_>) -> io::Result<Arc<Self>> {
         let open = device.extension("ibv_open_xrcd", |table| table.open_xrcd)?;
         let comp_mask = sys::XRCD_INIT_ATTR_FD | sys::XRCD_INIT_ATTR_OFLAGS;
-        let mut wish = sys::XrcdInitAttr { comp_mask, fd: file.as_raw_fd(), oflags: libc::O_CREAT };
+        let mut wish = sys::XrcdInitAttr { comp_mask, fd: file.as_raw_fd(), oflags: os::O_CREAT };
         // SAFETY: the context is open.
         let domain = created("ibv_open_xrcd", unsafe { open(device.context.raw(), &raw mut wish) })?;
         Ok(Arc::new(Self(domain, Arc::clone(device))))

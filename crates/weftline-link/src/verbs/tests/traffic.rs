@@ -209,6 +209,14 @@ fn last_frames_arrive_and_closed_paths_give_everything_back() {
 }
 
 #[test]
+#[ignore = "needs a kernel with NUMA that allows mbind; `cargo xtask vm-test` runs it"]
+fn buffers_prefer_the_node_that_is_named() {
+    let mapping = super::super::os::Mapping::new(1 << 16, Some(0)).unwrap();
+    let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
+    assert!(maps.contains(&format!("{:x} prefer:0", mapping.addresses().start)), "{maps}");
+}
+
+#[test]
 fn junk_in_the_set_up_ends_that_path_alone() {
     let _fabric = any_fabric(Kind::Roce);
     let (mut bench, left, right) = Bench::pair(&usual());

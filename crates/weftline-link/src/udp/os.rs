@@ -1,4 +1,5 @@
-//! The one socket that serves every peer of an address family.
+//! The operating system's part in the `udp` link: mainly the one socket that serves every peer of an
+//! address family.
 
 use std::io::{self, ErrorKind, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -6,7 +7,7 @@ use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
-use rustix::net::{RecvFlags, recv};
+use rustix::net::{RecvFlags, recv, sockopt};
 use socket2::{Domain, Socket, Type};
 
 use super::pipe::Wire;
@@ -17,6 +18,15 @@ const BUFFER_BYTES: usize = 4 << 20;
 /// One call takes in this many datagrams, or offloaded runs of them. More would outgrow the cache.
 pub const BATCH: usize = 4;
 pub const SLOT_BYTES: usize = 1 << 16;
+
+/// The MTU of a connected socket's route.
+pub fn path_mtu(stream: &Socket) -> io::Result<u32> {
+    Ok(if stream.local_addr()?.is_ipv6() { sockopt::ipv6_mtu(stream)? } else { sockopt::ip_mtu(stream)? })
+}
+
+pub fn send(stream: &Socket, bytes: &[u8]) -> io::Result<usize> {
+    stream.send_with_flags(bytes, libc::MSG_NOSIGNAL)
+}
 
 pub struct SharedSocket {
     socket: Socket,
