@@ -156,7 +156,7 @@ impl Report {
 }
 
 fn part_cells(part: &Part) -> Vec<String> {
-    vec![part.name.into(), part.state.into(), part.explanation()]
+    vec![part.name.clone(), part.state.into(), part.explanation()]
 }
 
 fn limit_cells(name: &str, limit: Limit, show: fn(u64) -> String) -> Vec<String> {

@@ -23,7 +23,7 @@ enum Command {
     Bench(bench::Args),
     /// Start an MPI job on Weftline, as in `weftline run -- mpirun -n 4 ./app`
     Run(run::Args),
-    /// Check this site's RDMA adapters, on one host or between two
+    /// Check this site's RDMA adapters or another link, on one host or between two
     Selftest(selftest::Args),
 }
 

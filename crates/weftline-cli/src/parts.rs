@@ -11,7 +11,7 @@ pub type Finding = Result<String, Unavailable>;
 
 #[derive(Serialize)]
 pub struct Part {
-    pub name: &'static str,
+    pub name: String,
     /// `available`, `absent` or `switched off`.
     pub state: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -25,7 +25,7 @@ pub struct Part {
 }
 
 impl Part {
-    fn new(name: &'static str, finding: Finding) -> Self {
+    fn new(name: &str, finding: Finding) -> Self {
         let (state, detail, reason, remedy) = match finding {
             Ok(detail) => ("available", Some(detail), None, None),
             Err(why) => (
@@ -35,7 +35,7 @@ impl Part {
                 Some(why.remedy),
             ),
         };
-        Self { name, state, detail, reason, remedy, required: false }
+        Self { name: name.escape_debug().to_string(), state, detail, reason, remedy, required: false }
     }
 
     fn optional(name: &'static str, wanted: &Wanted, finding: Finding) -> Self {
@@ -58,15 +58,31 @@ impl Part {
 }
 
 pub fn links(config: &Config) -> Vec<Part> {
-    LINKS.iter().map(|name| Part::new(name, link(name, config))).collect()
+    let built_in = LINKS.iter().map(|name| Part::new(name, link(name, config)));
+    let plugins = config.plugins().into_iter();
+    let loadable = plugins
+        .map(|plugin| Part::new(&plugin.name, allowed(&plugin.name, config).and_then(|()| plugin.check())));
+    built_in.chain(loadable).collect()
+}
+
+fn allowed(link: &str, config: &Config) -> Result<(), Unavailable> {
+    config.allows_link(link).then_some(()).ok_or_else(|| {
+        Unavailable::switched_off("WEFTLINE_LINKS leaves it out", "add it to WEFTLINE_LINKS, or unset that")
+    })
+}
+
+/// Reads an option that names one link.
+pub fn link_name(text: &str) -> Result<String, String> {
+    let path = std::env::vars_os().filter(|(name, _)| name == "WEFTLINE_PLUGIN_PATH");
+    let names = Config::from_vars(path).map_err(|error| error.to_string())?.link_names();
+    let found = names.iter().find(|name| name.eq_ignore_ascii_case(text));
+    found.cloned().ok_or_else(|| format!("possible values: {}", names.join(", ")))
 }
 
 pub fn link(name: &str, config: &Config) -> Finding {
-    if !config.allows_link(name) {
-        return Err(Unavailable::switched_off(
-            "WEFTLINE_LINKS leaves it out",
-            "add it to WEFTLINE_LINKS, or unset that",
-        ));
+    allowed(name, config)?;
+    if let Some(plugin) = config.plugins().iter().find(|plugin| plugin.name == name) {
+        return plugin.check();
     }
     let detail = match name {
         "shm" => "between processes on this host".into(),

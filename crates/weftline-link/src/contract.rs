@@ -35,6 +35,8 @@ impl LinkId {
     pub const TCP: Self = Self(3);
     /// Reliable UDP.
     pub const UDP: Self = Self(4);
+    /// The names of those, by index. Plug-ins have the other indices, which differ between processes.
+    pub const BUILT_IN: [&str; 5] = ["self", "shm", "verbs", "tcp", "udp"];
     /// Every index is below this.
     pub const COUNT: usize = 8;
 
@@ -51,7 +53,11 @@ impl LinkId {
 
     /// The name in settings and reports.
     pub fn name(self) -> &'static str {
-        ["self", "shm", "verbs", "tcp", "udp"].get(self.index()).unwrap_or(&"unknown")
+        Self::BUILT_IN
+            .get(self.index())
+            .copied()
+            .or_else(|| crate::plugin::name_of(self))
+            .unwrap_or("unknown")
     }
 }
 

@@ -34,6 +34,7 @@ pub struct Options {
     pub tcp: bool,
     pub verbs: Option<crate::verbs::Settings>,
     pub udp: bool,
+    pub plugins: Vec<crate::Plugin>,
     pub interfaces: Vec<String>,
     pub ports: Option<RangeInclusive<u16>>,
     pub advertise: Vec<(IpAddr, Option<u16>)>,
@@ -147,6 +148,14 @@ impl Links {
             rails[LinkId::UDP.index()] = Rails::PerInterface;
             let ports = options.ports.clone().unwrap_or(0..=0);
             drivers.push((LinkId::UDP, Box::new(Udp::new(poller_of(LinkId::UDP), ports))));
+        }
+        for plugin in &options.plugins {
+            // With no other link to fall back on, the reason for its absence is the error to give.
+            let is_last_hope = drivers.is_empty() && !options.shm && options.plugins.last() == Some(plugin);
+            if let Some((link, driver)) = crate::plugin::open(plugin, is_last_hope, poller_of)? {
+                rails[link.index()] = Rails::Fixed(1);
+                drivers.push((link, driver));
+            }
         }
         Ok(Self {
             shm: Shm::new(poller_of(LinkId::SHM), options.cross_copy)?,

@@ -25,7 +25,7 @@ pub struct Library {
     // Drivers start threads and register exit handlers that would outlive their code.
     handle: ManuallyDrop<Handle>,
     path: PathBuf,
-    spec: LibrarySpec,
+    remedy: &'static str,
 }
 
 impl Library {
@@ -44,14 +44,25 @@ impl Library {
         };
         let mut failures = Vec::new();
         for path in candidates {
-            // SAFETY: opening runs the library's initialisers. It is a driver that the system or
-            // the user named, trusted as one linked at build time would be.
-            match unsafe { Handle::open(Some(path.as_os_str()), RTLD_NOW | RTLD_LOCAL) } {
-                Ok(handle) => return Ok(Self { handle: ManuallyDrop::new(handle), path, spec: *spec }),
-                Err(error) => failures.push(error.source().unwrap_or(&error).to_string()),
+            match Self::open_file(&path, remedy) {
+                Ok(library) => return Ok(library),
+                Err(why) => failures.push(why.reason),
             }
         }
         Err(Unavailable::absent(failures.join("; "), format!("{remedy}, or set {variable} to its directory")))
+    }
+
+    /// Opens one file, or else the system's library of this name if it has no slash.
+    ///
+    /// # Errors
+    /// It is missing or broken.
+    pub fn open_file(path: &Path, remedy: &'static str) -> Result<Self, Unavailable> {
+        // SAFETY: opening runs the library's initialisers. It is a driver that the system or
+        // the user named, trusted as one linked at build time would be.
+        match unsafe { Handle::open(Some(path.as_os_str()), RTLD_NOW | RTLD_LOCAL) } {
+            Ok(handle) => Ok(Self { handle: ManuallyDrop::new(handle), path: path.into(), remedy }),
+            Err(error) => Err(Unavailable::absent(error.source().unwrap_or(&error).to_string(), remedy)),
+        }
     }
 
     /// The name or path by which it was opened.
@@ -71,7 +82,7 @@ impl Library {
         let found = unsafe { self.handle.get::<T>(name) };
         found.map(|symbol| *symbol).map_err(|_| {
             let reason = format!("{} has no symbol {name}, so it may be too old", self.path.display());
-            Unavailable::absent(reason, self.spec.remedy)
+            Unavailable::absent(reason, self.remedy)
         })
     }
 }

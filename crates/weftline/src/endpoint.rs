@@ -58,12 +58,15 @@ pub enum Event {
     },
 }
 
-fn link_options(config: &Config) -> Options {
+/// For `weftline selftest` too, which tests a link below the API.
+#[doc(hidden)]
+pub fn link_options(config: &Config) -> Options {
     Options {
         shm: config.allows_link("shm"),
         verbs: config.allows_link("verbs").then(|| config.verbs_settings()),
         tcp: config.allows_link("tcp"),
         udp: config.allows_link("udp"),
+        plugins: config.plugins().into_iter().filter(|plugin| config.allows_link(&plugin.name)).collect(),
         interfaces: config.interfaces.clone(),
         ports: config.ports.clone(),
         advertise: config.advertise.clone(),

@@ -45,7 +45,7 @@ mod runtime;
 pub use buffer::Buffer;
 pub use config::{Config, ConfigError, CrossCopy, Progress, Wanted};
 pub use datagram::{Datagram, DatagramSocket};
-pub use endpoint::{Endpoint, Event, Path};
+pub use endpoint::{Endpoint, Event, Path, link_options};
 pub use error::{Error, Result};
 pub use listen::{Connecting, Listener};
 pub use log::Log;

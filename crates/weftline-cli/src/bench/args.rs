@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use weftline::config::{Bytes, LINKS, Time};
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use weftline::config::{Bytes, Time};
 
 use super::catalog::{self, LARGEST_BYTES, TESTS, Test};
 use super::cores::Cores;
@@ -19,8 +19,8 @@ pub struct Args {
     /// The tests to run [default: the first six]
     #[arg(value_name = "TEST", value_delimiter = ',', ignore_case = true, value_parser = test_names())]
     tests: Vec<String>,
-    /// The links to measure [default: each that is available]
-    #[arg(long, value_delimiter = ',', ignore_case = true, value_parser = link_names())]
+    /// The links to measure, such as shm,tcp [default: each that is available]
+    #[arg(long, value_delimiter = ',', value_parser = crate::parts::link_name)]
     pub link: Vec<String>,
     /// Message sizes, such as 8,64k,1MiB [default: a few for each test]
     #[arg(long, value_delimiter = ',', value_parser = size)]
@@ -57,10 +57,6 @@ pub struct Args {
 fn test_names() -> PossibleValuesParser {
     let tests = TESTS.iter().map(|test| PossibleValue::new(test.name).help(test.about));
     PossibleValuesParser::new(tests.chain([PossibleValue::new("all").help("Every test")]))
-}
-
-fn link_names() -> impl TypedValueParser<Value = String> {
-    PossibleValuesParser::new(LINKS).map(|name| name.to_ascii_lowercase())
 }
 
 fn size(text: &str) -> Result<usize> {

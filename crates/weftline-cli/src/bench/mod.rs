@@ -26,7 +26,7 @@ use side::Job;
 use team::{Crew, Team};
 use timing::{Figure, Pace};
 use weftline::Config;
-use weftline::config::{Bytes, LINKS};
+use weftline::config::Bytes;
 
 use crate::{output, parts};
 
@@ -70,10 +70,10 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 /// The links that can be measured. If they were `named`, each must be.
-fn usable_links(config: &Config, named: bool) -> Result<Vec<&'static str>> {
+fn usable_links(config: &Config, named: bool) -> Result<Vec<String>> {
     let (mut usable, mut reasons) = (Vec::new(), Vec::new());
-    for &link in LINKS.iter().filter(|link| config.allows_link(link)) {
-        match parts::link(link, config) {
+    for link in config.link_names().into_iter().filter(|link| config.allows_link(link)) {
+        match parts::link(&link, config) {
             Ok(_) => usable.push(link),
             Err(why) => reasons.push(format!("{link} cannot be used: {why}")),
         }

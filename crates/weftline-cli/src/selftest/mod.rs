@@ -1,4 +1,4 @@
-//! `weftline selftest`: checks the verbs link on a site's own adapters.
+//! `weftline selftest`: checks a link on a site's own adapters.
 
 mod checks;
 mod memory;
@@ -11,10 +11,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use weftline::config::VerbsConnect;
 use weftline::{Config, Endpoint, Peer};
 use weftline_link::conformance::{CASES, Joined};
-use weftline_link::{LinkId, Links, Options};
+use weftline_link::{LinkId, Links};
 
 use self::checks::{CHECKS, Side};
-use crate::output;
+use crate::{output, parts};
 
 /// How long a step may take before it counts as failed.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -23,6 +23,9 @@ const WAYS: [(&str, VerbsConnect); 3] =
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The link to check, which may be a plug-in
+    #[arg(long, default_value = "verbs", value_parser = parts::link_name)]
+    link: String,
     /// Wait here for another host's `--connect`, and check the fabric between the two
     #[arg(long, value_name = "HOST:PORT", conflicts_with = "connect")]
     listen: Option<String>,
@@ -33,15 +36,18 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let mut config = Config::from_env()?;
-    config.links = Some(vec!["verbs".into()]);
-    let report = config.rdma_report();
-    report.usable.context("there is no RDMA port to check")?;
-    report.warnings.iter().try_for_each(|warning| output::print(format!("note: {warning}")))?;
+    config.links = Some(vec![args.link.clone()]);
+    parts::link(&args.link, &config).with_context(|| format!("{} cannot be checked", args.link))?;
+    let rdma = (args.link == "verbs").then(|| config.rdma_report());
+    let mut warnings = rdma.iter().flat_map(|report| &report.warnings);
+    warnings.try_for_each(|warning| output::print(format!("note: {warning}")))?;
     let failures = match (&args.listen, &args.connect) {
-        (None, None) => {
-            let counts = report.ports.iter().map(|port| check_port(&config, &port.name));
-            counts.sum::<Result<usize>>()?
-        }
+        (None, None) => match rdma {
+            Some(report) => {
+                report.ports.iter().map(|port| check_port(&config, &port.name)).sum::<Result<_>>()?
+            }
+            None => check_here(&config, &args.link)?,
+        },
         (Some(at), _) => {
             let mut endpoint = Endpoint::with_config(config)?;
             let listener = endpoint.listen(at, None)?;
@@ -85,21 +91,27 @@ fn check_port(config: &Config, port: &str) -> Result<usize> {
             continue;
         }
         output::print(format!("{port} by {way}"))?;
-        // The API says best why a path does not come up, so it goes first.
-        failures += match check_api(&config)? {
-            0 => check_link(&config)?,
-            failed => failed,
-        };
+        failures += check_here(&config, "verbs")?;
     }
     Ok(failures)
 }
 
+fn check_here(config: &Config, link: &str) -> Result<usize> {
+    // The API says best why a path does not come up, so it goes first.
+    match check_api(config)? {
+        0 => check_link(config, link),
+        failed => Ok(failed),
+    }
+}
+
 /// Runs the suite that every link must pass.
-fn check_link(config: &Config) -> Result<usize> {
-    let options = Options { verbs: Some(config.verbs_settings()), ..Options::default() };
+fn check_link(config: &Config, link: &str) -> Result<usize> {
+    let options = weftline::link_options(config);
+    let link =
+        (0..).map_while(LinkId::from_index).find(|id| id.name() == link).context("it is not loaded")?;
     let run = |(name, case): &(&str, fn(&mut Joined))| {
         let links = [Links::open(&options)?, Links::open(&options)?];
-        let outcome = catch_unwind(AssertUnwindSafe(|| case(&mut Joined::new(links, LinkId::VERBS))));
+        let outcome = catch_unwind(AssertUnwindSafe(|| case(&mut Joined::new(links, link))));
         tell(name, outcome.map_err(|_| anyhow!("see the message above")))
     };
     CASES.iter().map(run).sum()

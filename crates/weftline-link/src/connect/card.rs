@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
+use crate::plugin::{self, MAX_PLUGINS, Tag};
 use crate::{Address, LinkId};
 
 const MAX_WAYS: usize = 32;
@@ -48,6 +49,8 @@ struct WireWay {
 pub(super) struct WireCard {
     address: [u8; Address::BYTES],
     links: [u8; LinkId::COUNT],
+    /// Which plug-in each of the last links is.
+    plugins: [Tag; MAX_PLUGINS],
     /// Those unused have port 0.
     ways: [WireWay; MAX_WAYS],
 }
@@ -70,6 +73,7 @@ impl Card {
             Rails::Fixed(count) => count,
             Rails::PerInterface => u8::MAX,
         });
+        wire.plugins.iter_mut().zip(plugin::links()).for_each(|(tag, link)| *tag = plugin::tag_of(link));
         for (slot, way) in wire.ways.iter_mut().zip(&self.ways) {
             let ip = match way.socket.ip() {
                 IpAddr::V4(ip) => ip.to_ipv6_mapped(),
@@ -85,11 +89,18 @@ impl Card {
             socket: SocketAddr::new(Ipv6Addr::from(way.ip).to_canonical(), way.port.get()),
             interface: way.interface,
         });
-        let links = wire.links.map(|count| match count {
+        let mut links = wire.links.map(|count| match count {
             0 => Rails::None,
             u8::MAX => Rails::PerInterface,
             count => Rails::Fixed(count),
         });
+        let theirs = links;
+        plugin::links().for_each(|link| links[link.index()] = Rails::None);
+        for (link, tag) in plugin::links().zip(wire.plugins) {
+            if let Some(ours) = plugin::translate(link, tag) {
+                links[ours.index()] = theirs[link.index()];
+            }
+        }
         Some(Self { address: Address::from_bytes(&wire.address).ok()?, links, ways: ways.collect() })
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::card::{Card, Rails};
 use super::own::Own;
-use crate::{Address, LinkId, PathId};
+use crate::{Address, LinkId, PathId, plugin};
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 /// The longest gaps between tries: when the peer has no path, and when only one rail is missing.
@@ -151,8 +151,8 @@ impl Contact {
             Some(card) => ways.extend(card.ways.iter().map(|way| way.socket)),
             None => ways.extend(self.address.ways()),
         }
-        let network =
-            [LinkId::TCP, LinkId::VERBS, LinkId::UDP].into_iter().filter(|&link| own.card.has(link));
+        let network = [LinkId::TCP, LinkId::VERBS, LinkId::UDP].into_iter().chain(plugin::links());
+        let network = network.filter(|&link| own.card.has(link));
         // Both would ride the same wires, and tcp is the quicker.
         let has_tcp =
             own.card.has(LinkId::TCP) && self.card.as_ref().is_none_or(|card| card.has(LinkId::TCP));

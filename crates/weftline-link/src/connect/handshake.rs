@@ -13,7 +13,7 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
 use super::card::{Card, WireCard};
-use crate::{EndpointId, LinkId};
+use crate::{EndpointId, LinkId, plugin};
 
 const MAGIC: [u8; 8] = *b"WEFTLINE";
 /// The version of everything that peers exchange: this handshake, the frames and the segments.
@@ -69,7 +69,7 @@ pub(super) struct Opening {
     code: u8,
     link: u8,
     rail: u8,
-    reserved: [u8; 3],
+    plugin: plugin::Tag,
     target: U64,
     nonce: [u8; 16],
 }
@@ -77,13 +77,20 @@ pub(super) struct Opening {
 impl Opening {
     fn new(code: u8, nonce: [u8; 16]) -> Self {
         let version = WIRE_VERSION.into();
-        Self { magic: MAGIC, version, code, link: 0, rail: 0, reserved: [0; 3], target: 0.into(), nonce }
+        Self { magic: MAGIC, version, code, link: 0, rail: 0, plugin: [0; 3], target: 0.into(), nonce }
     }
 
     pub fn hello(purpose: Purpose, nonce: [u8; 16]) -> Self {
         match purpose {
             Purpose::Path { target, link, rail } => {
-                Self { link: link.index() as u8, rail, target: target.0.into(), ..Self::new(0, nonce) }
+                let plugin = plugin::tag_of(link);
+                Self {
+                    link: link.index() as u8,
+                    rail,
+                    plugin,
+                    target: target.0.into(),
+                    ..Self::new(0, nonce)
+                }
             }
             Purpose::Introduction => Self::new(1, nonce),
         }
@@ -115,6 +122,8 @@ impl Opening {
         self.check()?;
         match (self.code, LinkId::from_index(self.link.into())) {
             (0, Some(link)) => {
+                // No card has `self`, so a call for a plug-in that we lack only swaps cards.
+                let link = plugin::translate(link, self.plugin).unwrap_or(LinkId::SELF);
                 Ok(Purpose::Path { target: EndpointId(self.target.get()), link, rail: self.rail })
             }
             (1, _) => Ok(Purpose::Introduction),

@@ -1,5 +1,6 @@
 //! Settings: one typed [`Config`], filled from `WEFTLINE_*` variables or by the program.
 
+mod plugins;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -17,10 +18,11 @@ use std::time::Duration;
 
 use table::{Entry, TABLE};
 pub use units::{BadValue, Bytes, Time};
+pub use weftline_link::Plugin;
 pub use weftline_link::verbs::{OnDemand, RdmaPort, RdmaReport, ServiceLevel, VerbsConnect};
 pub use weftline_probe::Wanted;
 
-/// The name of every link, as [`Config::links`] takes them.
+/// The name of every built-in link, as [`Config::links`] takes them.
 pub const LINKS: &[&str] = &["shm", "verbs", "tcp", "udp"];
 
 const PREFIX: &str = "WEFTLINE_";
@@ -37,8 +39,10 @@ const TEST_PREFIX: &str = "WEFTLINE_TEST_";
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
-    /// The links that may be used, out of [`LINKS`]. `None` allows all.
+    /// The links that may be used, out of [`LINKS`] and the [plug-ins](Self::plugins). `None` allows all.
     pub links: Option<Vec<String>>,
+    /// The only directories from which links are loaded.
+    pub plugin_path: Vec<PathBuf>,
     /// The network interfaces that may be used. Empty allows all.
     pub interfaces: Vec<String>,
     /// The ports to listen on. `None` lets the kernel choose.
@@ -152,6 +156,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             links: None,
+            plugin_path: Vec::new(),
             interfaces: Vec::new(),
             ports: None,
             advertise: Vec::new(),
@@ -209,6 +214,9 @@ impl Config {
         vars: impl IntoIterator<Item = (impl AsRef<OsStr>, impl AsRef<OsStr>)>,
     ) -> Result<Self, ConfigError> {
         let mut config = Self::default();
+        let mut vars = Vec::from_iter(vars);
+        // It decides which names `WEFTLINE_LINKS` takes.
+        vars.sort_by_key(|(name, _)| name.as_ref() != "WEFTLINE_PLUGIN_PATH");
         for (name, value) in vars {
             let (name, value) = (name.as_ref().to_string_lossy(), value.as_ref());
             let Some(entry) = TABLE.iter().find(|entry| entry.variable == name) else {
@@ -229,7 +237,7 @@ impl Config {
     /// # Errors
     /// A field has a value that its variable would refuse.
     pub fn check(&self) -> Result<(), ConfigError> {
-        let mut scratch = Self::default();
+        let mut scratch = Self { plugin_path: self.plugin_path.clone(), ..Self::default() };
         TABLE.iter().try_for_each(|entry| scratch.set(entry, &(entry.show)(self)))
     }
 

@@ -1,7 +1,7 @@
 //! Every setting: its variable, its help, and how its value is read and shown.
 
 use super::values::{self, Choices};
-use super::{BadValue, Bytes, Config, CrossCopy, Progress, Time, verbs};
+use super::{BadValue, Bytes, Config, CrossCopy, Progress, Time, plugins, verbs};
 use crate::Log;
 
 pub struct Entry {
@@ -42,12 +42,18 @@ const LOG: Choices<Option<Log>> = Choices(&[
 ]);
 
 pub const TABLE: &[Entry] = &[
+    Entry {
+        variable: "WEFTLINE_LINKS",
+        help: "The links that may be used, such as `shm,tcp`.",
+        set: |config, text| values::links(text, &config.link_names()).map(|links| config.links = links),
+        show: |config| values::show_or("all", config.links.as_ref().map(|links| links.join(","))),
+    },
     entry!(
-        "WEFTLINE_LINKS",
-        links,
-        values::links,
-        |links| values::show_or("all", links.as_ref().map(|links| links.join(","))),
-        "The links that may be used, such as `shm,tcp`."
+        "WEFTLINE_PLUGIN_PATH",
+        plugin_path,
+        plugins::directories,
+        |directories| plugins::show_directories(directories),
+        "The directories, with colons between, from which links are loaded."
     ),
     entry!(
         "WEFTLINE_INTERFACES",

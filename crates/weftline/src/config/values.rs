@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{BadValue, Bytes, LINKS, Time, Wanted};
+use super::{BadValue, Bytes, Time, Wanted};
 
 /// The words that a setting takes. A value is shown as its first word.
 pub struct Choices<T: 'static>(pub &'static [(&'static str, T)]);
@@ -85,10 +85,10 @@ pub fn list<T: PartialEq>(
     if items.is_empty() { Err(BadValue::new("the list is empty")) } else { Ok(items) }
 }
 
-pub fn links(text: &str) -> Result<Option<Vec<String>>, BadValue> {
+pub fn links(text: &str, names: &[String]) -> Result<Option<Vec<String>>, BadValue> {
     let link = |word: &str| {
         let name = word.to_ascii_lowercase();
-        if LINKS.contains(&&*name) { Ok(name) } else { Err(not_one_of(word, LINKS.iter().copied())) }
+        if names.contains(&name) { Ok(name) } else { Err(not_one_of(word, names.iter().map(String::as_str))) }
     };
     unless("all", text, |text| list(text, link))
 }

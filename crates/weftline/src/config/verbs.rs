@@ -20,9 +20,7 @@ impl Config {
         verbs::report(&self.verbs_settings())
     }
 
-    /// For `weftline selftest`, which tests the link below the API too.
-    #[doc(hidden)]
-    pub fn verbs_settings(&self) -> Settings {
+    pub(crate) fn verbs_settings(&self) -> Settings {
         // With no other link to fall back on, the reason for its absence is the error to give.
         let is_alone = self.links.as_ref().is_some_and(|links| links.len() == 1) && self.allows_link("verbs");
         Settings {
