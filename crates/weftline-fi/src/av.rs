@@ -89,7 +89,7 @@ pub unsafe extern "C" fn open(
 unsafe extern "C" fn close(av: *mut fid) -> c_int {
     status(|| {
         // SAFETY: the caller's contract.
-        unsafe { Av::of(av) }.0.remove(|bound| &mut bound.tables, |av| &av.endpoints)?;
+        unsafe { Av::of(av) }.0.remove(|bound| &mut bound.tables, |av| av.endpoints.is_empty())?;
         // SAFETY: the caller's contract.
         drop(unsafe { Av::free(av) });
         Ok(())
@@ -169,7 +169,9 @@ unsafe extern "C" fn remove(av: *mut fid_av, addresses: *mut fi_addr_t, len: usi
     let (av, addresses) = unsafe { (Av::of(av), slice(addresses, len)) };
     let remove_one = |State { endpoints, bound, .. }: &mut State, index: usize, address| {
         let name = bound.tables[index].remove(address)?;
-        bound.tables[index].endpoints.iter().for_each(|&endpoint| endpoints[endpoint].forget(address, name));
+        for &endpoint in &bound.tables[index].endpoints {
+            endpoints[endpoint].reliable().into_iter().for_each(|endpoint| endpoint.forget(address, name));
+        }
         Ok(())
     };
     status(|| {

@@ -8,12 +8,16 @@ use crate::cq::Reader;
 use crate::domain::{Domain, Member};
 use crate::wait::{self, Waiter};
 
+#[derive(Default)]
 pub struct Counter {
     successes: u64,
     errors: u64,
     /// Both, as the program last read them.
     seen: (u64, u64),
+    /// Both, as a poll set last saw them or the program last wrote them.
+    polled: (u64, u64),
     pub endpoints: Vec<usize>,
+    pub poll_sets: usize,
     pub waiter: Option<Arc<Waiter>>,
 }
 
@@ -33,7 +37,7 @@ impl Counter {
 
 pub struct Cntr {
     pub member: Member,
-    waiter: Option<Arc<Waiter>>,
+    pub waiter: Option<Arc<Waiter>>,
 }
 
 impl Private for Cntr {
@@ -67,11 +71,17 @@ impl Cntr {
         })
     }
 
+    /// Makes progress, and says whether it has changed since the last call.
+    pub fn poll(&self) -> bool {
+        let now = self.read();
+        self.member
+            .with(|state, index| std::mem::replace(&mut state.bound.counters[index].polled, now) != now)
+    }
+
     /// Prepares to sleep, and says whether nothing has happened since the last read.
-    pub fn arm(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         self.member.with(|state, index| {
             let idle = state.arm(&state.bound.counters[index].endpoints.clone());
-            self.waiter.iter().for_each(|waiter| waiter.arm());
             let counter = &mut state.bound.counters[index];
             let now = (counter.successes, counter.errors);
             std::mem::replace(&mut counter.seen, now) == now && idle
@@ -90,11 +100,13 @@ pub unsafe extern "C" fn open(
     status(|| {
         require(attributes.events == FI_CNTR_EVENTS_COMP, FI_ENOSYS)?;
         require(attributes.flags == 0, FI_EBADFLAGS)?;
-        let waiter = Waiter::of_kind(attributes.wait_obj)?.map(Arc::new);
-        let counter =
-            Counter { successes: 0, errors: 0, seen: (0, 0), endpoints: Vec::new(), waiter: waiter.clone() };
+        // SAFETY: the caller's contract.
+        let waiter = unsafe { Waiter::of_kind(attributes.wait_obj, attributes.wait_set) }?;
+        let counter = Counter { waiter: waiter.clone(), ..Counter::default() };
         let member = Member::new(domain, |state| state.bound.counters.insert(counter));
-        *opened = Cntr { member, waiter }.publish(fid_cntr { fid: Cntr::fid(context), ops: OPS });
+        *opened =
+            Cntr { member, waiter: waiter.clone() }.publish(fid_cntr { fid: Cntr::fid(context), ops: OPS });
+        wait::join(waiter.as_deref(), *opened);
         Ok(())
     })
 }
@@ -102,9 +114,9 @@ pub unsafe extern "C" fn open(
 unsafe extern "C" fn close(counter: *mut fid) -> c_int {
     status(|| {
         // SAFETY: the caller's contract.
-        unsafe { Cntr::of(counter) }
-            .member
-            .remove(|bound| &mut bound.counters, |counter| &counter.endpoints)?;
+        let Cntr { member, waiter } = unsafe { Cntr::of(counter) };
+        let is_unused = |counter: &Counter| counter.endpoints.is_empty() && counter.poll_sets == 0;
+        wait::leave(waiter.as_deref(), counter, || member.remove(|bound| &mut bound.counters, is_unused))?;
         // SAFETY: the caller's contract.
         drop(unsafe { Cntr::free(counter) });
         Ok(())
@@ -130,6 +142,7 @@ unsafe extern "C" fn write<const ERRORS: bool, const ADD: bool>(counter: *mut fi
     let change = |counter: &mut Counter| {
         let count = if ERRORS { &mut counter.errors } else { &mut counter.successes };
         *count = if ADD { count.wrapping_add(value) } else { value };
+        counter.polled = (counter.successes, counter.errors);
     };
     status(|| {
         // SAFETY: the caller's contract.
@@ -147,8 +160,7 @@ unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, timeout_ms: c_
             (successes, _) if successes >= threshold => Ok(()),
             (_, errors) => Err(Errno(if errors == errors_before { FI_EAGAIN } else { FI_EAVAIL })),
         };
-        let outcome =
-            counter.waiter.as_ref().ok_or(Errno(FI_EINVAL))?.block(timeout_ms, attempt, || counter.arm());
-        outcome.map_err(|errno| if errno == Errno(FI_EAGAIN) { Errno(FI_ETIMEDOUT) } else { errno })
+        let waiter = counter.waiter.as_ref().ok_or(Errno(FI_EINVAL))?;
+        waiter.block(timeout_ms, attempt, || counter.is_idle()).map_err(wait::timed_out)
     })
 }

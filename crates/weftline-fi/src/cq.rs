@@ -16,8 +16,14 @@ use crate::wait::{self, Waiter};
 /// The longest format. Each of the others is a prefix of it.
 pub type Entry = fi_cq_tagged_entry;
 
-/// The endpoint that received something, and who sent it.
-pub type Origin = Option<(usize, Peer)>;
+/// Who sent what an entry reports.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Unknown,
+    /// A peer of the endpoint with this index. It is looked up only if the program asks.
+    Peer(usize, Peer),
+    Address(fi_addr_t),
+}
 
 pub struct Failed {
     pub entry: Entry,
@@ -36,6 +42,7 @@ pub struct Queue {
     /// What the last error entry pointed to.
     error_data: Vec<u8>,
     pub endpoints: Vec<usize>,
+    pub poll_sets: usize,
     pub waiter: Option<Arc<Waiter>>,
 }
 
@@ -103,7 +110,11 @@ impl Queue {
 
     /// An endpoint has closed, and another may get its index.
     pub fn forget_origins(&mut self, endpoint: usize) {
-        self.backlog.iter_mut().for_each(|(_, origin)| _ = origin.take_if(|origin| origin.0 == endpoint));
+        for (_, origin) in &mut self.backlog {
+            if matches!(*origin, Origin::Peer(index, _) if index == endpoint) {
+                *origin = Origin::Unknown;
+            }
+        }
     }
 
     /// Moves the oldest entry to the reader, unless it is an error or there is no room.
@@ -140,16 +151,20 @@ impl State {
     }
 
     fn source(&mut self, origin: Origin) -> fi_addr_t {
-        origin
-            .and_then(|(endpoint, peer)| self.endpoints[endpoint].source(&self.bound, peer))
-            .unwrap_or(FI_ADDR_NOTAVAIL)
+        match origin {
+            Origin::Unknown => FI_ADDR_NOTAVAIL,
+            Origin::Address(address) => address,
+            Origin::Peer(endpoint, peer) => (self.endpoints[endpoint].reliable())
+                .and_then(|endpoint| endpoint.source(&self.bound, peer))
+                .unwrap_or(FI_ADDR_NOTAVAIL),
+        }
     }
 }
 
 pub struct Cq {
     pub member: Member,
     format: u32,
-    waiter: Option<Arc<Waiter>>,
+    pub waiter: Option<Arc<Waiter>>,
     /// Set by `fi_cq_signal`, which any thread may call without the domain's lock.
     signalled: AtomicBool,
 }
@@ -173,11 +188,18 @@ const OPS: &fi_ops_cq = &fi_ops_cq {
 
 impl Cq {
     /// Prepares to sleep, and says whether there is nothing to read.
-    pub fn arm(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         self.member.with(|state, index| {
             let idle = state.arm(&state.bound.queues[index].endpoints.clone());
-            self.waiter.iter().for_each(|waiter| waiter.arm());
             idle && state.bound.queues[index].backlog.is_empty()
+        })
+    }
+
+    /// Makes progress, and says whether there is something to read.
+    pub fn poll(&self) -> bool {
+        self.member.with(|state, index| {
+            state.drive(index, &mut Reader::NONE.clone());
+            !state.bound.queues[index].backlog.is_empty()
         })
     }
 
@@ -203,16 +225,24 @@ pub unsafe extern "C" fn open(
         if attributes.format == FI_CQ_FORMAT_UNSPEC {
             attributes.format = FI_CQ_FORMAT_CONTEXT;
         }
-        let waiter = Waiter::of_kind(attributes.wait_obj)?.map(Arc::new);
+        // SAFETY: the caller's contract.
+        let waiter = unsafe { Waiter::of_kind(attributes.wait_obj, attributes.wait_set) }?;
         let queue = Queue {
             backlog: VecDeque::new(),
             error_data: Vec::new(),
             endpoints: Vec::new(),
+            poll_sets: 0,
             waiter: waiter.clone(),
         };
         let member = Member::new(domain, |state| state.bound.queues.insert(queue));
-        let cq = Cq { member, format: attributes.format, waiter, signalled: AtomicBool::new(false) };
+        let cq = Cq {
+            member,
+            format: attributes.format,
+            waiter: waiter.clone(),
+            signalled: AtomicBool::new(false),
+        };
         *opened = cq.publish(fid_cq { fid: Cq::fid(context), ops: OPS });
+        wait::join(waiter.as_deref(), *opened);
         Ok(())
     })
 }
@@ -220,7 +250,9 @@ pub unsafe extern "C" fn open(
 unsafe extern "C" fn close(cq: *mut fid) -> c_int {
     status(|| {
         // SAFETY: the caller's contract.
-        unsafe { Cq::of(cq) }.member.remove(|bound| &mut bound.queues, |queue| &queue.endpoints)?;
+        let Cq { member, waiter, .. } = unsafe { Cq::of(cq) };
+        let is_unused = |queue: &Queue| queue.endpoints.is_empty() && queue.poll_sets == 0;
+        wait::leave(waiter.as_deref(), cq, || member.remove(|bound| &mut bound.queues, is_unused))?;
         // SAFETY: the caller's contract.
         drop(unsafe { Cq::free(cq) });
         Ok(())
@@ -302,9 +334,13 @@ unsafe extern "C" fn sreadfrom(
         }
     };
     // Arming silences the bell, so the flag is looked at afterwards.
-    let arm = || cq.arm() && !cq.signalled.load(SeqCst);
+    let is_idle = || cq.is_idle() && !cq.signalled.load(SeqCst);
     count(|| {
-        cq.waiter.as_ref().ok_or(Errno(FI_EINVAL))?.block(timeout_ms, attempt, arm)?.ok_or(Errno(FI_EAGAIN))
+        cq.waiter
+            .as_ref()
+            .ok_or(Errno(FI_EINVAL))?
+            .block(timeout_ms, attempt, is_idle)?
+            .ok_or(Errno(FI_EAGAIN))
     })
 }
 

@@ -10,12 +10,12 @@ use crate::av::Table;
 use crate::boundary::*;
 use crate::counter::Counter;
 use crate::cq::Queue;
-use crate::endpoint::{Endpoint, Pool};
+use crate::endpoint::{Active, Pool};
 use crate::fabric::{Fabric, close_parent};
 use crate::info::Info;
 use crate::lock::OptionalLock;
 use crate::mr::Region;
-use crate::{av, counter, cq, endpoint, mr};
+use crate::{av, counter, cq, endpoint, mr, sets};
 
 pub struct Domain {
     pub state: OptionalLock<State>,
@@ -26,7 +26,7 @@ pub struct Domain {
 
 #[derive(Default)]
 pub struct State {
-    pub endpoints: Slab<Endpoint>,
+    pub endpoints: Slab<Active>,
     pub bound: Bound,
     pub regions: HashMap<u64, Region>,
 }
@@ -60,15 +60,11 @@ impl Member {
         self.domain.state.with(|state| action(state, self.index))
     }
 
-    /// Removes its object from `slab`, unless endpoints are bound to that.
-    pub fn remove<T>(
-        &self,
-        slab: fn(&mut Bound) -> &mut Slab<T>,
-        endpoints: fn(&T) -> &[usize],
-    ) -> Result<()> {
+    /// Removes its object from `slab`, unless that is in use.
+    pub fn remove<T>(&self, slab: fn(&mut Bound) -> &mut Slab<T>, is_unused: fn(&T) -> bool) -> Result<()> {
         self.with(|state, index| {
             let slab = slab(&mut state.bound);
-            require(endpoints(&slab[index]).is_empty(), FI_EBUSY).map(|()| drop(slab.remove(index)))
+            require(is_unused(&slab[index]), FI_EBUSY).map(|()| drop(slab.remove(index)))
         })
     }
 
@@ -98,7 +94,7 @@ const OPS: &fi_ops_domain = &fi_ops_domain {
     endpoint: endpoint::open,
     scalable_ep: absent4,
     cntr_open: counter::open,
-    poll_open: absent3,
+    poll_open: sets::open_poll_set,
     stx_ctx: absent4,
     srx_ctx: endpoint::open_pool,
     query_atomic: endpoint::query_atomic,

@@ -54,7 +54,7 @@ struct Queue {
 pub struct Events {
     sources: Mutex<Vec<(Subject, Box<dyn Source>)>>,
     queue: Mutex<Queue>,
-    pub waiter: Option<Waiter>,
+    pub waiter: Option<Arc<Waiter>>,
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -78,18 +78,17 @@ impl Events {
     pub fn push(&self, subject: Subject, event: Event) {
         let mut queue = lock(&self.queue);
         queue.events.push_back((subject, event));
-        self.waiter.iter().for_each(Waiter::notify);
+        self.waiter.iter().for_each(|waiter| waiter.notify());
     }
 
     fn progress(&self) {
         lock(&self.sources).iter().for_each(|(_, source)| source.progress());
     }
 
-    pub fn arm(&self) -> bool {
+    /// Prepares to sleep, and says whether there is nothing to read.
+    pub fn is_idle(&self) -> bool {
         let idle = lock(&self.sources).iter().all(|(_, source)| source.arm());
-        let queue = lock(&self.queue);
-        self.waiter.iter().for_each(Waiter::arm);
-        idle && queue.events.is_empty()
+        idle && lock(&self.queue).events.is_empty()
     }
 }
 
@@ -118,10 +117,13 @@ pub unsafe extern "C" fn open(
     let (fabric, attributes, opened) = unsafe { (Arc::<Fabric>::of(fabric), &*attributes, &mut *opened) };
     status(|| {
         require(attributes.flags & !(FI_WRITE | FI_AFFINITY) == 0, FI_EBADFLAGS)?;
-        let waiter = Waiter::of_kind(attributes.wait_obj)?;
-        let events = Arc::new(Events { sources: Mutex::default(), queue: Mutex::default(), waiter });
+        // SAFETY: the caller's contract.
+        let waiter = unsafe { Waiter::of_kind(attributes.wait_obj, attributes.wait_set) }?;
+        let events =
+            Arc::new(Events { sources: Mutex::default(), queue: Mutex::default(), waiter: waiter.clone() });
         let eq = Eq { events, fabric: fabric.clone(), writable: attributes.flags & FI_WRITE != 0 };
         *opened = eq.publish(fid_eq { fid: Eq::fid(context), ops: OPS });
+        wait::join(waiter.as_deref(), *opened);
         Ok(())
     })
 }
@@ -129,7 +131,8 @@ pub unsafe extern "C" fn open(
 unsafe extern "C" fn close(eq: *mut fid) -> c_int {
     status(|| {
         // SAFETY: the caller's contract.
-        require(Arc::strong_count(unsafe { &Eq::of(eq).events }) == 1, FI_EBUSY)?;
+        let events = unsafe { &Eq::of(eq).events };
+        wait::leave(events.waiter.as_deref(), eq, || require(Arc::strong_count(events) == 1, FI_EBUSY))?;
         // SAFETY: the caller's contract.
         drop(unsafe { Eq::free(eq) });
         Ok(())
@@ -138,7 +141,7 @@ unsafe extern "C" fn close(eq: *mut fid) -> c_int {
 
 unsafe extern "C" fn control(eq: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
     // SAFETY: the caller's contract.
-    status(|| unsafe { wait::control(Eq::of(eq).events.waiter.as_ref(), command, argument) })
+    status(|| unsafe { wait::control(Eq::of(eq).events.waiter.as_deref(), command, argument) })
 }
 
 impl Eq {
@@ -204,7 +207,7 @@ unsafe extern "C" fn sread(
             let len = unsafe { read(eq, kind, buffer, room, flags) };
             usize::try_from(len).map_err(|_| Errno(-len as c_int))
         };
-        events.waiter.as_ref().ok_or(Errno(FI_EINVAL))?.block(timeout_ms, attempt, || events.arm())
+        events.waiter.as_ref().ok_or(Errno(FI_EINVAL))?.block(timeout_ms, attempt, || events.is_idle())
     })
 }
 

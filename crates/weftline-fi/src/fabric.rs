@@ -4,10 +4,7 @@ use std::sync::Arc;
 
 use crate::abi::*;
 use crate::boundary::*;
-use crate::counter::Cntr;
-use crate::cq::Cq;
-use crate::eq::Eq;
-use crate::{domain, eq, passive};
+use crate::{domain, eq, passive, sets};
 
 /// Each child holds a reference, which is what keeps it from being closed.
 pub struct Fabric {
@@ -26,8 +23,8 @@ const OPS: &fi_ops_fabric = &fi_ops_fabric {
     domain: domain::open,
     passive_ep: passive::open,
     eq_open: eq::open,
-    wait_open: absent3,
-    trywait,
+    wait_open: sets::open_wait_set,
+    trywait: sets::trywait,
 };
 
 impl Fabric {
@@ -73,21 +70,4 @@ where
     // SAFETY: promised by the caller.
     drop(unsafe { Arc::<T>::free(handle) });
     Ok(())
-}
-
-unsafe extern "C" fn trywait(_fabric: *mut fid_fabric, objects: *mut *mut fid, count: c_int) -> c_int {
-    status(|| {
-        // SAFETY: the caller's contract.
-        for &object in unsafe { slice(objects, count.max(0) as usize) } {
-            // SAFETY: the caller's contract.
-            let idle = match unsafe { (Cq::downcast(object), Cntr::downcast(object), Eq::downcast(object)) } {
-                (Some(queue), ..) => queue.arm(),
-                (_, Some(counter), _) => counter.arm(),
-                (.., Some(eq)) => eq.events.arm(),
-                _ => return Err(Errno(FI_EINVAL)),
-            };
-            require(idle, FI_EAGAIN)?;
-        }
-        Ok(())
-    })
 }

@@ -20,6 +20,7 @@ mod mr;
 mod name;
 mod passive;
 mod port;
+mod sets;
 mod wait;
 
 use std::ffi::CStr;

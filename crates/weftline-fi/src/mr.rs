@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use weftline::raw::{Bytes, Registration};
+use weftline::raw::{Bytes, Location, Registration};
 use weftline::{Key, Rights};
 
 use crate::abi::*;
 use crate::boundary::*;
 use crate::domain::{Domain, State};
-use crate::endpoint::Endpoint;
+use crate::endpoint::Active;
 use crate::port::explain;
 
 pub struct Region {
@@ -17,8 +17,10 @@ pub struct Region {
 }
 
 impl Region {
-    pub fn open_on(&self, endpoint: &mut Endpoint) -> Result<()> {
-        if endpoint.info.caps & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0 {
+    pub fn open_on(&self, endpoint: &mut Active) -> Result<()> {
+        if let Some(endpoint) = endpoint.reliable()
+            && endpoint.info.caps & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0
+        {
             // SAFETY: the program keeps the memory until it closes the region, which revokes it.
             unsafe { endpoint.port.inner.raw().register(self.bytes, self.registration) }.map_err(explain)?;
         }
@@ -36,9 +38,9 @@ impl State {
 
     fn close_region(&mut self, key: u64) {
         self.regions.remove(&key);
-        self.endpoints
-            .iter_mut()
-            .for_each(|(_, endpoint)| endpoint.port.inner.raw().revoke(Key::from_bits(key)));
+        for endpoint in self.endpoints.iter_mut().filter_map(|(_, endpoint)| endpoint.reliable()) {
+            endpoint.port.inner.raw().revoke(Key::from_bits(key));
+        }
     }
 }
 
@@ -58,8 +60,16 @@ impl Private for Mr {
 
 pub const OPS: &fi_ops_mr = &fi_ops_mr { size: size_of::<fi_ops_mr>(), reg, regv, regattr };
 
+/// The descriptor of memory that a GPU's driver allocated. That of host memory is null.
+const ON_GPU: *mut c_void = std::ptr::dangling_mut();
+
 impl Mr {
-    fn new(domain: &Arc<Domain>, bytes: Bytes, access: u64, requested_key: u64) -> Result<Self> {
+    fn new(
+        domain: &Arc<Domain>,
+        (bytes, location): (Bytes, Location),
+        access: u64,
+        requested_key: u64,
+    ) -> Result<Self> {
         // MPICH tries for the whole address space, where a wrong offset from a peer would crash us.
         require(bytes.len <= isize::MAX as usize && (bytes.len == 0 || !bytes.start.is_null()), FI_EINVAL)?;
         let mut key = requested_key.to_ne_bytes();
@@ -75,6 +85,7 @@ impl Mr {
             (false, false) => Rights::NONE,
         };
         let mut registration = Registration::new(rights);
+        registration.location = location;
         registration.key = Some(Key::from_bits(key));
         registration.base = if domain.mr_mode & FI_MR_VIRT_ADDR != 0 { bytes.start as u64 } else { 0 };
         let remote = rights != Rights::NONE;
@@ -96,23 +107,15 @@ unsafe extern "C" fn reg(
     opened: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the caller's contract.
-    let (domain, opened) = unsafe { (Arc::<Domain>::downcast(domain), &mut *opened) };
-    status(|| {
-        require(flags == 0, FI_EBADFLAGS)?;
-        require(offset == 0, FI_EINVAL)?;
-        let region =
-            Mr::new(domain.ok_or(Errno(FI_EINVAL))?, Bytes::new(start.cast(), len), access, requested_key)?;
-        let public = fid_mr { fid: Mr::fid(context), mem_desc: std::ptr::null_mut(), key: region.key };
-        *opened = region.publish(public);
-        Ok(())
-    })
+    let only = libc::iovec { iov_base: start.cast_mut(), iov_len: len };
+    // SAFETY: the caller's contract is the same for both calls.
+    unsafe { regv(domain, &only, 1, access, offset, requested_key, flags, opened, context) }
 }
 
 unsafe extern "C" fn regv(
     domain: *mut fid,
-    parts: *const libc::iovec,
-    count: usize,
+    mr_iov: *const libc::iovec,
+    iov_count: usize,
     access: u64,
     offset: u64,
     requested_key: u64,
@@ -120,10 +123,20 @@ unsafe extern "C" fn regv(
     opened: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: the caller's contract.
-    let [only] = (unsafe { slice(parts, count) }) else { return -FI_EINVAL };
+    let attributes = fi_mr_attr {
+        mr_iov,
+        iov_count,
+        access,
+        offset,
+        requested_key,
+        context,
+        auth_key_size: 0,
+        auth_key: std::ptr::null_mut(),
+        iface: FI_HMEM_SYSTEM,
+        device: 0,
+    };
     // SAFETY: the caller's contract is the same for both calls.
-    unsafe { reg(domain, only.iov_base, only.iov_len, access, offset, requested_key, flags, opened, context) }
+    unsafe { regattr(domain, &attributes, flags, opened) }
 }
 
 unsafe extern "C" fn regattr(
@@ -133,10 +146,32 @@ unsafe extern "C" fn regattr(
     opened: *mut *mut fid_mr,
 ) -> c_int {
     // SAFETY: the caller's contract. Only these fields are read, since an old program's struct ends early.
-    unsafe {
+    let (mr_iov, iov_count, access, offset, requested_key, context) = unsafe {
         let fi_mr_attr { mr_iov, iov_count, access, offset, requested_key, context, .. } = *attributes;
-        regv(domain, mr_iov, iov_count, access, offset, requested_key, flags, opened, context)
-    }
+        (mr_iov, iov_count, access, offset, requested_key, context)
+    };
+    status(|| {
+        // SAFETY: the caller's contract.
+        let (domain, parts, opened) =
+            unsafe { (Arc::<Domain>::downcast(domain), slice(mr_iov, iov_count), &mut *opened) };
+        let (Some(domain), [only], 0) = (domain, parts, offset) else { return Err(Errno(FI_EINVAL)) };
+        let has_gpus = domain.mr_mode & FI_MR_HMEM != 0;
+        let allowed = if has_gpus { FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC } else { 0 };
+        require(flags & !allowed == 0, FI_EBADFLAGS)?;
+        // SAFETY: a program that knows `FI_HMEM` has the longer struct.
+        let (location, mem_desc) =
+            match if has_gpus { unsafe { (*attributes).iface } } else { FI_HMEM_SYSTEM } {
+                FI_HMEM_SYSTEM => (Location::Host, std::ptr::null_mut()),
+                // Pinned and managed memory go by these names too.
+                FI_HMEM_CUDA | FI_HMEM_ROCR => (Location::Unknown, ON_GPU),
+                _ => return Err(Errno(FI_ENOSYS)),
+            };
+        let bytes = Bytes::new(only.iov_base.cast(), only.iov_len);
+        let region = Mr::new(domain, (bytes, location), access, requested_key)?;
+        let public = fid_mr { fid: Mr::fid(context), mem_desc, key: region.key };
+        *opened = region.publish(public);
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn close(region: *mut fid) -> c_int {

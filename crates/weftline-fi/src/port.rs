@@ -18,6 +18,7 @@ use crate::name::Name;
 pub const TAGGED_SPACE: u8 = 0;
 pub const UNTAGGED_SPACE: u8 = 1;
 const NOTE_SPACE: u8 = 2;
+pub const STAGING_SPACE: u8 = 3;
 
 /// The label of the mailbox's receive. No transfer's flags have this bit.
 pub const NOTE_LABEL: u32 = 1;
@@ -79,6 +80,12 @@ pub fn explain(error: Error) -> Errno {
     complain(errno, error)
 }
 
+/// This host's best address in the family of `at`. A name goes to peers, to whom "every address" says nothing.
+pub fn reachable_ip(endpoint: &weftline::Endpoint, at: SocketAddr) -> IpAddr {
+    let loopback: IpAddr = if at.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+    endpoint.address().ips().find(|ip| ip.is_ipv4() == at.is_ipv4()).unwrap_or(loopback)
+}
+
 impl Port {
     pub fn open() -> Result<Self> {
         let inner = weftline::Endpoint::open().map_err(explain)?;
@@ -94,12 +101,7 @@ impl Port {
         self.door = None;
         let mut bound = self.door.insert(self.inner.listen(at, None).map_err(explain)?).local_addr();
         if bound.ip().is_unspecified() {
-            // The name is passed to peers, to whom "every address" says nothing.
-            let loopback: IpAddr =
-                if at.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
-            bound.set_ip(
-                self.inner.address().ips().find(|ip| ip.is_ipv4() == at.is_ipv4()).unwrap_or(loopback),
-            );
+            bound.set_ip(reachable_ip(&self.inner, at));
         }
         self.name = Name::Socket(bound);
         Ok(())

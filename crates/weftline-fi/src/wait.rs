@@ -2,12 +2,15 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, epoll, eventfd, poll};
 
 use crate::abi::*;
-use crate::boundary::{Errno, Result, require};
+use crate::boundary::{Errno, Private, Result, require};
+use crate::eq::lock;
+use crate::sets::WaitSet;
 
 /// About what falling asleep and being woken costs.
 const SPIN: Duration = Duration::from_micros(50);
@@ -18,27 +21,38 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 pub struct Waiter {
     poller: OwnedFd,
     bell: OwnedFd,
-    /// Accessed only under the lock of the object that is waited for.
+    /// Set before, and read under, the lock of the object that is waited for.
     armed: AtomicBool,
+    /// The handles of the queues and counters that ring it: one, unless it is a wait set's.
+    members: Mutex<Vec<usize>>,
 }
 
 impl Waiter {
-    pub fn new() -> Result<Self> {
+    fn new() -> Result<Self> {
         let waiter = Self {
             poller: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             armed: AtomicBool::new(false),
+            members: Mutex::default(),
         };
         waiter.watch(waiter.bell.as_fd())?;
         Ok(waiter)
     }
 
-    pub fn of_kind(wait_object: u32) -> Result<Option<Self>> {
-        match wait_object {
-            FI_WAIT_NONE => Ok(None),
-            FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_YIELD => Self::new().map(Some),
-            _ => Err(Errno(FI_ENOSYS)),
-        }
+    /// # Safety
+    /// With `FI_WAIT_SET`, `set` is null or an open object.
+    pub unsafe fn of_kind(wait_object: u32, set: *mut fid_wait) -> Result<Option<Arc<Self>>> {
+        Ok(Some(match wait_object {
+            FI_WAIT_NONE => return Ok(None),
+            FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_YIELD => Arc::new(Self::new()?),
+            // SAFETY: promised by the caller.
+            FI_WAIT_SET => unsafe { WaitSet::downcast(set.cast()) }.ok_or(Errno(FI_EINVAL))?.waiter.clone(),
+            _ => return Err(Errno(FI_ENOSYS)),
+        }))
+    }
+
+    pub fn members(&self) -> MutexGuard<'_, Vec<usize>> {
+        lock(&self.members)
     }
 
     pub fn watch(&self, descriptor: BorrowedFd<'_>) -> Result<()> {
@@ -75,12 +89,12 @@ impl Waiter {
     }
 
     /// Repeats `attempt` until it gives anything but `FI_EAGAIN`, or the time is up. A negative timeout
-    /// has no end. `arm` prepares to sleep, and says whether there is still nothing to do.
+    /// has no end. `is_idle` prepares to sleep, and says whether there is still nothing to do.
     pub fn block<T>(
         &self,
         timeout_ms: c_int,
         mut attempt: impl FnMut() -> Result<T>,
-        mut arm: impl FnMut() -> bool,
+        mut is_idle: impl FnMut() -> bool,
     ) -> Result<T> {
         let timeout = u64::try_from(timeout_ms).map_or(Duration::MAX, Duration::from_millis);
         let mut started = None;
@@ -91,7 +105,11 @@ impl Waiter {
             }
             let waited = started.get_or_insert_with(Instant::now).elapsed();
             require(waited < timeout, FI_EAGAIN)?;
-            if waited > SPIN && arm() {
+            if waited <= SPIN {
+                continue;
+            }
+            self.arm();
+            if is_idle() {
                 let nap = (timeout - waited).min(LONGEST_SLEEP).try_into().ok();
                 match poll(&mut [PollFd::new(&self.poller, PollFlags::IN)], nap.as_ref()) {
                     Ok(_) | Err(rustix::io::Errno::INTR) => {}
@@ -100,6 +118,24 @@ impl Waiter {
             }
         }
     }
+}
+
+/// For the waits that have an error of their own for running out of time.
+pub fn timed_out(errno: Errno) -> Errno {
+    if errno == Errno(FI_EAGAIN) { Errno(FI_ETIMEDOUT) } else { errno }
+}
+
+/// Makes a new queue or counter known to its waiter.
+pub fn join<H>(waiter: Option<&Waiter>, handle: *mut H) {
+    waiter.into_iter().for_each(|waiter| waiter.members().push(handle as usize));
+}
+
+/// Undoes [`join`] if `close` succeeds. No wait set looks at the object meanwhile.
+pub fn leave(waiter: Option<&Waiter>, handle: *mut fid, close: impl FnOnce() -> Result<()>) -> Result<()> {
+    let members = waiter.map(Waiter::members);
+    close()?;
+    members.into_iter().for_each(|mut members| members.retain(|&member| member != handle as usize));
+    Ok(())
 }
 
 /// Answers `fi_control` for an object that may have a waiter.

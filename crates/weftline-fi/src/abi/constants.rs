@@ -26,6 +26,9 @@ c_constants! {
         FI_DELIVERY_COMPLETE = 1 << 28,
         FI_AFFINITY = 1 << 29,
         FI_MATCH_COMPLETE = 1 << 31,
+        FI_HMEM_HOST_ALLOC = 1 << 45,
+        FI_HMEM_DEVICE_ONLY = 1 << 46,
+        FI_HMEM = 1 << 47,
         FI_LOCAL_COMM = 1 << 51,
         FI_REMOTE_COMM = 1 << 52,
         FI_NUMERICHOST = 1 << 55,
@@ -77,10 +80,13 @@ c_constants! {
         FI_RM_ENABLED = 2,
         FI_EP_UNSPEC = 0,
         FI_EP_MSG = 1,
+        FI_EP_DGRAM = 2,
         FI_EP_RDM = 3,
+        FI_PROTO_UDP = 5,
         FI_PROV_SPECIFIC = 1 << 31,
         FI_WAIT_NONE = 0,
         FI_WAIT_UNSPEC = 1,
+        FI_WAIT_SET = 2,
         FI_WAIT_FD = 3,
         FI_WAIT_YIELD = 5,
         FI_CONNREQ = 1,
@@ -92,6 +98,9 @@ c_constants! {
         FI_CQ_FORMAT_DATA = 3,
         FI_CQ_FORMAT_TAGGED = 4,
         FI_CNTR_EVENTS_COMP = 0,
+        FI_HMEM_SYSTEM = 0,
+        FI_HMEM_CUDA = 1,
+        FI_HMEM_ROCR = 2,
     }
     // Datatypes and operations of atomics.
     u32 {
@@ -137,6 +146,8 @@ c_constants! {
         FI_CLASS_EQ = 13,
         FI_CLASS_CQ = 14,
         FI_CLASS_CNTR = 15,
+        FI_CLASS_WAIT = 16,
+        FI_CLASS_POLL = 17,
         FI_CLASS_CONNREQ = 18,
     }
     // Modes of registration, commands and options.
@@ -145,6 +156,7 @@ c_constants! {
         FI_MR_SCALABLE = 1 << 1,
         FI_MR_VIRT_ADDR = 1 << 4,
         FI_MR_PROV_KEY = 1 << 6,
+        FI_MR_HMEM = 1 << 10,
         FI_GETOPSFLAG = 2,
         FI_SETOPSFLAG = 3,
         FI_GETWAIT = 5,
@@ -157,6 +169,9 @@ c_constants! {
         FI_OPT_ENDPOINT = 0,
         FI_OPT_MIN_MULTI_RECV = 0,
         FI_OPT_CM_DATA_SIZE = 1,
+        FI_OPT_FI_HMEM_P2P = 8,
+        FI_HMEM_P2P_ENABLED = 0,
+        FI_HMEM_P2P_PREFERRED = 2,
     }
     // Errors.
     c_int {

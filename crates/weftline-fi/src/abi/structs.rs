@@ -47,6 +47,16 @@ c_structs! {
         ops: *const fi_ops_cntr,
     }
 
+    struct fid_wait {
+        fid: fid,
+        ops: *const fi_ops_wait,
+    }
+
+    struct fid_poll {
+        fid: fid,
+        ops: *const fi_ops_poll,
+    }
+
     struct fid_ep {
         fid: fid,
         ops: *const fi_ops_ep,
@@ -198,12 +208,21 @@ c_structs! {
         key: *mut u64,
     }
 
+    struct fi_wait_attr {
+        wait_obj: u32,
+        flags: u64,
+    }
+
+    struct fi_poll_attr {
+        flags: u64,
+    }
+
     struct fi_eq_attr {
         size: usize,
         flags: u64,
         wait_obj: u32,
         signaling_vector: c_int,
-        wait_set: *mut c_void,
+        wait_set: *mut fid_wait,
     }
 
     struct fi_eq_cm_entry {
@@ -228,7 +247,7 @@ c_structs! {
         wait_obj: u32,
         signaling_vector: c_int,
         wait_cond: u32,
-        wait_set: *mut c_void,
+        wait_set: *mut fid_wait,
     }
 
     struct fi_cq_tagged_entry {
@@ -257,7 +276,7 @@ c_structs! {
     struct fi_cntr_attr {
         events: u32,
         wait_obj: u32,
-        wait_set: *mut c_void,
+        wait_set: *mut fid_wait,
         flags: u64,
     }
 

@@ -34,7 +34,7 @@ c_structs! {
         eq_open: unsafe extern "C" fn(
             *mut fid_fabric, *mut fi_eq_attr, *mut *mut fid_eq, *mut c_void,
         ) -> c_int,
-        wait_open: unsafe extern "C" fn(*mut fid_fabric, *mut c_void, *mut *mut c_void) -> c_int,
+        wait_open: unsafe extern "C" fn(*mut fid_fabric, *mut fi_wait_attr, *mut *mut fid_wait) -> c_int,
         trywait: unsafe extern "C" fn(*mut fid_fabric, *mut *mut fid, c_int) -> c_int,
     }
 
@@ -55,7 +55,7 @@ c_structs! {
         cntr_open: unsafe extern "C" fn(
             *mut fid_domain, *mut fi_cntr_attr, *mut *mut fid_cntr, *mut c_void,
         ) -> c_int,
-        poll_open: unsafe extern "C" fn(*mut fid_domain, *mut c_void, *mut *mut c_void) -> c_int,
+        poll_open: unsafe extern "C" fn(*mut fid_domain, *mut fi_poll_attr, *mut *mut fid_poll) -> c_int,
         stx_ctx: unsafe extern "C" fn(
             *mut fid_domain, *mut fi_tx_attr, *mut *mut c_void, *mut c_void,
         ) -> c_int,
@@ -92,6 +92,18 @@ c_structs! {
         lookup: unsafe extern "C" fn(*mut fid_av, fi_addr_t, *mut c_void, *mut usize) -> c_int,
         straddr: unsafe extern "C" fn(*mut fid_av, *const c_void, *mut c_char, *mut usize) -> *const c_char,
         av_set: unsafe extern "C" fn(*mut fid_av, *mut c_void, *mut *mut c_void, *mut c_void) -> c_int,
+    }
+
+    struct fi_ops_wait {
+        size: usize,
+        wait: unsafe extern "C" fn(*mut fid_wait, c_int) -> c_int,
+    }
+
+    struct fi_ops_poll {
+        size: usize,
+        poll: unsafe extern "C" fn(*mut fid_poll, *mut *mut c_void, c_int) -> c_int,
+        poll_add: unsafe extern "C" fn(*mut fid_poll, *mut fid, u64) -> c_int,
+        poll_del: unsafe extern "C" fn(*mut fid_poll, *mut fid, u64) -> c_int,
     }
 
     struct fi_ops_eq {

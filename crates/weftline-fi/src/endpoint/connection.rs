@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use weftline::raw::Completion;
 use weftline::{Connecting, Fault, Filter, Peer};
 
-use super::{Endpoint, Ep};
+use super::{Active, Endpoint, Ep};
 use crate::abi::*;
 use crate::boundary::*;
 use crate::eq::Event;
@@ -49,10 +49,11 @@ impl Connection {
 
 impl Endpoint {
     fn announce(&self, event: Event) {
-        self.events
+        self.own
+            .events
             .as_ref()
             .expect("a connected endpoint is enabled only with one")
-            .push(self.subject, event);
+            .push(self.own.subject, event);
     }
 
     fn open_to(&mut self, peer: Peer, data: Vec<u8>) {
@@ -222,8 +223,10 @@ impl Ep {
     /// Runs a call that only a connected endpoint has.
     fn connected(&self, call: impl FnOnce(&mut Endpoint) -> Result<()>) -> c_int {
         status(|| {
-            self.with(|ep, _| {
-                require(ep.info.endpoint.r#type == FI_EP_MSG, FI_ENOSYS).and_then(|()| call(ep))
+            self.with_any(|endpoint, _| {
+                let connected =
+                    endpoint.reliable().filter(|endpoint| endpoint.info.endpoint.r#type == FI_EP_MSG);
+                call(connected.ok_or(Errno(FI_ENOSYS))?)
             })
         })
     }
@@ -234,10 +237,15 @@ unsafe extern "C" fn setname(handle: *mut fid, name: *mut c_void, len: usize) ->
     let (handle, name) = unsafe { (Ep::of(handle), slice(name.cast(), len)) };
     status(|| {
         let at = Name::parse(name)?.socket();
-        handle.with(|endpoint, _| {
-            require(!endpoint.enabled, FI_EOPBADSTATE)?;
-            require(at.is_some() && is_socket_format(endpoint.info.format), FI_EINVAL)?;
-            endpoint.set_socket_name(at)
+        handle.with_any(|endpoint, _| {
+            require(!endpoint.own().enabled, FI_EOPBADSTATE)?;
+            match (endpoint, at) {
+                (Active::Datagram(endpoint), Some(at)) => endpoint.set_name(at),
+                (Active::Reliable(endpoint), Some(_)) if is_socket_format(endpoint.info.format) => {
+                    endpoint.set_socket_name(at)
+                }
+                _ => Err(Errno(FI_EINVAL)),
+            }
         })
     })
 }
@@ -245,7 +253,7 @@ unsafe extern "C" fn setname(handle: *mut fid, name: *mut c_void, len: usize) ->
 unsafe extern "C" fn getname(handle: *mut fid, buffer: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the caller's contract.
     status(|| unsafe {
-        copy_out(&Ep::of(handle).with(|endpoint, _| endpoint.port.name).to_bytes(), buffer, len)
+        copy_out(&Ep::of(handle).with_any(|endpoint, _| endpoint.name()).to_bytes(), buffer, len)
     })
 }
 

@@ -1,26 +1,25 @@
 //! Opening, binding, enabling and closing an endpoint, and its options.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use super::connection::{CM, Connection, connection_option};
 use super::pool::Srx;
-use super::{COUNTED, Endpoint, Ep, INJECT_BYTES, Side, calls};
+use super::{Active, Bindings, Datagrams, Endpoint, Ep, INJECT_BYTES, calls};
 use crate::abi::*;
 use crate::av::Av;
 use crate::boundary::*;
 use crate::counter::Cntr;
 use crate::cq::{Cq, Reader};
-use crate::domain::{Bound, Domain, Member};
+use crate::domain::{Domain, Member};
 use crate::eq::{Eq, Events, Source, Subject};
 use crate::info::{self, Info, RX_DEFAULT_FLAGS, TX_DEFAULT_FLAGS};
 use crate::name::{Name, is_socket_format};
 use crate::passive::{Pep, Request};
 use crate::port::Port;
-use crate::wait::Waiter;
 
-/// Options of libfabric 2, which the 1.17 headers cannot vouch for: the largest message, tagged message,
-/// access and atomic, and then the largest of each that can be injected.
+/// Options of later versions, which the 1.17 headers cannot vouch for.
+const FI_OPT_CUDA_API_PERMITTED: c_int = 10;
+/// The largest message, tagged message, access and atomic, and then the largest of each that can be injected.
 const FIRST_SIZE_OPTION: c_int = 12;
 const SIZE_OPTIONS: [usize; 8] = {
     let (any, atomic) = (info::MAX_MESSAGE_BYTES, weftline::limits::MAX_ATOMIC_BYTES);
@@ -45,10 +44,17 @@ const OPS: &fi_ops_ep = &fi_ops_ep {
     tx_size_left: absent1,
 };
 
-/// `fi_ops_collective` is a size and eleven calls, which all ignore their arguments here.
+const DATAGRAM_OPS: &fi_ops_ep = &fi_ops_ep { getopt: no_option, setopt: no_option, ..*OPS };
+
+/// Stands in for any table of transfers: a size, and calls that all ignore their arguments.
 #[repr(C)]
-struct NoCollectives(usize, [extern "C" fn(*mut fid_ep) -> isize; 11]);
-static COLLECTIVES: NoCollectives = NoCollectives(size_of::<NoCollectives>(), [absent1; 11]);
+struct Absent(usize, [extern "C" fn(*mut fid_ep) -> isize; 13]);
+static ABSENT: Absent = Absent(size_of::<Absent>(), [absent1; 13]);
+
+fn absent<Table>() -> *mut Table {
+    const { assert!(size_of::<Table>() <= size_of::<Absent>()) };
+    (&raw const ABSENT).cast_mut().cast()
+}
 
 impl Source for Ep {
     fn progress(&self) {
@@ -63,28 +69,13 @@ impl Source for Ep {
 impl Endpoint {
     fn new(mut info: Info) -> Result<Self> {
         let kind = info.endpoint.r#type;
-        require(matches!(kind, FI_EP_RDM | FI_EP_MSG), FI_EINVAL)?;
         // Programs narrow the caps in one place and leave the others as they got them.
-        let narrowed = Info { caps: info.caps, endpoint: info.endpoint, ..Info::default() };
+        let narrowed =
+            Info { caps: info.caps, endpoint: info.endpoint, domain: info.domain, ..Info::default() };
         info.caps = info::capabilities(kind, &narrowed).ok_or(Errno(FI_EINVAL))?;
-        require(
-            info.tx.op_flags & !TX_DEFAULT_FLAGS == 0 && info.rx.op_flags & !RX_DEFAULT_FLAGS == 0,
-            FI_EBADFLAGS,
-        )?;
-        let side = |defaults| Side { queue: None, defaults, forced: FI_COMPLETION };
         Ok(Self {
+            own: Bindings::new(&info)?,
             port: Port::open()?,
-            index: 0,
-            subject: Subject::default(),
-            enabled: false,
-            tx: side(info.tx.op_flags),
-            rx: side(info.rx.op_flags),
-            counters: [None; 4],
-            counted: 0,
-            table: None,
-            pool: None,
-            events: None,
-            descriptor: None,
             directory: Default::default(),
             connection: Connection::default(),
             min_multi_recv: DEFAULT_MIN_MULTI_RECV,
@@ -119,82 +110,17 @@ impl Endpoint {
     }
 
     pub(super) fn enable(&mut self) -> Result<()> {
-        if self.enabled {
+        if self.own.enabled {
             return Ok(());
         }
-        match self.info.endpoint.r#type {
-            FI_EP_MSG => require(self.events.is_some(), FI_ENOEQ)?,
-            _ => require(self.table.is_some(), FI_ENOAV)?,
-        }
-        require(self.tx.queue.or(self.rx.queue).is_some() || self.counted != 0, FI_ENOCQ)?;
-        self.enabled = true;
+        self.own.enable(self.info.endpoint.r#type)?;
         if self.attentive { self.port.expect_note() } else { Ok(()) }
     }
+}
 
-    fn be_watched_by(&mut self, waiter: Option<&Waiter>) -> Result<()> {
-        let Some(waiter) = waiter else { return Ok(()) };
-        let descriptor = self.descriptor.take().map_or_else(|| self.port.descriptor(), Ok)?;
-        waiter.watch((*self.descriptor.insert(descriptor)).as_fd())
-    }
-
-    fn join(&self, endpoints: &mut Vec<usize>) {
-        if !endpoints.contains(&self.index) {
-            endpoints.push(self.index);
-        }
-    }
-
-    fn bind_queue(&mut self, bound: &mut Bound, queue: usize, flags: u64) -> Result<()> {
-        require(
-            flags & !(FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION) == 0 && flags & (FI_SEND | FI_RECV) != 0,
-            FI_EBADFLAGS,
-        )?;
-        let taken = |side: &Side, direction| flags & direction != 0 && side.queue.is_some();
-        require(!taken(&self.tx, FI_SEND) && !taken(&self.rx, FI_RECV), FI_EINVAL)?;
-        self.be_watched_by(bound.queues[queue].waiter.as_deref())?;
-        for (side, direction) in [(&mut self.tx, FI_SEND), (&mut self.rx, FI_RECV)] {
-            if flags & direction != 0 {
-                side.queue = Some(queue);
-                side.forced = if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
-            }
-        }
-        self.join(&mut bound.queues[queue].endpoints);
-        Ok(())
-    }
-
-    fn bind_counter(&mut self, bound: &mut Bound, counter: usize, flags: u64) -> Result<()> {
-        require(COUNTED.iter().fold(flags, |rest, kind| rest & !kind) == 0, FI_EBADFLAGS)?;
-        require(flags & self.counted == 0, FI_EINVAL)?;
-        if flags != 0 {
-            self.be_watched_by(bound.counters[counter].waiter.as_deref())?;
-            self.join(&mut bound.counters[counter].endpoints);
-        }
-        self.counted |= flags;
-        for (kind, slot) in COUNTED.iter().zip(&mut self.counters) {
-            *slot = if flags & kind != 0 { Some(counter) } else { *slot };
-        }
-        Ok(())
-    }
-
-    fn unbind(&self, bound: &mut Bound) {
-        let leave = |endpoints: &mut Vec<usize>, waiter: Option<&Waiter>| {
-            endpoints.retain(|&other| other != self.index);
-            waiter
-                .zip(self.descriptor.as_ref())
-                .into_iter()
-                .for_each(|(waiter, watched)| waiter.unwatch(watched.as_fd()));
-        };
-        for queue in [self.tx.queue, self.rx.queue].into_iter().flatten() {
-            let queue = &mut bound.queues[queue];
-            queue.forget_origins(self.index);
-            leave(&mut queue.endpoints, queue.waiter.as_deref());
-        }
-        for counter in self.counters.into_iter().flatten() {
-            let counter = &mut bound.counters[counter];
-            leave(&mut counter.endpoints, counter.waiter.as_deref());
-        }
-        self.table.into_iter().for_each(|table| leave(&mut bound.tables[table].endpoints, None));
-        self.pool.into_iter().for_each(|pool| leave(&mut bound.pools[pool].endpoints, None));
-        self.events.iter().for_each(|events| leave(&mut Vec::new(), events.waiter.as_ref()));
+impl Active {
+    fn is_connected(&mut self) -> bool {
+        self.reliable().is_some_and(|endpoint| endpoint.info.endpoint.r#type == FI_EP_MSG)
     }
 }
 
@@ -207,31 +133,47 @@ pub unsafe extern "C" fn open(
     status(|| {
         // SAFETY: the caller's contract.
         let (domain, info, opened) = unsafe { (Arc::<Domain>::of(domain), Info::read(info)?, &mut *opened) };
-        let mut endpoint = Endpoint::new(info)?;
-        // SAFETY: the caller's contract.
-        unsafe { endpoint.take_name() }?;
-        if info.endpoint.r#type == FI_EP_MSG {
+        let mut endpoint = match info.endpoint.r#type {
+            FI_EP_RDM | FI_EP_MSG => {
+                let mut endpoint = Endpoint::new(info)?;
+                // SAFETY: the caller's contract.
+                unsafe { endpoint.take_name() }?;
+                Active::Reliable(endpoint)
+            }
+            FI_EP_DGRAM => Active::Datagram(Datagrams::new(&info)?),
+            _ => return Err(Errno(FI_EINVAL)),
+        };
+        if endpoint.is_connected() {
             domain.state.enable();
         }
         let index = domain.state.with(|state| {
             state.regions.values().try_for_each(|region| region.open_on(&mut endpoint))?;
-            endpoint.index = state.endpoints.vacant_key();
+            endpoint.own().index = state.endpoints.vacant_key();
             Result::Ok(state.endpoints.insert(endpoint))
         })?;
         let handle = Ep(Member { domain: domain.clone(), index });
-        *opened = handle.clone().publish(fid_ep {
+        let datagram = fid_ep {
             fid: Ep::fid(context),
-            ops: OPS,
+            ops: DATAGRAM_OPS,
             cm: CM,
+            msg: calls::DATAGRAMS,
+            rma: absent(),
+            tagged: absent(),
+            atomic: absent(),
+            collective: absent(),
+        };
+        let reliable = fid_ep {
+            ops: OPS,
             msg: calls::MSG,
             rma: calls::RMA,
             tagged: calls::TAGGED,
             atomic: calls::ATOMIC,
-            collective: (&raw const COLLECTIVES).cast_mut().cast(),
-        });
-        handle.with(|endpoint, _| {
-            endpoint.subject = Subject { handle: *opened as usize, context: context as usize }
-        });
+            ..datagram
+        };
+        *opened =
+            handle.clone().publish(if info.endpoint.r#type == FI_EP_DGRAM { datagram } else { reliable });
+        let subject = Subject { handle: *opened as usize, context: context as usize };
+        handle.with_any(|endpoint, _| endpoint.own().subject = subject);
         Ok(())
     })
 }
@@ -241,29 +183,30 @@ unsafe extern "C" fn close(handle: *mut fid) -> c_int {
     status(|| {
         // SAFETY: the caller's contract.
         let handle = unsafe { Ep::free(handle) };
-        let (events, subject) = handle.with(|endpoint, _| (endpoint.events.clone(), endpoint.subject));
+        let (events, subject) =
+            handle.with_any(|endpoint, _| (endpoint.own().events.clone(), endpoint.own().subject));
         events.iter().for_each(|events| events.detach(subject));
         let mut endpoint = handle.0.with(|state, index| {
-            let endpoint = state.endpoints.remove(index);
-            endpoint.unbind(&mut state.bound);
+            let mut endpoint = state.endpoints.remove(index);
+            endpoint.own().unbind(&mut state.bound);
             endpoint
         });
         events.iter().for_each(|events| events.forget(subject));
         // Dropping it waits for its peers, so that happens outside the lock.
-        endpoint.turn_client_away();
+        endpoint.reliable().into_iter().for_each(Endpoint::turn_client_away);
         Ok(())
     })
 }
 
 impl Ep {
     fn bind_events(&self, events: &Arc<Events>) -> Result<()> {
-        let subject = self.with(|endpoint, _| {
-            require(endpoint.events.is_none(), FI_EINVAL)?;
+        let subject = self.with_any(|endpoint, _| {
+            require(endpoint.own().events.is_none(), FI_EINVAL)?;
             // An unconnected endpoint has no events, and its domain may have no lock.
-            let driven = endpoint.info.endpoint.r#type == FI_EP_MSG;
-            endpoint.be_watched_by(events.waiter.as_ref().filter(|_| driven))?;
-            endpoint.events = Some(events.clone());
-            Result::Ok(driven.then_some(endpoint.subject))
+            let driven = endpoint.is_connected();
+            endpoint.be_watched_by(events.waiter.as_deref().filter(|_| driven))?;
+            endpoint.own().events = Some(events.clone());
+            Result::Ok(driven.then_some(endpoint.own().subject))
         })?;
         subject.into_iter().for_each(|subject| events.attach(subject, Box::new(self.clone())));
         Ok(())
@@ -283,24 +226,33 @@ unsafe extern "C" fn bind(handle: *mut fid, other: *mut fid, flags: u64) -> c_in
         )
     };
     status(|| {
-        require(!handle.with(|endpoint, _| endpoint.enabled), FI_EOPBADSTATE)?;
+        require(!handle.with_any(|endpoint, _| endpoint.own().enabled), FI_EOPBADSTATE)?;
         if let Some(eq) = eq {
             return handle.bind_events(&eq.events);
         }
-        handle.with(|endpoint, bound| match (av, cq, counter, pool) {
-            (Some(av), ..) if endpoint.table.is_none() => {
-                let table = *endpoint.table.insert(handle.0.sibling(&av.0)?);
-                endpoint.join(&mut bound.tables[table].endpoints);
-                Ok(())
+        handle.with_any(|endpoint, bound| {
+            let (connected, own) = (endpoint.is_connected(), endpoint.own());
+            match (av, cq, counter, pool) {
+                (Some(av), ..) if own.table.is_none() => {
+                    let table = *own.table.insert(handle.0.sibling(&av.0)?);
+                    own.join(&mut bound.tables[table].endpoints);
+                    Ok(())
+                }
+                (_, Some(cq), ..) => {
+                    own.bind_queue(bound, handle.0.sibling(&cq.member)?, flags)?;
+                    endpoint.be_watched_by(cq.waiter.as_deref())
+                }
+                (.., Some(counter), _) => {
+                    own.bind_counter(bound, handle.0.sibling(&counter.member)?, flags)?;
+                    endpoint.be_watched_by(counter.waiter.as_deref().filter(|_| flags != 0))
+                }
+                (.., Some(pool)) if own.pool.is_none() && connected => {
+                    let pool = *own.pool.insert(handle.0.sibling(&pool.0)?);
+                    own.join(&mut bound.pools[pool].endpoints);
+                    Ok(())
+                }
+                _ => Err(Errno(FI_EINVAL)),
             }
-            (_, Some(cq), ..) => endpoint.bind_queue(bound, handle.0.sibling(&cq.member)?, flags),
-            (.., Some(counter), _) => endpoint.bind_counter(bound, handle.0.sibling(&counter.member)?, flags),
-            (.., Some(pool)) if endpoint.pool.is_none() && endpoint.info.endpoint.r#type == FI_EP_MSG => {
-                let pool = *endpoint.pool.insert(handle.0.sibling(&pool.0)?);
-                endpoint.join(&mut bound.pools[pool].endpoints);
-                Ok(())
-            }
-            _ => Err(Errno(FI_EINVAL)),
         })
     })
 }
@@ -308,12 +260,12 @@ unsafe extern "C" fn bind(handle: *mut fid, other: *mut fid, flags: u64) -> c_in
 unsafe extern "C" fn control(handle: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
     // SAFETY: the caller's contract.
     let handle = unsafe { Ep::of(handle) };
-    let default_flags = |endpoint: &mut Endpoint| {
+    let default_flags = |own: &mut Bindings| {
         // SAFETY: for both commands the argument points to flags.
         let flags = unsafe { &mut *argument.cast::<u64>() };
         let (side, allowed) = match *flags & (FI_SEND | FI_RECV) {
-            FI_SEND => (&mut endpoint.tx, TX_DEFAULT_FLAGS | FI_SEND),
-            FI_RECV => (&mut endpoint.rx, RX_DEFAULT_FLAGS | FI_RECV),
+            FI_SEND => (&mut own.tx, TX_DEFAULT_FLAGS | FI_SEND),
+            FI_RECV => (&mut own.rx, RX_DEFAULT_FLAGS | FI_RECV),
             _ => return Err(Errno(FI_EINVAL)),
         };
         if command == FI_GETOPSFLAG {
@@ -325,8 +277,11 @@ unsafe extern "C" fn control(handle: *mut fid, command: c_int, argument: *mut c_
         Ok(())
     };
     status(|| match command {
-        FI_ENABLE => handle.with(|endpoint, _| endpoint.enable()),
-        FI_GETOPSFLAG | FI_SETOPSFLAG => handle.with(|endpoint, _| default_flags(endpoint)),
+        FI_ENABLE => handle.with_any(|endpoint, _| match endpoint {
+            Active::Reliable(endpoint) => endpoint.enable(),
+            Active::Datagram(endpoint) => endpoint.own.enable(FI_EP_DGRAM),
+        }),
+        FI_GETOPSFLAG | FI_SETOPSFLAG => handle.with_any(|endpoint, _| default_flags(endpoint.own())),
         _ => Err(Errno(FI_ENOSYS)),
     })
 }
@@ -337,12 +292,19 @@ unsafe extern "C" fn cancel(handle: *mut fid, context: *mut c_void) -> isize {
         // The provider's own receive, and injected operations, have no context.
         require(!context.is_null(), FI_EINVAL)?;
         // SAFETY: the caller's contract.
-        unsafe { Ep::of(handle) }.with(|endpoint, _| {
-            let mut raw = endpoint.port.inner.raw();
-            raw.find(context as u64).into_iter().for_each(|operation| raw.cancel(operation));
+        unsafe { Ep::of(handle) }.with_any(|endpoint, bound| match endpoint {
+            Active::Reliable(endpoint) => {
+                let mut raw = endpoint.port.inner.raw();
+                raw.find(context as u64).into_iter().for_each(|operation| raw.cancel(operation));
+            }
+            Active::Datagram(endpoint) => endpoint.cancel(bound, context),
         });
         Ok(0)
     })
+}
+
+extern "C" fn no_option<Value, Len>(_: *mut fid, _level: c_int, _option: c_int, _: Value, _: Len) -> c_int {
+    -FI_ENOPROTOOPT
 }
 
 fn size_option(option: c_int) -> Option<usize> {
@@ -357,6 +319,10 @@ unsafe extern "C" fn getopt(
     len: *mut usize,
 ) -> c_int {
     let answer = match (level, option) {
+        (FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P) => {
+            // SAFETY: the caller's contract.
+            return status(|| unsafe { copy_out(&FI_HMEM_P2P_ENABLED.to_ne_bytes(), value, len) });
+        }
         (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => {
             // SAFETY: the caller's contract.
             Some(unsafe { Ep::of(handle) }.with(|endpoint, _| endpoint.min_multi_recv))
@@ -386,6 +352,15 @@ unsafe extern "C" fn setopt(
     status(|| match (level, option, size_option(option)) {
         (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, _) => {
             size().map(|size| handle.with(|endpoint, _| endpoint.min_multi_recv = size))
+        }
+        // We copy between GPUs directly where we can, and through the host where we cannot.
+        (FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P, _) => {
+            let choice = value.try_into().map(c_int::from_ne_bytes).map_err(|_| Errno(FI_EINVAL))?;
+            require(matches!(choice, FI_HMEM_P2P_ENABLED | FI_HMEM_P2P_PREFERRED), FI_EOPNOTSUPP)
+        }
+        (FI_OPT_ENDPOINT, FI_OPT_CUDA_API_PERMITTED, _) => {
+            let needed = handle.with(|endpoint, _| endpoint.info.caps & FI_HMEM != 0);
+            require(value != [0] || !needed, FI_EOPNOTSUPP)
         }
         // A program that will keep under a limit needs nothing more from us.
         (FI_OPT_ENDPOINT, _, Some(limit)) => require(size()? <= limit, FI_EINVAL),

@@ -1,12 +1,12 @@
 //! Sends, receives and peeks, tagged or not.
 
-use weftline::raw::Bytes;
+use weftline::raw::{Bytes, Post};
 use weftline::{Fault, Filter, Header, Level};
 
-use super::{Endpoint, Flags, bare_entry, check_parts, level, post};
+use super::{Descriptors, Endpoint, Flags, bare_entry, check_parts, level, post};
 use crate::abi::*;
 use crate::boundary::*;
-use crate::cq::{Entry, Failed};
+use crate::cq::{Entry, Failed, Origin};
 use crate::domain::Bound;
 use crate::failure::Failure;
 use crate::info::{RX_DEFAULT_FLAGS, TX_DEFAULT_FLAGS};
@@ -16,6 +16,7 @@ use crate::port::{TAGGED_SPACE, UNTAGGED_SPACE};
 #[derive(Clone, Copy)]
 pub struct Message<'a> {
     pub parts: &'a [Bytes],
+    pub descriptors: Descriptors,
     pub address: fi_addr_t,
     pub tag: Option<u64>,
     /// A send's immediate data, or the bits of its tag that a receive ignores.
@@ -33,10 +34,20 @@ impl Message<'_> {
 
 impl Endpoint {
     /// # Safety
+    /// The caller's contract for the message's descriptors.
+    #[inline(always)]
+    unsafe fn post_of(&self, message: &Message<'_>, kind: u64, flags: u64) -> Post {
+        let mut post = post(kind, flags, message.context);
+        // SAFETY: promised by the caller.
+        post.location = unsafe { self.location(message.descriptors, message.parts.len()) };
+        post
+    }
+
+    /// # Safety
     /// The caller's contract for the message's memory.
     #[inline(always)]
     pub(super) unsafe fn send(&mut self, bound: &mut Bound, message: Message<'_>) -> Result<()> {
-        let flags = self.tx.flags(message.flags, TX_DEFAULT_FLAGS | FI_REMOTE_CQ_DATA)?;
+        let flags = self.own.tx.flags(message.flags, TX_DEFAULT_FLAGS | FI_REMOTE_CQ_DATA)?;
         check_parts(message.parts, flags)?;
         let (peer, (kind, space)) = (self.peer(bound, message.address)?, message.kind_and_space());
         if self.open_accesses > 0 && self.info.tx.msg_order & (FI_ORDER_SAR | FI_ORDER_SAW) != 0 {
@@ -47,7 +58,8 @@ impl Endpoint {
         if flags & FI_REMOTE_CQ_DATA != 0 {
             header = header.data(message.word);
         }
-        let post = post(kind | FI_SEND, flags, message.context);
+        // SAFETY: promised by the caller.
+        let post = unsafe { self.post_of(&message, kind | FI_SEND, flags) };
         // SAFETY: promised by the caller.
         let posted = unsafe { self.port.inner.raw().send(peer, header, message.parts, post) }?;
         self.settle(bound, post, posted)
@@ -60,7 +72,7 @@ impl Endpoint {
         if message.address != FI_ADDR_UNSPEC && self.info.caps & FI_DIRECTED_RECV != 0 {
             return Ok(filter.peer(self.peer(bound, message.address)?));
         }
-        require(self.enabled, FI_EOPBADSTATE).map(|()| filter)
+        require(self.own.enabled, FI_EOPBADSTATE).map(|()| filter)
     }
 
     /// # Safety
@@ -74,14 +86,15 @@ impl Endpoint {
         };
         // Some programs pass their sends' flags to their receives too.
         let flags =
-            self.rx.flags(message.flags, allowed | FI_REMOTE_CQ_DATA | crate::info::LEVELS)? & allowed;
+            self.own.rx.flags(message.flags, allowed | FI_REMOTE_CQ_DATA | crate::info::LEVELS)? & allowed;
         check_parts(message.parts, 0)?;
         if flags & !FI_COMPLETION != 0 {
             // SAFETY: promised by the caller.
             return unsafe { self.receive_specially(bound, message, flags) };
         }
         let filter = self.filter(bound, &message)?;
-        let post = post(message.kind_and_space().0 | FI_RECV, flags, message.context);
+        // SAFETY: promised by the caller.
+        let post = unsafe { self.post_of(&message, message.kind_and_space().0 | FI_RECV, flags) };
         // SAFETY: promised by the caller.
         unsafe { self.port.inner.raw().recv(filter, message.parts, post) }?;
         Ok(())
@@ -96,7 +109,8 @@ impl Endpoint {
         message: Message<'_>,
         flags: u64,
     ) -> Result<()> {
-        let post = post(message.kind_and_space().0 | FI_RECV, flags, message.context);
+        // SAFETY: promised by the caller.
+        let post = unsafe { self.post_of(&message, message.kind_and_space().0 | FI_RECV, flags) };
         if flags & FI_PEEK != 0 {
             return self.peek(bound, &message, flags);
         } else if flags & FI_CLAIM != 0 {
@@ -116,7 +130,7 @@ impl Endpoint {
 
     /// A peek answers through the queue, whatever it finds.
     fn peek(&mut self, bound: &mut Bound, message: &Message<'_>, flags: u64) -> Result<()> {
-        let (filter, queue) = (self.filter(bound, message)?, self.rx.queue.ok_or(Errno(FI_ENOCQ))?);
+        let (filter, queue) = (self.filter(bound, message)?, self.own.rx.queue.ok_or(Errno(FI_ENOCQ))?);
         let (context, mut raw) = (message.context as usize, self.port.inner.raw());
         require(flags & FI_CLAIM == 0 || !self.claims.contains_key(&context), FI_EINVAL)?;
         let found = match flags & (FI_CLAIM | FI_DISCARD) {
@@ -130,7 +144,7 @@ impl Endpoint {
             Ok(None) | Err(Fault::PeerFailed) => {
                 let entry = Entry { tag: message.tag.unwrap_or(0), ..entry };
                 let failure = Failure { errno: Errno(FI_ENOMSG), reason: String::new() };
-                bound.queues[queue].push_failed(Failed { entry, lost: 0, failure }, None);
+                bound.queues[queue].push_failed(Failed { entry, lost: 0, failure }, Origin::Unknown);
                 return Ok(());
             }
             Err(fault) => return Err(fault.into()),
@@ -147,7 +161,7 @@ impl Endpoint {
         let flags = entry.flags | envelope.data.map_or(0, |_| FI_REMOTE_CQ_DATA);
         let entry =
             Entry { flags, len: envelope.len, data: envelope.data.unwrap_or(0), tag: envelope.tag, ..entry };
-        bound.queues[queue].push(entry, Some((self.index, envelope.peer)));
+        bound.queues[queue].push(entry, Origin::Peer(self.own.index, envelope.peer));
         Ok(())
     }
 }

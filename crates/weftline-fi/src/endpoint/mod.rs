@@ -1,30 +1,32 @@
-//! Active endpoints, connected or not: their state, and how completions reach queues and counters.
+//! Reliable endpoints, connected or not: their state, and what becomes of their completions.
 //!
 //! An operation's label in the raw layer is the flags of its entry, so nothing is kept for it here.
 
 mod access;
+mod active;
+mod bindings;
 mod calls;
 mod connection;
 mod control;
+mod datagram;
 mod messages;
 mod peers;
 mod pool;
 
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
-
 pub use access::query_atomic;
+pub use active::Active;
+use bindings::Bindings;
 pub use connection::{connection_data, connection_option};
 pub use control::open;
+use datagram::Datagrams;
 pub use pool::{Pool, open_pool};
-use weftline::raw::{Bytes, Completion, Kind, Post, Posted};
+use weftline::raw::{Bytes, Completion, Kind, Location, Post, Posted};
 use weftline::{Event, Fault, Level, Peer};
 
 use crate::abi::*;
 use crate::boundary::*;
-use crate::cq::{Entry, Failed, Reader};
+use crate::cq::{Entry, Failed, Origin, Reader};
 use crate::domain::{Bound, Member};
-use crate::eq::{Events, Subject};
 use crate::failure::{Failure, complain};
 use crate::info::Info;
 use crate::port::{NOTE_LABEL, Port};
@@ -34,34 +36,11 @@ pub const IOV_LIMIT: usize = 16;
 
 /// The bits of a label that belong in an entry. The other is `FI_COMPLETION`: report success.
 const ENTRY_FLAGS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_RECV | FI_READ | FI_WRITE;
-/// What counters count, in the order of [`Endpoint::counters`].
-const COUNTED: [u64; 4] = [FI_READ, FI_WRITE, FI_RECV, FI_SEND];
-
-/// The transmitting or the receiving half of an endpoint.
-struct Side {
-    queue: Option<usize>,
-    /// The flags of the calls that take none.
-    defaults: u64,
-    /// `FI_COMPLETION`, unless completion is selective.
-    forced: u64,
-}
 
 pub struct Endpoint {
     pub port: Port,
     pub info: Info,
-    index: usize,
-    subject: Subject,
-    enabled: bool,
-    tx: Side,
-    rx: Side,
-    counters: [Option<usize>; 4],
-    /// The bits of [`COUNTED`] that have a counter.
-    counted: u64,
-    table: Option<usize>,
-    pool: Option<usize>,
-    events: Option<Arc<Events>>,
-    /// What the waiters of its queues and counters watch, once one does.
-    descriptor: Option<OwnedFd>,
+    own: Bindings,
     directory: peers::Directory,
     connection: connection::Connection,
     min_multi_recv: usize,
@@ -78,9 +57,25 @@ pub struct Endpoint {
 struct Ep(Member);
 
 impl Ep {
+    fn with_any<R>(&self, action: impl FnOnce(&mut Active, &mut Bound) -> R) -> R {
+        self.0.with(|state, index| action(&mut state.endpoints[index], &mut state.bound))
+    }
+
+    /// For the calls that are only in a reliable endpoint's tables.
     #[inline(always)]
     fn with<R>(&self, action: impl FnOnce(&mut Endpoint, &mut Bound) -> R) -> R {
-        self.0.with(|state, index| action(&mut state.endpoints[index], &mut state.bound))
+        self.0.with(|state, index| match &mut state.endpoints[index] {
+            Active::Reliable(endpoint) => action(endpoint, &mut state.bound),
+            Active::Datagram(_) => unreachable!(),
+        })
+    }
+
+    /// For the calls that are only in a datagram endpoint's tables.
+    fn with_datagrams<R>(&self, action: impl FnOnce(&mut Datagrams, &mut Bound) -> R) -> R {
+        self.with_any(|endpoint, bound| match endpoint {
+            Active::Datagram(endpoint) => action(endpoint, bound),
+            Active::Reliable(_) => unreachable!(),
+        })
     }
 }
 
@@ -95,17 +90,13 @@ enum Flags {
     Inject(u64),
 }
 
-impl Side {
-    #[inline(always)]
-    fn flags(&self, flags: Flags, allowed: u64) -> Result<u64> {
-        match flags {
-            Flags::Default(more) => Ok(self.defaults | self.forced | more),
-            Flags::Given(flags) => {
-                require(flags & !(allowed | FI_MORE) == 0, FI_EBADFLAGS).map(|()| flags | self.forced)
-            }
-            Flags::Inject(more) => Ok(FI_INJECT | more),
-        }
-    }
+/// What a transfer says of its memory. A descriptor that is not null is that of a GPU's memory.
+#[derive(Clone, Copy)]
+enum Descriptors {
+    None,
+    One(*mut c_void),
+    /// Null, or one for each part.
+    List(*mut *mut c_void),
 }
 
 /// How to post an operation of this kind, which is its entry's flags.
@@ -132,7 +123,12 @@ fn level(flags: u64) -> Option<Level> {
 fn check_parts(parts: &[Bytes], flags: u64) -> Result<()> {
     require(parts.len() <= IOV_LIMIT, FI_EINVAL)?;
     let limit = if flags & FI_INJECT != 0 { INJECT_BYTES } else { crate::info::MAX_MESSAGE_BYTES };
-    require(parts.iter().fold(0usize, |len, part| len.saturating_add(part.len)) <= limit, FI_EMSGSIZE)
+    require(total_len(parts) <= limit, FI_EMSGSIZE)
+}
+
+#[inline(always)]
+fn total_len(parts: &[Bytes]) -> usize {
+    parts.iter().fold(0, |len, part| len.saturating_add(part.len))
 }
 
 #[inline(always)]
@@ -153,6 +149,24 @@ fn bare_entry(flags: u64, context: u64) -> Entry {
 }
 
 impl Endpoint {
+    /// Where the memory of a transfer with this many parts is. Host memory costs no question to a driver.
+    ///
+    /// # Safety
+    /// The caller's contract for the descriptors.
+    #[inline(always)]
+    unsafe fn location(&self, descriptors: Descriptors, parts: usize) -> Location {
+        let has_gpus = self.info.caps & FI_HMEM != 0;
+        let described = match descriptors {
+            Descriptors::None => false,
+            Descriptors::One(only) => !only.is_null() && has_gpus,
+            Descriptors::List(list) => {
+                // SAFETY: promised by the caller.
+                has_gpus && !list.is_null() && unsafe { slice(list, parts) }.iter().any(|one| !one.is_null())
+            }
+        };
+        if described { Location::Unknown } else { Location::Host }
+    }
+
     /// Makes progress, and delivers what has completed.
     #[inline(always)]
     pub fn progress(&mut self, bound: &mut Bound, reader: &mut Reader) {
@@ -176,13 +190,16 @@ impl Endpoint {
     fn deliver_ready(&mut self, bound: &mut Bound, reader: &mut Reader) {
         while let Some(completion) = self.port.inner.raw().take() {
             let label = u64::from(completion.label);
-            let queue = if label & FI_RECV != 0 { self.rx.queue } else { self.tx.queue };
-            let plain = label & (FI_COMPLETION | FI_RMA | FI_ATOMIC | self.counted) == FI_COMPLETION;
+            let queue = if label & FI_RECV != 0 { self.own.rx.queue } else { self.own.tx.queue };
+            let plain = label & (FI_COMPLETION | FI_RMA | FI_ATOMIC | self.own.counted) == FI_COMPLETION;
             match queue {
                 Some(queue) if plain && completion.fault.is_none() && reader.has_room_for(queue) => {
                     reader.write(entry_of(&completion));
                     // The rest would only wait in this queue's backlog, so they may as well stay put.
-                    if !reader.has_room_for(queue) && self.tx.queue == self.rx.queue && !self.attentive {
+                    if !reader.has_room_for(queue)
+                        && self.own.tx.queue == self.own.rx.queue
+                        && !self.attentive
+                    {
                         return;
                     }
                 }
@@ -199,11 +216,14 @@ impl Endpoint {
         let (label, release) = (u64::from(completion.label), completion.kind == Kind::Release);
         self.open_accesses -= usize::from(label & (FI_RMA | FI_ATOMIC) != 0);
         if !release {
-            self.count(bound, label, completion.fault.is_none());
+            self.own.count(bound, label, completion.fault.is_none());
         }
         let received = label & FI_RECV != 0;
-        let queue = if received { self.rx.queue } else { self.tx.queue };
-        let origin = completion.peer.filter(|_| received).map(|peer| (self.index, peer));
+        let queue = if received { self.own.rx.queue } else { self.own.tx.queue };
+        let origin = completion
+            .peer
+            .filter(|_| received)
+            .map_or(Origin::Unknown, |peer| Origin::Peer(self.own.index, peer));
         let entry = entry_of(completion);
         match (completion.fault, queue) {
             (None, Some(queue)) if label & FI_COMPLETION != 0 || release => {
@@ -234,10 +254,10 @@ impl Endpoint {
         reader: &mut Reader,
         notification: weftline::Notification,
     ) {
-        if let Some(queue) = self.rx.queue {
+        if let Some(queue) = self.own.rx.queue {
             let flags = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
             let entry = Entry { len: notification.len, data: notification.data, ..bare_entry(flags, 0) };
-            let origin = Some((self.index, notification.peer));
+            let origin = Origin::Peer(self.own.index, notification.peer);
             if reader.has_room_for(queue) {
                 reader.write(entry)
             } else {
@@ -246,25 +266,14 @@ impl Endpoint {
         }
     }
 
-    #[inline(always)]
-    fn count(&self, bound: &mut Bound, label: u64, succeeded: bool) {
-        if label & self.counted != 0 {
-            let counter = COUNTED.iter().zip(self.counters).find(|(kind, _)| label & **kind != 0);
-            counter
-                .and_then(|(_, counter)| counter)
-                .into_iter()
-                .for_each(|at| bound.counters[at].record(succeeded));
-        }
-    }
-
     /// Reports a send or an access that was complete as soon as it was posted.
     #[inline(always)]
     fn settle(&mut self, bound: &mut Bound, post: Post, posted: Posted) -> Result<()> {
         let label = u64::from(post.label);
         if posted == Posted::Done {
-            self.count(bound, label, true);
-            if let Some(queue) = self.tx.queue.filter(|_| label & FI_COMPLETION != 0) {
-                bound.queues[queue].push(bare_entry(label & ENTRY_FLAGS, post.context), None);
+            self.own.count(bound, label, true);
+            if let Some(queue) = self.own.tx.queue.filter(|_| label & FI_COMPLETION != 0) {
+                bound.queues[queue].push(bare_entry(label & ENTRY_FLAGS, post.context), Origin::Unknown);
             }
         }
         require(posted != Posted::Busy, FI_EAGAIN)

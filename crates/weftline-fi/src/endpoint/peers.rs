@@ -60,11 +60,11 @@ impl Endpoint {
 
     #[inline(never)]
     fn look_up(&mut self, bound: &Bound, address: fi_addr_t) -> Result<Peer> {
-        require(self.enabled, FI_EOPBADSTATE)?;
+        require(self.own.enabled, FI_EOPBADSTATE)?;
         if self.info.endpoint.r#type == FI_EP_MSG {
             return self.connection.peer();
         }
-        let peer = match bound.tables[self.table.ok_or(Errno(FI_ENOAV))?].name(address)? {
+        let peer = match bound.tables[self.own.table.ok_or(Errno(FI_ENOAV))?].name(address)? {
             Name::Native(address) => self.port.inner.peer(&address),
             Name::Socket(at) => self.call(at)?,
         };
@@ -96,7 +96,7 @@ impl Endpoint {
         if let Some(&address) = self.directory.sources.get(&peer) {
             return Some(address);
         }
-        let table = &bound.tables[self.table?];
+        let table = &bound.tables[self.own.table?];
         let names = [
             self.directory.sockets.get(&peer).copied().map(Name::Socket),
             self.port.inner.address_of(peer).map(Name::Native),

@@ -11,7 +11,7 @@ use super::calls::many;
 use super::{Endpoint, bare_entry, check_parts, post};
 use crate::abi::*;
 use crate::boundary::*;
-use crate::cq::Failed;
+use crate::cq::{Failed, Origin};
 use crate::domain::{Bound, Domain, Member, State};
 use crate::failure::Failure;
 use crate::port::UNTAGGED_SPACE;
@@ -63,12 +63,12 @@ const MSG: &fi_ops_msg = &fi_ops_msg {
 impl Endpoint {
     /// Takes a buffer from the pool for each message that waits.
     pub(super) fn take_from_pool(&mut self, bound: &mut Bound) {
-        let Some(pool) = self.pool else { return };
+        let Some(pool) = self.own.pool else { return };
         let (filter, mut raw) = (Filter::ANY.space(UNTAGGED_SPACE), self.port.inner.raw());
         while let Some(receive) =
             bound.pools[pool].receives.pop_front_if(|_| matches!(raw.probe(filter), Ok(Some(_))))
         {
-            let post = post(FI_MSG | FI_RECV, receive.flags | self.rx.forced, receive.context);
+            let post = post(FI_MSG | FI_RECV, receive.flags | self.own.rx.forced, receive.context);
             // SAFETY: whoever posted it to the pool vouched for its memory.
             unsafe { raw.recv(filter, &receive.parts, post) }.expect("the probe found the filter valid");
         }
@@ -108,7 +108,7 @@ pub unsafe extern "C" fn open_pool(
 unsafe extern "C" fn close(pool: *mut fid) -> c_int {
     status(|| {
         // SAFETY: the caller's contract.
-        unsafe { Srx::of(pool) }.0.remove(|bound| &mut bound.pools, |pool| &pool.endpoints)?;
+        unsafe { Srx::of(pool) }.0.remove(|bound| &mut bound.pools, |pool| pool.endpoints.is_empty())?;
         // SAFETY: the caller's contract.
         drop(unsafe { Srx::free(pool) });
         Ok(())
@@ -135,10 +135,12 @@ impl Srx {
             if pool.receives.len() == 1 {
                 let first = pool.endpoints.len().min(1);
                 pool.endpoints.rotate_left(first);
-                pool.endpoints
-                    .clone()
-                    .into_iter()
-                    .for_each(|endpoint| endpoints[endpoint].take_from_pool(bound));
+                for index in pool.endpoints.clone() {
+                    endpoints[index]
+                        .reliable()
+                        .into_iter()
+                        .for_each(|endpoint| endpoint.take_from_pool(bound));
+                }
             }
         });
         Ok(0)
@@ -186,13 +188,13 @@ unsafe extern "C" fn cancel(pool: *mut fid, context: *mut c_void) -> isize {
                 let queue = pool
                     .endpoints
                     .iter()
-                    .find_map(|&endpoint| endpoints[endpoint].rx.queue)
+                    .find_map(|&endpoint| endpoints[endpoint].own().rx.queue)
                     .ok_or(Errno(FI_ENOCQ))?;
                 pool.receives.remove(at);
                 let failure = Failure::new(FI_ECANCELED, weftline::Fault::Cancelled);
                 bound.queues[queue].push_failed(
                     Failed { entry: bare_entry(FI_MSG | FI_RECV, context as u64), lost: 0, failure },
-                    None,
+                    Origin::Unknown,
                 );
             }
             Ok(0)

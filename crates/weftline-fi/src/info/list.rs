@@ -83,6 +83,19 @@ impl Info {
         Ok(copy)
     }
 
+    /// As [`Info::read`]. A program that gives no hints is shown everything, with the mode that it takes.
+    ///
+    /// # Safety
+    /// As for [`Info::read`].
+    pub unsafe fn read_hints(hints: *const fi_info) -> Result<Self> {
+        // SAFETY: promised by the caller.
+        let mut copy = unsafe { Self::read(hints) }?;
+        if hints.is_null() {
+            copy.domain.mr_mode = FI_MR_HMEM;
+        }
+        Ok(copy)
+    }
+
     /// Makes a list node. libfabric fills in the provider's name and versions on the way out of
     /// `fi_getinfo`; a node that takes another way needs `api_version` for us to do so.
     pub fn publish(&self, next: *mut fi_info, api_version: Option<u32>) -> Result<*mut fi_info> {

@@ -6,7 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::ptr::null_mut;
 
 pub use list::Info;
-use weftline::{Config, Progress};
+use weftline::device::Vendor;
+use weftline::{Config, DatagramSocket, Progress};
 
 use crate::abi::*;
 use crate::boundary::*;
@@ -21,7 +22,7 @@ const ACCESSES: u64 = FI_RMA | FI_ATOMIC;
 const MESSAGE_DIRECTIONS: u64 = FI_SEND | FI_RECV;
 const ACCESS_DIRECTIONS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
-const TX_CAPS: u64 = MESSAGES | ACCESSES | FI_SEND | FI_READ | FI_WRITE;
+const TX_CAPS: u64 = MESSAGES | ACCESSES | FI_SEND | FI_READ | FI_WRITE | FI_HMEM;
 const RX_CAPS: u64 = MESSAGES
     | ACCESSES
     | FI_RECV
@@ -29,10 +30,13 @@ const RX_CAPS: u64 = MESSAGES
     | FI_REMOTE_WRITE
     | FI_MULTI_RECV
     | FI_DIRECTED_RECV
-    | FI_SOURCE;
+    | FI_SOURCE
+    | FI_HMEM;
+const DATAGRAM_CAPS: u64 = FI_MSG | MESSAGE_DIRECTIONS | FI_SOURCE | REACH;
 
 pub const LEVELS: u64 = FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 pub const TX_DEFAULT_FLAGS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
+pub const DATAGRAM_TX_FLAGS: u64 = FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE;
 pub const RX_DEFAULT_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 
 const FREE_ORDERS: u64 =
@@ -61,12 +65,13 @@ pub unsafe extern "C" fn getinfo(
         require(flags & CORE_PROVIDERS_ONLY == 0, FI_ENODATA)?;
         // SAFETY: the caller's contract.
         let (hints, node, service, list) =
-            unsafe { (Info::read(hints), text(node)?, text(service)?, &mut *list) };
+            unsafe { (Info::read_hints(hints), text(node)?, text(service)?, &mut *list) };
         let hints =
             hints.and_then(|hints| with_names(hints, node, service, flags)).or(Err(Errno(FI_ENODATA)))?;
         *list = null_mut();
         // The last becomes the head of the list, which is the one that MPIs take.
-        for offer in [FI_EP_MSG, FI_EP_RDM].into_iter().filter_map(|kind| offer(kind, &hints, api_version)) {
+        let reliable = [FI_EP_MSG, FI_EP_RDM].map(|kind| offer(kind, &hints, api_version));
+        for offer in [datagram_offer(&hints, api_version)].into_iter().chain(reliable).flatten() {
             *list = offer.publish(*list, None)?;
         }
         require(!list.is_null(), FI_ENODATA)
@@ -117,16 +122,31 @@ fn or_default(wanted: u32, default: u32, last: u32) -> Option<u32> {
     (wanted <= last).then_some(if wanted == 0 { default } else { wanted })
 }
 
+/// This starts no driver.
+fn has_gpu_library() -> bool {
+    let drivers = Config::from_env().map(|config| config.gpu_drivers());
+    drivers.is_ok_and(|drivers| Vendor::ALL.into_iter().any(|vendor| drivers.library(vendor).is_ok()))
+}
+
 /// The capabilities asked for, with what they imply. Asking for no kind of transfer asks for all.
 pub fn capabilities(kind: u32, hints: &Info) -> Option<u64> {
     let mut offered = TX_CAPS | RX_CAPS | REACH;
-    if kind == FI_EP_MSG {
-        offered &= !(FI_DIRECTED_RECV | FI_SOURCE);
+    match kind {
+        FI_EP_MSG => offered &= !(FI_DIRECTED_RECV | FI_SOURCE),
+        FI_EP_DGRAM => offered = DATAGRAM_CAPS,
+        _ => {}
     }
     if hints.endpoint.rx_ctx_cnt == SHARED_CONTEXT {
-        offered &= !(FI_TAGGED | FI_MULTI_RECV);
+        offered &= !(FI_TAGGED | FI_MULTI_RECV | FI_HMEM);
     }
-    let mut caps = subset(hints.caps | hints.tx.caps | hints.rx.caps | hints.domain.caps, offered)?;
+    let wanted = hints.caps | hints.tx.caps | hints.rx.caps | hints.domain.caps;
+    // Descriptors tell a GPU's memory from the host's, so that host memory costs no question to a driver.
+    let may_want_gpus =
+        (wanted & FI_HMEM != 0 || wanted & !REACH == 0) && hints.domain.mr_mode & FI_MR_HMEM != 0;
+    if !(may_want_gpus && has_gpu_library()) {
+        offered &= !FI_HMEM;
+    }
+    let mut caps = subset(wanted, offered)?;
     if caps & (MESSAGES | ACCESSES) == 0 {
         caps |= if caps & !REACH == 0 { offered } else { offered & (MESSAGES | ACCESSES) };
     }
@@ -191,12 +211,42 @@ fn offer(kind: u32, hints: &Info, api_version: u32) -> Option<Info> {
             rx_ctx_cnt: if shares_receives { SHARED_CONTEXT } else { enough(endpoint.rx_ctx_cnt, 1)? },
             ..*endpoint
         },
-        domain: domain_offer(kind, &hints.domain, api_version)?,
+        domain: domain_offer(kind, caps, &hints.domain, api_version)?,
         ..*hints
     })
 }
 
-fn domain_offer(kind: u32, wanted: &fi_domain_attr, api_version: u32) -> Option<fi_domain_attr> {
+/// What a reliable endpoint would offer, cut down to what a plain UDP datagram can do.
+fn datagram_offer(hints: &Info, api_version: u32) -> Option<Info> {
+    let Info { tx, rx, endpoint, domain, .. } = hints;
+    let fits = [0, FI_PROTO_UDP].contains(&endpoint.protocol)
+        && tx.msg_order | rx.msg_order == 0
+        && tx.op_flags & !DATAGRAM_TX_FLAGS == 0
+        && rx.op_flags & !FI_COMPLETION == 0
+        && tx.rma_iov_limit | domain.cq_data_size == 0;
+    let most =
+        enough(endpoint.max_msg_size.max(tx.inject_size), DatagramSocket::MAX_BYTES).filter(|_| fits)?;
+    let mut hints = *hints;
+    (hints.endpoint.protocol, hints.tx.inject_size) = (0, 0);
+    if hints.format == FI_FORMAT_UNSPEC {
+        hints.format = FI_SOCKADDR_IN;
+    }
+    let mut info = offer(FI_EP_DGRAM, &with_names(hints, None, None, 0).ok()?, api_version)?;
+    (info.tx.msg_order, info.rx.msg_order, info.tx.rma_iov_limit, info.domain.cq_data_size) = (0, 0, 0, 0);
+    info.tx.inject_size = most;
+    info.endpoint = fi_ep_attr {
+        protocol: FI_PROTO_UDP,
+        max_msg_size: most,
+        max_order_raw_size: 0,
+        max_order_war_size: 0,
+        max_order_waw_size: 0,
+        mem_tag_format: 0,
+        ..info.endpoint
+    };
+    Some(info)
+}
+
+fn domain_offer(kind: u32, caps: u64, wanted: &fi_domain_attr, api_version: u32) -> Option<fi_domain_attr> {
     let progress = |wanted| match wanted {
         FI_PROGRESS_AUTO => {
             Config::from_env().is_ok_and(|c| c.progress != Progress::Manual).then_some(wanted)
@@ -208,7 +258,9 @@ fn domain_offer(kind: u32, wanted: &fi_domain_attr, api_version: u32) -> Option<
         FI_MR_BASIC | FI_MR_SCALABLE => wanted.mr_mode,
         _ if api_version < version(1, 5) => FI_MR_SCALABLE,
         // Either way works. Our keys are taken where the program allows, since they cannot be guessed.
-        offered => offered & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY),
+        offered => {
+            offered & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | if caps & FI_HMEM != 0 { FI_MR_HMEM } else { 0 })
+        }
     };
     Some(fi_domain_attr {
         // Open MPI's one-sided component leaves this open, and then takes no lock.
