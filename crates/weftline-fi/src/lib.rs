@@ -20,6 +20,7 @@ mod mr;
 mod name;
 mod passive;
 mod port;
+mod report;
 mod sets;
 mod wait;
 

@@ -1,18 +1,17 @@
 //! A Weftline endpoint as the provider uses it: with a name, perhaps a door at a socket address, and a
 //! mailbox for the few notes that providers pass to each other.
 
-use std::fs::File;
-use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 use weftline::raw::{Bytes, Completion, Post};
-use weftline::{Error, Filter, Header, Listener, Peer, Traffic};
+use weftline::{Config, Error, Filter, Header, Listener, Log, Peer};
 
 use crate::abi::*;
 use crate::boundary::{Errno, Result};
 use crate::failure::complain;
 use crate::name::Name;
+use crate::report::Report;
 
 /// The sets of tags in use.
 pub const TAGGED_SPACE: u8 = 0;
@@ -66,8 +65,7 @@ pub struct Port {
     pub name: Name,
     door: Option<Listener>,
     mailbox: Vec<u8>,
-    /// Where `weftline run` looks for proof that this endpoint carried the job.
-    report: Option<File>,
+    report: Option<Report>,
 }
 
 /// Says why, since the program will show only the number.
@@ -88,11 +86,10 @@ pub fn reachable_ip(endpoint: &weftline::Endpoint, at: SocketAddr) -> IpAddr {
 
 impl Port {
     pub fn open() -> Result<Self> {
-        let inner = weftline::Endpoint::open().map_err(explain)?;
-        // A node that does not see the folder leaves the proof to the others.
-        let report = std::env::var_os("FI_WEFTLINE_REPORT_DIR")
-            .and_then(|dir| tempfile::NamedTempFile::new_in(dir).ok()?.keep().ok())
-            .map(|(file, _)| file);
+        let mut config = Config::from_env().map_err(|error| explain(error.into()))?;
+        // An injected send has no entry to fail in, so a job that loses a peer could hang in silence.
+        config.log.get_or_insert(Log::Warn);
+        let (inner, report) = (weftline::Endpoint::with_config(config).map_err(explain)?, Report::start());
         Ok(Self { name: Name::Native(inner.address()), inner, door: None, mailbox: Vec::new(), report })
     }
 
@@ -145,31 +142,16 @@ impl Port {
             unsafe { self.inner.raw().send(to, header, &[Bytes::new(bytes.as_ptr(), bytes.len())], post) }?;
         crate::boundary::require(posted != weftline::raw::Posted::Busy, FI_EAGAIN)
     }
-
-    /// The format is `weftline run`'s.
-    fn write_report(&mut self) -> std::io::Result<()> {
-        let Some(mut file) = self.report.take() else { return Ok(()) };
-        let mut by_link = std::collections::BTreeMap::<_, Vec<_>>::new();
-        for peer in self.inner.peers() {
-            self.inner
-                .traffic(peer)
-                .into_iter()
-                .for_each(|(link, some)| by_link.entry(link).or_default().push(some));
-        }
-        let mut text = String::from("weftline-report 1\n");
-        for (link, all) in by_link {
-            let Traffic { messages_sent, bytes_sent, .. } = all.into_iter().sum();
-            text += &format!("{link} {messages_sent} {bytes_sent}\n");
-        }
-        file.write_all(text.as_bytes())
-    }
 }
 
 impl Drop for Port {
     fn drop(&mut self) {
         self.door = None;
-        if let Err(error) = self.write_report() {
-            complain(FI_EIO, format_args!("cannot write a report to FI_WEFTLINE_REPORT_DIR: {error}"));
+        let Some(report) = &mut self.report else { return };
+        for peer in self.inner.peers() {
+            for (link, traffic) in self.inner.traffic(peer) {
+                report.add(link, traffic.messages_sent, traffic.bytes_sent);
+            }
         }
     }
 }

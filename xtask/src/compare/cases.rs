@@ -25,6 +25,9 @@ const ALONE: &[(&str, usize, &[&str])] = &[
     ("match-unexpected", 8, &["shm"]),
 ];
 
+/// Tests that only the MPIs run, with their links.
+const MPI_ONLY: &[(&str, usize, &[&str])] = &[("allreduce", 8, &["shm"]), ("absent", 8, &["shm", "tcp"])];
+
 /// One test at one size on one link.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Case {
@@ -41,6 +44,10 @@ impl Case {
     /// Whether it is slow and has no peer, so that a few rounds are enough.
     pub fn is_alone(&self) -> bool {
         ALONE.iter().any(|(test, ..)| *test == self.test)
+    }
+
+    pub fn is_mpi_only(&self) -> bool {
+        MPI_ONLY.iter().any(|(test, ..)| *test == self.test)
     }
 
     /// Whether `--rows` names it: as `headline`, `TEST` or `TEST:SIZE`.
@@ -72,7 +79,13 @@ pub fn all(link: &str) -> Vec<Case> {
         .chain([("rate", 8)])
         .chain(SWEEP.map(|size| ("bandwidth", size)))
         .chain([64 * KIB, MIB, 16 * MIB].map(|size| ("rewrite", size)))
-        .chain(ALONE.iter().filter(|(.., links)| links.contains(&link)).map(|&(test, size, _)| (test, size)));
+        .chain(
+            [MPI_ONLY, ALONE]
+                .into_iter()
+                .flatten()
+                .filter(|(.., links)| links.contains(&link))
+                .map(|&(test, size, _)| (test, size)),
+        );
     rows.map(|(test, size)| Case { link: link.into(), test: test.into(), size }).collect()
 }
 

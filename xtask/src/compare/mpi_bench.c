@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { WINDOW = 64, BATCHES = 16, LARGEST = 64 << 20, PATTERN_PERIOD = 65521, PATIENCE_S = 60 };
@@ -104,6 +105,33 @@ static void allreduce(int size, long times) {
     }
 }
 
+// One clock for both ranks, which MPI_Wtime need not be.
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+}
+
+// Rank 0 sends a burst and computes with no MPI call. The seconds until the last message has arrived,
+// in the slowest of a few turns.
+static double absent(int size) {
+    enum { TURNS = 3, BURST = 16, COMPUTE_MS = 6 };
+    double slowest = 0;
+    for (int i = 0; i < TURNS; i++) {
+        MPI_Barrier(MPI_COMM_WORLD);
+        for (int m = 0; m < BURST; m++) {
+            stamp(size);
+            if (rank == 0) send_data(size);
+            else receive_data(size), check_stamp(size);
+        }
+        double ended[2], mine = now();
+        while (rank == 0 && now() < mine + 1e-3 * COMPUTE_MS) {}
+        MPI_Allgather(&mine, 1, MPI_DOUBLE, ended, 1, MPI_DOUBLE, MPI_COMM_WORLD);
+        if (ended[1] - ended[0] > slowest) slowest = ended[1] - ended[0];
+    }
+    return slowest;
+}
+
 static int ascending(const void *a, const void *b) {
     double x = *(const double *)a, y = *(const double *)b;
     return (x > y) - (x < y);
@@ -147,6 +175,7 @@ static double answer(const char *test, int size, double budget) {
     double window_mb = 1e-6 * size * window_for(size);
     if (!strcmp(test, "allreduce")) return measure(allreduce, size, budget) * 1e9;
     require(ranks == 2, "this test needs two ranks");
+    if (!strcmp(test, "absent")) return absent(size) * 1e9;
     if (!strcmp(test, "latency")) return measure_checked(ping_pong, size, budget) / 2 * 1e9;
     if (!strcmp(test, "rate")) return window_for(size) / measure_checked(stream, size, budget);
     if (!strcmp(test, "bandwidth")) return window_mb / measure_checked(stream, size, budget);

@@ -1,7 +1,7 @@
 //! What Weftline aims for on each row, and whether a run got there.
 
 use super::cases::{self, Case, KIB, MIB};
-use super::contenders::WEFTLINE;
+use super::contenders::{MPICH_ON_WEFTLINE, OPEN_MPI_ON_WEFTLINE, WEFTLINE, family_of};
 use super::report::{figure, times};
 use super::results::{Results, Role, Row};
 
@@ -26,12 +26,26 @@ enum Goal {
 /// Whose figure a target judges.
 struct Subject {
     name: &'static str,
-    /// Only peers whose names start with this count.
-    family: &'static str,
     goals: fn(&Case) -> &'static [Goal],
 }
 
-const SUBJECTS: &[Subject] = &[Subject { name: WEFTLINE, family: "", goals: native_goals }];
+const SUBJECTS: &[Subject] = &[
+    Subject { name: WEFTLINE, goals: native_goals },
+    Subject { name: OPEN_MPI_ON_WEFTLINE, goals: mpi_goals },
+    Subject { name: MPICH_ON_WEFTLINE, goals: mpi_goals },
+];
+
+fn mpi_goals(case: &Case) -> &'static [Goal] {
+    use Goal::*;
+    match (case.link.as_str(), case.test.as_str(), case.size) {
+        ("shm" | "tcp", "latency" | "allreduce", 8) | ("tcp", "bandwidth", MIB) => &[Peer(1.0)],
+        ("shm", "rate", 8) => &[Peer(1.2)],
+        ("shm", "bandwidth", MIB) => &[Peer(2.0)],
+        ("tcp", "rate", 8) => &[Peer(3.0)],
+        (_, "absent", _) => &[Absolute(2e6)],
+        _ => &[],
+    }
+}
 
 fn native_goals(case: &Case) -> &'static [Goal] {
     use Goal::*;
@@ -99,7 +113,7 @@ impl Goal {
         };
         Some(match self {
             Self::Peer(bound) | Self::PeerOrFloor(bound) => {
-                let (peer, ratio) = row.best_peer(ours, subject.family)?;
+                let (peer, ratio) = row.best_peer(ours, family_of(subject.name))?;
                 let measured = format!("{} {}", times(ratio), peer.name);
                 let floor = row
                     .with_role(Role::Baseline)

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use weftline_testkit::Host;
 
 const PATIENCE_S: &str = "300";
@@ -17,7 +17,7 @@ pub struct Outcome {
     /// Both streams.
     pub output: String,
     /// Bytes, by link.
-    pub carried: Vec<(String, u64)>,
+    carried: Vec<(String, u64)>,
 }
 
 impl Job {
@@ -25,8 +25,18 @@ impl Job {
         let mut command = host.command("timeout");
         command.args(["--kill-after=10", PATIENCE_S]).arg(programs.join("weftline"));
         command.args(["run", "--stats", "--report-dir"]).arg(scratch).arg("--");
-        command.current_dir(scratch).env("TMPDIR", scratch).stdin(Stdio::null());
+        command
+            .current_dir(scratch)
+            .env("TMPDIR", scratch)
+            .env("WEFTLINE_KEY_FILE", scratch.join("key"))
+            .stdin(Stdio::null());
         Self { command }
+    }
+
+    /// Gives the job the CUDA double, or else no GPU at all.
+    pub fn use_gpu_doubles(&mut self, wanted: bool) {
+        let cuda = if wanted { weftline_gpu_doubles::DIRECTORY } else { "no" };
+        self.command.envs([("WEFTLINE_CUDA", cuda), ("WEFTLINE_HIP", "no"), ("WEFTLINE_GDRCOPY", "no")]);
     }
 
     pub fn run(mut self) -> Result<Outcome> {
@@ -38,5 +48,28 @@ impl Job {
             _ => None,
         });
         Ok(Outcome { carried: carried.collect(), output })
+    }
+}
+
+impl Outcome {
+    /// The number with which one of our programs says that it has passed.
+    pub fn passed(&self) -> Result<u64> {
+        let number = self.output.lines().find_map(|line| line.strip_prefix("passed "));
+        Ok(number.context("the program did not say that it passed")?.parse()?)
+    }
+
+    /// Checks that exactly these links carried the job, and says how much each did.
+    pub fn expect_traffic(&self, links: &[&str], least_bytes: u64) -> Result<String> {
+        let carried = self.carried.iter().filter(|(link, _)| link != "self");
+        let used: Vec<_> = carried.clone().map(|(link, _)| link).collect();
+        ensure!(used == links, "the job used the links {used:?}, not {links:?}:\n{}", self.output);
+        let bytes: u64 = carried.clone().map(|(_, bytes)| bytes).sum();
+        ensure!(
+            bytes >= least_bytes,
+            "the links carried {bytes} bytes, but the job sent {least_bytes} or more"
+        );
+        let each: Vec<_> =
+            carried.map(|(link, bytes)| format!("{link} {:.1} MB", *bytes as f64 / 1e6)).collect();
+        Ok(each.join(", "))
     }
 }

@@ -1,11 +1,12 @@
 //! The MPIs that are tested: Debian's Open MPI 4 on libfabric 1.17, and conda-forge's two on 2.x.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
+use super::Workshop;
 use crate::compare::Flavour;
 use crate::shell;
 
@@ -17,6 +18,8 @@ pub enum Mpi {
 }
 
 impl Mpi {
+    pub const ALL: [Self; 3] = [Self::OpenMpi4, Self::OpenMpi5, Self::Mpich];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::OpenMpi4 => "openmpi4",
@@ -51,12 +54,13 @@ impl Mpi {
         if self == Self::Mpich { &["-hosts", "127.0.0.1", "-localhost", "127.0.0.1"] } else { &[] }
     }
 
-    pub fn build_test(self, programs: &Path) -> Result<PathBuf> {
-        let program = programs.join(format!("mpi_test-{}", self.name()));
-        let mut compile = Command::new(if self == Self::OpenMpi4 { "mpicc.openmpi" } else { "cc" });
-        compile.args(["-O1", "-Wall", "-pthread"]).arg(shell::root().join("xtask/src/mpi/mpi_test.c"));
-        compile.arg("-o").arg(&program).args(self.flavour().into_iter().flat_map(Flavour::compiler_flags));
-        shell::run(&mut compile).context("this needs a C compiler and Debian's libopenmpi-dev")?;
-        Ok(program)
+    /// Its build of `mpi_test.c`.
+    pub fn test_program(self, workshop: &Workshop) -> Result<PathBuf> {
+        workshop.build(&format!("mpi_test-{}", self.name()), || {
+            let mut compile = Command::new(if self == Self::OpenMpi4 { "mpicc.openmpi" } else { "cc" });
+            compile.args(["-O1", "-Wall", "-pthread"]).arg(shell::root().join("xtask/src/mpi/mpi_test.c"));
+            compile.args(self.flavour().into_iter().flat_map(Flavour::compiler_flags));
+            Ok(compile)
+        })
     }
 }

@@ -1,7 +1,8 @@
 // What an ordinary MPI program does, with every result checked. Runs with any even number of ranks.
-// Usage: mpi_test [single|threads]
+// Usage: mpi_test [single|threads|endure]
 //
-// The two modes take different paths through the provider: the first has no locks.
+// The first two modes take different paths through the provider: the first has no locks. The third
+// repeats one round of traffic, while someone else breaks the links.
 // Rank 0 ends by printing how many bytes the ranks sent in the plain point-to-point test, which
 // the provider's counters must cover.
 #include <mpi.h>
@@ -11,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define CHECK(condition)                                                                           \
     do {                                                                                           \
@@ -296,6 +298,36 @@ static void threads_share_the_endpoint(void) {
     for (int i = 0; i < COUNT(threads); i++) pthread_join(threads[i], NULL);
 }
 
+// Adds a byte to the file "rounds" for each round, until there is a file "stop".
+static void nothing_is_lost_or_repeated(void) {
+    static const int sizes[] = {8, 3000, 8, 70001};
+    int64_t *tickets = calloc(1, sizeof *tickets), one = 1, ticket, round = 0;
+    FILE *rounds = rank == 0 ? fopen("rounds", "w") : NULL;
+    MPI_Win window;
+    MPI_Win_create(tickets, sizeof *tickets, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_lock_all(0, window);
+    for (int stop = 0; !stop; round++) {
+        for (int i = 0; i < COUNT(sizes); i++) {
+            int len = sizes[i], seed = round * COUNT(sizes) + i;
+            uint8_t *out = pattern(len, seed + rank), *in = malloc(len);
+            MPI_Sendrecv(out, len, MPI_BYTE, right, 0, in, len, MPI_BYTE, left, 0, WORLD, MPI_STATUS_IGNORE);
+            CHECK(has_pattern(in, len, seed + left));
+            bytes_sent += len;
+            free(out), free(in);
+        }
+        MPI_Fetch_and_op(&one, &ticket, MPI_INT64_T, right, 0, MPI_SUM, window);
+        MPI_Win_flush(right, window);
+        CHECK(ticket == round);
+        stop = rank == 0 && !access("stop", F_OK);
+        MPI_Allreduce(MPI_IN_PLACE, &stop, 1, MPI_INT, MPI_LOR, WORLD);
+        if (rank == 0) CHECK(rounds && fputc('.', rounds) != EOF && !fflush(rounds));
+    }
+    MPI_Win_unlock_all(window);
+    MPI_Win_free(&window);
+    CHECK(*tickets == round);
+    free(tickets);
+}
+
 #define RUN(test)                                                                                  \
     do {                                                                                           \
         test();                                                                                    \
@@ -303,14 +335,7 @@ static void threads_share_the_endpoint(void) {
         if (rank == 0) printf("ok %s\n", #test), fflush(stdout);                                   \
     } while (0)
 
-int main(int argc, char **argv) {
-    int threaded = argc > 1 && !strcmp(argv[1], "threads"), granted;
-    MPI_Init_thread(&argc, &argv, threaded ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &granted);
-    MPI_Comm_rank(WORLD, &rank);
-    MPI_Comm_size(WORLD, &ranks);
-    CHECK(ranks % 2 == 0 && (!threaded || granted == MPI_THREAD_MULTIPLE));
-    left = (rank + ranks - 1) % ranks, right = (rank + 1) % ranks, partner = rank ^ 1;
-
+static void run_every_test(int threaded) {
     RUN(every_size_goes_round_the_ring);
     RUN(unexpected_messages_keep_their_order);
     RUN(wildcards_report_source_and_tag);
@@ -323,7 +348,18 @@ int main(int argc, char **argv) {
     RUN(windows_take_puts_and_gets);
     RUN(window_atomics_lose_no_update);
     if (threaded) RUN(threads_share_the_endpoint);
+}
 
+int main(int argc, char **argv) {
+    int threaded = argc > 1 && !strcmp(argv[1], "threads"), granted;
+    MPI_Init_thread(&argc, &argv, threaded ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &granted);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &ranks);
+    CHECK(ranks % 2 == 0 && (!threaded || granted == MPI_THREAD_MULTIPLE));
+    left = (rank + ranks - 1) % ranks, right = (rank + 1) % ranks, partner = rank ^ 1;
+
+    if (argc > 1 && !strcmp(argv[1], "endure")) RUN(nothing_is_lost_or_repeated);
+    else run_every_test(threaded);
     if (rank == 0) printf("passed %ld\n", bytes_sent * ranks);
     MPI_Finalize();
     return 0;

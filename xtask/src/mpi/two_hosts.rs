@@ -28,8 +28,12 @@ pub fn join(mpi: Mpi, here: &Host, there: &Host, ranks: usize, scratch: &Path) -
     let shell = shell.to_str().context("the temporary folder's name is not UTF-8")?;
     let hosts = format!("{HERE}:{0},{THERE}:{0}", ranks / 2);
     let options: &[&str] = match mpi {
-        Mpi::OpenMpi4 => &["--mca", "plm_rsh_agent", shell, "--host", &hosts],
-        Mpi::OpenMpi5 => &["--prtemca", "plm_ssh_agent", shell, "--host", &hosts],
+        Mpi::OpenMpi4 => {
+            &["--mca", "plm_rsh_agent", shell, "--mca", "oob_tcp_if_include", "eth0", "--host", &hosts]
+        }
+        Mpi::OpenMpi5 => {
+            &["--prtemca", "plm_ssh_agent", shell, "--prtemca", "prte_if_include", "eth0", "--host", &hosts]
+        }
         Mpi::Mpich => &["-launcher", "rsh", "-launcher-exec", shell, "-hosts", &hosts, "-localhost", HERE],
     };
     Ok(options.iter().map(|&option| option.to_owned()).collect())

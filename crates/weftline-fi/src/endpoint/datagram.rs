@@ -20,6 +20,7 @@ use crate::failure::{Failure, complain};
 use crate::info::{DATAGRAM_TX_FLAGS, Info, any_address};
 use crate::name::Name;
 use crate::port::{explain, reachable_ip};
+use crate::report::Report;
 
 struct Receive {
     parts: Vec<Bytes>,
@@ -36,6 +37,7 @@ pub struct Datagrams {
     /// Datagrams wait in the kernel until a receive is posted, and must wake no one meanwhile.
     muted: bool,
     receives: VecDeque<Receive>,
+    report: Option<Report>,
 }
 
 fn errno_of(error: &io::Error) -> Errno {
@@ -68,7 +70,15 @@ impl Datagrams {
         let any = SocketAddr::new(any_address(info.format), 0);
         let (socket, name) = bind(info.source.and_then(Name::socket).unwrap_or(any))?;
         let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        Ok(Self { own, name, socket, poller, muted: true, receives: VecDeque::new() })
+        Ok(Self {
+            own,
+            name,
+            socket,
+            poller,
+            muted: true,
+            receives: VecDeque::new(),
+            report: Report::start(),
+        })
     }
 
     pub fn set_name(&mut self, at: SocketAddr) -> Result<()> {
@@ -89,13 +99,15 @@ impl Datagrams {
         let table = self.own.table.filter(|_| self.own.enabled).ok_or(Errno(FI_EOPBADSTATE))?;
         let to = bound.tables[table].name(message.address)?.socket().ok_or(Errno(FI_EINVAL))?;
         require(message.parts.len() <= IOV_LIMIT, FI_EINVAL)?;
-        require(super::total_len(message.parts) <= DatagramSocket::MAX_BYTES, FI_EMSGSIZE)?;
+        let len = super::total_len(message.parts);
+        require(len <= DatagramSocket::MAX_BYTES, FI_EMSGSIZE)?;
         let mut parts = [IoSlice::new(&[]); IOV_LIMIT];
         for (to, part) in parts.iter_mut().zip(message.parts) {
             // SAFETY: promised by the caller.
             *to = IoSlice::new(unsafe { slice(part.start, part.len) });
         }
         self.socket.send_vectored_to(&parts[..message.parts.len()], to).map_err(|error| errno_of(&error))?;
+        self.report.iter_mut().for_each(|report| report.add("datagram", 1, len as u64));
         self.own.count(bound, FI_SEND, true);
         if let Some(queue) = self.own.tx.queue.filter(|_| flags & FI_COMPLETION != 0) {
             bound.queues[queue].push(bare_entry(FI_MSG | FI_SEND, message.context as u64), Origin::Unknown);

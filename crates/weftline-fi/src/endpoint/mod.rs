@@ -27,7 +27,7 @@ use crate::abi::*;
 use crate::boundary::*;
 use crate::cq::{Entry, Failed, Origin, Reader};
 use crate::domain::{Bound, Member};
-use crate::failure::{Failure, complain};
+use crate::failure::Failure;
 use crate::info::Info;
 use crate::port::{NOTE_LABEL, Port};
 
@@ -289,20 +289,17 @@ impl Endpoint {
             // What a peer sent before it left is delivered first.
             self.deliver_ready(bound, reader);
             match event {
-                Some(Event::Gone { peer, orderly, .. }) => self.peer_gone(peer, orderly),
+                Some(Event::Gone { peer, .. }) => self.peer_gone(peer),
                 Some(_) => {}
                 None => return,
             }
         }
     }
 
-    fn peer_gone(&mut self, peer: Peer, orderly: bool) {
+    fn peer_gone(&mut self, peer: Peer) {
         self.directory.peer_gone(peer);
         if self.info.endpoint.r#type == FI_EP_MSG {
             self.connection_lost(peer);
-        } else if !orderly {
-            // Injected sends have no entry to fail in, so a job could otherwise hang in silence.
-            complain(FI_EHOSTUNREACH, self.reason(Some(peer), Fault::PeerFailed));
         }
     }
 

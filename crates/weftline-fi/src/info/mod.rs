@@ -268,7 +268,8 @@ fn domain_offer(kind: u32, caps: u64, wanted: &fi_domain_attr, api_version: u32)
         control_progress: progress(wanted.control_progress)?,
         data_progress: progress(wanted.data_progress)?,
         resource_mgmt: or_default(wanted.resource_mgmt, FI_RM_ENABLED, FI_RM_ENABLED)?,
-        av_type: or_default(wanted.av_type, FI_AV_TABLE, FI_AV_TABLE)?,
+        // Left open, this says that either type works.
+        av_type: or_default(wanted.av_type, FI_AV_UNSPEC, FI_AV_TABLE)?,
         mr_mode,
         mr_key_size: enough(wanted.mr_key_size, 8)?,
         cq_data_size: enough(wanted.cq_data_size, 8)?,

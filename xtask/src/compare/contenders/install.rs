@@ -17,7 +17,7 @@ pub enum Flavour {
 }
 
 impl Flavour {
-    const ALL: [Self; 2] = [Self::OpenMpi, Self::Mpich];
+    pub const ALL: [Self; 2] = [Self::OpenMpi, Self::Mpich];
 
     fn folder(self) -> &'static str {
         match self {

@@ -21,6 +21,9 @@ use super::results::Role;
 pub const LINKS: &[&str] = &["shm", "tcp", "udp"];
 /// Weftline through its Rust API.
 pub const WEFTLINE: &str = "Weftline";
+/// Weftline as each MPI's libfabric provider.
+pub const OPEN_MPI_ON_WEFTLINE: &str = "Open MPI + Weftline";
+pub const MPICH_ON_WEFTLINE: &str = "MPICH + Weftline";
 /// Far longer than a start or a row should take.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -48,6 +51,11 @@ pub trait Contender {
     fn measure(&mut self, case: &Case) -> Result<Vec<Sample>>;
 }
 
+/// How the names of the peers that one of ours is judged against start: an MPI competes only with itself.
+pub fn family_of(ours: &str) -> &str {
+    ours.strip_suffix(" + Weftline").unwrap_or("")
+}
+
 /// Every contender on a link. None starts before its first measurement.
 pub fn on_link(link: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
     let (stacks, ucx_transports) = match link {
@@ -55,6 +63,8 @@ pub fn on_link(link: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
             vec![
                 Stack::open_mpi("sm", &[("pml", "ob1"), ("btl", "self,sm")]),
                 Stack::open_mpi_ucx("self,sm"),
+                Stack::open_mpi_ofi("shm"),
+                Stack::mpich_ucx("self,sm"),
                 Stack::mpich_ofi("shm"),
                 Stack::mpich_own_shm(),
             ],
@@ -65,6 +75,7 @@ pub fn on_link(link: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
                 Stack::open_mpi("tcp", &[("pml", "ob1"), ("btl", "self,tcp"), ("btl_tcp_if_include", "lo")]),
                 Stack::open_mpi_ucx("self,tcp"),
                 Stack::open_mpi_ofi("tcp;ofi_rxm"),
+                Stack::mpich_ucx("self,tcp"),
                 Stack::mpich_ofi("tcp"),
             ],
             Some("tcp"),
@@ -73,7 +84,8 @@ pub fn on_link(link: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
         _ => (Vec::new(), None),
     };
     let mut contenders: Vec<Box<dyn Contender>> = vec![Box::new(native::Native(setup.clone()))];
-    contenders.extend(stacks.into_iter().map(|stack| Box::new(Mpi::new(stack, setup)) as _));
+    let stacks = Flavour::ALL.map(|flavour| Stack::weftline(flavour, link)).into_iter().chain(stacks);
+    contenders.extend(stacks.map(|stack| Box::new(Mpi::new(stack, setup)) as _));
     contenders.extend(ucx_transports.map(|transports| Box::new(ucx::Ucx::new(transports, setup)) as _));
     contenders
 }
@@ -81,7 +93,7 @@ pub fn on_link(link: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
 /// A figure in the unit that every contender uses for the test.
 fn sample(name: &str, role: Role, case: &Case, value: f64) -> Sample {
     let unit = match case.test.as_str() {
-        "latency" | "allreduce" => "ns",
+        "latency" | "allreduce" | "absent" => "ns",
         "rate" => "msg/s",
         _ => "MB/s",
     };

@@ -7,7 +7,9 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 
 use super::install::Flavour;
-use super::{Case, Contender, PATIENCE, Process, Role, Sample, Setup, sample};
+use super::{
+    Case, Contender, MPICH_ON_WEFTLINE, OPEN_MPI_ON_WEFTLINE, PATIENCE, Process, Role, Sample, Setup, sample,
+};
 
 /// An MPI and the variables that choose its transport.
 pub struct Stack {
@@ -25,6 +27,12 @@ impl Stack {
     fn with(mut self, variable: &str, value: &str) -> Self {
         self.variables.push((variable.into(), value.into()));
         self
+    }
+
+    /// `weftline run` chooses the other variables, as it would for a user.
+    pub fn weftline(flavour: Flavour, link: &str) -> Self {
+        let name = if flavour == Flavour::Mpich { MPICH_ON_WEFTLINE } else { OPEN_MPI_ON_WEFTLINE };
+        Self { role: Role::Ours, ..Self::new(flavour, name.into()) }.with("WEFTLINE_LINKS", link)
     }
 
     pub fn open_mpi(transport: &str, parameters: &[(&str, &str)]) -> Self {
@@ -51,14 +59,26 @@ impl Stack {
             .with("FI_PROVIDER", provider)
     }
 
+    pub fn mpich_ucx(transports: &str) -> Self {
+        Self::new(Flavour::Mpich, "MPICH + UCX".into())
+            .with("MPIR_CVAR_CH4_NETMOD", "ucx")
+            .with("MPIR_CVAR_NOLOCAL", "1")
+            .with("UCX_TLS", transports)
+    }
+
     pub fn mpich_own_shm() -> Self {
         Self::new(Flavour::Mpich, "MPICH".into())
             .with("MPIR_CVAR_CH4_NETMOD", "ofi")
             .with("FI_PROVIDER", "tcp")
     }
 
-    fn launcher(&self, ranks: usize) -> Command {
-        let mut command = Command::new(self.flavour.root().join("bin/mpiexec"));
+    fn launcher(&self, setup: &Setup, ranks: usize) -> Command {
+        let mpiexec = self.flavour.root().join("bin/mpiexec");
+        let mut command = Command::new(&mpiexec);
+        if self.role == Role::Ours {
+            command = Command::new(setup.programs.join("weftline"));
+            command.args(["run", "--"]).arg(mpiexec);
+        }
         // The ranks pin themselves, to the same cores as every other contender.
         command.args(match self.flavour {
             Flavour::OpenMpi => &["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"][..],
@@ -88,7 +108,7 @@ impl Contender for Mpi {
 
     fn measure(&mut self, case: &Case) -> Result<Vec<Sample>> {
         let ranks = match case.test.as_str() {
-            "latency" | "rate" | "bandwidth" | "rewrite" => 2,
+            "latency" | "rate" | "bandwidth" | "rewrite" | "absent" => 2,
             "allreduce" => 8,
             _ => return Ok(Vec::new()),
         };
@@ -115,7 +135,7 @@ impl Job {
         let socket = scratch.path().join("control");
         let listener = UnixListener::bind(&socket)?;
         listener.set_nonblocking(true)?;
-        let mut command = stack.launcher(ranks);
+        let mut command = stack.launcher(setup, ranks);
         command.arg(stack.flavour.yardstick(&setup.programs)).arg(socket);
         let mut launcher = Process::start(command.args(setup.cores.map(|core| core.to_string())))?;
         let accept = |_| {

@@ -24,6 +24,9 @@ impl Contender for Native {
     }
 
     fn measure(&mut self, case: &Case) -> Result<Vec<Sample>> {
+        if case.is_mpi_only() {
+            return Ok(Vec::new());
+        }
         let Setup { programs, cores: [first, second], time_per_row } = &self.0;
         let mut bench = Command::new(programs.join("weftline"));
         bench.args([

@@ -1,0 +1,82 @@
+//! Breaks the links between two hosts in the middle of a job, which must carry on and lose nothing.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use weftline_testkit::{Fault, Rig};
+
+use super::job::Job;
+use super::{Case, Mpi, Workshop, two_hosts};
+
+const RANKS: usize = 2;
+/// A round under way when a fault strikes may be all but over, so the one after it must end too.
+const ROUNDS: u64 = 2;
+/// How long every rail stays broken.
+const BLACKOUT: Duration = Duration::from_millis(300);
+
+pub fn cases() -> Vec<Case> {
+    let case = |mpi: Mpi| {
+        let name = format!("{} faults {RANKS}-ranks two-hosts", mpi.name());
+        Case::new(name, mpi == Mpi::OpenMpi4, move |workshop| run(mpi, workshop))
+    };
+    Mpi::ALL.map(case).into()
+}
+
+fn run(mpi: Mpi, workshop: &Workshop) -> Result<String> {
+    let (rig, scratch) = (Rig::new(), tempfile::tempdir()?);
+    let mut job = Job::new(&rig.left, &workshop.programs, scratch.path());
+    // The launcher has a cable of its own, since it survives no fault.
+    job.command
+        .env("WEFTLINE_INTERFACES", "rail0,rail1")
+        .env("WEFTLINE_STATS", "1")
+        .args(mpi.launcher(RANKS)?);
+    job.command.args(two_hosts::join(mpi, &rig.left, &rig.right, RANKS, scratch.path())?);
+    job.command.arg(mpi.test_program(workshop)?).arg("endure");
+
+    let (struck, outcome) = std::thread::scope(|scope| {
+        let running = scope.spawn(|| job.run());
+        let struck = strike(&rig, &|| more_rounds(scratch.path(), || running.is_finished()));
+        let stopped = fs::write(scratch.path().join("stop"), "");
+        (struck.and(stopped.map_err(Into::into)), running.join().expect("the job's thread"))
+    });
+    let outcome = outcome?;
+    struck.with_context(|| outcome.output.clone())?;
+    let counts = outcome.output.split_whitespace().filter_map(|word| word.strip_prefix("failovers="));
+    let failovers: u64 = counts.map(str::parse::<u64>).sum::<Result<_, _>>()?;
+    ensure!(failovers > 0, "the faults never hit the job:\n{}", outcome.output);
+    Ok(format!("{failovers} failovers; {}", outcome.expect_traffic(&["tcp"], outcome.passed()?)?))
+}
+
+fn strike(rig: &Rig, more_rounds: &dyn Fn() -> Result<()>) -> Result<()> {
+    more_rounds()?;
+    for fault in [Fault::Down, Fault::Reset, Fault::Drop] {
+        for rail in 0..Rig::RAILS {
+            rig.strike(rail, fault);
+            more_rounds().with_context(|| format!("with {fault:?} on rail {rail}"))?;
+            rig.heal(rail);
+        }
+    }
+    for fault in [Fault::Reset, Fault::Down, Fault::Loss(1), Fault::Loss(10)] {
+        (0..Rig::RAILS).for_each(|rail| rig.strike(rail, fault));
+        match fault {
+            Fault::Loss(_) => more_rounds().with_context(|| format!("with {fault:?} on every rail"))?,
+            _ => std::thread::sleep(BLACKOUT),
+        }
+        (0..Rig::RAILS).for_each(|rail| rig.heal(rail));
+        more_rounds().with_context(|| format!("after {fault:?} on every rail"))?;
+    }
+    Ok(())
+}
+
+/// The program adds a byte to a file for each round. A job that is stuck ends by its own timeout.
+fn more_rounds(scratch: &Path, has_ended: impl Fn() -> bool) -> Result<()> {
+    let rounds = || fs::metadata(scratch.join("rounds")).map_or(0, |file| file.len());
+    let goal = rounds() + ROUNDS;
+    while rounds() < goal {
+        ensure!(!has_ended(), "the job ended early");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(())
+}
