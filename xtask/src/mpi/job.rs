@@ -25,11 +25,7 @@ impl Job {
         let mut command = host.command("timeout");
         command.args(["--kill-after=10", PATIENCE_S]).arg(programs.join("weftline"));
         command.args(["run", "--stats", "--report-dir"]).arg(scratch).arg("--");
-        command
-            .current_dir(scratch)
-            .env("TMPDIR", scratch)
-            .env("WEFTLINE_KEY_FILE", scratch.join("key"))
-            .stdin(Stdio::null());
+        command.current_dir(scratch).env("TMPDIR", scratch).env("HOME", scratch).stdin(Stdio::null());
         Self { command }
     }
 
