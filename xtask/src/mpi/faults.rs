@@ -33,7 +33,7 @@ fn run(mpi: Mpi, workshop: &Workshop) -> Result<String> {
         .env("WEFTLINE_STATS", "1")
         .args(mpi.launcher(RANKS)?);
     job.command.args(two_hosts::join(mpi, &rig.left, &rig.right, RANKS, scratch.path())?);
-    job.command.arg(mpi.test_program(workshop)?).arg("endure");
+    job.command.arg(mpi.build_test(workshop.compiled.path())?).arg("endure");
 
     let (struck, outcome) = std::thread::scope(|scope| {
         let running = scope.spawn(|| job.run());

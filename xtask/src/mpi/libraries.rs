@@ -1,12 +1,11 @@
 //! The MPIs that are tested: Debian's Open MPI 4 on libfabric 1.17, and conda-forge's two on 2.x.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
 
-use super::Workshop;
 use crate::compare::Flavour;
 use crate::shell;
 
@@ -54,9 +53,9 @@ impl Mpi {
         if self == Self::Mpich { &["-hosts", "127.0.0.1", "-localhost", "127.0.0.1"] } else { &[] }
     }
 
-    /// Its build of `mpi_test.c`.
-    pub fn test_program(self, workshop: &Workshop) -> Result<PathBuf> {
-        workshop.build(&format!("mpi_test-{}", self.name()), || {
+    /// Builds `mpi_test.c` into `folder`, unless it is there.
+    pub fn build_test(self, folder: &Path) -> Result<PathBuf> {
+        super::build_once(folder, &format!("mpi_test-{}", self.name()), || {
             let mut compile = Command::new(if self == Self::OpenMpi4 { "mpicc.openmpi" } else { "cc" });
             compile.args(["-O1", "-Wall", "-pthread"]).arg(shell::root().join("xtask/src/mpi/mpi_test.c"));
             compile.args(self.flavour().into_iter().flat_map(Flavour::compiler_flags));

@@ -8,7 +8,7 @@ mod programs;
 mod provider;
 mod two_hosts;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
@@ -52,19 +52,18 @@ impl Case {
 struct Workshop {
     /// Holds `weftline` and the provider.
     programs: PathBuf,
+    /// Holds the C programs.
     compiled: tempfile::TempDir,
 }
 
-impl Workshop {
-    /// Compiles a C program, the first time that it is asked for.
-    fn build(&self, name: &str, compiler: impl FnOnce() -> Result<Command>) -> Result<PathBuf> {
-        let program = self.compiled.path().join(name);
-        if !program.exists() {
-            shell::run(compiler()?.arg("-o").arg(&program))
-                .context("this needs a C compiler, and Debian's libfabric-dev and libopenmpi-dev")?;
-        }
-        Ok(program)
+/// Compiles a C program into `folder`, unless it is there.
+fn build_once(folder: &Path, name: &str, compiler: impl FnOnce() -> Result<Command>) -> Result<PathBuf> {
+    let program = folder.join(name);
+    if !program.exists() {
+        shell::run(compiler()?.arg("-o").arg(&program))
+            .context("this needs a C compiler, and Debian's libfabric-dev and libopenmpi-dev")?;
     }
+    Ok(program)
 }
 
 pub fn run(args: &Args) -> Result<()> {

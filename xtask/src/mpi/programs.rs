@@ -109,7 +109,7 @@ impl Plan {
     /// Returns the program and its arguments.
     fn prepare(&self, workshop: &Workshop, scratch: &Path) -> Result<Vec<PathBuf>> {
         Ok(match self.program {
-            Program::Ours(mode) => vec![self.mpi.test_program(workshop)?, mode.into()],
+            Program::Ours(mode) => vec![self.mpi.build_test(workshop.compiled.path())?, mode.into()],
             Program::Hpcc => {
                 let input = "/usr/share/doc/hpcc/examples/_hpccinf.txt";
                 fs::copy(input, scratch.join("hpccinf.txt")).context("this needs Debian's hpcc")?;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use weftline_testkit::Network;
 
 use super::job::Job;
-use super::{Case, Workshop};
+use super::{Case, Workshop, build_once};
 use crate::compare::Flavour;
 use crate::shell;
 
@@ -87,7 +87,7 @@ impl Tests {
             job.command.arg(format!("LD_PRELOAD={}", library.display()));
         }
         job.command
-            .arg(workshop.build("provider_test", compiler)?)
+            .arg(build_once(workshop.compiled.path(), "provider_test", compiler)?)
             .args([&self.libfabric.to_string(), self.group]);
         let outcome = job.run()?;
         let links: &[&str] = if self.group == "gpu" { &[self.link] } else { &["datagram", self.link] };
