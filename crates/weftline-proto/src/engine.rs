@@ -59,6 +59,8 @@ pub(crate) struct Common {
     path_changes: VecDeque<PathChange>,
     /// Counts what a user may be waiting for, other than completions.
     pub news: u64,
+    /// How many channels have ended.
+    pub endings: u64,
     /// The last number given to an operation, an arrival or a claim.
     serial: u64,
     pub marked: Vec<Peer>,
@@ -97,6 +99,7 @@ impl Common {
             self.events.pop_front();
         }
         self.events.push_back(event);
+        self.endings += 1;
         self.news += 1;
     }
 }
@@ -131,6 +134,7 @@ impl Engine {
             events: VecDeque::new(),
             path_changes: VecDeque::new(),
             news: 0,
+            endings: 0,
             serial: 0,
             marked: Vec::new(),
             timed: Vec::new(),

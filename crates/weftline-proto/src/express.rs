@@ -18,7 +18,7 @@ const MOST_IN_A_RUN: usize = 64;
 impl Channel {
     /// Accounts for short messages that receives have taken straight from `path`.
     #[inline(always)]
-    fn took(&mut self, common: &mut Common, path: PathId, count: usize, bytes: usize) {
+    pub(crate) fn took(&mut self, common: &mut Common, path: PathId, count: usize, bytes: usize) {
         self.received += count as u64;
         common.paths[path.index()].next = self.received;
         let traffic = &mut self.traffic[path.link().index()];
@@ -98,7 +98,7 @@ impl Engine {
 
     /// The channel of a durable path whose next frame is a new one.
     #[inline(always)]
-    fn caught_up(&mut self, path: PathId) -> Option<(&mut Channel, &mut Common)> {
+    pub(crate) fn caught_up(&mut self, path: PathId) -> Option<(&mut Channel, &mut Common)> {
         let &PathState { peer: Some(peer), durable: true, next, .. } = self.common.paths.get(path.index())?
         else {
             return None;

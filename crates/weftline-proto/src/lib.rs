@@ -9,6 +9,7 @@ mod changes;
 mod channel;
 mod completion;
 mod device;
+mod dispatch;
 mod engine;
 mod express;
 mod frame;
@@ -28,6 +29,7 @@ pub use access::{
 };
 pub use changes::{Change, PathChange, PathCounters};
 pub use completion::{Completion, Fault, Kind, Lane, Level, OpId, Posted, Report};
+pub use dispatch::Standing;
 pub use engine::{Engine, Settings};
 pub use matching::Pattern;
 pub use memory::{Source, Target};

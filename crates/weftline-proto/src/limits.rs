@@ -2,6 +2,10 @@
 
 /// How many independent sets of tags there are.
 pub const SPACES: usize = 8;
+/// On a shared endpoint, this space carries the bodies of calls, and the next all else of streams and calls.
+pub const BODY_SPACE: u8 = 6;
+#[doc(hidden)]
+pub const SERVICE_SPACE: u8 = 7;
 /// The most messages to one peer that may wait for a receive with their data held back.
 pub const MAX_WAITING_HEADERS: usize = 1 << 20;
 /// The most pieces in one list.

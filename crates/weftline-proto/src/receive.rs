@@ -54,7 +54,7 @@ impl Envelope {
 
 /// A message that has been set aside, so that no receive matches it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ClaimId(u64);
+pub struct ClaimId(pub(crate) u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {
@@ -81,6 +81,8 @@ pub(crate) struct Receive {
 pub(crate) enum Body {
     Inline([u8; INLINE_BYTES]),
     Stored(Vec<u8>),
+    /// A receive has taken it before, and freed its credit then.
+    Returned(Vec<u8>),
     /// The bytes are at the sender. This is its ticket, if it gave one.
     Remote(Vec<u8>),
 }
@@ -112,7 +114,7 @@ struct Shared {
 pub(crate) struct Inbox {
     pub posted: [PostedReceives<Receive>; SPACES],
     pub waiting: [WaitingMessages<Message>; SPACES],
-    claimed: HashMap<u64, Message>,
+    pub claimed: HashMap<u64, Message>,
     shared: HashMap<u64, Shared>,
     /// By address, the vectors of completed receives.
     allocated: HashMap<usize, Vec<u8>>,
@@ -144,7 +146,7 @@ impl Incoming {
         }
     }
 
-    fn envelope(&self) -> Envelope {
+    pub fn envelope(&self) -> Envelope {
         Envelope { peer: self.peer, tag: self.label.tag, data: self.label.data, len: self.len }
     }
 }
@@ -343,7 +345,7 @@ impl Engine {
         Ok(())
     }
 
-    fn take_waiting(&mut self, space: usize, slot: usize) -> Message {
+    pub(crate) fn take_waiting(&mut self, space: usize, slot: usize) -> Message {
         let message = self.common.inbox.waiting[space].remove(slot);
         if message.incoming.id != 0 {
             channel_of(&mut self.channels, message.incoming.peer)
@@ -459,6 +461,9 @@ impl Common {
             }
             (body, channel) if receive.target.is_device() => {
                 self.give_to_device(channel, Message { incoming, body }, receive)
+            }
+            (Body::Returned(bytes), _) => {
+                self.give(None, Message { incoming, body: Body::Stored(bytes) }, receive)
             }
             (body, channel) => {
                 if let Body::Inline(bytes) = &body {

@@ -7,7 +7,7 @@ use crate::channel::{Channel, Op};
 use crate::engine::Common;
 use crate::frame::{Frame, Label};
 use crate::limits::{
-    ALWAYS_EAGER, MAX_EAGER, MAX_HELD_BYTES, MAX_INJECT, MAX_WAITING_HEADERS, SPACES, eager_cost,
+    ALWAYS_EAGER, BODY_SPACE, MAX_EAGER, MAX_HELD_BYTES, MAX_INJECT, MAX_WAITING_HEADERS, SPACES, eager_cost,
 };
 use crate::{Engine, Fault, Kind, Level, OpId, Peer, Posted, Report, Source};
 
@@ -141,7 +141,8 @@ impl Channel {
                 .then_some(Manner::Eager);
         }
         // Behind other messages the round trip is hidden, and a receive is less surely posted.
-        let push = self.sends_open == 0 && len > limits.eager_bytes;
+        // For the spaces of streams and calls none ever is.
+        let push = self.sends_open == 0 && len > limits.eager_bytes && options.space < BODY_SPACE;
         Some(Manner::Header { push_bytes: if push { limits.push_bytes } else { 0 } })
     }
 

@@ -142,6 +142,13 @@ unsafe fn device_target(buffer: &mut Arc<DeviceBuffer>, pieces: Option<&[Piece]>
     Ok(device::target(unsafe { DeviceSlice::from(&*buffer).lend(buffer.drivers(), pieces) }?))
 }
 
+/// No bytes.
+impl Default for Buffer {
+    fn default() -> Self {
+        Self::NONE
+    }
+}
+
 impl From<DeviceBuffer> for Buffer {
     fn from(buffer: DeviceBuffer) -> Self {
         Self::Device(buffer.into())

@@ -235,7 +235,7 @@ impl Endpoint {
         self.shut_down()
     }
 
-    fn shut_down(&mut self) -> Result<()> {
+    pub(crate) fn shut_down(&mut self) -> Result<()> {
         if std::mem::replace(&mut self.closed, true) || self.runtime.shared.is_inherited() {
             return Ok(());
         }

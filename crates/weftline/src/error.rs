@@ -57,6 +57,43 @@ pub enum Error {
     /// The operation was cancelled in time.
     #[error("the operation was cancelled")]
     Cancelled,
+    /// The shared endpoint, the listener or the server has been closed.
+    #[error("the endpoint, listener or server has been closed")]
+    Closed,
+    /// The peer has no stream listener, or no server, at this port.
+    #[error("nothing listens at port {port} of {peer:?}")]
+    #[non_exhaustive]
+    NotListening {
+        /// Which peer.
+        peer: Peer,
+        /// Which port.
+        port: u16,
+    },
+    /// The peer's listener or server has as many streams or requests waiting as it may.
+    #[error("port {port} of {peer:?} has a full backlog")]
+    #[non_exhaustive]
+    Overloaded {
+        /// Which peer.
+        peer: Peer,
+        /// Which port.
+        port: u16,
+    },
+    /// The server failed the call, or dropped it unanswered.
+    #[error("the call to {peer:?} failed: {reason}")]
+    #[non_exhaustive]
+    CallFailed {
+        /// Which peer.
+        peer: Peer,
+        /// In the server's words.
+        reason: String,
+    },
+    /// The stream can carry no more in this direction.
+    #[error("the stream is closed: {reason}")]
+    #[non_exhaustive]
+    StreamClosed {
+        /// Why.
+        reason: &'static str,
+    },
     /// No listener let us in.
     #[error("cannot connect: {tried}")]
     #[non_exhaustive]
@@ -85,6 +122,25 @@ pub enum Error {
     /// Some bytes or text are not an address.
     #[error(transparent)]
     Address(#[from] AddressError),
+}
+
+/// With the kind that a socket would give. The error itself is inside.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::TimedOut => io::ErrorKind::TimedOut,
+            Error::PeerFailed { .. } => io::ErrorKind::ConnectionReset,
+            Error::Closed | Error::Cancelled => io::ErrorKind::ConnectionAborted,
+            Error::StreamClosed { .. } => io::ErrorKind::BrokenPipe,
+            Error::NotListening { .. } | Error::Overloaded { .. } | Error::Connect { .. } => {
+                io::ErrorKind::ConnectionRefused
+            }
+            Error::Invalid(_) | Error::Config(_) | Error::Address(_) => io::ErrorKind::InvalidInput,
+            Error::System { source, .. } => source.kind(),
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
 }
 
 impl Error {

@@ -23,6 +23,9 @@
 //! | blocking | [`send`](Endpoint::send), [`recv`](Endpoint::recv), [`put`](Endpoint::put), … | borrowed, and left alone after the call |
 //! | non-blocking | [`start_send`](Endpoint::start_send), …, then [`wait`](Endpoint::wait) | owned, and handed back |
 //! | [`raw`] | post, then poll | the caller's promise |
+//!
+//! A [`SharedEndpoint`] serves many threads and tasks, with a future for every operation. Byte
+//! [`stream`]s and [`rpc`] run on one.
 
 mod buffer;
 pub mod config;
@@ -40,7 +43,10 @@ mod page_buffer;
 pub mod raw;
 mod region;
 mod remote;
+pub mod rpc;
 mod runtime;
+mod shared;
+pub mod stream;
 
 pub use buffer::Buffer;
 pub use config::{Config, ConfigError, CrossCopy, Progress, Wanted};
@@ -54,6 +60,7 @@ pub use owned::{Finished, Operation};
 pub use page_buffer::PageBuffer;
 pub use region::{Key, Region};
 pub use remote::{Atomic, Piece, Remote, Word};
+pub use shared::{Pending, SharedEndpoint, Wait, Watch};
 pub use weftline_link::{Address, AddressError, Rights};
 pub use weftline_proto::{
     Change, Envelope, Fault, Level, Notification, PathChange, PathCounters, Peer, Traffic, limits,

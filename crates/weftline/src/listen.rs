@@ -11,9 +11,9 @@ use crate::{Endpoint, Error, Fault, Peer, Result, key_file};
 
 /// A port on which peers that hold the key are let in, until this is dropped. They stay after that.
 pub struct Listener {
-    number: u64,
+    pub(crate) number: u64,
     at: SocketAddr,
-    endpoint: Arc<Shared>,
+    pub(crate) endpoint: Arc<Shared>,
 }
 
 impl Listener {
@@ -35,14 +35,14 @@ impl Drop for Listener {
 /// A connection that is being made. Dropping it gives that up.
 pub struct Connecting {
     number: u64,
-    deadline: Option<Instant>,
+    pub(crate) deadline: Option<Instant>,
     /// Who listens there, once that is known.
     peer: Option<Peer>,
     endpoint: Arc<Shared>,
 }
 
 impl Connecting {
-    fn advance(&mut self, core: &mut Core) -> Option<Result<Peer>> {
+    pub(crate) fn advance(&mut self, core: &mut Core) -> Option<Result<Peer>> {
         core.sort_notices();
         let peer = match (self.peer, core.introductions.get(&self.number)) {
             (Some(peer), _) => peer,
@@ -99,7 +99,7 @@ impl std::fmt::Debug for Connecting {
     }
 }
 
-fn resolve(at: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
+pub(crate) fn resolve(at: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
     let found: Vec<_> = at.to_socket_addrs().map_err(Error::system("looking up the host:port"))?.collect();
     if found.is_empty() {
         Err(Error::Invalid("the host:port stands for no socket address".into()))
@@ -117,7 +117,7 @@ impl Endpoint {
         }
     }
 
-    fn check_owner(&self, endpoint: &Arc<Shared>) -> Result<()> {
+    pub(crate) fn check_owner(&self, endpoint: &Arc<Shared>) -> Result<()> {
         let ours = Arc::ptr_eq(endpoint, &self.runtime.shared);
         if ours {
             Ok(())
@@ -158,17 +158,7 @@ impl Endpoint {
 
     fn accept_within(&mut self, listener: &Listener, timeout: Option<Duration>) -> Result<Option<Peer>> {
         self.check_owner(&listener.endpoint)?;
-        let look = |core: &mut Core| {
-            core.sort_notices();
-            let trouble =
-                |reason| Err(Error::system("accepting a connection")(std::io::Error::other(reason)));
-            core.arrivals
-                .get_mut(&listener.number)?
-                .pop_front()
-                .map(Ok)
-                .or_else(|| core.cannot_accept.take().map(trouble))
-        };
-        self.runtime.wait(timeout, look).transpose()
+        self.runtime.wait(timeout, |core| core.next_arrival(listener.number)).transpose()
     }
 
     /// Connects to whoever listens at `host:port` with the same `key`; see [`Endpoint::listen`]. The

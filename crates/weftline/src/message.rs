@@ -17,7 +17,7 @@ pub struct Header {
     tag: u64,
     data: Option<u64>,
     level: Level,
-    space: u8,
+    pub(crate) space: u8,
 }
 
 impl Header {
@@ -264,4 +264,5 @@ impl Endpoint {
     }
 }
 
-type Finder<T> = fn(&mut Engine, &mut weftline_link::Links, u8, Pattern) -> Result<Option<T>, Fault>;
+pub(crate) type Finder<T> =
+    fn(&mut Engine, &mut weftline_link::Links, u8, Pattern) -> Result<Option<T>, Fault>;

@@ -20,6 +20,11 @@ pub struct Operation {
     serial: u64,
 }
 
+impl Operation {
+    /// Stands for one that never started.
+    pub(crate) const NONE: Self = Self { slot: usize::MAX, serial: 0 };
+}
+
 /// The end of an operation.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -83,7 +88,18 @@ impl Table {
         }
     }
 
-    fn take(&mut self, operation: Operation) -> Option<Finished> {
+    #[inline(always)]
+    pub fn has_over(&self) -> bool {
+        !self.over.is_empty()
+    }
+
+    /// The next that is over and has not been taken. `take_any` no longer finds it.
+    pub fn next_over(&mut self) -> Option<Operation> {
+        std::iter::from_fn(|| self.over.pop_front())
+            .find(|over| self.entries.get(over.slot).is_some_and(|entry| entry.serial == over.serial))
+    }
+
+    pub fn take(&mut self, operation: Operation) -> Option<Finished> {
         self.entry(operation).filter(|entry| matches!(entry.state, State::Over(_)))?;
         let Entry { buffer, state: State::Over(result), .. } = self.entries.remove(operation.slot) else {
             return None;
@@ -106,7 +122,7 @@ impl Table {
 }
 
 /// Either kind of refusal to post.
-enum Unposted {
+pub(crate) enum Unposted {
     Early(Error),
     Fault(Fault),
 }
@@ -127,7 +143,7 @@ impl Endpoint {
     /// `post` may lend the buffer: the table keeps it, unused, until the operation has completed or
     /// the engine is gone.
     #[inline]
-    fn start(
+    pub(crate) fn start(
         &mut self,
         peer: Option<Peer>,
         buffer: Buffer,
@@ -289,6 +305,20 @@ impl Endpoint {
             let Core { engine, links, .. } = &mut *self.runtime.enter();
             engine.cancel(links, op);
         }
+    }
+
+    /// Ends an operation now, whatever the peer does.
+    pub(crate) fn abandon(&mut self, operation: Operation) {
+        if let Some(&Entry { state: State::Pending(op), .. }) = self.table.entry(operation) {
+            let Core { engine, links, .. } = &mut *self.runtime.enter();
+            engine.abandon(links, op);
+            self.table.collect(engine);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn collect(&mut self) {
+        self.table.collect(&mut self.runtime.enter().engine);
     }
 
     /// Waits for an operation to finish. After [`Error::TimedOut`] it is still going on.

@@ -159,8 +159,9 @@ impl Common {
         let Message { incoming, body } = message;
         let bytes = match &body {
             Body::Inline(bytes) => &bytes[..incoming.len],
-            Body::Stored(bytes) | Body::Remote(bytes) => bytes,
+            Body::Stored(bytes) | Body::Returned(bytes) | Body::Remote(bytes) => bytes,
         };
+        let channel = channel.filter(|_| !matches!(body, Body::Returned(_)));
         self.devices.note_use(&device.memory);
         let outcome = outcome
             .and_then(|_| device.memory.write_now(0, &bytes[..bytes.len().min(device.len())]).map_err(fault));

@@ -30,7 +30,7 @@ const MAX_TICKET_BYTES: usize = 2 << 20;
 /// A source or a target on a GPU.
 #[derive(Debug)]
 pub(crate) struct Device {
-    memory: Memory,
+    pub memory: Memory,
     /// A write has failed, and the next `settle` will say so.
     failed: bool,
     /// For a source: how many pulls have come, and whether the first was into GPU memory.

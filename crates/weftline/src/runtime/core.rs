@@ -7,7 +7,7 @@ use weftline_link::{Interest, Links, Notice, Watched};
 use weftline_proto::{Engine, Lane};
 
 use super::signal::{Alarms, Signal};
-use crate::{Address, Peer};
+use crate::{Address, Error, Peer, Result};
 
 /// Chores that are merely welcome are done no more often than this.
 const CHORE_GAP: Duration = Duration::from_micros(100);
@@ -106,6 +106,14 @@ impl Core {
         self.notices != before
     }
 
+    /// The next peer at a listener, or why there can be none now.
+    pub fn next_arrival(&mut self, listener: u64) -> Option<Result<Peer>> {
+        self.sort_notices();
+        let Some(arrivals) = self.arrivals.get_mut(&listener) else { return Some(Err(Error::Closed)) };
+        let trouble = |reason| Err(Error::system("accepting a connection")(std::io::Error::other(reason)));
+        arrivals.pop_front().map(Ok).or_else(|| self.cannot_accept.take().map(trouble))
+    }
+
     /// Makes whatever happens next show on the links' descriptor, and looks one last time.
     pub fn arm(&mut self) -> Armed {
         self.disarm();
@@ -136,7 +144,8 @@ impl Core {
         }
     }
 
-    fn news(&self) -> u64 {
+    #[inline(always)]
+    pub fn news(&self) -> u64 {
         self.engine.news() + self.notices
     }
 

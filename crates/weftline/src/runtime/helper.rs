@@ -18,7 +18,7 @@ use super::pace::{PATIENCE, Pacer};
 use super::signal::sleep;
 
 /// The owner is missed after one or two of these.
-const PERIOD: Duration = Duration::from_micros(700);
+pub(crate) const PERIOD: Duration = Duration::from_micros(700);
 
 pub(super) fn spawn(shared: Arc<Shared>, links: Poller) -> io::Result<JoinHandle<()>> {
     without_signals(|| {
@@ -27,7 +27,7 @@ pub(super) fn spawn(shared: Arc<Shared>, links: Poller) -> io::Result<JoinHandle
 }
 
 /// Threads started by `start` never handle the host program's signals.
-fn without_signals<R>(start: impl FnOnce() -> R) -> R {
+pub(crate) fn without_signals<R>(start: impl FnOnce() -> R) -> R {
     // SAFETY: a signal set is plain bits.
     let (mut all, mut old) = unsafe { std::mem::zeroed() };
     // SAFETY: both sets are ours, and only this thread's mask changes.

@@ -18,15 +18,15 @@ use std::time::{Duration, Instant};
 use weftline_link::{Glance, Poller, SpanMut};
 use weftline_proto::{Envelope, Pattern};
 
-use self::core::Armed;
-pub(crate) use self::core::Core;
-use self::pace::{PATIENCE, Pacer};
-use self::signal::{Alarms, Signal, sleep};
+pub(crate) use self::core::{Armed, Core};
+pub(crate) use self::helper::{PERIOD, without_signals};
+pub(crate) use self::pace::{PATIENCE, Pacer};
+pub(crate) use self::signal::{Alarms, Signal, sleep};
 use self::turn::{Owned, Turn};
 use crate::{Config, Progress};
 
 /// With no helper to keep time, the clock is read once in this many polls.
-const POLLS_PER_CLOCK: u8 = 16;
+pub(crate) const POLLS_PER_CLOCK: u8 = 16;
 
 /// What the owner shares with the helper and with other visitors.
 pub(crate) struct Shared {
@@ -318,7 +318,7 @@ impl Runtime {
         !news
     }
 
-    fn stop_helper(&mut self) {
+    pub fn stop_helper(&mut self) {
         self.shared.stopping.store(true, SeqCst);
         if let Some(helper) = self.helper.take() {
             self.shared.standing_in.store(false, SeqCst);

@@ -10,7 +10,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid};
-use weftline::{Address, Endpoint, Peer};
+use weftline::{Address, Endpoint, Peer, SharedEndpoint};
 use weftline_testkit::{Actor, hear, role, tell, this_test};
 
 const LINKS: &str = "shm,tcp";
@@ -45,6 +45,11 @@ pub fn on_loopback(link: &str) -> Command {
 /// Runs a job of two processes with the default settings.
 pub fn pair(lead: impl FnOnce(Endpoint, &mut Job), follower: impl FnOnce(Endpoint, &mut Job)) {
     Plan::of(2).run(lead, follower);
+}
+
+/// As [`pair`], with each endpoint shared.
+pub fn sharing(lead: impl FnOnce(SharedEndpoint, &mut Job), follower: impl FnOnce(SharedEndpoint, &mut Job)) {
+    Plan::of(2).share(lead, follower);
 }
 
 /// Runs a job of one process.
@@ -99,6 +104,21 @@ impl Plan {
                 follower(endpoint, &mut job);
             }
         }
+    }
+
+    /// As [`Plan::run`], with each endpoint shared, and on udp too unless the links were chosen.
+    pub fn share(
+        mut self,
+        lead: impl FnOnce(SharedEndpoint, &mut Job),
+        follower: impl FnOnce(SharedEndpoint, &mut Job),
+    ) {
+        if self.links.join(",") == "shm,tcp" {
+            self.links.push("udp".into());
+        }
+        self.run(
+            |endpoint, job| lead(SharedEndpoint::new(endpoint).unwrap(), job),
+            |endpoint, job| follower(SharedEndpoint::new(endpoint).unwrap(), job),
+        );
     }
 
     fn start_leads(&self) {

@@ -1,5 +1,6 @@
 //! The public API between real processes, on each link. [`job`] says how the tests are run.
 
+mod calls;
 mod cancel;
 mod failures;
 mod flow;
@@ -10,4 +11,6 @@ mod messages;
 mod progress;
 mod raw;
 mod regions;
+mod shared;
+mod streams;
 mod support;

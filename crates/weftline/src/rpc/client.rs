@@ -1,0 +1,208 @@
+//! Making calls.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use weftline_link::Span;
+
+use super::message::{Contents, Outgoing, Shape, check_header};
+use super::{MAX_HEADER, Message};
+use crate::shared::parcel::Kind;
+use crate::shared::{Guard, Topic, limit, spent};
+use crate::{Buffer, Envelope, Error, Peer, Result, SharedEndpoint, Wait, lend};
+
+/// Calls the [`Server`](super::Server) at one port of a peer. It holds no state of its own, so make
+/// as many as suit; any number of calls may be in flight, from any threads and tasks.
+///
+/// The server takes one endpoint's calls in the order that they were sent.
+#[derive(Clone, Debug)]
+pub struct Client {
+    endpoint: SharedEndpoint,
+    peer: Peer,
+    shape: Shape,
+    timeout: Option<Duration>,
+}
+
+impl Client {
+    /// A client with no time limit. Nothing is sent until it is used.
+    pub fn new(endpoint: &SharedEndpoint, peer: Peer, port: u16) -> Self {
+        Self { endpoint: endpoint.clone(), peer, shape: Shape { port, ..Shape::default() }, timeout: None }
+    }
+
+    /// A client each of whose calls is cancelled after this long, and fails as [`Error::TimedOut`]. The
+    /// server is told the [deadline](super::Request::deadline), if it is less than an hour away.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Option<Duration>) -> Self {
+        let micros = timeout.and_then(|timeout| u32::try_from(timeout.as_nanos().div_ceil(1000).max(1)).ok());
+        Self { shape: Shape { micros: micros.unwrap_or(0), ..self.shape }, timeout, ..self.clone() }
+    }
+
+    /// Whom it calls.
+    pub fn peer(&self) -> Peer {
+        self.peer
+    }
+
+    #[inline(always)]
+    fn deadline(&self) -> Option<Instant> {
+        self.timeout.and_then(|timeout| Instant::now().checked_add(timeout))
+    }
+
+    /// Makes a call, and waits for its reply. It has let go of `body` when it returns.
+    ///
+    /// # Errors
+    /// After [`Error::NotListening`] and [`Error::Overloaded`] the server has not seen the request. After
+    /// [`Error::TimedOut`] and [`Error::PeerFailed`] it may have. It never sees one twice.
+    #[inline]
+    pub fn call(&self, header: &[u8], body: &[u8]) -> Result<Message> {
+        if header.len() + body.len() > MAX_HEADER {
+            return self.lending(Kind::Call, header, body);
+        }
+        let (mut state, peer) = (self.endpoint.lock(), self.peer);
+        let id = state.next_call_id()?;
+        let posted = state.post_together((peer, Kind::Call, id), self.shape, header, body.into());
+        posted.map_err(|fault| state.explain(peer, fault))?;
+        // Most replies come before the call would even be worth noting.
+        let reply = state.glance(
+            true,
+            #[inline(always)]
+            |envelope: Envelope, bytes: Span<'_>| {
+                let shape = Shape::decode(envelope.data.unwrap_or(0));
+                let is_ours = (envelope.peer, envelope.tag) == (peer, Kind::Reply.tag(id)) && !shape.apart;
+                is_ours.then(|| Message::new(shape, bytes))
+            },
+        );
+        match reply {
+            Some(reply) => Ok(reply),
+            None => self.await_reply(state, id),
+        }
+    }
+
+    #[inline(never)]
+    fn await_reply(&self, mut state: Guard<'_>, id: u64) -> Result<Message> {
+        state.add_call((self.peer, Kind::Call, id), self.shape, self.deadline());
+        let over = state.wait(Topic::Call(id), None, |state| state.take_call(id));
+        Ok(over.ok_or(Error::TimedOut)?.0?.hand_out(&self.endpoint, self.timeout))
+    }
+
+    #[inline(never)]
+    fn lending(&self, kind: Kind, header: &[u8], body: &[u8]) -> Result<Message> {
+        // SAFETY: the call is over or abandoned when it is dropped, which is before this returns.
+        self.start(kind, header, Outgoing::Lent(unsafe { lend::span(body) })).wait()
+    }
+
+    /// Starts a call.
+    pub fn start_call(&self, header: &[u8], body: impl Into<Buffer>) -> Call {
+        self.start(Kind::Call, header, Outgoing::Owned(body.into()))
+    }
+
+    /// Makes a one-way call, which has no reply. It waits only for room in the
+    /// [window](super::ONE_WAY_WINDOW), and for the server to take a long body. If the port has no server,
+    /// the call is dropped there.
+    pub fn notify(&self, header: &[u8], body: &[u8]) -> Result<()> {
+        self.lending(Kind::OneWay, header, body).map(|_| ())
+    }
+
+    /// Starts a one-way call. It ends, with an empty message, when [`Client::notify`] would return.
+    pub fn start_notify(&self, header: &[u8], body: impl Into<Buffer>) -> Call {
+        self.start(Kind::OneWay, header, Outgoing::Owned(body.into()))
+    }
+
+    fn start(&self, kind: Kind, header: &[u8], body: Outgoing) -> Call {
+        // Made first, so that it is dropped last, however this ends.
+        let mut call =
+            Call { stage: None, body: None, timeout: self.timeout, endpoint: self.endpoint.clone() };
+        let mut state = self.endpoint.lock();
+        match check_header(header).and_then(|()| state.next_call_id()) {
+            Ok(id) => {
+                call.stage = Some(Ok(id));
+                state.add_call((self.peer, kind, id), self.shape, self.deadline());
+                state.send_call(id, header, body);
+            }
+            Err(error) => {
+                call.stage = Some(Err(error));
+                call.body = if let Outgoing::Owned(body) = body { Some(body) } else { None };
+            }
+        }
+        drop(state);
+        call
+    }
+}
+
+/// A call in flight, and the future of its reply.
+///
+/// Dropping it cancels the call, and frees its body at once. A server that has not yet taken the
+/// request never sees it; one that has finds it [cancelled](super::Request::is_cancelled).
+#[must_use = "dropping it cancels the call"]
+pub struct Call {
+    /// Its id, or why it never started. `None` once the outcome has been taken.
+    stage: Option<Result<u64>>,
+    body: Option<Buffer>,
+    timeout: Option<Duration>,
+    endpoint: SharedEndpoint,
+}
+
+type Over = (Result<Contents>, Buffer);
+
+impl Call {
+    /// Ends it now, as [`Error::Cancelled`] unless its outcome is known already.
+    pub fn cancel(&self) {
+        if let Some(Ok(id)) = self.stage {
+            self.endpoint.lock().fail_call(id, Error::Cancelled);
+        }
+    }
+
+    /// Hands back the request's body, cancelling the call if it is still going on.
+    pub fn into_body(mut self) -> Buffer {
+        self.give_up();
+        self.body.take().unwrap_or(Buffer::NONE)
+    }
+
+    fn give_up(&mut self) {
+        let Some(Ok(id)) = self.stage.take() else { return };
+        let Some(mut state) = self.endpoint.hub().lock_unless_inherited() else { return };
+        state.fail_call(id, Error::Cancelled);
+        if let Some((outcome, body)) = state.take_call(id) {
+            outcome.into_iter().for_each(|reply| reply.discard(&mut state));
+            self.body = Some(body);
+        }
+    }
+
+    #[inline]
+    fn finish(&mut self, wait: impl FnOnce(Guard<'_>, u64) -> Option<Over>) -> Option<Result<Message>> {
+        let Some(Ok(id)) = self.stage else {
+            return Some(Err(self.stage.take().and_then(Result::err).unwrap_or_else(spent)));
+        };
+        let (outcome, body) = wait(self.endpoint.lock(), id)?;
+        (self.stage, self.body) = (None, Some(body));
+        Some(outcome.map(|reply| reply.hand_out(&self.endpoint, self.timeout)))
+    }
+}
+
+impl Future for Call {
+    type Output = Result<Message>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<Message>> {
+        let polled =
+            self.finish(|state, id| state.poll(Topic::Call(id), context, |state| state.take_call(id)));
+        polled.map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Wait for Call {
+    fn wait_for(&mut self, timeout: Duration) -> Option<Result<Message>> {
+        self.finish(|state, id| state.wait(Topic::Call(id), limit(timeout), |state| state.take_call(id)))
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.give_up();
+    }
+}
+
+impl std::fmt::Debug for Call {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Call").finish_non_exhaustive()
+    }
+}

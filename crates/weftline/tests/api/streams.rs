@@ -1,0 +1,271 @@
+//! Byte streams.
+
+use std::io::{ErrorKind, IoSlice, Read, Write};
+use std::net::Shutdown;
+use std::thread;
+use std::time::Duration;
+
+use weftline::stream::{BACKLOG, Listener, Stream, WINDOW_BYTES};
+use weftline::{Error, SharedEndpoint, Wait};
+
+use crate::job::{Job, Plan, sharing};
+use crate::shared::block_on;
+use crate::support::{BRIEF, LONG, assert_same, assert_says, assert_timed_out, eventually, pattern, sizes};
+
+const PORT: u16 = 80;
+
+pub fn listen(endpoint: &SharedEndpoint, job: &mut Job) -> Listener {
+    let listener = Listener::new(endpoint, PORT).unwrap();
+    job.meet();
+    listener
+}
+
+pub fn open(endpoint: &SharedEndpoint, job: &mut Job) -> Stream {
+    job.meet();
+    Stream::open(endpoint, job.peer, PORT).unwrap()
+}
+
+/// Runs a job whose lead has opened a stream to its follower.
+fn joined(plan: Plan, lead: impl FnOnce(Stream, &mut Job), follower: impl FnOnce(Stream, &mut Job)) {
+    plan.share(
+        |endpoint, job| lead(open(&endpoint, job), job),
+        |endpoint, job| follower(listen(&endpoint, job).accept().unwrap(), job),
+    );
+}
+
+fn read_all(mut stream: &Stream) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    stream.read_to_end(&mut bytes).unwrap();
+    bytes
+}
+
+pub fn echo(stream: &Stream) {
+    let mut room = vec![0; 300_000];
+    for len in [1, 300_000, 7, 4096, 70_000].into_iter().cycle() {
+        match (&*stream).read(&mut room[..len]).unwrap() {
+            0 => return stream.shutdown(Shutdown::Write).unwrap(),
+            len => (&*stream).write_all(&room[..len]).unwrap(),
+        }
+    }
+}
+
+fn check_echo(stream: &Stream, lens: &[usize], seed: usize) {
+    let sent = pattern(lens.iter().sum(), seed);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut rest = &sent[..];
+            lens.iter().for_each(|&len| (&*stream).write_all(rest.split_off(..len).unwrap()).unwrap());
+            stream.shutdown(Shutdown::Write).unwrap();
+        });
+        assert_same(&read_all(stream), &sent);
+    });
+}
+
+#[test]
+fn bytes_keep_their_order_however_they_are_cut() {
+    joined(Plan::of(2).each_copy(), |stream, _| check_echo(&stream, &sizes(), 1), |stream, _| echo(&stream));
+}
+
+#[test]
+fn streams_work_with_no_thread_of_ours() {
+    joined(
+        Plan::of(2).manual_lead(),
+        |stream, _| check_echo(&stream, &[1, LONG, 9], 1),
+        |stream, _| echo(&stream),
+    );
+}
+
+#[test]
+fn streams_work_on_the_least_eager_budget() {
+    let plan = Plan::of(2).set("WEFTLINE_EAGER_BUDGET", "64k");
+    joined(plan, |stream, _| check_echo(&stream, &[1, LONG, 9, 5000, 3], 1), |stream, _| echo(&stream));
+}
+
+#[test]
+fn many_streams_share_a_channel() {
+    const STREAMS: usize = 8;
+    sharing(
+        |endpoint, job| {
+            job.meet();
+            let talk =
+                |seed| check_echo(&Stream::open(&endpoint, job.peer, PORT).unwrap(), &[9, 200_000, 1], seed);
+            thread::scope(|scope| (0..STREAMS).for_each(|seed| _ = scope.spawn(move || talk(seed))));
+        },
+        |endpoint, job| {
+            let listener = listen(&endpoint, job);
+            thread::scope(|scope| {
+                for stream in listener.incoming().take(STREAMS) {
+                    scope.spawn(|| echo(&stream.unwrap()));
+                }
+            });
+        },
+    );
+}
+
+#[test]
+fn vectored_writes_keep_their_order() {
+    let sent = pattern(20_000, 1);
+    joined(
+        Plan::of(2),
+        |mut stream, _| {
+            let cuts = [0, 0, 10, 30, 6000, 6001, 20_000];
+            let mut parts = Vec::from_iter(cuts.windows(2).map(|cut| IoSlice::new(&sent[cut[0]..cut[1]])));
+            let mut parts = &mut parts[..];
+            while !parts.is_empty() {
+                let len = stream.write_vectored(parts).unwrap();
+                IoSlice::advance_slices(&mut parts, len);
+            }
+        },
+        |stream, _| assert_same(&read_all(&stream), &sent),
+    );
+}
+
+#[test]
+fn unread_stream_stops_its_writer_and_no_other() {
+    let sent = pattern(2 * WINDOW_BYTES, 1);
+    sharing(
+        |endpoint, job| {
+            let mut stalled = open(&endpoint, job);
+            stalled.write_all(&sent[..WINDOW_BYTES]).unwrap();
+            stalled.set_write_timeout(BRIEF).unwrap();
+            assert_eq!(stalled.write(&sent[WINDOW_BYTES..]).unwrap_err().kind(), ErrorKind::TimedOut);
+            check_echo(&Stream::open(&endpoint, job.peer, PORT).unwrap(), &[3 * WINDOW_BYTES], 2);
+            job.meet();
+            stalled.set_write_timeout(None).unwrap();
+            stalled.write_all(&sent[WINDOW_BYTES..]).unwrap();
+        },
+        |endpoint, job| {
+            let listener = listen(&endpoint, job);
+            let stalled = listener.accept().unwrap();
+            echo(&listener.accept().unwrap());
+            job.meet();
+            assert_same(&read_all(&stalled), &sent);
+        },
+    );
+}
+
+#[test]
+fn read_that_times_out_loses_nothing() {
+    joined(
+        Plan::of(2),
+        |mut stream, job| {
+            assert_eq!(
+                stream.set_read_timeout(Some(Duration::ZERO)).unwrap_err().kind(),
+                ErrorKind::InvalidInput
+            );
+            assert_timed_out(stream.read_for(&mut [0], Some(Duration::ZERO)));
+            stream.set_read_timeout(BRIEF).unwrap();
+            assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), ErrorKind::TimedOut);
+            assert_eq!(stream.read(&mut []).unwrap(), 0);
+            job.meet();
+            stream.set_read_timeout(None).unwrap();
+            assert_eq!(read_all(&stream), b"late");
+        },
+        |mut stream, job| {
+            job.meet();
+            stream.write_all(b"late").unwrap();
+        },
+    );
+}
+
+#[test]
+fn half_closed_stream_still_carries_the_answer() {
+    joined(
+        Plan::of(2),
+        |mut stream, _| {
+            stream.write_all(b"question").unwrap();
+            stream.shutdown(Shutdown::Write).unwrap();
+            assert_eq!(stream.write(b"more").unwrap_err().kind(), ErrorKind::BrokenPipe);
+            assert_same(&read_all(&stream), &pattern(LONG, 1));
+        },
+        |mut stream, _| {
+            assert_eq!(read_all(&stream), b"question");
+            stream.write_all(&pattern(LONG, 1)).unwrap();
+        },
+    );
+}
+
+#[test]
+fn writes_to_a_dropped_stream_fail() {
+    joined(
+        Plan::of(2),
+        |mut stream, job| {
+            assert_eq!(
+                stream.write_all(&vec![0; 2 * WINDOW_BYTES]).unwrap_err().kind(),
+                ErrorKind::BrokenPipe
+            );
+            assert_eq!(read_all(&stream), b"");
+            job.meet();
+        },
+        |stream, job| {
+            let _endpoint = stream.endpoint().clone();
+            drop(stream);
+            job.meet();
+        },
+    );
+}
+
+#[test]
+fn bytes_written_just_before_exit_arrive() {
+    joined(
+        Plan::of(2),
+        |stream, job| {
+            job.outlive();
+            let mut bytes = vec![0; LONG];
+            (&stream).read_exact(&mut bytes).unwrap();
+            assert_same(&bytes, &pattern(LONG, 1));
+        },
+        |mut stream, _| {
+            stream.write_all(&pattern(LONG, 1)).unwrap();
+            stream.flush().unwrap();
+            std::process::exit(0);
+        },
+    );
+}
+
+#[test]
+fn death_of_the_peer_is_an_error_and_not_the_end() {
+    joined(
+        Plan::of(2),
+        |mut stream, job| {
+            eventually(|| (stream.unread() == 4).then_some(()));
+            job.kill();
+            let mut bytes = Vec::new();
+            assert_eq!(stream.read_to_end(&mut bytes).unwrap_err().kind(), ErrorKind::ConnectionReset);
+            assert_eq!(bytes, b"last");
+            assert_eq!(stream.write(b"x").unwrap_err().kind(), ErrorKind::ConnectionReset);
+        },
+        |mut stream, job| {
+            stream.write_all(b"last").unwrap();
+            job.meet();
+        },
+    );
+}
+
+#[test]
+fn opening_fails_without_a_listener_or_room_in_its_backlog() {
+    sharing(
+        |endpoint, job| {
+            job.meet();
+            assert!(matches!(
+                Stream::open(&endpoint, job.peer, 81),
+                Err(Error::NotListening { port: 81, .. })
+            ));
+            let opening = Vec::from_iter((0..BACKLOG).map(|_| Stream::start_open(&endpoint, job.peer, PORT)));
+            let streams = Vec::from_iter(opening.into_iter().map(|stream| stream.wait().unwrap()));
+            assert!(matches!(Stream::open(&endpoint, job.peer, PORT), Err(Error::Overloaded { .. })));
+            job.meet();
+            assert!(streams.iter().all(|stream| read_all(stream).is_empty()));
+        },
+        |endpoint, job| {
+            let listener = listen(&endpoint, job);
+            assert_says(Listener::new(&endpoint, PORT), "has a listener already");
+            job.meet();
+            drop(listener);
+            let listener = Listener::new(&endpoint, PORT).unwrap();
+            let accepting = listener.start_accept();
+            drop(listener);
+            assert!(matches!(block_on(accepting), Err(Error::Closed)));
+        },
+    );
+}
