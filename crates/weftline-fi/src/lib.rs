@@ -26,6 +26,9 @@ mod wait;
 
 use std::ffi::CStr;
 
+// The C API is part of this library, so that a process that uses both has one Weftline.
+use weftline_c as _;
+
 /// The name of the provider, of its fabric and of its domain.
 const NAME: &CStr = c"weftline";
 const VERSION: u32 =

@@ -12,7 +12,7 @@ use crate::runtime::{Core, Runtime};
 use crate::{Address, Config, CrossCopy, Error, Fault, PathChange, PathCounters, Peer, Result, Traffic};
 
 /// How long a call that has timed out waits to hear whether the peer could still cancel it.
-const CANCEL_GRACE: Duration = Duration::from_millis(20);
+pub(crate) const CANCEL_GRACE: Duration = Duration::from_millis(20);
 /// The report of a blocking call, of which there is one at a time.
 pub(crate) const BLOCKING: Report = Report::new(Lane::Blocking, 0);
 

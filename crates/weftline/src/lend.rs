@@ -39,8 +39,8 @@ pub(crate) unsafe fn scatter(parts: &mut [impl DerefMut<Target = [u8]>]) -> Targ
     Target::scatter(parts.iter_mut().map(|part| unsafe { span_mut(part) }))
 }
 
-/// Checks a list against a local buffer of `len` bytes, and returns its remote side, moved by `offset`.
-pub(crate) fn place_of(pieces: &[Piece], len: usize, offset: u64) -> Result<Place> {
+/// Checks a list against a local buffer of `len` bytes.
+pub(crate) fn check_pieces(pieces: impl ExactSizeIterator<Item = Piece>, len: usize) -> Result<()> {
     if pieces.len() > MAX_PIECES {
         return Err(Error::Invalid(format!(
             "a list has {} pieces, and the limit is {MAX_PIECES}",
@@ -48,15 +48,17 @@ pub(crate) fn place_of(pieces: &[Piece], len: usize, offset: u64) -> Result<Plac
         )));
     }
     let outside = |piece: &Piece| piece.local.checked_add(piece.len).is_none_or(|end| end > len);
-    match pieces.iter().position(outside) {
-        Some(index) => Err(Error::Invalid(format!(
-            "piece {index}, {:?}, is outside a buffer of {len} bytes",
-            pieces[index]
-        ))),
-        None => Ok(Place::List(
-            pieces.iter().map(|piece| [piece.remote.saturating_add(offset), piece.len as u64]).collect(),
-        )),
-    }
+    pieces.enumerate().find(|(_, piece)| outside(piece)).map_or(Ok(()), |(index, piece)| {
+        Err(Error::Invalid(format!("piece {index}, {piece:?}, is outside a buffer of {len} bytes")))
+    })
+}
+
+/// Checks a list, and returns its remote side, moved by `offset`.
+pub(crate) fn place_of(pieces: &[Piece], len: usize, offset: u64) -> Result<Place> {
+    check_pieces(pieces.iter().copied(), len)?;
+    Ok(Place::List(
+        pieces.iter().map(|piece| [piece.remote.saturating_add(offset), piece.len as u64]).collect(),
+    ))
 }
 
 pub(crate) fn gather_pieces(bytes: Span<'static>, pieces: &[Piece]) -> Source {

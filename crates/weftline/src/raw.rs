@@ -16,6 +16,7 @@ use weftline_proto::{
 pub use weftline_proto::{AtomicOp, ClaimId, Completion, Datatype, Kind, OpId, Posted};
 
 use crate::device::Stream;
+pub use crate::mailbox::{Ended, Exposed, List, Mailbox, Ticket};
 use crate::runtime::Core;
 use crate::{
     Endpoint, Envelope, Error, Fault, Filter, Header, Key, Level, Notification, Peer, Remote, Rights,

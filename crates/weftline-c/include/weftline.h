@@ -1,0 +1,764 @@
+/**
+ * @file
+ * Weftline: messages, remote memory, streams and RPC between processes. Link with -lweftline.
+ *
+ * - A call that can fail returns a weftline_status. weftline_last_error() then gives the details.
+ * - Any thread may make any call, and many may use one handle at once. A handle must not be in use
+ *   when it is closed or freed. Freeing a null handle does nothing.
+ * - A handle that came from an endpoint may be freed before or after the endpoint is closed.
+ * - A `timeout_ms` is as poll() takes it: 0 does not wait, and -1 waits for ever.
+ * - Nothing touches a buffer once its operation has completed, failed or timed out.
+ * - A forked child must open its own endpoint, and leave its parent's handles alone.
+ */
+
+#ifndef WEFTLINE_H
+#define WEFTLINE_H
+
+/* `cargo header` makes this file from crates/weftline-c/src. Edit those, not this. */
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/** Options that ask for nothing: `weftline_options options = WEFTLINE_OPTIONS_INIT;` */
+#define WEFTLINE_OPTIONS_INIT {sizeof(weftline_options), 0, 0, 0, 0, NULL}
+
+/**
+ * Room for an address as text, with its terminator.
+ */
+#define WEFTLINE_ADDRESS_TEXT_SIZE 128
+
+/**
+ * Start the operation and return. Unless the call fails, `weftline_wait` later gives exactly one
+ * completion with the options' `context`, and the memory is in use until then.
+ */
+#define WEFTLINE_ASYNC (1 << 0)
+
+/**
+ * A send carries the options' `data`. A put gives the peer a notification with it.
+ */
+#define WEFTLINE_WITH_DATA (1 << 1)
+
+/**
+ * Complete only once the peer's endpoint has the message, or the put is visible there.
+ */
+#define WEFTLINE_DELIVERED (1 << 2)
+
+/**
+ * Complete only once a receive has taken the message.
+ */
+#define WEFTLINE_MATCHED (1 << 3)
+
+/**
+ * The memory is on a GPU. With neither this nor `WEFTLINE_ANY_MEMORY`, it must be on the host.
+ */
+#define WEFTLINE_GPU_MEMORY (1 << 4)
+
+/**
+ * The memory may be on the host or on a GPU: ask the drivers that the program has loaded.
+ */
+#define WEFTLINE_ANY_MEMORY (1 << 5)
+
+/**
+ * Leave GPU memory alone until the work now queued on the options' `gpu_stream` has ended.
+ */
+#define WEFTLINE_AFTER_STREAM (1 << 6)
+
+/**
+ * Peers may get from the region.
+ */
+#define WEFTLINE_READ 1
+
+/**
+ * Peers may put into it.
+ */
+#define WEFTLINE_WRITE 2
+
+/**
+ * Peers may run atomics on it.
+ */
+#define WEFTLINE_ATOMIC 4
+
+/**
+ * A process's way to every peer.
+ */
+typedef struct weftline_endpoint weftline_endpoint;
+
+/**
+ * A port on which peers that hold the key are let in.
+ */
+typedef struct weftline_listener weftline_listener;
+
+/**
+ * Memory that is open to peers.
+ */
+typedef struct weftline_region weftline_region;
+
+/**
+ * `WEFTLINE_OK`, or why a call failed. The numbers never change, and later releases may add more.
+ */
+typedef int weftline_status;
+
+/**
+ * All that a peer needs to reach an endpoint. It holds a secret: pass it on by private means.
+ */
+typedef struct weftline_address {
+    /**
+     * Copy them as they are.
+     */
+    uint8_t bytes[64];
+} weftline_address;
+
+/**
+ * An endpoint's number for another endpoint. It means nothing to any other, and is never reused.
+ */
+typedef uint32_t weftline_peer;
+
+/**
+ * What is known of a message.
+ */
+typedef struct weftline_envelope {
+    /**
+     * Its tag.
+     */
+    uint64_t tag;
+    /**
+     * Its immediate data, if `has_data`.
+     */
+    uint64_t data;
+    /**
+     * Its true length, even if it was truncated.
+     */
+    size_t len;
+    /**
+     * Its sender.
+     */
+    weftline_peer peer;
+    /**
+     * Whether the sender gave immediate data.
+     */
+    bool has_data;
+} weftline_envelope;
+
+/**
+ * The end of an operation that had `WEFTLINE_ASYNC`.
+ */
+typedef struct weftline_completion {
+    /**
+     * As in its options.
+     */
+    uint64_t context;
+    /**
+     * How it ended. After a failure `weftline_last_error` says more.
+     */
+    weftline_status status;
+    /**
+     * A receive's message. For any other operation only `peer` is set.
+     */
+    struct weftline_envelope envelope;
+} weftline_completion;
+
+/**
+ * Options for one operation. Start from `WEFTLINE_OPTIONS_INIT`. A null pointer means no options.
+ */
+typedef struct weftline_options {
+    /**
+     * `sizeof(weftline_options)`, so that later releases can add fields.
+     */
+    size_t size;
+    /**
+     * `WEFTLINE_ASYNC` and the flags after it, joined by `|`.
+     */
+    uint64_t flags;
+    /**
+     * Comes back in the completion. It has room for a pointer.
+     */
+    uint64_t context;
+    /**
+     * See `WEFTLINE_WITH_DATA`.
+     */
+    uint64_t data;
+    /**
+     * The bits of the tag that a receive does not compare. `UINT64_MAX` takes any tag.
+     */
+    uint64_t ignore;
+    /**
+     * A `cudaStream_t`, `CUstream` or `hipStream_t`. See `WEFTLINE_AFTER_STREAM`.
+     */
+    void *gpu_stream;
+} weftline_options;
+
+/**
+ * Some bytes, laid out as `struct iovec`.
+ */
+typedef struct weftline_bytes {
+    /**
+     * The first. It may be null if there are none.
+     */
+    void *start;
+    /**
+     * How many there are.
+     */
+    size_t len;
+} weftline_bytes;
+
+/**
+ * A put with `WEFTLINE_WITH_DATA` has become visible in one of our regions.
+ */
+typedef struct weftline_notification {
+    /**
+     * The value that came with it.
+     */
+    uint64_t data;
+    /**
+     * The region's key.
+     */
+    uint64_t key;
+    /**
+     * Where it, or its first piece, starts.
+     */
+    uint64_t offset;
+    /**
+     * Its length in bytes.
+     */
+    size_t len;
+    /**
+     * Who made it.
+     */
+    weftline_peer peer;
+} weftline_notification;
+
+/**
+ * A place in a peer's region.
+ */
+typedef struct weftline_remote {
+    /**
+     * Whose region it is.
+     */
+    weftline_peer peer;
+    /**
+     * The region's key.
+     */
+    uint64_t key;
+    /**
+     * Bytes from the region's start.
+     */
+    uint64_t offset;
+} weftline_remote;
+
+/**
+ * One piece of a list.
+ */
+typedef struct weftline_piece {
+    /**
+     * Where it is in the local buffer.
+     */
+    size_t local;
+    /**
+     * Where it is in the region, from the `weftline_remote`'s offset.
+     */
+    uint64_t remote;
+    /**
+     * Its length in bytes.
+     */
+    size_t len;
+} weftline_piece;
+
+/**
+ * What an atomic does to each element. Integers wrap.
+ */
+typedef uint32_t weftline_atomic_op;
+
+/**
+ * The type of an atomic's elements, which must be aligned to their size.
+ */
+typedef uint32_t weftline_datatype;
+
+/**
+ * Has a receive take a message from anyone.
+ */
+#define WEFTLINE_ANY_PEER 4294967295
+
+/**
+ * Adds the operand.
+ */
+#define WEFTLINE_ADD 0
+
+/**
+ * Stores the operand.
+ */
+#define WEFTLINE_SWAP 1
+
+/**
+ * Stores the operand, if the element equals its `expected`.
+ */
+#define WEFTLINE_COMPARE_SWAP 2
+
+/**
+ * Keeps the lesser.
+ */
+#define WEFTLINE_MIN 3
+
+/**
+ * Keeps the greater.
+ */
+#define WEFTLINE_MAX 4
+
+/**
+ * `&`, on integers.
+ */
+#define WEFTLINE_AND 5
+
+/**
+ * `|`, on integers.
+ */
+#define WEFTLINE_OR 6
+
+/**
+ * `^`, on integers.
+ */
+#define WEFTLINE_XOR 7
+
+/**
+ * `uint64_t`.
+ */
+#define WEFTLINE_U64 0
+
+/**
+ * `int64_t`.
+ */
+#define WEFTLINE_I64 1
+
+/**
+ * `uint32_t`.
+ */
+#define WEFTLINE_U32 2
+
+/**
+ * `int32_t`.
+ */
+#define WEFTLINE_I32 3
+
+/**
+ * `double`.
+ */
+#define WEFTLINE_F64 4
+
+/**
+ * `float`.
+ */
+#define WEFTLINE_F32 5
+
+/**
+ * Success.
+ */
+#define WEFTLINE_OK 0
+
+/**
+ * An argument is wrong, or passes a limit.
+ */
+#define WEFTLINE_INVALID 1
+
+/**
+ * The time ran out. With a timeout of 0: nothing is ready.
+ */
+#define WEFTLINE_TIMED_OUT 2
+
+/**
+ * The operation was cancelled in time.
+ */
+#define WEFTLINE_CANCELLED 3
+
+/**
+ * The message was longer than the buffer, which holds its start.
+ */
+#define WEFTLINE_TRUNCATED 4
+
+/**
+ * The peer died, closed its endpoint, or cannot be reached. Other peers are unharmed.
+ */
+#define WEFTLINE_PEER_FAILED 5
+
+/**
+ * The peer would not, or could no longer, do its part.
+ */
+#define WEFTLINE_REFUSED 6
+
+/**
+ * The peer has no region with this key.
+ */
+#define WEFTLINE_BAD_KEY 7
+
+/**
+ * The range is outside the region.
+ */
+#define WEFTLINE_OUT_OF_BOUNDS 8
+
+/**
+ * The region's rights do not allow the access.
+ */
+#define WEFTLINE_FORBIDDEN 9
+
+/**
+ * No listener let us in.
+ */
+#define WEFTLINE_CANNOT_CONNECT 10
+
+/**
+ * The operating system refused something.
+ */
+#define WEFTLINE_SYSTEM 11
+
+/**
+ * GPU memory could not be used.
+ */
+#define WEFTLINE_DEVICE 12
+
+/**
+ * A setting is wrong.
+ */
+#define WEFTLINE_BAD_SETTING 13
+
+/**
+ * Some bytes or text are not an address.
+ */
+#define WEFTLINE_BAD_ADDRESS 14
+
+/**
+ * A bug in Weftline.
+ */
+#define WEFTLINE_INTERNAL 15
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * Writes an address as text. `WEFTLINE_ADDRESS_TEXT_SIZE` bytes are enough.
+ */
+weftline_status weftline_address_format(const struct weftline_address *address, char *text, size_t size);
+
+/**
+ * Reads the text of an address. Space around it is ignored.
+ */
+weftline_status weftline_address_parse(const char *text, struct weftline_address *address);
+
+/**
+ * The endpoint's own address.
+ */
+weftline_status weftline_own_address(struct weftline_endpoint *endpoint, struct weftline_address *address);
+
+/**
+ * The peer at an address, which may be the endpoint's own. Nothing is sent until it is used.
+ */
+weftline_status weftline_peer_at(struct weftline_endpoint *endpoint,
+                                 const struct weftline_address *address,
+                                 weftline_peer *peer);
+
+/**
+ * A peer's address.
+ */
+weftline_status weftline_peer_address(struct weftline_endpoint *endpoint,
+                                      weftline_peer peer,
+                                      struct weftline_address *address);
+
+/**
+ * Writes the links that now reach a peer, with commas between them, as in "shm" or "verbs,tcp".
+ * The text is empty until the peer has been used.
+ */
+weftline_status weftline_peer_links(struct weftline_endpoint *endpoint,
+                                    weftline_peer peer,
+                                    char *text,
+                                    size_t size);
+
+/**
+ * Closes the channel to one peer for good, once what is pending has been delivered.
+ */
+weftline_status weftline_disconnect(struct weftline_endpoint *endpoint, weftline_peer peer);
+
+/**
+ * Waits until a peer has gone, and names it. `orderly`, which may be null, tells whether either
+ * side closed on purpose. `weftline_last_error` then gives the reason.
+ */
+weftline_status weftline_wait_departure(struct weftline_endpoint *endpoint,
+                                        int timeout_ms,
+                                        weftline_peer *peer,
+                                        bool *orderly);
+
+/**
+ * Waits for the next completion of an operation that had `WEFTLINE_ASYNC`. It returns
+ * `WEFTLINE_OK` if there is one, whatever that one's own status is.
+ */
+weftline_status weftline_wait(struct weftline_endpoint *endpoint,
+                              int timeout_ms,
+                              struct weftline_completion *completion);
+
+/**
+ * Asks the operation with this context to end early. Its completion still comes: with
+ * `WEFTLINE_CANCELLED`, or as usual if it was too far along. If there is none, nothing happens.
+ */
+weftline_status weftline_cancel(struct weftline_endpoint *endpoint, uint64_t context);
+
+/**
+ * Opens an endpoint, with the settings in the environment's `WEFTLINE_*` variables.
+ *
+ * `settings` is null, or a list that overrides those and ends with a null, as in
+ * `{"WEFTLINE_LINKS=tcp", NULL}`.
+ */
+weftline_status weftline_open(const char *const *settings, struct weftline_endpoint **endpoint);
+
+/**
+ * Delivers what has been sent, waiting up to `WEFTLINE_CLOSE_TIMEOUT`, and frees the endpoint.
+ * Receives are abandoned, and regions closed. A failure names a peer that may not have got
+ * everything; the endpoint is freed even so.
+ */
+weftline_status weftline_close(struct weftline_endpoint *endpoint);
+
+/**
+ * Limits each later blocking call that has no `timeout_ms` of its own. The default, -1, waits for
+ * as long as the peer lives.
+ *
+ * A call that times out is cancelled. A receive loses nothing by it. A send or a remote access that
+ * the peer had begun may still take effect.
+ */
+weftline_status weftline_set_timeout(struct weftline_endpoint *endpoint, int timeout_ms);
+
+/**
+ * A descriptor for an event loop to poll for reading. It belongs to the endpoint: never read or close
+ * it. Call `weftline_arm` before each sleep.
+ */
+weftline_status weftline_descriptor(struct weftline_endpoint *endpoint, int *descriptor);
+
+/**
+ * Has whatever happens next make the descriptor readable, until the next call on this endpoint.
+ *
+ * It returns false if something has happened already. Either then or after the sleep, try with a
+ * timeout of 0 all that you are waiting for, and call it again.
+ */
+bool weftline_arm(struct weftline_endpoint *endpoint);
+
+/**
+ * Listens at "host:port" for peers that hold a key. A null `key` means the one in
+ * `WEFTLINE_KEY_FILE`, by default a private file of the user's that is made on first use.
+ */
+weftline_status weftline_listen(struct weftline_endpoint *endpoint,
+                                const char *at,
+                                const void *key,
+                                size_t key_len,
+                                struct weftline_listener **listener);
+
+/**
+ * The port that it listens on, which the system chose if it was given 0.
+ */
+uint16_t weftline_listener_port(const struct weftline_listener *listener);
+
+/**
+ * Stops listening. Peers that came in stay.
+ */
+void weftline_listener_free(struct weftline_listener *listener);
+
+/**
+ * Waits for the next peer to come in through a listener. Its messages can be received either way.
+ */
+weftline_status weftline_accept(struct weftline_endpoint *endpoint,
+                                struct weftline_listener *listener,
+                                int timeout_ms,
+                                weftline_peer *peer);
+
+/**
+ * Connects to whoever listens at "host:port" with the same key. The channel then takes the best
+ * link that the two have, so on one host shared memory.
+ */
+weftline_status weftline_connect(struct weftline_endpoint *endpoint,
+                                 const char *to,
+                                 const void *key,
+                                 size_t key_len,
+                                 weftline_peer *peer);
+
+/**
+ * Sends a message, connecting first if need be. It completes once the buffer is free, which for a
+ * long message is once it has been received. One peer's messages arrive in the order sent.
+ */
+weftline_status weftline_send(struct weftline_endpoint *endpoint,
+                              weftline_peer to,
+                              uint64_t tag,
+                              const void *buffer,
+                              size_t len,
+                              const struct weftline_options *options);
+
+/**
+ * Sends the parts, end to end, as one message. The list itself need last only for the call.
+ */
+weftline_status weftline_sendv(struct weftline_endpoint *endpoint,
+                               weftline_peer to,
+                               uint64_t tag,
+                               const struct weftline_bytes *parts,
+                               size_t count,
+                               const struct weftline_options *options);
+
+/**
+ * Receives the oldest message with this tag from a peer, or from `WEFTLINE_ANY_PEER`.
+ *
+ * `envelope` may be null. It is also filled after `WEFTLINE_TRUNCATED`. With `WEFTLINE_ASYNC` it is
+ * not used, and the completion has it.
+ */
+weftline_status weftline_recv(struct weftline_endpoint *endpoint,
+                              weftline_peer from,
+                              uint64_t tag,
+                              void *buffer,
+                              size_t len,
+                              const struct weftline_options *options,
+                              struct weftline_envelope *envelope);
+
+/**
+ * As `weftline_recv`, filling each part before the next.
+ */
+weftline_status weftline_recvv(struct weftline_endpoint *endpoint,
+                               weftline_peer from,
+                               uint64_t tag,
+                               const struct weftline_bytes *parts,
+                               size_t count,
+                               const struct weftline_options *options,
+                               struct weftline_envelope *envelope);
+
+/**
+ * Waits for a message that `weftline_recv` would take, and leaves it. Of the options it reads `ignore`.
+ */
+weftline_status weftline_probe(struct weftline_endpoint *endpoint,
+                               weftline_peer from,
+                               uint64_t tag,
+                               const struct weftline_options *options,
+                               int timeout_ms,
+                               struct weftline_envelope *envelope);
+
+/**
+ * Opens the program's own memory to peers, who may touch it at any time until `weftline_region_free`.
+ * `rights` joins `WEFTLINE_READ`, `WEFTLINE_WRITE` and `WEFTLINE_ATOMIC`. The options say only where
+ * the memory is.
+ */
+weftline_status weftline_register(struct weftline_endpoint *endpoint,
+                                  void *start,
+                                  size_t len,
+                                  uint32_t rights,
+                                  const struct weftline_options *options,
+                                  struct weftline_region **region);
+
+/**
+ * Allocates page-aligned zeros and opens them to peers. Peers on this host that may read them map
+ * them, so that their accesses are plain loads, stores and atomic instructions.
+ */
+weftline_status weftline_allocate(struct weftline_endpoint *endpoint,
+                                  size_t len,
+                                  uint32_t rights,
+                                  struct weftline_region **region);
+
+/**
+ * What a peer needs to use a region. It is random: keep it as a password.
+ */
+uint64_t weftline_region_key(const struct weftline_region *region);
+
+/**
+ * A region's first byte.
+ */
+void *weftline_region_start(const struct weftline_region *region);
+
+/**
+ * Closes a region to peers. Accesses under way fail, and nothing touches it afterwards. Memory from
+ * `weftline_allocate` is freed.
+ */
+void weftline_region_free(struct weftline_region *region);
+
+/**
+ * Waits for the next notification, in any of the endpoint's regions.
+ */
+weftline_status weftline_wait_notification(struct weftline_endpoint *endpoint,
+                                           int timeout_ms,
+                                           struct weftline_notification *notification);
+
+/**
+ * Writes to a peer's region, and returns once the bytes are visible there. With `WEFTLINE_ASYNC`,
+ * and no `WEFTLINE_DELIVERED`, it completes once the buffer is free: see `weftline_flush`.
+ */
+weftline_status weftline_put(struct weftline_endpoint *endpoint,
+                             struct weftline_remote to,
+                             const void *buffer,
+                             size_t len,
+                             const struct weftline_options *options);
+
+/**
+ * Fills a buffer from a peer's region.
+ */
+weftline_status weftline_get(struct weftline_endpoint *endpoint,
+                             struct weftline_remote from,
+                             void *buffer,
+                             size_t len,
+                             const struct weftline_options *options);
+
+/**
+ * Writes up to 100,000 pieces of a buffer as one put, with at most one notification. If any piece
+ * is out of bounds, none is written. The list itself need last only for the call.
+ */
+weftline_status weftline_put_list(struct weftline_endpoint *endpoint,
+                                  struct weftline_remote to,
+                                  const void *buffer,
+                                  size_t len,
+                                  const struct weftline_piece *pieces,
+                                  size_t count,
+                                  const struct weftline_options *options);
+
+/**
+ * Fills pieces of a buffer as one get.
+ */
+weftline_status weftline_get_list(struct weftline_endpoint *endpoint,
+                                  struct weftline_remote from,
+                                  void *buffer,
+                                  size_t len,
+                                  const struct weftline_piece *pieces,
+                                  size_t count,
+                                  const struct weftline_options *options);
+
+/**
+ * Completes once every access to a peer that has been started is visible there. It reports a put
+ * that failed after its own completion.
+ */
+weftline_status weftline_flush(struct weftline_endpoint *endpoint,
+                               weftline_peer peer,
+                               const struct weftline_options *options);
+
+/**
+ * Changes `count` elements of a peer's region, each atomically.
+ *
+ * `operands` has one value for each, and so has `expected` for `WEFTLINE_COMPARE_SWAP`. Both are
+ * on the host, and are copied. `old`, which may be null, gets what the elements were.
+ */
+weftline_status weftline_atomic(struct weftline_endpoint *endpoint,
+                                struct weftline_remote at,
+                                weftline_atomic_op op,
+                                weftline_datatype datatype,
+                                size_t count,
+                                const void *operands,
+                                const void *expected,
+                                void *old,
+                                const struct weftline_options *options);
+
+/**
+ * A few words for a status. The text is static.
+ */
+const char *weftline_strerror(weftline_status status);
+
+/**
+ * What this thread's latest failure was, in full: which peer, which value, what was tried.
+ * The text lasts until the thread's next failure. It is never null.
+ */
+const char *weftline_last_error(void);
+
+/**
+ * The library's version, such as "0.1.0".
+ */
+const char *weftline_version(void);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* WEFTLINE_H */

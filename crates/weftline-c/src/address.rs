@@ -1,0 +1,173 @@
+//! Addresses, and the peers that they stand for.
+
+use std::ffi::c_char;
+
+use weftline::{Address, Error, Event, Peer, Result};
+
+use crate::boundary::{self, call, given, out, write_text};
+use crate::endpoint::weftline_endpoint;
+use crate::status::{self, WEFTLINE_PEER_FAILED, weftline_status};
+
+/// Room for an address as text, with its terminator.
+pub const WEFTLINE_ADDRESS_TEXT_SIZE: usize = 128;
+
+/// All that a peer needs to reach an endpoint. It holds a secret: pass it on by private means.
+#[repr(C)]
+pub struct weftline_address {
+    /// Copy them as they are.
+    pub bytes: [u8; 64],
+}
+
+impl From<Address> for weftline_address {
+    fn from(address: Address) -> Self {
+        Self { bytes: address.to_bytes() }
+    }
+}
+
+/// An endpoint's number for another endpoint. It means nothing to any other, and is never reused.
+pub type weftline_peer = u32;
+
+/// Has a receive take a message from anyone.
+pub const WEFTLINE_ANY_PEER: weftline_peer = 0xffff_ffff;
+
+pub(crate) fn unknown(peer: weftline_peer) -> Error {
+    Error::Invalid(format!("peer {peer} is not one that this endpoint gave out"))
+}
+
+#[inline(always)]
+pub(crate) fn peer_or_any(peer: weftline_peer) -> Option<Peer> {
+    (peer != WEFTLINE_ANY_PEER).then(|| Peer::from_index(peer))
+}
+
+#[inline(always)]
+pub(crate) fn one_peer(peer: weftline_peer) -> Result<Peer> {
+    peer_or_any(peer).ok_or_else(|| Error::Invalid("only a receive can name WEFTLINE_ANY_PEER".into()))
+}
+
+/// Writes an address as text. `WEFTLINE_ADDRESS_TEXT_SIZE` bytes are enough.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_address_format(
+    address: *const weftline_address,
+    text: *mut c_char,
+    size: usize,
+) -> weftline_status {
+    // SAFETY: the contract.
+    call(|| unsafe {
+        write_text(&Address::from_bytes(&given(address, "address")?.bytes)?.to_string(), text, size)
+    })
+}
+
+/// Reads the text of an address. Space around it is ignored.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_address_parse(
+    text: *const c_char,
+    address: *mut weftline_address,
+) -> weftline_status {
+    // SAFETY: the contract.
+    call(|| unsafe {
+        out(address, "address")?.write(boundary::text(text, "text")?.parse::<Address>()?.into());
+        Ok(())
+    })
+}
+
+/// The endpoint's own address.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_own_address(
+    endpoint: *mut weftline_endpoint,
+    address: *mut weftline_address,
+) -> weftline_status {
+    call(|| {
+        // SAFETY: the contract.
+        let (endpoint, address) = unsafe { (given(endpoint, "endpoint")?, out(address, "address")?) };
+        address.write(endpoint.with(|endpoint| endpoint.address())?.into());
+        Ok(())
+    })
+}
+
+/// The peer at an address, which may be the endpoint's own. Nothing is sent until it is used.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_peer_at(
+    endpoint: *mut weftline_endpoint,
+    address: *const weftline_address,
+    peer: *mut weftline_peer,
+) -> weftline_status {
+    call(|| {
+        // SAFETY: the contract.
+        let (endpoint, address, peer) =
+            unsafe { (given(endpoint, "endpoint")?, given(address, "address")?, out(peer, "peer")?) };
+        let address = Address::from_bytes(&address.bytes)?;
+        peer.write(endpoint.with(|endpoint| endpoint.peer(&address))?.index());
+        Ok(())
+    })
+}
+
+/// A peer's address.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_peer_address(
+    endpoint: *mut weftline_endpoint,
+    peer: weftline_peer,
+    address: *mut weftline_address,
+) -> weftline_status {
+    call(|| {
+        // SAFETY: the contract.
+        let (endpoint, address) = unsafe { (given(endpoint, "endpoint")?, out(address, "address")?) };
+        let found = endpoint.with(|endpoint| endpoint.address_of(Peer::from_index(peer)))?;
+        address.write(found.ok_or_else(|| unknown(peer))?.into());
+        Ok(())
+    })
+}
+
+/// Writes the links that now reach a peer, with commas between them, as in "shm" or "verbs,tcp".
+/// The text is empty until the peer has been used.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_peer_links(
+    endpoint: *mut weftline_endpoint,
+    peer: weftline_peer,
+    text: *mut c_char,
+    size: usize,
+) -> weftline_status {
+    // SAFETY: the contract.
+    call(|| unsafe {
+        let paths = given(endpoint, "endpoint")?.with(|endpoint| endpoint.paths(Peer::from_index(peer)))?;
+        write_text(&Vec::from_iter(paths.iter().map(|path| path.link)).join(","), text, size)
+    })
+}
+
+/// Closes the channel to one peer for good, once what is pending has been delivered.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_disconnect(
+    endpoint: *mut weftline_endpoint,
+    peer: weftline_peer,
+) -> weftline_status {
+    call(|| {
+        // SAFETY: the contract.
+        let (endpoint, peer) = (unsafe { given(endpoint, "endpoint") }?, one_peer(peer)?);
+        endpoint.with(|endpoint| endpoint.disconnect(peer))
+    })
+}
+
+/// Waits until a peer has gone, and names it. `orderly`, which may be null, tells whether either
+/// side closed on purpose. `weftline_last_error` then gives the reason.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_wait_departure(
+    endpoint: *mut weftline_endpoint,
+    timeout_ms: std::ffi::c_int,
+    peer: *mut weftline_peer,
+    orderly: *mut bool,
+) -> weftline_status {
+    call(|| {
+        // SAFETY: the contract.
+        let (endpoint, who) = unsafe { (given(endpoint, "endpoint")?, out(peer, "peer")?) };
+        let departure = |endpoint: &mut weftline::Endpoint| loop {
+            if let Event::Gone { peer, orderly, reason, .. } = endpoint.next_event()? {
+                return Some((peer, orderly, reason));
+            }
+        };
+        let (peer, on_purpose, reason) = endpoint.wait_until(boundary::timeout(timeout_ms), departure)?;
+        who.write(peer.index());
+        // SAFETY: the contract.
+        unsafe { boundary::offer(orderly, on_purpose) };
+        status::fail(WEFTLINE_PEER_FAILED, reason);
+        Ok(())
+    })
+}

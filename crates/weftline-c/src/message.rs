@@ -1,0 +1,161 @@
+//! Tagged messages.
+
+use std::ffi::{c_int, c_void};
+
+use weftline::raw::{Bytes, Posted};
+use weftline::{Filter, Header, Result};
+
+use crate::address::{one_peer, peer_or_any, weftline_peer};
+use crate::boundary::{bytes, call, given, out, slice, timeout};
+use crate::completion::weftline_envelope;
+use crate::endpoint::weftline_endpoint;
+use crate::options::weftline_options;
+use crate::status::weftline_status;
+
+/// Some bytes, laid out as `struct iovec`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct weftline_bytes {
+    /// The first. It may be null if there are none.
+    pub start: *mut c_void,
+    /// How many there are.
+    pub len: usize,
+}
+
+/// # Safety
+/// `parts` is null, or valid for `count` elements during `'a`.
+pub(crate) unsafe fn checked_parts<'a>(parts: *const weftline_bytes, count: usize) -> Result<&'a [Bytes]> {
+    // SAFETY: as the caller says, and the two types are laid out alike.
+    let parts = unsafe { slice(parts.cast::<Bytes>(), count, "parts") }?;
+    parts.iter().try_for_each(|part| bytes(part.start.cast(), part.len, "parts[i].start").map(|_| ()))?;
+    Ok(parts)
+}
+
+#[inline(always)]
+fn filter(from: weftline_peer, tag: u64, options: &weftline_options) -> Filter {
+    let filter = Filter::tag(tag).mask(!options.ignore);
+    peer_or_any(from).map_or(filter, |peer| filter.peer(peer))
+}
+
+#[inline(always)]
+unsafe fn send(
+    endpoint: *mut weftline_endpoint,
+    to: weftline_peer,
+    tag: u64,
+    parts: &[Bytes],
+    options: *const weftline_options,
+) -> Result<()> {
+    // SAFETY: the contract.
+    unsafe {
+        let (to, options) = (one_peer(to)?, weftline_options::read(options)?);
+        let header = options.data().map_or(Header::tag(tag), |data| Header::tag(tag).data(data));
+        given(endpoint, "endpoint")?.run(Some(to), &options, std::ptr::null_mut(), |raw, post| {
+            raw.send(to, header.level(post.level), parts, post)
+        })
+    }
+}
+
+#[inline(always)]
+unsafe fn recv(
+    endpoint: *mut weftline_endpoint,
+    from: weftline_peer,
+    tag: u64,
+    parts: &[Bytes],
+    options: *const weftline_options,
+    envelope: *mut weftline_envelope,
+) -> Result<()> {
+    // SAFETY: the contract.
+    unsafe {
+        let options = weftline_options::read(options)?;
+        given(endpoint, "endpoint")?.run(peer_or_any(from), &options, envelope, |raw, post| {
+            raw.recv(filter(from, tag, &options), parts, post).map(Posted::Pending)
+        })
+    }
+}
+
+/// Sends a message, connecting first if need be. It completes once the buffer is free, which for a
+/// long message is once it has been received. One peer's messages arrive in the order sent.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_send(
+    endpoint: *mut weftline_endpoint,
+    to: weftline_peer,
+    tag: u64,
+    buffer: *const c_void,
+    len: usize,
+    options: *const weftline_options,
+) -> weftline_status {
+    // SAFETY: the contract.
+    call(|| unsafe { send(endpoint, to, tag, &[bytes(buffer, len, "buffer")?], options) })
+}
+
+/// Sends the parts, end to end, as one message. The list itself need last only for the call.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_sendv(
+    endpoint: *mut weftline_endpoint,
+    to: weftline_peer,
+    tag: u64,
+    parts: *const weftline_bytes,
+    count: usize,
+    options: *const weftline_options,
+) -> weftline_status {
+    // SAFETY: the contract.
+    call(|| unsafe { send(endpoint, to, tag, checked_parts(parts, count)?, options) })
+}
+
+/// Receives the oldest message with this tag from a peer, or from `WEFTLINE_ANY_PEER`.
+///
+/// `envelope` may be null. It is also filled after `WEFTLINE_TRUNCATED`. With `WEFTLINE_ASYNC` it is
+/// not used, and the completion has it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_recv(
+    endpoint: *mut weftline_endpoint,
+    from: weftline_peer,
+    tag: u64,
+    buffer: *mut c_void,
+    len: usize,
+    options: *const weftline_options,
+    envelope: *mut weftline_envelope,
+) -> weftline_status {
+    // SAFETY: the contract.
+    call(|| unsafe { recv(endpoint, from, tag, &[bytes(buffer, len, "buffer")?], options, envelope) })
+}
+
+/// As `weftline_recv`, filling each part before the next.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_recvv(
+    endpoint: *mut weftline_endpoint,
+    from: weftline_peer,
+    tag: u64,
+    parts: *const weftline_bytes,
+    count: usize,
+    options: *const weftline_options,
+    envelope: *mut weftline_envelope,
+) -> weftline_status {
+    // SAFETY: the contract.
+    call(|| unsafe { recv(endpoint, from, tag, checked_parts(parts, count)?, options, envelope) })
+}
+
+/// Waits for a message that `weftline_recv` would take, and leaves it. Of the options it reads `ignore`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_probe(
+    endpoint: *mut weftline_endpoint,
+    from: weftline_peer,
+    tag: u64,
+    options: *const weftline_options,
+    timeout_ms: c_int,
+    envelope: *mut weftline_envelope,
+) -> weftline_status {
+    call(|| {
+        // SAFETY: the contract.
+        let (endpoint, options, envelope) = unsafe {
+            (given(endpoint, "endpoint")?, weftline_options::read(options)?, out(envelope, "envelope")?)
+        };
+        let found = endpoint.wait_until(timeout(timeout_ms), |endpoint| {
+            let mut raw = endpoint.raw();
+            let found = raw.probe(filter(from, tag, &options));
+            found.map_err(|fault| raw.explain(peer_or_any(from), fault)).transpose()
+        });
+        envelope.write(found??.into());
+        Ok(())
+    })
+}

@@ -1,0 +1,69 @@
+/* GPU memory, on the CUDA double: the host faults if it touches that, and its copies finish late. */
+#include "check.h"
+
+int cuInit(unsigned), cuDevicePrimaryCtxRetain(void **, int), cuCtxPushCurrent_v2(void *);
+int cuMemAlloc_v2(void **, size_t), cuMemHostAlloc(void **, size_t, unsigned);
+int cuMemcpyAsync(void *, const void *, size_t, void *), cuStreamSynchronize(void *);
+int cuStreamCreateWithPriority(void **, unsigned, int), cuStreamWaitValue32_v2(void *, void *, unsigned, unsigned);
+
+static const size_t LEN = 300001;
+
+static void *upload(unsigned seed) {
+    void *device, *host = pattern(LEN, seed);
+    REQUIRE(!cuMemAlloc_v2(&device, LEN) && !cuMemcpyAsync(device, host, LEN, NULL) && !cuStreamSynchronize(NULL));
+    free(host);
+    return device;
+}
+
+static bool holds(void *device, unsigned seed) {
+    unsigned char *expected = pattern(LEN, seed), *found = malloc(LEN);
+    REQUIRE(!cuMemcpyAsync(found, device, LEN, NULL) && !cuStreamSynchronize(NULL));
+    bool same = !memcmp(expected, found, LEN);
+    free(expected);
+    free(found);
+    return same;
+}
+
+static void send_waits_for_the_producing_stream(pair *p) {
+    void *from = upload(1), *to = upload(2), *stream, *gate;
+    weftline_completion done;
+    REQUIRE(!cuMemHostAlloc(&gate, 4, 3) && !cuStreamCreateWithPriority(&stream, 1, 0));
+    __atomic_store_n((unsigned *)gate, 0, __ATOMIC_RELEASE);
+    void *product = upload(3);
+    REQUIRE(!cuStreamWaitValue32_v2(stream, gate, 1, 0) && !cuMemcpyAsync(from, product, LEN, stream));
+    OK(weftline_send(p->a, p->to_b, 1, from, LEN,
+                     OPTIONS(.flags = WEFTLINE_ASYNC | WEFTLINE_GPU_MEMORY | WEFTLINE_AFTER_STREAM,
+                             .gpu_stream = stream)));
+    OK(weftline_recv(p->b, p->to_a, 1, to, LEN, OPTIONS(.flags = WEFTLINE_ASYNC | WEFTLINE_ANY_MEMORY), NULL));
+    REQUIRE(weftline_wait(p->b, 100, &done) == WEFTLINE_TIMED_OUT);
+    __atomic_store_n((unsigned *)gate, 1, __ATOMIC_RELEASE);
+    REQUIRE(completed(p->b).status == WEFTLINE_OK && completed(p->a).status == WEFTLINE_OK && holds(to, 3));
+}
+
+static void regions_puts_and_gets_take_gpu_memory(pair *p) {
+    void *memory = upload(1), *from = upload(2), *back = upload(3);
+    const weftline_options *on_gpu = OPTIONS(.flags = WEFTLINE_GPU_MEMORY);
+    weftline_region *region;
+    OK(weftline_register(p->b, memory, LEN, WEFTLINE_READ | WEFTLINE_WRITE, on_gpu, &region));
+    weftline_remote remote = {p->to_b, weftline_region_key(region), 0};
+    OK(weftline_put(p->a, remote, from, LEN, on_gpu));
+    OK(weftline_get_list(p->a, remote, back, LEN, (weftline_piece[]){{9, 9, LEN - 9}, {0, 0, 9}}, 2, on_gpu));
+    REQUIRE(holds(memory, 2) && holds(back, 2));
+    weftline_region_free(region);
+}
+
+static void host_memory_is_detected_or_refused(pair *p) {
+    char got[5];
+    REQUIRE(weftline_send(p->a, p->to_b, 1, "host", 5, OPTIONS(.flags = WEFTLINE_GPU_MEMORY)) == WEFTLINE_DEVICE);
+    OK(weftline_send(p->a, p->to_b, 1, "host", 5, OPTIONS(.flags = WEFTLINE_ANY_MEMORY)));
+    OK(weftline_recv(p->b, p->to_a, 1, got, 5, OPTIONS(.flags = WEFTLINE_ANY_MEMORY), NULL));
+    REQUIRE(!strcmp(got, "host"));
+}
+
+int main(void) {
+    void *context;
+    REQUIRE(!cuInit(0) && !cuDevicePrimaryCtxRetain(&context, 0) && !cuCtxPushCurrent_v2(context));
+    RUN(send_waits_for_the_producing_stream);
+    RUN(regions_puts_and_gets_take_gpu_memory);
+    RUN(host_memory_is_detected_or_refused);
+}
