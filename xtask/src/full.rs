@@ -6,8 +6,11 @@ use clap::builder::PossibleValuesParser;
 use crate::shell;
 
 /// Each suite's name and its arguments to Cargo.
-const SUITES: &[(&str, &[&str])] =
-    &[("tests", &["test", "--workspace", "--profile", "quick", "--", "--include-ignored"])];
+const SUITES: &[(&str, &[&str])] = &[
+    ("tests", &["test", "--workspace", "--profile", "quick", "--", "--include-ignored"]),
+    ("fuzz", &["xtask", "fuzz"]),
+    ("soak", &["xtask", "soak"]),
+];
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,9 +2,11 @@
 
 mod compare;
 mod full;
+mod fuzz;
 mod gpu_kit;
 mod mpi;
 mod shell;
+mod soak;
 mod vm;
 
 use clap::Parser;
@@ -17,10 +19,14 @@ enum Chore {
     Compare(compare::Args),
     /// Run the slow suites, of which CI runs only a short case.
     Full(full::Args),
+    /// Run the decoders and the engine under libFuzzer.
+    Fuzz(fuzz::Args),
     /// Build a folder that tests and measures GPU memory on a machine with no Rust.
     GpuKit(gpu_kit::Args),
     /// Run MPI programs on the libfabric provider.
     Mpi(mpi::Args),
+    /// Check that nothing leaks as peers join, leave and are killed.
+    Soak(soak::Args),
     /// Test the verbs link in a QEMU guest that has Soft-RoCE devices.
     VmTest(vm::Args),
 }
@@ -29,8 +35,10 @@ fn main() -> anyhow::Result<()> {
     match Chore::parse() {
         Chore::Compare(args) => compare::run(&args),
         Chore::Full(args) => full::run(&args),
+        Chore::Fuzz(args) => fuzz::run(&args),
         Chore::GpuKit(args) => gpu_kit::run(&args),
         Chore::Mpi(args) => mpi::run(&args),
+        Chore::Soak(args) => soak::run(&args),
         Chore::VmTest(args) => vm::run(&args),
     }
 }

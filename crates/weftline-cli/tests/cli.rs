@@ -234,3 +234,10 @@ impl Drop for Running {
         let _ = self.0.wait();
     }
 }
+
+#[test]
+fn info_says_when_seccomp_denies_cross_process_copies() {
+    weftline_testkit::forbid_system_calls(&[libc::SYS_process_vm_readv]);
+    let copy = json(&mut weftline("info"))["limits"]["cross_process_copy"].to_string();
+    assert!(copy.contains("absent") && copy.contains("seccomp"), "{copy}");
+}

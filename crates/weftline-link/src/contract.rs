@@ -158,6 +158,8 @@ pub enum PathEvent {
     },
     /// The peer opened the region with this key to [`Link::window`] or [`Link::access`].
     Shared(u64),
+    /// It has closed that region again.
+    Unshared(u64),
 }
 
 /// Whether a link should go on delivering.
@@ -197,6 +199,10 @@ pub trait PeerSink: Sink {
     /// `path` leads to `peer`. Comes just before its [`PathEvent::Up`]. Of paths that are equally
     /// quick, the one with the lowest `rail` is preferred.
     fn introduce(&mut self, path: PathId, peer: &Address, rail: u8);
+
+    /// `peer` calls as one that has had a path here, and is not being looked after. Comes before that
+    /// call's `introduce`.
+    fn returned(&mut self, _peer: &Address) {}
 
     /// `peer` has no path that works, but its host still takes calls for it: it is busy, not dead.
     fn alive(&mut self, _peer: &Address) {}

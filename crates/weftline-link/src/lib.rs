@@ -8,6 +8,9 @@ mod address;
 pub mod conformance;
 mod connect;
 mod contract;
+mod fork;
+#[cfg(test)]
+mod fuzz;
 mod links;
 mod local_socket;
 mod loopback;

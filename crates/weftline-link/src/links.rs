@@ -95,7 +95,7 @@ impl<S: PeerSink> Sink for Tap<'_, S> {
 
     #[inline(never)]
     fn event(&mut self, path: PathId, event: PathEvent) {
-        if !matches!(event, PathEvent::Finished { .. } | PathEvent::Shared(_)) {
+        if !matches!(event, PathEvent::Finished { .. } | PathEvent::Shared(_) | PathEvent::Unshared(_)) {
             match (self.connector.observe(path, &event), &event) {
                 (Some((peer, rail)), PathEvent::Up(_)) => self.sink.introduce(path, &peer, rail),
                 (None, PathEvent::Up(_) | PathEvent::Down(_)) if !self.sink.knows(path) => {
@@ -308,6 +308,7 @@ impl Links {
                     tap!(self, sink).event(path, PathEvent::Down("another path took its place".into()))
                 }
                 Order::Cut(path, reason) => tap!(self, sink).event(path, PathEvent::Down(reason)),
+                Order::Returned(peer) => sink.returned(&peer),
                 Order::Alive(peer) => sink.alive(&peer),
                 Order::Lose(peer, paths, reason) => {
                     for path in paths {

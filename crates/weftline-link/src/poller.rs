@@ -46,6 +46,7 @@ impl Poller {
 
     /// Watches `inner`; when it is ready, its owner is told `token`.
     pub fn watch<T: AsFd>(&self, inner: T, token: u32, interest: Interest) -> io::Result<Watched<T>> {
+        crate::fork::withhold(inner.as_fd());
         let mut watched = Watched { inner, poller: self.clone(), token, interest: Interest::None };
         watched.set_interest(interest)?;
         Ok(watched)
@@ -93,6 +94,7 @@ impl<T: AsFd> Watched<T> {
     /// Takes it out of the set.
     pub fn into_inner(mut self) -> T {
         let _ = self.set_interest(Interest::None);
+        crate::fork::release(self.inner.as_fd());
         let this = std::mem::ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped or used again, so each field that owns something moves once.
         let (inner, _poller) = unsafe { (std::ptr::read(&this.inner), std::ptr::read(&this.poller)) };
@@ -111,5 +113,6 @@ impl<T: AsFd> Deref for Watched<T> {
 impl<T: AsFd> Drop for Watched<T> {
     fn drop(&mut self) {
         let _ = self.set_interest(Interest::None);
+        crate::fork::release(self.inner.as_fd());
     }
 }

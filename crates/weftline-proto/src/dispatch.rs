@@ -27,7 +27,7 @@ impl Engine {
     /// Whether [`Engine::send_short`] can fail for this peer only until the peer has read some more.
     #[inline(always)]
     pub fn is_express(&self, peer: Peer) -> bool {
-        matches!(self.channels.get(peer.slot()), Some(Some(channel)) if channel.express.is_some())
+        self.channel(peer).is_some_and(|channel| channel.express.is_some())
     }
 
     /// Offers `take` the next message, if it is short and in `space`, where none may be waiting. It

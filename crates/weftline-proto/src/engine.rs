@@ -14,7 +14,7 @@ use crate::channel::{Channel, LogPool, Phase, Violation};
 use crate::completion::Completions;
 use crate::device::Devices;
 use crate::frame::Frame;
-use crate::peers::Peers;
+use crate::peers::{Past, Peers};
 use crate::receive::Inbox;
 use crate::{
     Completion, Ending, Fault, Lane, Notification, PathChange, PathCounters, Peer, PeerEvent, Traffic,
@@ -112,14 +112,14 @@ pub struct Engine {
     /// The endpoint is closing, and takes no new peers.
     pub(crate) closing: bool,
     /// Paths from peers that have ended, to be told so and closed.
-    unwelcome: Vec<(PathId, Peer)>,
+    unwelcome: Vec<(PathId, Address)>,
     pumping: Vec<Peer>,
     trusts_paths: bool,
 }
 
 #[inline(always)]
 pub(crate) fn channel_of(channels: &mut [Option<Box<Channel>>], peer: Peer) -> Option<&mut Channel> {
-    channels.get_mut(peer.slot())?.as_deref_mut()
+    channels.get_mut(peer.slot(channels.len()))?.as_deref_mut().filter(|channel| channel.peer == peer)
 }
 
 impl Engine {
@@ -160,21 +160,9 @@ impl Engine {
         self.trusts_paths = true;
     }
 
-    /// The peer at `address`. Nothing is sent.
-    pub fn peer(&mut self, address: &Address) -> Peer {
-        let peer = self.peers.learn(address);
-        self.channels.resize_with(self.peers.records.len(), || None);
-        peer
-    }
-
-    /// How many peers are known.
-    pub fn peer_count(&self) -> usize {
-        self.channels.len()
-    }
-
     /// A known peer's address.
     pub fn address(&self, peer: Peer) -> Option<&Address> {
-        Some(&self.peers.records.get(peer.slot())?.address)
+        Some(&self.peers.get(peer)?.address)
     }
 
     /// How the peer's last channel ended, if one has.
@@ -182,8 +170,9 @@ impl Engine {
         Some(&self.peers.past(peer)?.ending)
     }
 
-    fn channel(&self, peer: Peer) -> Option<&Channel> {
-        self.channels.get(peer.slot())?.as_deref()
+    #[inline(always)]
+    pub(crate) fn channel(&self, peer: Peer) -> Option<&Channel> {
+        self.channels.get(peer.slot(self.channels.len()))?.as_deref().filter(|channel| channel.peer == peer)
     }
 
     /// `None` if the peer has no channel, and else whether it has begun to carry messages.
@@ -219,13 +208,25 @@ impl Engine {
         links: &mut impl Transport,
         peer: Peer,
     ) -> Result<(&mut Channel, &mut Common), Fault> {
-        let slot = self.channels.get_mut(peer.slot()).ok_or(Fault::Invalid)?;
-        if slot.is_none() && !self.peers.has_ended(peer) && !self.closing {
-            slot.insert(Channel::new(peer)).start_timers(&mut self.common);
-            links.reach(&self.peers.records[peer.slot()].address);
+        if self.channel(peer).is_none() {
+            let address = self.peers.get(peer).ok_or(self.peers.absence(peer))?.address;
+            self.begin_channel(peer).ok_or(Fault::PeerFailed)?;
+            channel_of(&mut self.channels, peer)
+                .into_iter()
+                .for_each(|new| new.start_timers(&mut self.common));
+            links.reach(&address);
         }
-        let channel = slot.as_deref_mut().filter(|channel| channel.phase == Phase::Open);
+        let channel = channel_of(&mut self.channels, peer).filter(|channel| channel.phase == Phase::Open);
         Ok((channel.ok_or(Fault::PeerFailed)?, &mut self.common))
+    }
+
+    /// A known peer's channel, which is made if it may be.
+    fn begin_channel(&mut self, peer: Peer) -> Option<&mut Channel> {
+        let slot = peer.slot(self.channels.len());
+        if self.channels[slot].is_none() && !self.peers.has_ended(peer) && !self.closing {
+            self.channels[slot] = Some(Channel::new(peer));
+        }
+        self.channels[slot].as_deref_mut()
     }
 
     /// The next completion of a lane. Call [`Engine::pump`] between a link's delivery and this.
@@ -242,7 +243,8 @@ impl Engine {
 
     /// The next news of a peer.
     pub fn next_event(&mut self) -> Option<PeerEvent> {
-        self.common.events.pop_front()
+        let mut events = std::iter::from_fn(|| self.common.events.pop_front());
+        events.find(|&PeerEvent::Ended(peer)| !self.peers.is_forgotten(peer))
     }
 
     /// The oldest news of a path that has not been taken.
@@ -290,10 +292,10 @@ impl Engine {
         if !self.common.devices.parked.is_empty() {
             moved |= self.pump_parked();
         }
-        for (path, peer) in self.unwelcome.drain(..) {
+        for (path, address) in self.unwelcome.drain(..) {
             // A number that no frame can have makes the peer end the channel too.
             links.send(path, Frame::Resume { next: u64::MAX }.encode().head(), Span::EMPTY, false);
-            links.forget(&self.peers.records[peer.slot()].address);
+            links.forget(&address);
             self.common.close_path(links, path);
         }
         self.common.retractions.drain(..).for_each(|exposure| links.retract(exposure));
@@ -413,15 +415,12 @@ impl Sink for Engine {
 
 impl PeerSink for Engine {
     fn introduce(&mut self, path: PathId, address: &Address, rank: u8) {
-        let peer = self.peer(address);
-        let slot = &mut self.channels[peer.slot()];
-        if slot.is_none() && !self.peers.has_ended(peer) && !self.closing {
-            *slot = Some(Channel::new(peer));
-        }
-        let welcome = slot.as_ref().is_some_and(|channel| channel.doom.is_none());
+        let peer = self.caller(address);
+        let doomed = self.begin_channel(peer).map(|channel| channel.doom.is_some());
+        let welcome = doomed == Some(false);
         if !welcome {
-            self.unwelcome.push((path, peer));
-            self.common.marked.extend(slot.is_none().then_some(peer));
+            self.unwelcome.push((path, *address));
+            self.common.marked.extend(doomed.is_none().then_some(peer));
         }
         let paths = &mut self.common.paths;
         paths.resize(paths.len().max(path.index() + 1), PathState::default());
@@ -429,8 +428,16 @@ impl PeerSink for Engine {
             PathState { peer: welcome.then_some(peer), known: true, durable: false, rank, next: 0 };
     }
 
+    fn returned(&mut self, address: &Address) {
+        // A new channel would take the frames that it sends again for new ones.
+        if self.peers.find(address).is_none() {
+            let peer = self.caller(address);
+            self.peers.end(peer, Past::never("it came back after this endpoint had given it up", false));
+        }
+    }
+
     fn alive(&mut self, address: &Address) {
-        let peer = self.peer(address);
+        let Some(peer) = self.peers.find(address) else { return };
         channel_of(&mut self.channels, peer).into_iter().for_each(|channel| channel.pathless = None);
     }
 
@@ -439,7 +446,7 @@ impl PeerSink for Engine {
     }
 
     fn lost(&mut self, address: &Address, reason: String) {
-        let peer = self.peer(address);
+        let Some(peer) = self.peers.find(address) else { return };
         if let Some(channel) = channel_of(&mut self.channels, peer) {
             channel.condemn(&mut self.common, reason, false);
         }

@@ -13,6 +13,8 @@ mod dispatch;
 mod engine;
 mod express;
 mod frame;
+#[cfg(test)]
+mod fuzz;
 mod inbound;
 pub mod limits;
 mod matching;

@@ -16,6 +16,9 @@ pub const MAX_INJECT: usize = weftline_link::MAX_PAYLOAD;
 pub const MAX_ATOMIC_BYTES: usize = weftline_link::MAX_PAYLOAD / 2;
 /// The most notifications from one peer that may wait to be taken. Further puts wait at the sender.
 pub const MAX_NOTIFICATIONS: u64 = 1 << 16;
+/// At least this many of the peers that have ended are remembered. An older one is forgotten as a new
+/// peer comes: its address, counters and event go, and using it still fails.
+pub const PAST_PEERS: usize = 1024;
 
 /// The most accesses to one peer that may await an answer. A list counts once more for each 256 pieces.
 pub(crate) const MAX_ACCESSES: usize = 4096;

@@ -369,8 +369,11 @@ impl Engine {
             self.common.inbox.waiting.get_mut(usize::from(space)).ok_or(Fault::Invalid)?.find(pattern);
         if let Some(peer) = pattern.source().filter(|_| found.is_none()) {
             // A probe has no completion to fail, so the next one reports a call that came to nothing.
-            let record = self.peers.records.get_mut(peer.slot()).ok_or(Fault::Invalid)?;
-            if std::mem::replace(&mut record.probed, true) && self.channels[peer.slot()].is_none() {
+            let has_no_channel = self.channel(peer).is_none();
+            if let Some(record) = self.peers.get_mut(peer)
+                && std::mem::replace(&mut record.probed, true)
+                && has_no_channel
+            {
                 record.probed = false;
                 return Err(Fault::PeerFailed);
             }

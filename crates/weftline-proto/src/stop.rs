@@ -75,6 +75,8 @@ impl Engine {
     pub fn disconnect(&mut self, links: &mut impl Transport, peer: Peer) {
         if let Some(channel) = channel_of(&mut self.channels, peer) {
             channel.begin_closing(&mut self.common);
+        } else if !self.peers.has_ended(peer) {
+            self.peers.end(peer, Past::never("this endpoint closed the channel", true));
         }
         self.pump(links);
     }
@@ -114,9 +116,11 @@ impl Engine {
 
     /// Fails all that concerns a condemned channel, and drops it. Eager messages that came stay.
     pub(crate) fn end_channel(&mut self, links: &mut impl Transport, peer: Peer) {
-        let Some(mut channel) = self.channels[peer.slot()].take() else { return };
+        let slot = peer.slot(self.channels.len());
+        let Some(mut channel) = self.channels[slot].take() else { return };
         let Some(mut doom) = channel.doom.take() else { return };
-        let (common, record) = (&mut self.common, &mut self.peers.records[peer.slot()]);
+        let Some(record) = self.peers.get(peer) else { return };
+        let common = &mut self.common;
         // A peer that vanishes once it has everything has cost nothing.
         doom.orderly |= channel.phase != Phase::Open && channel.is_settled() && channel.is_flushed();
         let retryable = !channel.greeted
@@ -136,6 +140,7 @@ impl Engine {
         }
         channel.fail_everything(common);
         channel.discard_log(common);
+        channel.leave_regions(common);
         common.retractions.drain(..).for_each(|exposure| links.retract(exposure));
 
         if doom.orderly {
@@ -144,11 +149,8 @@ impl Engine {
             tracing::warn!(?peer, address = ?record.address, "peer failed: {}", doom.reason);
         }
         let ending = Ending { reason: doom.reason.into(), orderly: doom.orderly, retryable };
-        record.past = Some(Box::new(Past {
-            ending,
-            counters: channel.counters,
-            traffic: channel.traffic_by_link().collect(),
-        }));
+        let traffic = channel.traffic_by_link().collect();
+        self.peers.end(peer, Past { ending, counters: channel.counters, traffic });
         common.timed.retain(|&timed| timed != peer);
         common.announce(PeerEvent::Ended(peer));
         self.fail_posted(|pattern| pattern.source() == Some(peer), Fault::PeerFailed);

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::Duration;
@@ -105,6 +106,13 @@ impl Actor {
     pub fn signal(&self, name: &str) {
         let status = Command::new("sh").args(["-c", &format!("kill -s {name} {}", self.id())]).status();
         assert!(status.unwrap().success(), "could not send {name} to {}", self.role);
+    }
+
+    /// Kills the child with SIGKILL, and checks that it had not failed before that.
+    pub fn kill(mut self) {
+        self.child.kill().unwrap();
+        let status = self.child.wait().unwrap();
+        assert_eq!(status.signal(), Some(9), "{} had ended with {status}", self.role);
     }
 
     /// Waits for the child to end, for at most [`PATIENCE`], and checks that it passed.

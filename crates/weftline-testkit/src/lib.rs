@@ -23,7 +23,9 @@
 mod actor;
 mod host;
 mod rig;
+mod seccomp;
 
 pub use actor::{Actor, PATIENCE, hear, isolated, role, tell, this_test};
 pub use host::{Host, Network};
 pub use rig::{Fault, Rig};
+pub use seccomp::forbid_system_calls;

@@ -136,12 +136,13 @@ impl Endpoint {
         self.runtime.enter().engine.peer(address)
     }
 
-    /// Every peer that this endpoint has been given or has heard from.
+    /// Every peer that this endpoint has been given or has heard from, but for those that ended
+    /// [long ago](crate::limits::PAST_PEERS).
     pub fn peers(&mut self) -> impl Iterator<Item = Peer> + use<> {
-        (0..self.runtime.enter().engine.peer_count() as u32).map(Peer::from_index)
+        self.runtime.enter().engine.known_peers().into_iter()
     }
 
-    /// A peer's address, unless this endpoint never gave the peer out.
+    /// A peer's address, unless this endpoint never gave the peer out, or has forgotten it.
     pub fn address_of(&mut self, peer: Peer) -> Option<Address> {
         self.runtime.enter().engine.address(peer).copied()
     }
@@ -167,7 +168,8 @@ impl Endpoint {
             .collect()
     }
 
-    /// The oldest event that has not been taken. The latest 65,536 are kept.
+    /// The oldest event that has not been taken. The latest 65,536 are kept, for as long as their
+    /// peers [are](crate::limits::PAST_PEERS).
     pub fn next_event(&mut self) -> Option<Event> {
         let engine = &mut self.runtime.enter().engine;
         match engine.next_event()? {

@@ -157,16 +157,15 @@ impl Error {
                 Self::Invalid(fault.to_string())
             };
         };
-        let Some(address) = engine.address(peer) else {
-            return Self::Invalid(format!("{peer:?} is not one that this endpoint gave out"));
+        let (name, unexplained) = match engine.address(peer) {
+            Some(address) => (format!("{peer:?} ({address:?})"), "this endpoint is closing the channel"),
+            None if engine.has_forgotten(peer) => (format!("{peer:?}"), "it ended long ago"),
+            None => return Self::Invalid(format!("{peer:?} is not one that this endpoint gave out")),
         };
-        let name = format!("{peer:?} ({address:?})");
         match fault {
             Fault::Invalid => Self::Invalid(fault.to_string()),
             Fault::PeerFailed => {
-                let reason = engine
-                    .ending(peer)
-                    .map_or("this endpoint is closing the channel", |ending| &ending.reason);
+                let reason = engine.ending(peer).map_or(unexplained, |ending| &ending.reason);
                 Self::PeerFailed { peer, name, reason: reason.into() }
             }
             fault => Self::Refused { peer, name, fault },

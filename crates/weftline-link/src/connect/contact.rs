@@ -96,6 +96,8 @@ pub(super) struct Contact {
     /// The engine knows this peer. Until then nothing is dialled.
     pub wanted: bool,
     pub has_had_path: bool,
+    /// When we first heard of it, it already remembered a path to us.
+    pub returned: bool,
     pub keeps_rails: bool,
     /// The listeners that accept it once it has a path.
     pub listeners: Vec<u64>,
@@ -116,6 +118,7 @@ impl Contact {
             local: Local::Unknown,
             wanted: false,
             has_had_path: false,
+            returned: false,
             keeps_rails: false,
             listeners: Vec::new(),
             process: None,

@@ -233,6 +233,10 @@ impl Connector {
             }
             (Step::Challenged, _) => greeting.attempt.prove(true, &self.own.card)?,
             (Step::Proved(purpose, first, card), _) => {
+                if !first && self.contacts.get(&card.address.id()).is_none_or(|contact| contact.returned) {
+                    self.contact(&card.address, now).returned = true;
+                    self.orders.push_back(Order::Returned(card.address));
+                }
                 let crossed = first
                     && matches!(purpose, Purpose::Path { .. })
                     && self.prevails_over(card.address.id(), index);

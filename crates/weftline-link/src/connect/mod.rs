@@ -6,6 +6,8 @@ mod card;
 mod carrier;
 mod contact;
 mod doors;
+#[cfg(test)]
+mod fuzz;
 mod greet;
 mod handshake;
 mod os;
@@ -84,6 +86,8 @@ pub(crate) enum Order {
     Retire(PathId),
     /// Report this path down, for this reason.
     Cut(PathId, String),
+    /// Report that this peer remembers a path of which we know nothing.
+    Returned(Address),
     /// Report that this peer is only busy.
     Alive(Address),
     /// Drain these paths, and report the peer lost.
@@ -385,7 +389,7 @@ impl Connector {
                     contact.hurry(now);
                 }
             }
-            PathEvent::Finished { .. } | PathEvent::Shared(_) => {}
+            PathEvent::Finished { .. } | PathEvent::Shared(_) | PathEvent::Unshared(_) => {}
         }
         Some((address, rail))
     }

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Instant;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use rustix::io::Errno;
 use socket2::Socket;
 
@@ -17,7 +17,7 @@ pub(super) struct DirectAccess {
     exposures: Exposures,
     fetcher: Fetcher,
     /// The slots that each region has been passed to.
-    shared: HashMap<u64, Vec<usize>>,
+    shared: HashMap<u64, HashSet<usize>>,
 }
 
 impl DirectAccess {
@@ -86,13 +86,13 @@ impl DirectAccess {
         let Share { key, base, rights, .. } = share;
         let notice = Notice::Region { key, len: share.bytes.len() as u64, base, rights };
         match notice.send(socket, &[backing.file()]) {
-            Ok(()) => self.shared.entry(key).or_default().push(slot),
+            Ok(()) => _ = self.shared.entry(key).or_default().insert(slot),
             Err(error) => tracing::info!(%error, "cannot pass a region to a peer; frames will serve it"),
         }
     }
 
     /// The slots to tell.
-    pub fn unshare(&mut self, key: u64) -> Vec<usize> {
+    pub fn unshare(&mut self, key: u64) -> HashSet<usize> {
         self.shared.remove(&key).unwrap_or_default()
     }
 }

@@ -306,7 +306,11 @@ impl Shm {
                         }
                     }
                 }
-                Some((Notice::Revoked, _)) => path.regions.retain(|_, region| region.is_open()),
+                Some((Notice::Revoked, _)) => {
+                    for (key, _) in path.regions.extract_if(|_, region| !region.is_open()) {
+                        sink.event(PathId::new(LinkId::SHM, slot), PathEvent::Unshared(key));
+                    }
+                }
                 Some(_) => {}
             }
         }

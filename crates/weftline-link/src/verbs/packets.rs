@@ -299,6 +299,7 @@ fn take_notices(
     for notice in <[Notice]>::ref_from_bytes(bytes).map_err(|_| "the peer sent part of a notice")? {
         if notice.access == 0 {
             path.regions.remove(&notice.key.get());
+            sink.event(id, PathEvent::Unshared(notice.key.get()));
         } else if path.regions.len() < MAX_REGIONS {
             path.regions.insert(notice.key.get(), *notice);
             sink.event(id, PathEvent::Shared(notice.key.get()));

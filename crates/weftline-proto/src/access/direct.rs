@@ -7,7 +7,7 @@ use weftline_link::{Access, Direct, Link, PathId, Rights, Span, SpanMut, Window}
 
 use super::order::is_ordered;
 use super::serve::locate;
-use super::{Place, QueuedAccess, Request};
+use super::{Accesses, Place, QueuedAccess, Request};
 use crate::channel::{Channel, Op};
 use crate::engine::Common;
 use crate::frame::{Extent, Frame};
@@ -56,6 +56,12 @@ fn apply(window: Window<'_>, request: &mut Request, place: &Place) -> Option<()>
     // If it was revoked meanwhile, the peer will say so when the frames arrive.
     fence(Acquire);
     (window.open.load(Relaxed) != 0).then_some(())
+}
+
+impl Accesses {
+    pub fn on_unshared(&mut self, key: u64) {
+        self.shared.remove(&key);
+    }
 }
 
 impl Channel {

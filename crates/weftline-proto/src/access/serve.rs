@@ -110,7 +110,15 @@ impl Engine {
 }
 
 impl Channel {
+    /// Strikes the peer from the users of our regions.
+    pub fn leave_regions(&mut self, common: &mut Common) {
+        for key in self.regions_used.drain() {
+            common.regions.entry(key).and_modify(|region| _ = region.peers.remove(&self.peer));
+        }
+    }
+
     fn revoke(&mut self, common: &mut Common, links: &mut impl Link, key: u64) {
+        self.regions_used.remove(&key);
         self.offered.retain(|offer| offer.1 != key);
         self.to_offer.retain(|offer| offer.1 != key);
         for id in
@@ -142,6 +150,7 @@ impl Channel {
     ) -> Result<&'a Region, Fault> {
         if common.regions.contains_key(&key) && self.offered.insert((path, key)) {
             common.regions.entry(key).and_modify(|region| _ = region.peers.insert(self.peer));
+            self.regions_used.insert(key);
             self.to_offer.push((path, key));
             self.mark(common);
         }

@@ -169,6 +169,8 @@ pub(crate) struct Channel {
     /// The regions that have been shared along each path, or are about to be.
     pub offered: HashSet<(PathId, u64)>,
     pub to_offer: Vec<(PathId, u64)>,
+    /// Our regions that list the peer among their users.
+    pub regions_used: HashSet<u64>,
 }
 
 impl Channel {
@@ -217,6 +219,7 @@ impl Channel {
             flights: HashMap::new(),
             offered: HashSet::new(),
             to_offer: Vec::new(),
+            regions_used: HashSet::new(),
         })
     }
 

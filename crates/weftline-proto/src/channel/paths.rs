@@ -83,6 +83,7 @@ impl Channel {
             }
             (PathEvent::Finished { token, ok }, _) => self.on_flight_end(common, token, ok),
             (PathEvent::Shared(key), _) => self.accesses.on_shared(key, path),
+            (PathEvent::Unshared(key), _) => self.accesses.on_unshared(key),
             _ => {}
         }
     }

@@ -93,9 +93,11 @@ impl Core {
             self.notices += 1;
             match notice {
                 Notice::Accepted(listener, address) => {
-                    self.arrivals
-                        .entry(listener)
-                        .and_modify(|peers| peers.push_back(self.engine.peer(&address)));
+                    self.arrivals.entry(listener).and_modify(|peers| {
+                        peers.push_back(self.engine.caller(&address));
+                        // A server need never accept.
+                        while peers.pop_front_if(|&mut peer| self.engine.has_forgotten(peer)).is_some() {}
+                    });
                 }
                 Notice::CannotAccept(reason) => self.cannot_accept = Some(reason),
                 Notice::Introduced(request, outcome) => {

@@ -12,5 +12,7 @@ mod progress;
 mod raw;
 mod regions;
 mod shared;
+mod situations;
+mod soak;
 mod streams;
 mod support;

@@ -406,6 +406,29 @@ fn atomics_from_several_processes_lose_no_update() {
 }
 
 #[test]
+fn regions_that_come_and_go_leave_nothing_with_the_peer_that_used_them() {
+    const REGIONS: usize = 400;
+    Plan::of(2).links("shm").run(
+        |mut a, job| {
+            let held = [(); REGIONS].map(|()| {
+                warm(&mut a, offered(job));
+                job.meet();
+                crate::heap::bytes()
+            });
+            let least = |some: &[usize]| *some.iter().min().unwrap();
+            let (early, late) = (least(&held[50..100]), least(&held[REGIONS - 50..]));
+            assert!(late < early + 4000, "the heap grew from {early} to {late}");
+        },
+        |mut b, job| {
+            for _ in 0..REGIONS {
+                let _region = Origin::Allocated.offer(&mut b, job, 8, Rights::ALL);
+                job.meet();
+            }
+        },
+    );
+}
+
+#[test]
 fn keys_are_random_and_hidden() {
     alone(|mut a, _| {
         let keys = [(); 64].map(|()| a.register(vec![], Rights::ALL).unwrap().key());

@@ -163,3 +163,13 @@ pub fn contents(region: &Region) -> Vec<u8> {
 pub fn cpu_time() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap()
 }
+
+pub fn open_descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// What follows `name` in a file of `/proc`.
+pub fn proc_field(file: &str, name: &str) -> String {
+    let text = std::fs::read_to_string(format!("/proc/{file}")).unwrap();
+    text.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().into()
+}

@@ -1,0 +1,8 @@
+//! Situations that have tripped other libraries' users. Each is handled with no setting.
+
+mod containers;
+mod load;
+mod networks;
+mod processes;
+mod puppet;
+mod strangers;
