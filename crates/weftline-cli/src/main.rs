@@ -5,7 +5,9 @@ mod info;
 mod output;
 mod parts;
 mod rdma;
+mod report;
 mod run;
+mod trace;
 mod selftest;
 
 use std::io;
@@ -23,6 +25,10 @@ enum Command {
     Bench(bench::Args),
     /// Start an MPI job on Weftline, as in `weftline run -- mpirun -n 4 ./app`
     Run(run::Args),
+    /// Record where every message spends its time, as in `weftline trace -o app.pftrace -- ./app`
+    Trace(trace::Args),
+    /// Sum up a trace: time by operation, sizes, traffic, and late senders and receivers
+    Report(report::Args),
     /// Check this site's RDMA adapters or another link, on one host or between two
     Selftest(selftest::Args),
 }
@@ -31,6 +37,11 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Info(args) => info::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Report(args) => report::run(&args),
+        Command::Trace(args) => match trace::run(&args) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
         Command::Run(args) => match run::run(&args) {
             Ok(code) => return code,
             Err(error) => Err(error),

@@ -33,6 +33,8 @@ const FORCED: &[(&str, &str)] = &[
 
 /// Open MPI sends its own variables to other nodes, and these only when told to.
 const FORWARDED_PREFIXES: [&str; 2] = ["FI_", "WEFTLINE_"];
+/// What `weftline trace` sets besides.
+const INJECTED: &[&str] = &["LD_PRELOAD", "NVTX_INJECTION64_PATH"];
 const FORWARD_LIST: &str = "OMPI_MCA_mca_base_env_list";
 
 #[derive(Debug)]
@@ -66,7 +68,8 @@ impl Launch {
 
         let mut forwarded: Vec<&str> =
             settings.keys().chain(environment.keys()).filter_map(|n| n.to_str()).collect();
-        forwarded.retain(|name| FORWARDED_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+        let injected = if environment.contains_key(OsStr::new("WEFTLINE_TRACE")) { INJECTED } else { &[] };
+        forwarded.retain(|name| FORWARDED_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) || injected.contains(name));
         forwarded.sort_unstable();
         forwarded.dedup();
 

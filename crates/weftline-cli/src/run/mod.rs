@@ -10,10 +10,11 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use launch::Launch;
 use reports::Reports;
+pub use signals::forward_until_exit;
 
 const PROVIDER_FILE: &str = "libweftline_fi.so";
 
@@ -57,7 +58,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut command = Command::new(&launch.command[0]);
     command.args(&launch.command[1..]).envs(&launch.settings);
     let mut job = command.spawn().with_context(|| format!("cannot start {}", launch.command[0].display()))?;
-    let status = signals::forward_until_exit(&mut job)?;
+    let status = forward_until_exit(&mut job)?;
 
     if let Some(reports) = reports {
         let totals = reports.totals()?;
@@ -75,27 +76,30 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::from(code as u8))
 }
 
-fn provider_dir(chosen: Option<&Path>) -> Result<PathBuf> {
-    let candidates = match chosen {
-        Some(dir) => vec![dir.to_owned()],
-        None => {
-            let program = std::env::current_exe().context("cannot tell where this program is")?;
-            let bin = program.parent().unwrap_or(&program);
-            let prefix = bin.parent().unwrap_or(bin);
-            let multiarch = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
-            let installed = ["lib", "lib64", &multiarch].map(|lib| prefix.join(lib).join("libfabric"));
-            [bin.to_owned()].into_iter().chain(installed).collect()
-        }
-    };
-    let Some(found) = candidates.iter().find(|dir| dir.join(PROVIDER_FILE).is_file()) else {
+/// The folder that holds one of our libraries: this program's, or its install's `lib/SUBFOLDER`.
+pub fn library_dir(file: &str, subfolder: &str) -> Result<PathBuf> {
+    let program = std::env::current_exe().context("cannot tell where this program is")?;
+    let bin = program.parent().unwrap_or(&program);
+    let prefix = bin.parent().unwrap_or(bin);
+    let multiarch = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
+    let installed = ["lib", "lib64", &multiarch].map(|lib| prefix.join(lib).join(subfolder));
+    first_that_holds(file, &[&[bin.to_owned()], &installed[..]].concat())
+}
+
+fn first_that_holds(file: &str, candidates: &[PathBuf]) -> Result<PathBuf> {
+    let Some(found) = candidates.iter().find(|dir| dir.join(file).is_file()) else {
         let searched: Vec<_> = candidates.iter().map(|dir| dir.display().to_string()).collect();
-        bail!(
-            "{PROVIDER_FILE} is not in {}. Build it with `cargo build --release`, or name its folder with \
-             --provider-dir",
-            searched.join(", ")
-        );
+        bail!("{file} is not in {}. Build it with `cargo build --release`", searched.join(", "));
     };
-    let found = std::path::absolute(found)?;
+    Ok(std::path::absolute(found)?)
+}
+
+fn provider_dir(chosen: Option<&Path>) -> Result<PathBuf> {
+    let found = match chosen {
+        Some(dir) => first_that_holds(PROVIDER_FILE, &[dir.to_owned()]),
+        None => library_dir(PROVIDER_FILE, "libfabric"),
+    };
+    let found = found.map_err(|error| anyhow!("{error}, or name its folder with --provider-dir"))?;
     ensure!(
         !found.as_os_str().as_encoded_bytes().contains(&b':'),
         "libfabric cannot load a provider from {}, because it splits its search path at each colon",

@@ -278,7 +278,11 @@ impl Entry {
 fn unknown_variable(name: &str) -> Option<String> {
     let upper = name.to_ascii_uppercase();
     let word = upper.strip_prefix(PREFIX).filter(|_| !upper.starts_with(TEST_PREFIX))?;
-    let advice = match values::nearest(word, TABLE.iter().map(|entry| &entry.variable[PREFIX.len()..])) {
+    let known = TABLE.iter().map(|entry| entry.variable).chain(weftline_trace::VARIABLES);
+    if known.clone().any(|variable| variable == name) {
+        return None;
+    }
+    let advice = match values::nearest(word, known.map(|variable| &variable[PREFIX.len()..])) {
         Some(nearest) => format!("did you mean {PREFIX}{nearest}?"),
         None => "`weftline info` lists the settings".into(),
     };
