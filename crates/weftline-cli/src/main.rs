@@ -7,8 +7,8 @@ mod parts;
 mod rdma;
 mod report;
 mod run;
-mod trace;
 mod selftest;
+mod trace;
 
 use std::io;
 use std::process::ExitCode;

@@ -47,7 +47,8 @@ pub fn table(headings: &[&str], numeric: &[usize], rows: impl IntoIterator<Item 
 fn rounded(value: u64, step: f64, units: &[&str]) -> String {
     let power = (1..units.len()).take_while(|&power| value as f64 >= step.powi(power as i32)).count();
     let scaled = value as f64 / step.powi(power as i32);
-    let decimals = if scaled.fract() == 0.0 { 0 } else { usize::from(scaled < 100.0) + usize::from(scaled < 10.0) };
+    let decimals =
+        if scaled.fract() == 0.0 { 0 } else { usize::from(scaled < 100.0) + usize::from(scaled < 10.0) };
     format!("{scaled:.decimals$} {}", units[power])
 }
 
@@ -61,6 +62,9 @@ pub fn size(bytes: u64) -> String {
 
 #[test]
 fn quantities_have_three_figures() {
-    assert_eq!([0, 999, 1234, 56_780_000, 4_000_000_000_000].map(duration).join(","), "0 ns,999 ns,1.23 µs,56.8 ms,4000 s");
+    assert_eq!(
+        [0, 999, 1234, 56_780_000, 4_000_000_000_000].map(duration).join(","),
+        "0 ns,999 ns,1.23 µs,56.8 ms,4000 s"
+    );
     assert_eq!([1023, 1024, 3 << 19].map(size).join(","), "1023 B,1 KiB,1.50 MiB");
 }

@@ -32,6 +32,13 @@ pub struct Address([u8; Address::BYTES]);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct EndpointId(pub(crate) u64);
 
+impl EndpointId {
+    /// As traces give it.
+    pub fn to_bits(self) -> u64 {
+        self.0
+    }
+}
+
 /// Why some bytes or text are not an address.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

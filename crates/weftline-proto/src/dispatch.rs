@@ -3,6 +3,7 @@
 
 use weftline_link::{Glance, PathId, Reader, Span, Transport};
 use weftline_mem::device::DeviceError;
+use weftline_trace::{hook, is_on};
 
 use crate::engine::channel_of;
 use crate::frame::Label;
@@ -46,9 +47,13 @@ impl Engine {
         reader.take(
             #[inline(always)]
             |brief| {
-                let Label { tag, data, .. } = Label::of_brief(brief).filter(|label| label.space == space)?;
+                let label @ Label { tag, data, .. } =
+                    Label::of_brief(brief).filter(|label| label.space == space)?;
                 let len = brief.payload.len();
                 let taken = take(Envelope { peer, tag, data, len }, brief.payload)?;
+                if is_on() {
+                    common.inbox.tracer.taken(channel, None, label, len, 0);
+                }
                 channel.took(common, path, 1, len);
                 Some(taken)
             },
@@ -71,6 +76,9 @@ impl Engine {
             return Some((envelope, Some(claim)));
         }
         let Message { incoming, body } = self.take_waiting(space.into(), slot);
+        if is_on() {
+            self.common.inbox.trace_received(None, hook::now(), &incoming);
+        }
         if let Some(channel) = channel_of(&mut self.channels, incoming.peer) {
             channel.consumed(&mut self.common, &incoming);
         }

@@ -305,6 +305,9 @@ impl Engine {
 
     /// Runs timers, and returns when they next need to run. Pump afterwards.
     pub fn tick(&mut self, now: Instant) -> Option<Instant> {
+        if weftline_trace::is_on() {
+            self.trace_queues();
+        }
         let (mut timed, mut next) = (std::mem::take(&mut self.common.timed), None);
         timed.retain(|&peer| {
             let Some(channel) = channel_of(&mut self.channels, peer) else { return false };
@@ -389,7 +392,9 @@ impl Sink for Engine {
     ) -> Option<Flow> {
         let mut flow = None;
         self.on_path(path, |channel, common| {
+            let began = crate::traced::begin();
             let Some(landed) = channel.land(chunk, len, fill) else { return Ok(()) };
+            channel.trace_copy(&common.inbox.tracer, began, path.link(), chunk.offset, landed.len());
             flow = Some(Flow::Continue);
             flow = Some(channel.on_landed(common, path, chunk.transfer, landed)?);
             Ok(())
@@ -421,6 +426,9 @@ impl PeerSink for Engine {
         if !welcome {
             self.unwelcome.push((path, *address));
             self.common.marked.extend(doomed.is_none().then_some(peer));
+        }
+        if let Some(channel) = channel_of(&mut self.channels, peer) {
+            channel.name = address.id().to_bits();
         }
         let paths = &mut self.common.paths;
         paths.resize(paths.len().max(path.index() + 1), PathState::default());

@@ -4,6 +4,8 @@
 //! that must be dropped or moved through memory, which is most of what the general code costs.
 
 use weftline_link::{Glance, Head, Link, PathId, Reader, Span, SpanMut};
+use weftline_trace::hook::Origin;
+use weftline_trace::is_on;
 
 use crate::channel::Channel;
 use crate::engine::{Common, PathState, channel_of};
@@ -38,6 +40,19 @@ impl Engine {
         bytes: Span<'_>,
         options: &SendOptions,
     ) -> bool {
+        self.send_short_if(is_on(), links, peer, bytes, options)
+    }
+
+    /// The same, for a caller that knows whether it is being traced.
+    #[inline(always)]
+    pub fn send_short_if(
+        &mut self,
+        traced: bool,
+        links: &mut impl Link,
+        peer: Peer,
+        bytes: Span<'_>,
+        options: &SendOptions,
+    ) -> bool {
         let Some(channel) = channel_of(&mut self.channels, peer) else { return false };
         let Some(lead) = channel.express else { return false };
         let spent = channel.eager_spent + eager_cost(bytes.len().min(ALWAYS_EAGER));
@@ -45,6 +60,7 @@ impl Engine {
         if !plain || bytes.len() > ALWAYS_EAGER || spent > channel.eager_limit {
             return false;
         }
+        let origin = traced.then(Origin::of_call);
         // Two calls, so that each has a head of known length.
         let sent = match options.label().short_head() {
             (code, [tag, _], 1) => links.send(lead, Head { code, words: &[tag] }, bytes, false),
@@ -55,6 +71,9 @@ impl Engine {
             let traffic = &mut channel.traffic[lead.link().index()];
             traffic.messages_sent += 1;
             traffic.bytes_sent += bytes.len() as u64;
+            if let Some(origin) = origin {
+                channel.trace_sent(&self.common, (origin, origin.at), options.label(), bytes.len());
+            }
         }
         sent
     }
@@ -80,6 +99,7 @@ impl Engine {
         pattern: Pattern,
         room: SpanMut<'static>,
         report: Report,
+        traced: bool,
     ) -> Option<OpId> {
         let (common, space) = (&mut self.common, usize::from(space));
         let connected = |peer| channel_of(&mut self.channels, peer).is_some();
@@ -87,12 +107,18 @@ impl Engine {
             return None;
         }
         let serial = common.next_serial();
+        let mode = if traced { common.inbox.trace_posting(serial, Mode::Given) } else { Mode::Given };
         let pushed = common.inbox.posted[space].push_if_room(
             pattern,
             serial,
             #[inline(always)]
-            move || Receive { serial, report, target: room.into(), mode: Mode::Given },
+            move || Receive { serial, report, target: room.into(), mode },
         );
+        match (traced, pushed) {
+            (true, true) => common.inbox.trace_growth(),
+            (true, false) => common.inbox.tracer.forget(serial),
+            (false, _) => {}
+        }
         pushed.then_some(OpId { serial, peer: None })
     }
 
@@ -119,6 +145,7 @@ impl Engine {
         (space, pattern): (u8, Pattern),
         room: SpanMut<'_>,
         spins: u32,
+        traced: bool,
     ) -> Glance<Envelope> {
         let Some((channel, common)) = self.caught_up(path) else { return Glance::More };
         let peer = channel.peer;
@@ -126,11 +153,15 @@ impl Engine {
         reader.take(
             #[inline(always)]
             |brief| {
-                let Label { tag, data, .. } = Label::of_brief(brief).filter(|label| label.space == space)?;
+                let label @ Label { tag, data, .. } =
+                    Label::of_brief(brief).filter(|label| label.space == space)?;
                 if !pattern.accepts(peer, tag) || brief.payload.len() > room.len() {
                     return None;
                 }
                 let len = room.copy_from(brief.payload);
+                if traced {
+                    common.inbox.tracer.taken(channel, None, label, len, 0);
+                }
                 channel.took(common, path, 1, len);
                 Some(Envelope { peer, tag, data, len })
             },
@@ -140,6 +171,15 @@ impl Engine {
     /// Gives a run of messages to the oldest receives, for as long as each expects the next.
     #[inline(always)]
     pub fn take_expected(&mut self, path: PathId, reader: &mut Reader<'_>) -> Glance<()> {
+        match self.take_run(Mode::Given, path, reader) {
+            Glance::More if is_on() => self.take_run(Mode::Traced, path, reader),
+            found => found,
+        }
+    }
+
+    /// The same, for receives of one mode. That test is made anyway, so tracing that is off costs none.
+    #[inline(always)]
+    fn take_run(&mut self, mode: Mode, path: PathId, reader: &mut Reader<'_>) -> Glance<()> {
         let Some((channel, common)) = self.caught_up(path) else { return Glance::More };
         let Some(space) = reader.next_code().map(Label::space_of) else { return Glance::Nothing };
         let (peer, posted) = (channel.peer, &mut common.inbox.posted[usize::from(space)]);
@@ -148,14 +188,23 @@ impl Engine {
             let taken = reader.take(
                 #[inline(always)]
                 |brief| {
-                    let Label { tag, data, .. } =
+                    let label @ Label { tag, data, .. } =
                         Label::of_brief(brief).filter(|label| label.space == space)?;
-                    let (report, is_plain) = (receive.report, matches!(receive.mode, Mode::Given));
+                    let (report, is_plain) = (receive.report, receive.mode == mode);
                     let room = receive.target.borrowed().filter(|room| room.len() >= brief.payload.len())?;
                     if !is_plain || !pattern.accepts(peer, tag) {
                         return None;
                     }
                     let (len, address) = (room.copy_from(brief.payload), room.as_ptr().expose_provenance());
+                    if mode == Mode::Traced {
+                        common.inbox.tracer.taken(
+                            channel,
+                            Some((receive.serial, report.lane)),
+                            label,
+                            len,
+                            count,
+                        );
+                    }
                     common.completions.push_with(
                         report,
                         #[inline(always)]

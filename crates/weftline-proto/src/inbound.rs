@@ -42,7 +42,10 @@ impl Common {
 
 impl Channel {
     #[inline(always)]
-    fn count_message(&mut self, path: PathId, len: usize) {
+    fn count_message(&mut self, common: &mut Common, path: PathId, incoming: &Incoming, len: usize) {
+        if weftline_trace::is_on() {
+            self.trace_arrival(common, incoming, path.link());
+        }
         let traffic = &mut self.traffic[path.link().index()];
         traffic.messages_received += 1;
         traffic.bytes_received += len as u64;
@@ -74,7 +77,7 @@ impl Channel {
             Frame::Header { label, len, id, pushed } => {
                 let (incoming, ticket) =
                     (self.incoming(common, label, len, self.check_new(id)?)?, ticket(payload)?);
-                self.count_message(path, 0);
+                self.count_message(common, path, &incoming, 0);
                 match common.inbox.find_receive(&mut common.completions, &incoming) {
                     Some(receive) => self.start_receiving(common, incoming, receive, ticket, pushed as usize),
                     None => self.keep(common, Message { incoming, body: Body::Remote(ticket) }),
@@ -133,7 +136,7 @@ impl Channel {
         if incoming.len > MAX_EAGER || self.eager_held > common.settings.eager_budget as u64 {
             return Err(Violation("sent more than its credit allows"));
         }
-        self.count_message(path, incoming.len);
+        self.count_message(common, path, &incoming, incoming.len);
         let into = match common.inbox.find_receive(&mut common.completions, &incoming) {
             Some(receive)
                 if (payload.len() == incoming.len || receive.target.len() >= incoming.len)

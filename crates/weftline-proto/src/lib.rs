@@ -24,6 +24,7 @@ mod ranges;
 mod receive;
 mod send;
 mod stop;
+mod traced;
 mod transfer;
 
 pub use access::{

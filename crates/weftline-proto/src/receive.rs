@@ -2,6 +2,7 @@
 
 use hashbrown::HashMap;
 use weftline_link::{Span, Transport};
+use weftline_trace::is_on;
 
 use crate::channel::{Channel, Phase};
 use crate::completion::Completions;
@@ -9,6 +10,7 @@ use crate::engine::{Common, channel_of};
 use crate::frame::{Frame, Label};
 use crate::limits::SPACES;
 use crate::matching::{PostedReceives, WaitingMessages};
+use crate::traced::Tracer;
 use crate::{Completion, Engine, Fault, Kind, OpId, Pattern, Peer, Report, Target};
 
 /// How many buffers of waiting messages are kept for reuse, in each size class.
@@ -26,6 +28,19 @@ pub enum Room {
     Allocated(usize),
     /// One after another in this memory, until less than this many bytes remain.
     Many(weftline_link::SpanMut<'static>, usize),
+}
+
+impl Room {
+    /// The most that it takes.
+    #[inline]
+    #[expect(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Given(target) => target.len(),
+            Self::Allocated(most) => *most,
+            Self::Many(bytes, _) => bytes.len(),
+        }
+    }
 }
 
 /// What is known of a message before it is received.
@@ -59,6 +74,8 @@ pub struct ClaimId(pub(crate) u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {
     Given,
+    /// The same, and the tracer has a note of it.
+    Traced,
     /// Up to this many bytes.
     Allocated(usize),
     /// Until less than this many bytes remain.
@@ -119,6 +136,7 @@ pub(crate) struct Inbox {
     /// By address, the vectors of completed receives.
     allocated: HashMap<usize, Vec<u8>>,
     spare: [Vec<Vec<u8>>; SIZE_CLASSES],
+    pub tracer: Tracer,
 }
 
 fn size_class(len: usize) -> usize {
@@ -231,6 +249,7 @@ impl Inbox {
             let report = Report { quiet: false, ..receive.report };
             completions.end(report, Kind::Release, None, shared.fault.map_or(Ok(0), Err));
             self.shared.remove(&receive.serial);
+            self.tracer.forget(receive.serial);
         }
     }
 
@@ -244,7 +263,10 @@ impl Inbox {
     ) {
         match receive.mode {
             Mode::Many(_) | Mode::Part => self.release(completions, receive, Some(fault)),
-            _ => completions.end(receive.report, Kind::Receive, peer, Err(fault)),
+            _ => {
+                self.tracer.forget(receive.serial);
+                completions.end(receive.report, Kind::Receive, peer, Err(fault))
+            }
         }
     }
 
@@ -256,6 +278,9 @@ impl Inbox {
         incoming: &Incoming,
         outcome: Result<(), Fault>,
     ) {
+        if is_on() {
+            self.trace_finish(&receive, incoming, outcome);
+        }
         let stored = outcome.map_or(0, |()| incoming.len.min(receive.target.len()));
         let truncated = (stored < incoming.len && receive.mode != Mode::Discard).then_some(Fault::Truncated);
         let address = receive.target.address();
@@ -323,6 +348,10 @@ impl Engine {
         pattern: Pattern,
         mut receive: Receive,
     ) -> Result<(), Fault> {
+        let traced = is_on();
+        if traced {
+            receive.mode = self.common.inbox.trace_posting(receive.serial, receive.mode);
+        }
         while let Some(slot) = self.common.inbox.waiting[space].find(pattern) {
             let Common { inbox, completions, .. } = &mut self.common;
             let incoming = inbox.waiting[space].get(slot).incoming;
@@ -342,11 +371,17 @@ impl Engine {
             Err(Fault::Invalid) => return Err(Fault::Invalid),
             Err(fault) => self.common.fail_posted(receive, pattern.source(), fault),
         }
+        if traced {
+            self.common.inbox.trace_growth();
+        }
         Ok(())
     }
 
     pub(crate) fn take_waiting(&mut self, space: usize, slot: usize) -> Message {
         let message = self.common.inbox.waiting[space].remove(slot);
+        if is_on() {
+            self.common.inbox.trace_match(&message.incoming);
+        }
         if message.incoming.id != 0 {
             channel_of(&mut self.channels, message.incoming.peer)
                 .map(|channel| channel.waiting.remove(&message.incoming.id));
@@ -424,6 +459,9 @@ impl Engine {
             Some(room) => Receive::new(serial, room, report),
             None => Receive { serial, report, target: Target::EMPTY, mode: Mode::Discard },
         };
+        if is_on() {
+            inbox.trace_posting(serial, receive.mode);
+        }
         if let Some(receive) = inbox.retire(completions, receive, &incoming)
             && let Some(message) = inbox.claimed.remove(&claim.0)
         {
@@ -504,6 +542,9 @@ impl Channel {
         let Incoming { peer, label, id, arrival, .. } = message.incoming;
         let slot = common.inbox.waiting[usize::from(label.space)].insert(peer, label.tag, arrival, message);
         common.news += 1;
+        if is_on() {
+            common.inbox.trace_growth();
+        }
         if id != 0 {
             self.waiting.insert(id, (label.space, slot as u32));
             if self.phase != Phase::Open {
@@ -516,6 +557,7 @@ impl Channel {
     pub fn turn_away(&mut self, common: &mut Common, id: u64, fault: Fault) -> bool {
         let Some((space, slot)) = self.waiting.remove(&id) else { return false };
         let message = common.inbox.waiting[usize::from(space)].remove(slot as usize);
+        common.inbox.tracer.forget(message.incoming.arrival);
         if !matches!(message.body, Body::Remote(_)) {
             self.free_held(common, message.incoming.len);
         }

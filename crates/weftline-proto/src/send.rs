@@ -2,6 +2,7 @@
 //! waits here.
 
 use weftline_link::{Limits, Link, MAX_PAYLOAD, Transport};
+use weftline_trace::is_on;
 
 use crate::channel::{Channel, Op};
 use crate::engine::Common;
@@ -96,6 +97,9 @@ impl Engine {
             Some(manner) => channel.issue_send(common, links, send, manner),
             None => {
                 channel.sends.push_back(send);
+                if is_on() {
+                    channel.trace_queued(common, id);
+                }
                 channel.express = None;
                 channel.mark(common);
             }
@@ -151,6 +155,15 @@ impl Channel {
         let (label, len) = (options.label(), source.len());
         let mut op = Op::new(Kind::Send, options.report, len);
         self.lead_traffic().messages_sent += 1;
+        if is_on() {
+            self.trace_issue(
+                common,
+                id,
+                label,
+                len,
+                manner != Manner::Eager || options.level != Level::Buffered,
+            );
+        }
         if let Manner::Header { push_bytes } = manner {
             (op.source, op.held) = (source, held);
             self.sends_open += 1;

@@ -201,6 +201,7 @@ impl Channel {
             return false;
         };
         self.unhold(held, len);
+        self.trace_end(common, id, Err(fault));
         common.completions.end(report, kind, Some(self.peer), Err(fault));
         self.mark(common);
         true
@@ -221,6 +222,7 @@ impl Channel {
         let Some(mut op) = self.ops.remove(&id) else { return };
         if !std::mem::replace(&mut op.abandoned, true) {
             self.release_source(common, &mut op);
+            self.trace_end(common, id, Err(fault));
             let report = std::mem::replace(&mut op.report, Report::NOBODY);
             common.completions.end(report, op.kind, Some(self.peer), Err(fault));
             self.queue(common, Frame::Withdraw { id, abandoned: true }, Span::EMPTY);

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 use weftline_link::{Chunk, Direct, Fetch, Flow, Link, MAX_PARTS, PathId, Span, SpanMut};
+use weftline_trace::hook::Origin;
 
 use crate::channel::{Channel, Op, Violation};
 use crate::device::Stage;
@@ -16,7 +17,7 @@ use crate::frame::{Extent, Frame};
 use crate::memory::Parts;
 use crate::ranges::Ranges;
 use crate::receive::{Incoming, Receive};
-use crate::{Fault, Kind, Target};
+use crate::{Fault, Kind, Target, traced};
 
 /// Set in the id of a get's transfer, which its initiator numbered but its target sends.
 pub(crate) const SERVED: u64 = 1 << 63;
@@ -51,6 +52,7 @@ pub(crate) struct Landing {
     pub stage: Stage,
     /// It has failed, and ends once its flights have.
     pub fault: Option<Fault>,
+    began: Option<Origin>,
 }
 
 impl Landing {
@@ -65,6 +67,7 @@ impl Landing {
             flights: 0,
             stage: Stage::Open,
             fault: None,
+            began: traced::begin(),
         }
     }
 }
@@ -79,7 +82,7 @@ pub(crate) struct Flight {
 
 #[derive(Debug)]
 pub(crate) enum Work {
-    Fetch(Range<usize>),
+    Fetch(Range<usize>, Option<Origin>),
     Access(Box<crate::access::QueuedAccess>),
 }
 
@@ -250,6 +253,7 @@ impl Channel {
     pub fn end_op(&mut self, common: &mut Common, id: u64, outcome: Result<(), Fault>) {
         let Some(mut op) = self.ops.remove(&id) else { return };
         self.release_source(common, &mut op);
+        self.trace_end(common, id, outcome);
         if op.kind == Kind::Send {
             self.sends_open -= 1;
             common.completions.end(op.report, op.kind, Some(self.peer), outcome.map(|()| op.len));
@@ -358,7 +362,7 @@ impl Channel {
                 self.fetches.pop_front();
                 continue;
             };
-            let (from, token) = (landing.asked, common.next_serial());
+            let (from, token, began) = (landing.asked, common.next_serial(), traced::begin());
             let mut range = from..landing.len.min(from + SLICE_BYTES);
             let outcome = (landing.flights < FLIGHTS_PER_LANDING).then(|| {
                 let (ticket, total) = (&landing.ticket[..], landing.len as u64);
@@ -391,7 +395,7 @@ impl Channel {
                 Some((path, started)) => {
                     (landing.asked, landing.flights) = (range.end, landing.flights + 1);
                     budget = budget.saturating_sub(range.len());
-                    let flight = Flight { path, id, work: Work::Fetch(range) };
+                    let flight = Flight { path, id, work: Work::Fetch(range, began) };
                     if started == Direct::Done {
                         self.end_flight(common, flight, true)
                     } else {
@@ -412,7 +416,10 @@ impl Channel {
 
     fn end_flight(&mut self, common: &mut Common, Flight { path, id, work }: Flight, ok: bool) {
         let range = match work {
-            Work::Fetch(range) => range,
+            Work::Fetch(range, began) => {
+                self.trace_copy(&common.inbox.tracer, began, path.link(), range.start as u64, range.len());
+                range
+            }
             Work::Access(access) => return self.on_device_access_end(common, path, *access, ok),
         };
         self.landings.entry(id).and_modify(|landing| landing.flights -= 1);
@@ -440,7 +447,9 @@ impl Channel {
         bytes: Span<'_>,
     ) -> Result<Flow, Violation> {
         let Some((target, range)) = self.place_of(chunk, bytes.len()) else { return Ok(Flow::Continue) };
+        let began = traced::begin();
         target.write(range.start, bytes.take(range.len()));
+        self.trace_copy(&common.inbox.tracer, began, path.link(), chunk.offset, range.len());
         self.on_landed(common, path, chunk.transfer, range)
     }
 
@@ -506,7 +515,10 @@ impl Channel {
             self.watch(common, id, Stage::Settling);
             return Flow::Continue;
         }
-        let Landing { purpose, target, fault, .. } = entry.remove();
+        let Landing { purpose, target, fault, len, began, .. } = entry.remove();
+        if let Some(began) = began {
+            self.trace_transfer(common, began, (id, &purpose), len, fault);
+        }
         let outcome = fault.map_or(Ok(()), Err);
         let told = outcome.map_err(|fault| {
             if matches!(fault, Fault::BadKey | Fault::PeerClosing | Fault::Device) {
@@ -537,7 +549,7 @@ impl Channel {
     /// Makes sure that no device is working on transfer or operation `id`, by closing paths if one is.
     pub fn ground(&mut self, common: &mut Common, links: &mut impl Link, id: u64, fetches: bool) {
         let concerned =
-            |flight: &&Flight| flight.id == id && matches!(flight.work, Work::Fetch(_)) == fetches;
+            |flight: &&Flight| flight.id == id && matches!(flight.work, Work::Fetch(..)) == fetches;
         while let Some(path) = self.flights.values().filter(concerned).map(|flight| flight.path).min() {
             self.cut(common, links, path);
         }

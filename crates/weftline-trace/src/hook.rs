@@ -7,6 +7,7 @@ use crate::switches::{self, SWITCHES};
 use crate::{Op, Ops, Phase, clock, local, tools};
 
 pub use crate::os::without_signals;
+pub use crate::settings::rank;
 
 /// Whether anything may be traced: one load. With `--cfg weftline_untraced` it is a constant `false`.
 #[inline(always)]
@@ -39,8 +40,16 @@ pub(crate) fn is_called_back(op: Op) -> bool {
 }
 
 /// A reading of the clock that records use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticks(pub(crate) u64);
+
+impl Ticks {
+    /// How many have passed since `earlier`. Each is a nanosecond or less.
+    #[inline(always)]
+    pub fn since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+}
 
 /// Reads that clock.
 #[inline(always)]
@@ -79,11 +88,11 @@ impl Origin {
     }
 }
 
-/// Reads the clock as the last act of the call under way, whose end it then is too.
+/// Reads the clock. If the call under way is an `op`, this is its last act, and so its end too.
 #[inline(always)]
-pub fn end_of_call() -> Ticks {
+pub fn end_of(op: Op) -> Ticks {
     let now = now();
-    local::with(|local| local.call_ended.set(now.0));
+    local::with(|local| local.call_ended.set(if local.call_op.get() == op { now.0 } else { 0 }));
     now
 }
 
@@ -128,18 +137,24 @@ pub struct Call<const N: usize> {
 }
 
 impl<const N: usize> Call<N> {
+    /// Which call it is.
+    #[inline(always)]
+    pub fn op(&self) -> Op {
+        self.op
+    }
+
     /// Begins a call.
     #[inline(always)]
     pub fn enter(op: Op, values: [u64; N]) -> Self {
         debug_assert_eq!(op.args().len(), N, "{op:?}");
-        let began = now().0;
         let is_outermost = local::with(
             #[inline(always)]
             |local| {
                 let is_outermost = local.correlation.get() == 0 && !local.in_tool.get();
                 if is_outermost {
                     local.correlation.set(local.next_id());
-                    local.call_began.set(began);
+                    local.call_op.set(op);
+                    local.call_began.set(now().0);
                     local.call_ended.set(0);
                 }
                 is_outermost

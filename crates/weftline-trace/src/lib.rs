@@ -25,6 +25,7 @@
 mod clock;
 mod collector;
 pub mod file;
+#[doc(hidden)]
 pub mod hook;
 mod local;
 mod markers;

@@ -22,6 +22,7 @@ pub(crate) struct Local {
     last_id: Cell<u64>,
     /// Of the call under way. It is 0 outside one.
     pub correlation: Cell<u64>,
+    pub call_op: Cell<Op>,
     pub call_began: Cell<u64>,
     /// It is 0 unless a hook has read the clock as the call's last act.
     pub call_ended: Cell<u64>,
@@ -46,6 +47,7 @@ thread_local! {
             limit: Cell::new(0),
             last_id: Cell::new(0),
             correlation: Cell::new(0),
+            call_op: Cell::new(Op::Open),
             call_began: Cell::new(0),
             call_ended: Cell::new(0),
             external: Cell::new(None),

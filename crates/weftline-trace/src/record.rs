@@ -43,6 +43,17 @@ impl Record<'_> {
         self.op.args().iter().copied().zip(self.values)
     }
 
+    /// A record with no times, thread or correlation id, for printing.
+    pub fn new(op: Op, values: [u64; MAX_ARGS], text: &[u8]) -> Record<'_> {
+        Record { op, thread: 0, begin_ns: 0, end_ns: 0, correlation: 0, values, text }
+    }
+
+    /// A copy with another text: one that outlives its batch, say.
+    pub fn with_text<'b>(&self, text: &'b [u8]) -> Record<'b> {
+        let Self { op, thread, begin_ns, end_ns, correlation, values, .. } = *self;
+        Record { op, thread, begin_ns, end_ns, correlation, values, text }
+    }
+
     /// One value, if the operation has it.
     pub fn get(&self, wanted: Arg) -> Option<u64> {
         self.args().find(|(arg, _)| *arg == wanted).map(|(_, value)| value)

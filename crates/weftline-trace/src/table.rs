@@ -75,7 +75,7 @@ impl Arg {
     /// The peer of a receive from anyone.
     pub const ANY: u64 = u64::MAX;
     /// The links, by number.
-    pub const LINKS: &[&str] = &["self", "shm", "verbs", "tcp", "udp"];
+    pub const LINKS: &[&str] = &["self", "shm", "verbs", "tcp", "udp", "plugin1", "plugin2", "plugin3"];
     /// How an operation ends, by number. The numbers of the engine's faults are theirs here.
     pub const ERRORS: &[&str] = &[
         "none",
@@ -263,6 +263,16 @@ impl Ops {
     /// Every operation.
     pub const ALL: Self = Self(u64::MAX);
 
+    /// The set that has each operation whose number is that of a bit.
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    /// The same, the other way.
+    pub const fn to_bits(self) -> u64 {
+        self.0
+    }
+
     /// Whether it has this one.
     #[inline(always)]
     pub const fn contains(self, op: Op) -> bool {
@@ -278,7 +288,12 @@ impl From<Op> for Ops {
 
 impl From<Domain> for Ops {
     fn from(domain: Domain) -> Self {
-        Op::ALL.iter().filter(|op| op.domain() == domain).fold(Self::NONE, |ops, &op| ops | op)
+        // Whole runs of numbers, so that a compiled C program's sets take in later releases' operations.
+        Self(match domain {
+            Domain::Api => 0xffff_ffff,
+            Domain::Activity => 0xff_ffff << 32,
+            Domain::Marker => 0xff << 56,
+        })
     }
 }
 
@@ -334,6 +349,7 @@ mod tests {
         for &op in Op::ALL {
             assert!((op as u8) < 64 && op.args().len() <= crate::MAX_ARGS, "{op:?}");
             assert_eq!((Op::from_name(op.name()), Op::from_number(op as u8)), (Some(op), Some(op)));
+            assert!(Ops::from(op.domain()).contains(op), "{op:?}");
             if op.domain() == Domain::Api {
                 assert!(matches!(op.args(), [Arg::Endpoint, .., Arg::Error]), "{op:?}");
             }

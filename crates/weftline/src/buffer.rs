@@ -27,6 +27,15 @@ pub enum Buffer {
 impl Buffer {
     pub(crate) const NONE: Self = Self::Vec(Vec::new());
 
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Vec(bytes) => bytes.len(),
+            Self::Parts(parts) => parts.iter().map(Vec::len).sum(),
+            Self::Shared(bytes) => bytes.len(),
+            Self::Device(buffer) => buffer.len(),
+        }
+    }
+
     /// The bytes as one vector, copied unless they already are one.
     ///
     /// # Panics

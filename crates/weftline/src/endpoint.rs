@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use weftline_link::{Link, Links, Options};
 use weftline_proto::{Completion, Engine, Lane, OpId, PeerEvent, Posted, Report, Settings};
+use weftline_trace::Op;
 
 use crate::owned::Table;
 use crate::runtime::{Core, Runtime};
@@ -28,6 +29,8 @@ pub struct Endpoint {
     pub(crate) drivers: &'static weftline_mem::device::Drivers,
     /// The last number given to a listener or an introduction.
     pub(crate) last_number: u64,
+    /// Its public name, as traces give it.
+    pub(crate) name: u64,
     address: Address,
     closed: bool,
 }
@@ -103,14 +106,19 @@ impl Endpoint {
 
     /// Opens an endpoint with these settings.
     pub fn with_config(config: Config) -> Result<Self> {
+        crate::traced::call(Op::Open, [0; 2], || Self::start_up(config))
+    }
+
+    fn start_up(config: Config) -> Result<Self> {
         config.check()?;
         config.log.into_iter().for_each(crate::Log::install);
         let drivers = config.gpu_drivers();
         drivers.require().map_err(crate::device::DeviceError::from)?;
-        let engine =
+        let mut engine =
             Engine::new(Settings { eager_budget: config.eager_budget, peer_timeout: config.peer_timeout });
         let started = Links::open(&link_options(&config)).and_then(|links| {
             let address = *links.address();
+            engine.set_name(address.id());
             Ok((Runtime::start(Core::new(engine, links)?, &config)?, address))
         });
         let (runtime, address) = started.map_err(Error::system("opening an endpoint"))?;
@@ -121,6 +129,7 @@ impl Endpoint {
             drivers,
             config,
             last_number: 0,
+            name: address.id().to_bits(),
             address,
             closed: false,
         })
@@ -224,8 +233,13 @@ impl Endpoint {
 
     /// Closes the channel to one peer for good, once what is pending has been delivered.
     pub fn disconnect(&mut self, peer: Peer) {
-        let Core { engine, links, .. } = &mut *self.runtime.enter();
-        engine.disconnect(links, peer);
+        self.traced(
+            || (Op::Disconnect, [0, peer.index().into(), 0]),
+            |this, _| {
+                let Core { engine, links, .. } = &mut *this.runtime.enter();
+                engine.disconnect(links, peer);
+            },
+        )
     }
 
     /// Delivers what has been sent, waiting up to `WEFTLINE_CLOSE_TIMEOUT`, and closes. Receives and
@@ -241,6 +255,10 @@ impl Endpoint {
         if std::mem::replace(&mut self.closed, true) || self.runtime.shared.is_inherited() {
             return Ok(());
         }
+        self.traced_as(Op::Close, Self::close_channels)
+    }
+
+    fn close_channels(&mut self) -> Result<()> {
         let open: Vec<_> = self.runtime.enter().engine.open_peers().collect();
         self.runtime.close_channels();
         if self.config.stats {

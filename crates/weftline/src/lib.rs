@@ -49,6 +49,7 @@ pub mod rpc;
 mod runtime;
 mod shared;
 pub mod stream;
+mod traced;
 
 pub use buffer::Buffer;
 pub use config::{Config, ConfigError, CrossCopy, Progress, Wanted};
@@ -67,3 +68,4 @@ pub use weftline_link::{Address, AddressError, Rights};
 pub use weftline_proto::{
     Change, Envelope, Fault, Level, Notification, PathChange, PathCounters, Peer, Traffic, limits,
 };
+pub use weftline_trace as trace;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weftline_link::Secret;
+use weftline_trace::Op;
 
 use crate::runtime::{Core, Shared};
 use crate::{Endpoint, Error, Fault, Peer, Result, key_file};
@@ -129,6 +130,10 @@ impl Endpoint {
     /// Listens at `host:port` for peers that hold `key`. With `None` that is the key in
     /// `WEFTLINE_KEY_FILE`, by default a private file of the user's that is made on first use.
     pub fn listen(&mut self, at: impl ToSocketAddrs, key: Option<&[u8]>) -> Result<Listener> {
+        self.traced_as(Op::Listen, |this| this.open_listener(at, key))
+    }
+
+    fn open_listener(&mut self, at: impl ToSocketAddrs, key: Option<&[u8]>) -> Result<Listener> {
         let (candidates, secret) = (resolve(at)?, self.secret(key)?);
         self.last_number += 1;
         let (number, endpoint) = (self.last_number, self.runtime.shared.clone());
@@ -148,12 +153,14 @@ impl Endpoint {
     /// # Errors
     /// It reports running out of descriptors, once each time. Call it again: service resumes.
     pub fn accept(&mut self, listener: &Listener) -> Result<Peer> {
-        self.accept_within(listener, self.timeout)?.ok_or(Error::TimedOut)
+        self.traced_meeting(Op::Accept, |this| {
+            this.accept_within(listener, this.timeout)?.ok_or(Error::TimedOut)
+        })
     }
 
     /// As [`Endpoint::accept`], without waiting.
     pub fn try_accept(&mut self, listener: &Listener) -> Result<Option<Peer>> {
-        self.accept_within(listener, Some(Duration::ZERO))
+        self.traced_meeting(Op::Accept, |this| this.accept_within(listener, Some(Duration::ZERO)))
     }
 
     fn accept_within(&mut self, listener: &Listener, timeout: Option<Duration>) -> Result<Option<Peer>> {
@@ -164,7 +171,12 @@ impl Endpoint {
     /// Connects to whoever listens at `host:port` with the same `key`; see [`Endpoint::listen`]. The
     /// channel then takes the best link that the two have, so on one host shared memory.
     pub fn connect(&mut self, to: impl ToSocketAddrs, key: Option<&[u8]>) -> Result<Peer> {
-        let mut connecting = self.start_connect(to, key)?;
+        self.traced_meeting(Op::Connect, |this| {
+            this.start_connect(to, key).and_then(|it| this.await_connection(it))
+        })
+    }
+
+    fn await_connection(&mut self, mut connecting: Connecting) -> Result<Peer> {
         let limit = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         loop {
             // Its own deadline is no timer of the endpoint's, so wake for that too.
@@ -199,6 +211,8 @@ impl Endpoint {
     /// The peer, once the connection has been made.
     pub fn try_connect(&mut self, connecting: &mut Connecting) -> Result<Option<Peer>> {
         self.check_owner(&connecting.endpoint)?;
-        self.runtime.wait(Some(Duration::ZERO), |core| connecting.advance(core)).transpose()
+        self.traced_meeting(Op::Connect, |this| {
+            this.runtime.wait(Some(Duration::ZERO), |core| connecting.advance(core)).transpose()
+        })
     }
 }

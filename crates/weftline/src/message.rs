@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use weftline_link::Span;
 use weftline_proto::{ClaimId, Completion, Engine, Pattern, Posted, Report, Room, SendOptions, Source};
+use weftline_trace::{Arg, Op};
 
 use crate::endpoint::BLOCKING;
 use crate::runtime::Core;
+use crate::traced::Outcome;
 use crate::{Endpoint, Envelope, Error, Fault, Level, Peer, Result, lend};
 
 /// All of a message but its bytes. A bare `u64` converts to one with that tag.
@@ -49,6 +51,12 @@ impl Header {
     #[inline(always)]
     pub(crate) fn options(self, inject: bool, report: Report) -> SendOptions {
         SendOptions { space: self.space, tag: self.tag, data: self.data, level: self.level, inject, report }
+    }
+
+    /// Those of a traced send.
+    #[inline(always)]
+    pub(crate) fn values(self, to: Peer, len: usize) -> [u64; 5] {
+        [0, to.index().into(), self.tag, len as u64, 0]
     }
 }
 
@@ -104,6 +112,12 @@ impl Filter {
     pub(crate) fn pattern(self) -> Pattern {
         Pattern::new(self.source, self.tag, !self.mask)
     }
+
+    /// Those of a traced receive or probe.
+    #[inline(always)]
+    pub(crate) fn values(self, len: usize) -> [u64; 6] {
+        [0, self.source.map_or(Arg::ANY, |peer| peer.index().into()), self.tag, self.mask, len as u64, 0]
+    }
 }
 
 impl From<u64> for Filter {
@@ -140,18 +154,24 @@ impl Endpoint {
     #[inline]
     pub fn send(&mut self, to: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<()> {
         let header = header.into();
-        if self.send_short(to, header, bytes.into()) {
-            return Ok(());
-        }
-        // SAFETY: `block` ends the loan before it returns.
-        self.send_source(to, header, unsafe { lend::span(bytes) }.into())
+        self.traced(
+            move || (Op::Send, header.values(to, bytes.len())),
+            #[inline(always)]
+            move |this, traced| {
+                if this.send_short_if(traced, to, header, bytes.into()) {
+                    return Ok(());
+                }
+                // SAFETY: `block` ends the loan before it returns.
+                this.send_source(to, header, unsafe { lend::span(bytes) }.into())
+            },
+        )
     }
 
     /// Sends a message if that completes it at once. Returns whether it did.
     #[inline(always)]
-    pub(crate) fn send_short(&mut self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
+    pub(crate) fn send_short_if(&mut self, traced: bool, to: Peer, header: Header, bytes: Span<'_>) -> bool {
         let Core { engine, links, .. } = &mut *self.runtime.enter();
-        engine.send_short(links, to, bytes, &header.options(false, BLOCKING))
+        engine.send_short_if(traced, links, to, bytes, &header.options(false, BLOCKING))
     }
 
     /// Sends the parts, end to end, as one message.
@@ -167,8 +187,14 @@ impl Endpoint {
 
     #[inline(never)]
     pub(crate) fn send_source(&mut self, to: Peer, header: Header, source: Source) -> Result<()> {
-        self.block(Some(to), |engine, links| engine.send(links, to, source, header.options(false, BLOCKING)))
-            .map(|_| ())
+        let (len, options) = (source.len(), header.options(false, BLOCKING));
+        self.traced(
+            move || (Op::Send, header.values(to, len)),
+            #[inline(always)]
+            |this, _| {
+                this.block(Some(to), |engine, links| engine.send(links, to, source, options)).map(|_| ())
+            },
+        )
     }
 
     /// Receives a message into the start of `buffer`.
@@ -177,14 +203,20 @@ impl Endpoint {
     /// [`Error::Truncated`] tells the true length of a message that did not fit.
     #[inline]
     pub fn recv(&mut self, filter: impl Into<Filter>, buffer: &mut [u8]) -> Result<Envelope> {
-        let filter = filter.into();
-        if let Some(envelope) =
-            self.runtime.receive_short(filter.space, filter.pattern(), (&mut *buffer).into())
-        {
-            return Ok(envelope);
-        }
-        // SAFETY: `block` ends the loan before it returns.
-        Ok(self.receive(filter, Room::Given(unsafe { lend::span_mut(buffer) }.into()))?.0)
+        let (filter, len) = (filter.into(), buffer.len());
+        self.traced(
+            move || (Op::Recv, filter.values(len)),
+            #[inline(always)]
+            move |this, traced| {
+                if let Some(envelope) =
+                    this.runtime.receive_short(filter.space, filter.pattern(), (&mut *buffer).into(), traced)
+                {
+                    return Ok(envelope);
+                }
+                // SAFETY: `block` ends the loan before it returns.
+                Ok(this.receive(filter, Room::Given(unsafe { lend::span_mut(buffer) }.into()))?.0)
+            },
+        )
     }
 
     /// Receives a message into the parts, filling each before the next.
@@ -208,15 +240,20 @@ impl Endpoint {
 
     #[inline(never)]
     pub(crate) fn receive(&mut self, filter: Filter, room: Room) -> Result<(Envelope, Completion)> {
+        let len = room.len();
         let post = |engine: &mut Engine, links: &mut _| {
             engine.receive(links, filter.space, filter.pattern(), room, BLOCKING).map(Posted::Pending)
         };
-        self.block(filter.source, post).map(received)
+        self.traced(
+            move || (Op::Recv, filter.values(len)),
+            #[inline(always)]
+            |this, _| this.block(filter.source, post).map(received),
+        )
     }
 
     /// Waits for a message that `filter` accepts, and leaves it for a receive.
     pub fn probe(&mut self, filter: impl Into<Filter>) -> Result<Envelope> {
-        self.find(filter.into(), self.timeout, Engine::probe)?.ok_or(Error::TimedOut)
+        self.await_message(filter.into(), Engine::probe)
     }
 
     /// As [`Endpoint::probe`], without waiting.
@@ -226,7 +263,7 @@ impl Endpoint {
 
     /// Waits for a message that `filter` accepts, and sets it aside so that no other receive takes it.
     pub fn claim(&mut self, filter: impl Into<Filter>) -> Result<Claim> {
-        let (id, envelope) = self.find(filter.into(), self.timeout, Engine::claim)?.ok_or(Error::TimedOut)?;
+        let (id, envelope) = self.await_message(filter.into(), Engine::claim)?;
         Ok(Claim { id, envelope })
     }
 
@@ -237,12 +274,24 @@ impl Endpoint {
             .map(|(id, envelope)| Claim { id, envelope }))
     }
 
-    fn find<T>(&mut self, filter: Filter, timeout: Option<Duration>, find: Finder<T>) -> Result<Option<T>> {
+    fn await_message<T: Outcome>(&mut self, filter: Filter, find: Finder<T>) -> Result<T> {
+        self.traced(
+            || (Op::Probe, filter.values(0)),
+            |this, _| this.find(filter, this.timeout, find)?.ok_or(Error::TimedOut),
+        )
+    }
+
+    fn find<T: Outcome>(
+        &mut self,
+        filter: Filter,
+        timeout: Option<Duration>,
+        find: Finder<T>,
+    ) -> Result<Option<T>> {
         let look = |Core { engine, links, .. }: &mut Core| {
             let found = find(engine, links, filter.space, filter.pattern());
             found.map_err(|fault| Error::of_fault(engine, filter.source, fault)).transpose()
         };
-        self.runtime.wait(timeout, look).transpose()
+        self.traced(|| (Op::Probe, filter.values(0)), |this, _| this.runtime.wait(timeout, look).transpose())
     }
 
     /// Receives a claimed message. If that times out, the message waits for any receive again.
@@ -260,7 +309,11 @@ impl Endpoint {
         let post = |engine: &mut Engine, links: &mut _| {
             engine.receive_claimed(links, claim.id, room, BLOCKING).map(Posted::Pending)
         };
-        Ok(received(self.block(None, post)?).0)
+        let Envelope { peer, tag, len, .. } = claim.envelope;
+        self.traced(
+            || (Op::Recv, Filter::tag(tag).peer(peer).values(len)),
+            |this, _| Ok(received(this.block(None, post)?).0),
+        )
     }
 }
 

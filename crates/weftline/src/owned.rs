@@ -6,8 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use slab::Slab;
 use weftline_link::Links;
 use weftline_proto::{Engine, Kind, Lane, OpId, Place, Posted, Report, Request, Room};
+use weftline_trace::hook::Call;
+use weftline_trace::{Op, is_on};
 
 use crate::runtime::Core;
+use crate::traced::end;
 use crate::{
     Atomic, Buffer, Claim, Endpoint, Envelope, Error, Fault, Filter, Header, Level, Peer, Piece, Remote,
     Result, Word,
@@ -177,11 +180,13 @@ impl Endpoint {
         header: impl Into<Header>,
         buffer: impl Into<Buffer>,
     ) -> Operation {
-        let header = header.into();
-        self.start(Some(to), buffer.into(), |engine, links, buffer, report| {
+        let (header, buffer) = (header.into(), buffer.into());
+        let call = is_on().then(|| self.enter(Op::StartSend, header.values(to, buffer.len())));
+        let traced = call.is_some();
+        self.start(Some(to), buffer, |engine, links, buffer, report| {
             // SAFETY: see `start`.
             let (source, options) = (unsafe { buffer.source() }?, header.options(false, report));
-            if source.whole().is_some_and(|bytes| engine.send_short(links, to, bytes, &options)) {
+            if source.whole().is_some_and(|bytes| engine.send_short_if(traced, links, to, bytes, &options)) {
                 return Ok(Posted::Done);
             }
             Ok(engine.send(links, to, source, options)?)
@@ -208,6 +213,7 @@ impl Endpoint {
         buffer: Buffer,
         room: impl FnOnce(&mut Buffer) -> Result<Room>,
     ) -> Operation {
+        let _call = self.enter_receive(filter, &buffer);
         self.start(filter.source, buffer, |engine, links, buffer, report| {
             Ok(Posted::Pending(engine.receive(
                 links,
@@ -219,9 +225,16 @@ impl Endpoint {
         })
     }
 
+    #[inline(always)]
+    fn enter_receive(&self, filter: Filter, buffer: &Buffer) -> Option<Call<6>> {
+        is_on().then(|| self.enter(Op::StartRecv, filter.values(buffer.len())))
+    }
+
     /// Starts a [`recv_claimed`](Endpoint::recv_claimed).
     pub fn start_recv_claimed(&mut self, claim: Claim, buffer: impl Into<Buffer>) -> Operation {
-        self.start(None, buffer.into(), |engine, links, buffer, report| {
+        let (Envelope { peer, tag, .. }, buffer) = (claim.envelope, buffer.into());
+        let _call = self.enter_receive(Filter::tag(tag).peer(peer), &buffer);
+        self.start(None, buffer, |engine, links, buffer, report| {
             // SAFETY: see `start`.
             Ok(Posted::Pending(engine.receive_claimed(
                 links,
@@ -234,10 +247,12 @@ impl Endpoint {
 
     fn start_access(
         &mut self,
+        op: Op,
         remote: Remote,
         buffer: Buffer,
         describe: impl FnOnce(&mut Buffer) -> Result<(Request, Place)>,
     ) -> Operation {
+        let _call = is_on().then(|| self.enter_access(op, remote, buffer.len()));
         self.start(Some(remote.peer), buffer, |engine, links, buffer, report| {
             let (request, place) = describe(buffer)?;
             Ok(engine.access(links, remote.peer, request, place, remote.options(Level::Buffered, report))?)
@@ -247,7 +262,7 @@ impl Endpoint {
     /// Starts a put, with a notification if `notify` has its data. It finishes once the buffer is
     /// free; a [`flush`](Endpoint::flush) shows that it is visible, or that it failed after that.
     pub fn start_put(&mut self, to: Remote, buffer: impl Into<Buffer>, notify: Option<u64>) -> Operation {
-        self.start_access(to, buffer.into(), |buffer| {
+        self.start_access(Op::StartPut, to, buffer.into(), |buffer| {
             // SAFETY: see `start`.
             Ok((Request::Put(unsafe { buffer.source() }?, notify), to.place()))
         })
@@ -261,7 +276,7 @@ impl Endpoint {
         pieces: &[Piece],
         notify: Option<u64>,
     ) -> Operation {
-        self.start_access(to, buffer.into(), |buffer| {
+        self.start_access(Op::StartPut, to, buffer.into(), |buffer| {
             // SAFETY: see `start`.
             let (source, place) = unsafe { buffer.gather(pieces, to.offset) }?;
             Ok((Request::Put(source, notify), place))
@@ -270,7 +285,7 @@ impl Endpoint {
 
     /// Starts a [`get`](Endpoint::get).
     pub fn start_get(&mut self, from: Remote, buffer: impl Into<Buffer>) -> Operation {
-        self.start_access(from, buffer.into(), |buffer| {
+        self.start_access(Op::StartGet, from, buffer.into(), |buffer| {
             // SAFETY: see `start`.
             Ok((Request::Get(unsafe { buffer.target() }?), from.place()))
         })
@@ -278,7 +293,7 @@ impl Endpoint {
 
     /// Starts a [`get_list`](Endpoint::get_list).
     pub fn start_get_list(&mut self, from: Remote, buffer: impl Into<Buffer>, pieces: &[Piece]) -> Operation {
-        self.start_access(from, buffer.into(), |buffer| {
+        self.start_access(Op::StartGet, from, buffer.into(), |buffer| {
             // SAFETY: see `start`.
             let (target, place) = unsafe { buffer.scatter(pieces, from.offset) }?;
             Ok((Request::Get(target), place))
@@ -287,7 +302,7 @@ impl Endpoint {
 
     /// Starts an atomic. Its buffer comes back holding the old value, in this machine's byte order.
     pub fn start_atomic<W: Word>(&mut self, at: Remote, atomic: Atomic<W>) -> Operation {
-        self.start_access(at, vec![0u8; size_of::<W>()].into(), |old| {
+        self.start_access(Op::StartAtomic, at, vec![0u8; size_of::<W>()].into(), |old| {
             // SAFETY: see `start`.
             Ok((atomic.request(unsafe { old.target() }?), at.place()))
         })
@@ -295,12 +310,15 @@ impl Endpoint {
 
     /// Starts a [`flush`](Endpoint::flush).
     pub fn start_flush(&mut self, peer: Peer) -> Operation {
-        self.start_access(Remote::whole(peer), Buffer::NONE, |_| Ok((Request::Flush, Place::At(0))))
+        self.start_access(Op::StartFlush, Remote::whole(peer), Buffer::NONE, |_| {
+            Ok((Request::Flush, Place::At(0)))
+        })
     }
 
     /// Asks an operation to end early. It finishes with [`Error::Cancelled`], or as usual if it is too
     /// far along. A cancelled message is never received; a cancelled put may be written in part.
     pub fn cancel(&mut self, operation: Operation) {
+        let _call = is_on().then(|| self.enter(Op::Cancel, [0; 2]));
         if let Some(&Entry { state: State::Pending(op), .. }) = self.table.entry(operation) {
             let Core { engine, links, .. } = &mut *self.runtime.enter();
             engine.cancel(links, op);
@@ -353,6 +371,7 @@ impl Endpoint {
     }
 
     fn await_table(&mut self, take: impl Fn(&mut Table) -> Option<Finished>) -> Result<Finished> {
+        let call = is_on().then(|| self.enter(Op::Wait, [0; 2]));
         let table = &mut self.table;
         let found = take(table).or_else(|| {
             self.runtime.wait(self.timeout, |core| {
@@ -360,16 +379,21 @@ impl Endpoint {
                 take(table)
             })
         });
-        found.ok_or(Error::TimedOut)
+        end(call, found.ok_or(Error::TimedOut))
     }
 
     fn poll_table(&mut self, take: impl Fn(&mut Table) -> Option<Finished>) -> Option<Finished> {
-        let table = &mut self.table;
-        take(table).or_else(|| {
-            self.runtime.poll(|core| {
-                table.collect(&mut core.engine);
-                take(table)
-            })
-        })
+        self.traced_as(
+            Op::Poll,
+            #[inline(always)]
+            |Self { table, runtime, .. }| {
+                take(table).or_else(|| {
+                    runtime.poll(|core| {
+                        table.collect(&mut core.engine);
+                        take(table)
+                    })
+                })
+            },
+        )
     }
 }

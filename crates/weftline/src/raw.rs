@@ -14,10 +14,12 @@ use weftline_proto::{
     AccessOptions, AtomicRequest, Lane, Place, RegionSpec, Report, Request, Room, Source, Target,
 };
 pub use weftline_proto::{AtomicOp, ClaimId, Completion, Datatype, Kind, OpId, Posted};
+use weftline_trace::{Op, is_on};
 
 use crate::device::Stream;
 pub use crate::mailbox::{Ended, Exposed, List, Mailbox, Ticket};
 use crate::runtime::Core;
+use crate::traced::{calls_for, end};
 use crate::{
     Endpoint, Envelope, Error, Fault, Filter, Header, Key, Level, Notification, Peer, Remote, Rights,
 };
@@ -50,6 +52,10 @@ impl Bytes {
         // SAFETY: the poster vouches for the bytes.
         unsafe { SpanMut::from_raw(self.start, self.len) }
     }
+}
+
+fn total_len(parts: &[Bytes]) -> usize {
+    parts.iter().fold(0, |sum, part| sum.saturating_add(part.len))
 }
 
 /// Where an operation's memory is.
@@ -226,14 +232,20 @@ impl Raw<'_> {
         parts: &[Bytes],
         post: Post,
     ) -> Result<Posted, Fault> {
-        if let ([only], Location::Host) = (parts, post.location)
- // SAFETY: as the caller says.
- && self.0.send_short(to, header, unsafe { only.span() })
-        {
-            return Ok(Posted::Done);
-        }
-        // SAFETY: as the caller says.
-        unsafe { self.send_in_general(to, header, parts, post) }
+        self.0.traced(
+            move || (Op::StartSend, header.values(to, total_len(parts))),
+            #[inline(always)]
+            move |this, traced| {
+                if let ([only], Location::Host) = (parts, post.location) {
+                    // SAFETY: as the caller says.
+                    if this.send_short_if(traced, to, header, unsafe { only.span() }) {
+                        return Ok(Posted::Done);
+                    }
+                }
+                // SAFETY: as the caller says.
+                unsafe { Raw(this).send_in_general(to, header, parts, post) }
+            },
+        )
     }
 
     #[inline(never)]
@@ -260,15 +272,23 @@ impl Raw<'_> {
     /// See the [module](self).
     #[inline(always)]
     pub unsafe fn recv(&mut self, filter: Filter, parts: &[Bytes], post: Post) -> Result<OpId, Fault> {
-        if let ([only], Location::Host) = (parts, post.location) {
-            // SAFETY: as the caller says.
-            let (room, engine) = (unsafe { only.span_mut() }, &mut self.0.runtime.enter().engine);
-            if let Some(op) = engine.receive_plain(filter.space, filter.pattern(), room, post.report()) {
-                return Ok(op);
-            }
-        }
-        // SAFETY: as the caller says.
-        unsafe { self.recv_in_general(filter, parts, post) }
+        self.0.traced(
+            move || (Op::StartRecv, filter.values(total_len(parts))),
+            #[inline(always)]
+            move |this, traced| {
+                if let ([only], Location::Host) = (parts, post.location) {
+                    // SAFETY: as the caller says.
+                    let (room, engine) = (unsafe { only.span_mut() }, &mut this.runtime.enter().engine);
+                    if let Some(op) =
+                        engine.receive_plain(filter.space, filter.pattern(), room, post.report(), traced)
+                    {
+                        return Ok(op);
+                    }
+                }
+                // SAFETY: as the caller says.
+                unsafe { Raw(this).recv_in_general(filter, parts, post) }
+            },
+        )
     }
 
     #[inline(never)]
@@ -296,6 +316,7 @@ impl Raw<'_> {
         least: usize,
         post: Post,
     ) -> Result<OpId, Fault> {
+        let _call = is_on().then(|| self.0.enter(Op::StartRecv, filter.values(buffer.len)));
         if post.location != Location::Host
             // SAFETY: as the caller says.
             && !matches!(unsafe { on_gpu(self.0.drivers, &[buffer], post.location, None) }, Ok(None))
@@ -315,14 +336,24 @@ impl Raw<'_> {
 
     /// The oldest waiting message that `filter` accepts. It makes no progress itself.
     pub fn probe(&mut self, filter: Filter) -> Result<Option<Envelope>, Fault> {
-        let Core { engine, links, .. } = &mut *self.0.runtime.enter();
-        engine.probe(links, filter.space, filter.pattern())
+        self.0.traced(
+            || (Op::Probe, filter.values(0)),
+            |this, _| {
+                let Core { engine, links, .. } = &mut *this.runtime.enter();
+                engine.probe(links, filter.space, filter.pattern())
+            },
+        )
     }
 
     /// As [`Raw::probe`], and sets the message aside.
     pub fn claim(&mut self, filter: Filter) -> Result<Option<(ClaimId, Envelope)>, Fault> {
-        let Core { engine, links, .. } = &mut *self.0.runtime.enter();
-        engine.claim(links, filter.space, filter.pattern())
+        self.0.traced(
+            || (Op::Probe, filter.values(0)),
+            |this, _| {
+                let Core { engine, links, .. } = &mut *this.runtime.enter();
+                engine.claim(links, filter.space, filter.pattern())
+            },
+        )
     }
 
     /// Posts the receive of a claimed message, or with `None` discards it.
@@ -335,6 +366,8 @@ impl Raw<'_> {
         parts: Option<&[Bytes]>,
         post: Post,
     ) -> Result<OpId, Fault> {
+        let _call =
+            is_on().then(|| self.0.enter(Op::StartRecv, Filter::ANY.values(parts.map_or(0, total_len))));
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         // SAFETY: as the caller says.
         let target = parts.map(|parts| unsafe { target(self.0.drivers, parts, post) }).transpose()?;
@@ -361,8 +394,12 @@ impl Raw<'_> {
             fence: post.fence,
             ..remote.options(post.level, post.report())
         };
-        let Core { engine, links, .. } = &mut *self.0.runtime.enter();
-        engine.access(links, remote.peer, request, place, options)
+        let call = is_on().then(|| self.0.enter_access(calls_for(&request).1, remote, request.len()));
+        let posted = {
+            let Core { engine, links, .. } = &mut *self.0.runtime.enter();
+            engine.access(links, remote.peer, request, place, options)
+        };
+        end(call, posted)
     }
 
     /// Posts a put of the parts, end to end: at `to`, or into `pieces`, each an offset from there
@@ -447,6 +484,7 @@ impl Raw<'_> {
 
     /// Closes the region with this key. Accesses under way fail, and nothing touches it afterwards.
     pub fn revoke(&mut self, key: Key) {
+        let _call = is_on().then(|| self.0.enter(Op::Revoke, [0; 2]));
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         engine.revoke(links, key.to_bits());
     }
@@ -458,6 +496,7 @@ impl Raw<'_> {
 
     /// Asks an operation to end early. It completes as [`Fault::Cancelled`], or as usual.
     pub fn cancel(&mut self, op: OpId) {
+        let _call = is_on().then(|| self.0.enter(Op::Cancel, [0; 2]));
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         engine.cancel(links, op);
     }
@@ -465,6 +504,7 @@ impl Raw<'_> {
     /// Ends an operation now, whatever the peer does. Its completion is ready, and its memory free.
     /// A send or an access may still take effect.
     pub fn abandon(&mut self, op: OpId) {
+        let _call = is_on().then(|| self.0.enter(Op::Cancel, [0; 2]));
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         engine.abandon(links, op);
     }
@@ -488,14 +528,22 @@ impl Raw<'_> {
     /// Makes progress as [`Raw::poll`] does, and returns whether a completion is ready.
     #[inline]
     pub fn progress(&mut self) -> bool {
-        self.0.runtime.poll(|core| core.engine.has_completion(Lane::Raw).then_some(())).is_some()
+        self.0.traced_as(
+            Op::Poll,
+            #[inline(always)]
+            |this| this.runtime.poll(|core| core.engine.has_completion(Lane::Raw).then_some(())).is_some(),
+        )
     }
 
     /// Waits for the next completion: spinning, and then asleep.
     #[inline]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Option<Completion> {
         if !self.0.runtime.enter().engine.has_completion(Lane::Raw) {
-            self.0.runtime.wait(timeout, |core| core.engine.has_completion(Lane::Raw).then_some(()));
+            self.0.traced_as(
+                Op::Wait,
+                #[inline(always)]
+                |this| this.runtime.wait(timeout, |core| core.engine.has_completion(Lane::Raw).then_some(())),
+            );
         }
         self.take()
     }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use weftline_link::{SharedMemory, SpanMut};
 use weftline_proto::RegionSpec;
+use weftline_trace::hook::Call;
+use weftline_trace::{Op, is_on};
 
 use crate::device::DeviceBuffer;
 use crate::runtime::{Core, Shared};
@@ -120,6 +122,7 @@ impl Region {
 
     fn close(&mut self) -> Option<Storage> {
         self.storage.as_ref()?;
+        let _call = is_on().then(|| Call::enter(Op::Revoke, [self.endpoint.name, 0]));
         self.endpoint.visit(|Core { engine, links, .. }| engine.revoke(links, self.key.0));
         self.storage.take()
     }
@@ -192,22 +195,30 @@ impl Endpoint {
         spec: RegionSpec,
         gpu: Option<&'static weftline_mem::device::Drivers>,
     ) -> Result<Key> {
-        let key = key.map_or_else(Key::random, Ok)?;
-        let engine = &mut self.runtime.enter().engine;
-        let registered = match gpu {
-            Some(drivers) => engine.register_on_device(key.0, spec, drivers),
-            None => engine.register(key.0, spec),
-        };
-        registered.map(|()| key).map_err(|_| Error::Invalid("another region has this key".into()))
+        let len = spec.bytes.len() as u64;
+        self.traced(
+            || (Op::Register, [0, len, 0]),
+            |this, _| {
+                let key = key.map_or_else(Key::random, Ok)?;
+                let engine = &mut this.runtime.enter().engine;
+                let registered = match gpu {
+                    Some(drivers) => engine.register_on_device(key.0, spec, drivers),
+                    None => engine.register(key.0, spec),
+                };
+                registered.map(|()| key).map_err(|_| Error::Invalid("another region has this key".into()))
+            },
+        )
     }
 
     /// Waits until a put with a notification has become visible in one of our regions.
     pub fn notification(&mut self) -> Result<Notification> {
-        self.runtime.wait(self.timeout, |core| core.engine.next_notification()).ok_or(Error::TimedOut)
+        self.traced_as(Op::Wait, |this| {
+            this.runtime.wait(this.timeout, |core| core.engine.next_notification()).ok_or(Error::TimedOut)
+        })
     }
 
     /// As [`Endpoint::notification`], without waiting.
     pub fn try_notification(&mut self) -> Option<Notification> {
-        self.runtime.poll(|core| core.engine.next_notification())
+        self.traced_as(Op::Poll, |this| this.runtime.poll(|core| core.engine.next_notification()))
     }
 }

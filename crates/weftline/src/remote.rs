@@ -4,6 +4,7 @@ use weftline_proto::{AccessOptions, AtomicOp, AtomicRequest, Datatype, Place, Re
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::endpoint::BLOCKING;
+use crate::traced::{calls_for, end};
 use crate::{Endpoint, Key, Level, Peer, Result, lend};
 
 /// A place in a peer's region.
@@ -103,10 +104,14 @@ impl Endpoint {
     #[inline(always)]
     pub(crate) fn access(&mut self, remote: Remote, request: Request, place: Place) -> Result<()> {
         let options = remote.options(Level::Delivered, BLOCKING);
-        self.block(Some(remote.peer), |engine, links| {
-            engine.access(links, remote.peer, request, place, options)
-        })
-        .map(|_| ())
+        let call =
+            weftline_trace::is_on().then(|| self.enter_access(calls_for(&request).0, remote, request.len()));
+        let outcome = self
+            .block(Some(remote.peer), |engine, links| {
+                engine.access(links, remote.peer, request, place, options)
+            })
+            .map(|_| ());
+        end(call, outcome)
     }
 
     /// Writes to a peer's region, and returns once the bytes are visible there.

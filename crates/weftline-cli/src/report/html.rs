@@ -43,7 +43,9 @@ impl Drawing {
     }
 
     fn figure(self, title: &str, caption: &str, [width, height]: [f64; 2]) -> String {
-        let svg = format!(r#"<svg role="img" aria-label="{title}" width="{width}" viewBox="0 0 {width} {height}">"#);
+        let svg = format!(
+            r#"<svg role="img" aria-label="{title}" width="{width}" viewBox="0 0 {width} {height}">"#
+        );
         format!("<section><h2>{title}</h2><p>{caption}</p>{svg}{}</svg></section>", self.0)
     }
 }
@@ -55,7 +57,12 @@ pub fn page(name: &str, headline: &str, summary: &Summary, tables: &[Table]) -> 
         timeline(summary),
         matrix(summary),
         histogram("Message sizes", "Messages of at least each size.", &summary.sizes, size),
-        histogram("Message times", "From a send's posting to its receive's end.", &summary.flights_ns, duration),
+        histogram(
+            "Message times",
+            "From a send's posting to its receive's end.",
+            &summary.flights_ns,
+            duration,
+        ),
     ];
     let body: String = warnings.chain(drawings).chain(tables.iter().map(table)).collect();
     format!(
@@ -71,11 +78,14 @@ pub fn page(name: &str, headline: &str, summary: &Summary, tables: &[Table]) -> 
 fn table(table: &Table) -> String {
     let row = |tag: &str, cells: &mut dyn Iterator<Item = &str>| {
         let class = |column| if column < table.first_figure { "" } else { r#" class="figure""# };
-        let cells = cells.enumerate().map(|(column, cell)| format!("<{tag}{}>{}</{tag}>", class(column), escaped(cell)));
+        let cells = cells
+            .enumerate()
+            .map(|(column, cell)| format!("<{tag}{}>{}</{tag}>", class(column), escaped(cell)));
         format!("<tr>{}</tr>", cells.collect::<String>())
     };
     let head = row("th", &mut table.headings.iter().copied());
-    let rows: String = table.rows.iter().map(|cells| row("td", &mut cells.iter().map(String::as_str))).collect();
+    let rows: String =
+        table.rows.iter().map(|cells| row("td", &mut cells.iter().map(String::as_str))).collect();
     let more = if table.more > 0 { format!("<p>And {} more.</p>", table.more) } else { String::new() };
     format!("<section><h2>{}</h2><table>{head}{rows}</table>{more}</section>", table.title)
 }
@@ -84,7 +94,8 @@ fn timeline(summary: &Summary) -> String {
     let (mut drawing, mut y, bin_ns) = (Drawing::default(), 20.0, summary.bin_ns());
     let bin_width = (WIDTH - LABELS) / BINS as f64;
     let x_of = |ns: f64| LABELS + ns / bin_ns as f64 * bin_width;
-    let most_bytes = summary.processes.iter().flat_map(|process| &process.bytes_sent).copied().max().unwrap_or(0);
+    let most_bytes =
+        summary.processes.iter().flat_map(|process| &process.bytes_sent).copied().max().unwrap_or(0);
     for process in summary.processes.iter().take(TIMELINE_ROWS) {
         let depths = process.ranges.iter().map(|range| range.depth + 1).max().unwrap_or(0).min(RANGE_DEPTHS);
         let strip = y + 16.0 * depths as f64;
@@ -96,7 +107,11 @@ fn timeline(summary: &Summary) -> String {
             let tip = format!("{}: {}", range.name, duration(range.took_ns));
             drawing.rectangle("range", [x, top, width, 15.0], 1.0, &tip);
             if width > 24.0 {
-                drawing.text("inside", [x + 3.0, top + 11.5], &shortened(&range.name, (width / 7.0) as usize));
+                drawing.text(
+                    "inside",
+                    [x + 3.0, top + 11.5],
+                    &shortened(&range.name, (width / 7.0) as usize),
+                );
             }
         }
         for (bin, (&calling, &bytes)) in process.calling_ns.iter().zip(&process.bytes_sent).enumerate() {
@@ -148,7 +163,8 @@ fn matrix(summary: &Summary) -> String {
     let (left, top) = (LABELS + 30.0, 20.0);
     drawing.rectangle("row", [left, top, cell * side as f64, cell * side as f64], 1.0, "no traffic");
     for index in 0..side {
-        let (along, label) = ((index as f64 + 0.5) * cell, format!("{} · {index}", shortened(&name(index), 30)));
+        let (along, label) =
+            ((index as f64 + 0.5) * cell, format!("{} · {index}", shortened(&name(index), 30)));
         drawing.text("end", [left - 6.0, top + along + 4.0], &label);
         if cell >= 20.0 || index % 4 == 0 {
             drawing.text("middle", [left + along, 13.0], &index.to_string());
@@ -156,7 +172,8 @@ fn matrix(summary: &Summary) -> String {
     }
     for (&(from, to), &bytes) in &cells {
         let (x, y) = (left + to as f64 * cell, top + from as f64 * cell);
-        let (tip, share) = (format!("{} to {}: {}", name(from), name(to), size(bytes)), bytes as f64 / most.max(1) as f64);
+        let (tip, share) =
+            (format!("{} to {}: {}", name(from), name(to), size(bytes)), bytes as f64 / most.max(1) as f64);
         drawing.rectangle("bytes", [x, y, cell - 1.0, cell - 1.0], 0.1 + 0.65 * share, &tip);
         if cell > 55.0 {
             drawing.text("middle inside", [x + cell / 2.0, y + cell / 2.0 + 4.0], &size(bytes));
@@ -170,7 +187,8 @@ fn histogram(title: &str, caption: &str, histogram: &Histogram, unit: fn(u64) ->
     let (Some(&first), Some(&last)) = (histogram.0.keys().next(), histogram.0.keys().last()) else {
         return String::new();
     };
-    let (most, mut drawing) = (histogram.0.values().map(|tally| tally.count).max().unwrap_or(1), Drawing::default());
+    let (most, mut drawing) =
+        (histogram.0.values().map(|tally| tally.count).max().unwrap_or(1), Drawing::default());
     for bucket in first..=last {
         let (y, from) = (17.0 * f64::from(bucket - first), unit(Histogram::least_in(bucket)));
         drawing.text("end", [64.0, y + 12.0], &from);

@@ -33,7 +33,8 @@ pub fn run(args: &Args) -> Result<()> {
     let summary = summarize(&args.file).with_context(|| format!("cannot read {}", args.file.display()))?;
     summary.warnings.iter().for_each(|warning| eprintln!("weftline: warning: {warning}"));
     let tables = tables::all(&summary, args.rows);
-    let headline = format!("{} processes over {}", summary.processes.len(), output::duration(summary.length_ns));
+    let headline =
+        format!("{} processes over {}", summary.processes.len(), output::duration(summary.length_ns));
     if let Some(page) = &args.html {
         let (trace, name) = (std::fs::canonicalize(&args.file)?, args.file.file_name().unwrap_or_default());
         let page = page.clone().unwrap_or_else(|| trace.with_added_extension("html"));
@@ -45,7 +46,11 @@ pub fn run(args: &Args) -> Result<()> {
     output::print(headline)?;
     for table in tables {
         let figures = Vec::from_iter(table.first_figure..table.headings.len());
-        output::print(format_args!("\n{}\n{}", table.title, output::table(table.headings, &figures, table.rows)))?;
+        output::print(format_args!(
+            "\n{}\n{}",
+            table.title,
+            output::table(table.headings, &figures, table.rows)
+        ))?;
         if table.more > 0 {
             output::print(format_args!("and {} more, which --rows shows", table.more))?;
         }

@@ -54,8 +54,10 @@ struct Reader {
 pub fn summarize(mut input: impl BufRead) -> Result<Summary> {
     let (mut buffer, mut reader) = (Vec::new(), Reader::default());
     let first = next_packet(&mut input, &mut buffer)?.and_then(|packet| packet.track);
-    let length_ns = first.and_then(|it| it.name.strip_prefix(pf::FIRST_TRACK)?.strip_prefix(' ')?.parse().ok());
-    let mut summary = Summary::new(length_ns.context("it is not a trace from this release's `weftline trace`")?);
+    let length_ns =
+        first.and_then(|it| it.name.strip_prefix(pf::FIRST_TRACK)?.strip_prefix(' ')?.parse().ok());
+    let mut summary =
+        Summary::new(length_ns.context("it is not a trace from this release's `weftline trace`")?);
     while let Some(packet) = next_packet(&mut input, &mut buffer)? {
         if packet.track.as_ref().is_some_and(|track| track.name == pf::LAST_TRACK && track.parent == 0) {
             return Ok(summary);
@@ -67,6 +69,7 @@ pub fn summarize(mut input: impl BufRead) -> Result<Summary> {
 }
 
 impl Reader {
+    /// It returns an `Option` only so that `?` can pass over what is not ours.
     fn packet(&mut self, packet: Packet, summary: &mut Summary) -> Option<()> {
         if let Some(track) = packet.track {
             if let Some(process) = &track.process {
@@ -85,16 +88,22 @@ impl Reader {
         let track = event.track.or_else(|| self.default_tracks.get(&packet.sequence).copied())?;
         let open = self.open.entry(track).or_default();
         let (begin_ns, event) = match event.kind {
-            pf::BEGIN => return Some(open.push((at_ns, event))),
+            pf::BEGIN => {
+                open.push((at_ns, event));
+                return None;
+            }
             pf::END => open.pop()?,
             pf::INSTANT => (at_ns, event),
             _ => return None,
         };
         let (depth, process) = (open.len(), *self.owners.get(&track)?);
         let Some(number) = event.name_iid.or(event.category_iid) else {
-            let count = event.annotations.first().and_then(|count| count.number).map(|count| format!("{count} "));
-            let (name, lack) = (&summary.processes[process].label, weftline_trace::printable(event.name?.as_bytes()));
-            return Some(summary.warnings.push(format!("{name}: {}{lack}", count.unwrap_or_default())));
+            let count =
+                event.annotations.first().and_then(|count| count.number).map(|count| format!("{count} "));
+            let (name, lack) =
+                (&summary.processes[process].label, weftline_trace::printable(event.name?.as_bytes()));
+            summary.warnings.push(format!("{name}: {}{lack}", count.unwrap_or_default()));
+            return None;
         };
         let mut item = Item {
             op: Op::from_number(number.try_into().ok()?)?,
@@ -112,7 +121,9 @@ impl Reader {
         for annotation in &event.annotations {
             match self.annotations.get(&annotation.name_iid)?.as_str() {
                 "bytes" => item.bytes = annotation.number,
-                "link" => item.link = annotation.word_iid.and_then(|iid| self.words.get(&iid)).map_or("", |it| it),
+                "link" => {
+                    item.link = annotation.word_iid.and_then(|iid| self.words.get(&iid)).map_or("", |it| it)
+                }
                 "error" => item.failed = true,
                 pf::PROCESS => item.peer = self.by_pid.get(&annotation.number?).copied(),
                 pf::POSTED_NS => item.took_ns = annotation.number?,
@@ -122,6 +133,7 @@ impl Reader {
         if item.op == Op::Received {
             item.begin_ns = at_ns.saturating_sub(item.took_ns);
         }
-        Some(summary.add(&item))
+        summary.add(&item);
+        None
     }
 }

@@ -38,7 +38,8 @@ pub struct Tally {
 
 impl Tally {
     fn add(&mut self, value: u64) {
-        *self = Self { count: self.count + 1, sum: self.sum.saturating_add(value), most: self.most.max(value) };
+        *self =
+            Self { count: self.count + 1, sum: self.sum.saturating_add(value), most: self.most.max(value) };
     }
 }
 
@@ -131,7 +132,12 @@ impl Summary {
 
     pub fn add_process(&mut self, pid: u32, name: &str) -> usize {
         let (label, bins) = (format!("{} [{pid}]", printable(name.as_bytes())), vec![0; BINS]);
-        self.processes.push(Process { label, calling_ns: bins.clone(), bytes_sent: bins, ranges: Vec::new() });
+        self.processes.push(Process {
+            label,
+            calling_ns: bins.clone(),
+            bytes_sent: bins,
+            ranges: Vec::new(),
+        });
         self.processes.len() - 1
     }
 
@@ -146,7 +152,8 @@ impl Summary {
     pub fn add(&mut self, item: &Item<'_>) {
         let names = self.operations.entry(item.op).or_default();
         let is_kept = names.len() < MAX_NAMES || names.contains_key(item.name);
-        let (operation, bytes) = (slot(names, if is_kept { item.name } else { "(others)" }), item.bytes.unwrap_or(0));
+        let (operation, bytes) =
+            (slot(names, if is_kept { item.name } else { "(others)" }), item.bytes.unwrap_or(0));
         operation.time_ns.add(item.took_ns);
         operation.bytes = operation.bytes.saturating_add(if item.failed { 0 } else { bytes });
         operation.failed += u64::from(item.failed);
@@ -165,14 +172,19 @@ impl Summary {
             Op::Received if item.peer.is_none() => {
                 slot(self.traffic.entry((None, own)).or_default(), item.link).messages.add(bytes)
             }
-            Op::Push if item.depth < RANGE_DEPTHS && item.took_ns >= bin_ns / 2 && process.ranges.len() < MAX_RANGES => {
+            Op::Push
+                if item.depth < RANGE_DEPTHS
+                    && item.took_ns >= bin_ns / 2
+                    && process.ranges.len() < MAX_RANGES =>
+            {
                 let &Item { depth, begin_ns, took_ns, .. } = item;
                 process.ranges.push(Range { name: item.name.into(), depth, begin_ns, took_ns });
             }
             op if op.domain() == Domain::Api => {
                 for index in bin(item.begin_ns)..=bin(end_ns) {
                     let (start, calling) = (index as u64 * bin_ns, &mut process.calling_ns[index]);
-                    let inside = end_ns.min(start.saturating_add(bin_ns)).saturating_sub(item.begin_ns.max(start));
+                    let inside =
+                        end_ns.min(start.saturating_add(bin_ns)).saturating_sub(item.begin_ns.max(start));
                     *calling = calling.saturating_add(inside);
                 }
             }
@@ -187,10 +199,15 @@ impl Summary {
     }
 
     fn pair(&mut self, op: Op, id: u64, half: (usize, u64, u64)) {
-        let Some(other) = self.halves.remove(&id) else { self.halves.insert(id, half); return; };
-        let ((from, sent_ns, _), (to, posted_ns, received_ns)) = if op == Op::Sent { (half, other) } else { (other, half) };
+        let Some(other) = self.halves.remove(&id) else {
+            self.halves.insert(id, half);
+            return;
+        };
+        let ((from, sent_ns, _), (to, posted_ns, received_ns)) =
+            if op == Op::Sent { (half, other) } else { (other, half) };
         self.flights_ns.add(received_ns.saturating_sub(sent_ns));
         let late = self.lateness.entry((from, to)).or_default();
-        if sent_ns > posted_ns { &mut late.sender_ns } else { &mut late.receiver_ns }.add(sent_ns.abs_diff(posted_ns));
+        if sent_ns > posted_ns { &mut late.sender_ns } else { &mut late.receiver_ns }
+            .add(sent_ns.abs_diff(posted_ns));
     }
 }

@@ -22,7 +22,13 @@ pub fn all(summary: &Summary, limit: usize) -> Vec<Table> {
     let table = |title, headings, first_figure, mut rows: Vec<(u64, Vec<String>)>| {
         rows.sort_by_key(|row| Reverse(row.0));
         let more = rows.len().saturating_sub(limit);
-        Table { title, headings, first_figure, rows: rows.into_iter().take(limit).map(|row| row.1).collect(), more }
+        Table {
+            title,
+            headings,
+            first_figure,
+            rows: rows.into_iter().take(limit).map(|row| row.1).collect(),
+            more,
+        }
     };
     let timed = &["name", "count", "total", "mean", "longest", "bytes", "failed"];
     let late = &["sender", "receiver", "messages", "total", "mean", "longest"];
@@ -33,8 +39,18 @@ pub fn all(summary: &Summary, limit: usize) -> Vec<Table> {
         table("Ranges and marks", &timed[..5], 1, operations(summary, Domain::Marker)),
         table("Message sizes", &["from", "messages", "bytes"], 0, sizes(&summary.sizes)),
         table("Traffic", traffic_headings, 3, traffic(summary)),
-        table("Late senders: the receive was posted first, by", late, 2, lateness(summary, |it| it.sender_ns)),
-        table("Late receivers: the send was posted first, by", late, 2, lateness(summary, |it| it.receiver_ns)),
+        table(
+            "Late senders: the receive was posted first, by",
+            late,
+            2,
+            lateness(summary, |it| it.sender_ns),
+        ),
+        table(
+            "Late receivers: the send was posted first, by",
+            late,
+            2,
+            lateness(summary, |it| it.receiver_ns),
+        ),
     ];
     tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
 }
@@ -63,7 +79,9 @@ fn operations(summary: &Summary, domain: Domain) -> Vec<(u64, Vec<String>)> {
 }
 
 fn sizes(sizes: &Histogram) -> Vec<(u64, Vec<String>)> {
-    let row = |bucket, tally: &Tally| vec![size(Histogram::least_in(bucket)), tally.count.to_string(), size(tally.sum)];
+    let row = |bucket, tally: &Tally| {
+        vec![size(Histogram::least_in(bucket)), tally.count.to_string(), size(tally.sum)]
+    };
     sizes.0.iter().map(|(&bucket, tally)| (0, row(bucket, tally))).collect()
 }
 
@@ -72,7 +90,11 @@ fn traffic(summary: &Summary) -> Vec<(u64, Vec<String>)> {
     for (&(from, to), links) in &summary.traffic {
         for (link, traffic) in links {
             let ends = [summary.label(from).into(), summary.label(to).into(), printable(link.as_bytes())];
-            let figures = [traffic.messages.count.to_string(), traffic.accesses.count.to_string(), size(traffic.bytes())];
+            let figures = [
+                traffic.messages.count.to_string(),
+                traffic.accesses.count.to_string(),
+                size(traffic.bytes()),
+            ];
             rows.push((traffic.bytes(), [ends, figures].concat()));
         }
     }
@@ -80,7 +102,10 @@ fn traffic(summary: &Summary) -> Vec<(u64, Vec<String>)> {
 }
 
 fn lateness(summary: &Summary, side: fn(&Lateness) -> Tally) -> Vec<(u64, Vec<String>)> {
-    let pairs = summary.lateness.iter().map(|(&pair, late)| (pair, side(late))).filter(|(_, late)| late.count > 0);
-    let row = |(from, to), late| [from, to].map(|end| summary.label(Some(end)).into()).into_iter().chain(times(late));
+    let pairs =
+        summary.lateness.iter().map(|(&pair, late)| (pair, side(late))).filter(|(_, late)| late.count > 0);
+    let row = |(from, to), late| {
+        [from, to].map(|end| summary.label(Some(end)).into()).into_iter().chain(times(late))
+    };
     pairs.map(|(pair, late)| (late.sum, row(pair, late).collect())).collect()
 }

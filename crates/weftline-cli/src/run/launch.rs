@@ -69,7 +69,9 @@ impl Launch {
         let mut forwarded: Vec<&str> =
             settings.keys().chain(environment.keys()).filter_map(|n| n.to_str()).collect();
         let injected = if environment.contains_key(OsStr::new("WEFTLINE_TRACE")) { INJECTED } else { &[] };
-        forwarded.retain(|name| FORWARDED_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) || injected.contains(name));
+        forwarded.retain(|name| {
+            FORWARDED_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) || injected.contains(name)
+        });
         forwarded.sort_unstable();
         forwarded.dedup();
 

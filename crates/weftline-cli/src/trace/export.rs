@@ -27,7 +27,9 @@ const RECEIVE_POSTED: u64 = 101;
 
 /// Writes the trace. Returns how many records and processes it has.
 pub fn export(mut recordings: Vec<Recording>, out: &mut dyn Write) -> io::Result<(u64, usize)> {
-    recordings.sort_by_cached_key(|it| (it.process.rank.unwrap_or(u64::MAX), it.process.host.clone(), it.process.pid));
+    recordings.sort_by_cached_key(|it| {
+        (it.process.rank.unwrap_or(u64::MAX), it.process.host.clone(), it.process.pid)
+    });
     Recording::share_clocks(&mut recordings);
     let survey = Survey::new(&recordings)?;
     let mut trace = Trace { out, buffer: Vec::new(), error: None, last_uuid: 0, ids: Ids::default() };
@@ -52,7 +54,8 @@ pub fn export(mut recordings: Vec<Recording>, out: &mut dyn Write) -> io::Result
         let process = processes.get_mut(&pids[index]).expect("each has been added");
         let (trace, survey, pids) = (&mut trace, &survey, &pids[..]);
         let (open, latest) = Default::default();
-        let mut file = FileExport { trace, process, survey, pids, index, open, latest, sequence: 0, last_ns: 0 };
+        let mut file =
+            FileExport { trace, process, survey, pids, index, open, latest, sequence: 0, last_ns: 0 };
         let is_whole = recording.for_each(|thread, record| {
             file.record(thread, record);
             records += 1;
@@ -155,7 +158,12 @@ fn interned() -> pf::Interned {
     }
     let ops = || Op::ALL.iter().map(|&op| (op as u64, op.name()));
     let args = Op::ALL.iter().flat_map(|op| op.args()).map(|&arg| (arg as u64 + 1, arg.name()));
-    let extras = [(CORRELATION, pf::CORRELATION), (PROCESS, pf::PROCESS), (POSTED_NS, pf::POSTED_NS), (COUNT, "count")];
+    let extras = [
+        (CORRELATION, pf::CORRELATION),
+        (PROCESS, pf::PROCESS),
+        (POSTED_NS, pf::POSTED_NS),
+        (COUNT, "count"),
+    ];
     pf::Interned {
         categories: names(ops()),
         event_names: names(ops().chain([(SEND_QUEUED, "send queued"), (RECEIVE_POSTED, "receive posted")])),
@@ -169,7 +177,9 @@ fn annotation(name_iid: u64, value: Value) -> Annotation {
     match value {
         Value::Number(number) => Annotation { number: Some(number), ..named },
         Value::Bits(bits) => Annotation { bits: Some(bits), ..named },
-        Value::Word(word) => Annotation { word_iid: words().position(|it| it == word).map(|at| at as u64 + 1), ..named },
+        Value::Word(word) => {
+            Annotation { word_iid: words().position(|it| it == word).map(|at| at as u64 + 1), ..named }
+        }
     }
 }
 
@@ -199,7 +209,8 @@ impl FileExport<'_, '_> {
         if !self.process.lanes.contains_key(lane) {
             self.process.lanes.insert(lane.into(), Lanes::default());
         }
-        let (parent, lanes) = (self.process.uuid, self.process.lanes.get_mut(lane).expect("it was just added"));
+        let (parent, lanes) =
+            (self.process.uuid, self.process.lanes.get_mut(lane).expect("it was just added"));
         let new = || self.trace.track(Track { name: lane.into(), parent, ..Track::default() });
         let track = lanes.take(times[0]).unwrap_or_else(new);
         lanes.occupy(track, times[1] + 1);
@@ -213,7 +224,8 @@ impl FileExport<'_, '_> {
     fn thread_track(&mut self, id: u32, name: &str) -> u64 {
         let Process { pid, namespace, threads, .. } = self.process;
         *threads.entry(id).or_insert_with(|| {
-            let thread = pf::Thread { pid: *pid, tid: self.trace.ids.unique(*namespace, id), name: name.into() };
+            let thread =
+                pf::Thread { pid: *pid, tid: self.trace.ids.unique(*namespace, id), name: name.into() };
             let track = self.trace.track(Track { thread: Some(thread), ..Track::default() });
             self.trace.packet(&Packet {
                 sequence: track as u32,
@@ -232,7 +244,8 @@ impl FileExport<'_, '_> {
         for (arg, value) in record.args() {
             match (arg, value) {
                 (Arg::Remote, _) => annotations.extend(
-                    (self.survey.owners.get(&value)).map(|&owner| annotation(PROCESS, Value::Number(self.pids[owner].into()))),
+                    (self.survey.owners.get(&value))
+                        .map(|&owner| annotation(PROCESS, Value::Number(self.pids[owner].into()))),
                 ),
                 (Arg::Endpoint, _) if !matches!(record.op, Op::Open | Op::Close) => {}
                 (Arg::Error | Arg::Space, 0) | (Arg::Mask, u64::MAX) => {}
@@ -240,7 +253,9 @@ impl FileExport<'_, '_> {
                 _ => annotations.push(annotation(arg as u64 + 1, arg.value(value))),
             }
         }
-        annotations.extend((record.correlation != 0).then(|| annotation(CORRELATION, Value::Number(record.correlation))));
+        annotations.extend(
+            (record.correlation != 0).then(|| annotation(CORRELATION, Value::Number(record.correlation))),
+        );
         match name.is_empty() && record.op.domain() != Domain::Marker {
             true => Event { annotations, name_iid: Some(record.op as u64), ..Event::default() },
             false => Event { annotations, ..named(record.op, printable(name)) },
@@ -260,7 +275,9 @@ impl FileExport<'_, '_> {
             Op::Span => self.span(&record, times),
             Op::Push | Op::Pop => self.nested_range(thread, &record, times[0]),
             Op::Start | Op::Stop => self.free_range(&record, times[0]),
-            Op::Mark | Op::External => self.emit(INSTANT, times[0], None, self.describe(&record, record.text)),
+            Op::Mark | Op::External => {
+                self.emit(INSTANT, times[0], None, self.describe(&record, record.text))
+            }
             op if op.domain() == Domain::Api => self.slice(times, None, self.describe(&record, &[])),
             op => self.on_lane(op.name(), times, self.describe(&record, record.text)),
         }
@@ -268,7 +285,9 @@ impl FileExport<'_, '_> {
 
     fn message(&mut self, record: &Record<'_>, times @ [begin_ns, end_ns]: [u64; 2]) {
         let (mut event, id) = (self.describe(record, &[]), Some(message_id(record)));
-        event.annotations.extend((begin_ns < end_ns).then(|| annotation(POSTED_NS, Value::Number(end_ns - begin_ns))));
+        event
+            .annotations
+            .extend((begin_ns < end_ns).then(|| annotation(POSTED_NS, Value::Number(end_ns - begin_ns))));
         let (lane, name_iid) = if record.op == Op::Sent {
             // A nanosecond on, it lies inside the call that began with it.
             self.emit(INSTANT, begin_ns + 1, None, Event { flow: id, ..event });
@@ -284,7 +303,8 @@ impl FileExport<'_, '_> {
 
     fn queues(&mut self, record: &Record<'_>, at_ns: u64) {
         let Process { uuid: parent, counters, .. } = self.process;
-        let which = if counters.is_empty() { String::new() } else { format!(" (endpoint {})", counters.len() + 1) };
+        let which =
+            if counters.is_empty() { String::new() } else { format!(" (endpoint {})", counters.len() + 1) };
         let tracks = *counters.entry(record.values[0]).or_insert_with(|| {
             ["posted receives", "unexpected messages", "pending sends"].map(|name| {
                 let name = format!("{name}{which}");
@@ -358,7 +378,9 @@ impl FileExport<'_, '_> {
         }
         if dropped > 0 {
             let pid = recording.process.pid;
-            eprintln!("weftline: warning: process {pid} dropped {dropped} records; raise WEFTLINE_TRACE_BUFFER, or record less");
+            eprintln!(
+                "weftline: warning: process {pid} dropped {dropped} records; raise WEFTLINE_TRACE_BUFFER, or record less"
+            );
             self.lack(pf::DROPPED, Some(dropped));
         }
     }

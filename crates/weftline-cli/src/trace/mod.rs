@@ -65,8 +65,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Some(folder) => (empty_folder(folder)?, None),
         None => {
             // The other nodes of a job are likelier to share the output's folder than the temporary one.
-            let beside = fs::canonicalize(&args.output).ok().filter(|_| output.metadata().is_ok_and(|it| it.is_file()));
-            let parent = beside.and_then(|file| Some(file.parent()?.into())).unwrap_or_else(std::env::temp_dir);
+            let beside = fs::canonicalize(&args.output)
+                .ok()
+                .filter(|_| output.metadata().is_ok_and(|it| it.is_file()));
+            let parent =
+                beside.and_then(|file| Some(file.parent()?.into())).unwrap_or_else(std::env::temp_dir);
             let folder = tempfile::Builder::new().prefix("weftline-records-").tempdir_in(parent);
             let folder = folder.context("cannot make a folder for the records; name one with --keep")?;
             (folder.path().into(), Some(folder))
@@ -147,7 +150,8 @@ fn write(recordings: Vec<Recording>, path: &Path) -> Result<()> {
     let write = || {
         let file = File::create(path)?;
         if path.extension().is_some_and(|extension| extension == "gz") {
-            let mut out = BufWriter::with_capacity(1 << 18, GzEncoder::new(file, flate2::Compression::fast()));
+            let mut out =
+                BufWriter::with_capacity(1 << 18, GzEncoder::new(file, flate2::Compression::fast()));
             let totals = export(recordings, &mut out)?;
             return out.into_inner()?.finish().map(|_| totals);
         }

@@ -50,12 +50,18 @@ impl Survey {
             extents.extend((first <= last).then_some((hosts[index], first as i64, last as i64)));
         }
         let mut survey = Self { owners, hosts, shifts_ns: Vec::new(), length_ns: 0 };
-        let flights = if epochs_ns.len() > 1 { survey.flights(recordings, &epochs_ns)? } else { Flights::new() };
-        let by_host: Vec<_> =
-            align(epochs_ns.len(), &flights).iter().zip(epochs_ns).map(|(more, ns)| ns.wrapping_add(*more)).collect();
-        let start = extents.iter().map(|&(host, first, _)| first.wrapping_add(by_host[host])).min().unwrap_or(0);
+        let flights =
+            if epochs_ns.len() > 1 { survey.flights(recordings, &epochs_ns)? } else { Flights::new() };
+        let by_host: Vec<_> = align(epochs_ns.len(), &flights)
+            .iter()
+            .zip(epochs_ns)
+            .map(|(more, ns)| ns.wrapping_add(*more))
+            .collect();
+        let start =
+            extents.iter().map(|&(host, first, _)| first.wrapping_add(by_host[host])).min().unwrap_or(0);
         survey.shifts_ns = survey.hosts.iter().map(|&host| by_host[host].wrapping_sub(start)).collect();
-        let ends = extents.iter().map(|&(host, _, last)| last.wrapping_add(by_host[host]).wrapping_sub(start));
+        let ends =
+            extents.iter().map(|&(host, _, last)| last.wrapping_add(by_host[host]).wrapping_sub(start));
         survey.length_ns = ends.max().unwrap_or(0) as u64;
         Ok(survey)
     }
@@ -73,7 +79,10 @@ impl Survey {
                 let remote = self.owners.get(&record.values[1]).map(|&owner| self.hosts[owner]);
                 let Some(remote) = remote.filter(|&remote| remote != host) else { return };
                 let (id, time) = (message_id(&record), epochs_ns[host].wrapping_add(time as i64));
-                let Some(other) = halves.remove(&id) else { halves.insert(id, time); return; };
+                let Some(other) = halves.remove(&id) else {
+                    halves.insert(id, time);
+                    return;
+                };
                 let (way, took) = match is_send {
                     true => ((host, remote), i64::wrapping_sub(other, time)),
                     false => ((remote, host), time.wrapping_sub(other)),

@@ -85,8 +85,10 @@ impl Request {
         }
     }
 
+    /// The bytes that it moves.
     #[inline]
-    fn len(&self) -> usize {
+    #[expect(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
         match self {
             Self::Put(source, _) => source.len(),
             Self::Get(target) => target.len(),
@@ -259,6 +261,9 @@ impl Engine {
         let may_start =
             channel.accesses.queue.is_empty() && channel.accesses.admits(&request, &place, &options);
         if may_start && channel.access_in_place(common, links, &mut request, &place, options.key) {
+            if weftline_trace::is_on() {
+                channel.trace_access(common, None, request.kind(), len);
+            }
             return Ok(Posted::Done);
         }
         // Behind a fence, an earlier get may still be filling the buffer.
@@ -289,6 +294,9 @@ impl Engine {
             (*source, access.held) = (source.to_owned(), true);
         }
         let id = OpId { serial: access.id, peer: Some(peer) };
+        if weftline_trace::is_on() {
+            channel.trace_access(common, Some(access.id), access.request.kind(), len);
+        }
         if starts {
             channel.issue_access(common, links, access);
         } else {
@@ -314,6 +322,7 @@ impl Channel {
             if self.access_in_place(common, links, &mut access.request, &access.place, access.options.key) {
                 let len = access.request.len();
                 self.unhold(access.held, len);
+                self.trace_end(common, access.id, Ok(()));
                 common.completions.end(
                     access.options.report,
                     access.request.kind(),
@@ -381,6 +390,7 @@ impl Channel {
                 self.unhold(held, len);
                 if unanswered {
                     self.accesses.unanswered = true;
+                    self.trace_end(common, id, Ok(()));
                     return common.completions.end(options.report, Kind::Put, Some(self.peer), Ok(len));
                 }
                 op.streamed = len;

@@ -14,6 +14,7 @@ use std::time::Instant;
 
 use hashbrown::{HashMap, HashSet};
 use weftline_link::{Exposure, Head, Link, LinkId, PathId, Span};
+use weftline_trace::hook::Origin;
 
 use self::log::Log;
 pub(crate) use self::log::LogPool;
@@ -117,6 +118,8 @@ pub(crate) struct Channel {
     pub phase: Phase,
     pub traffic: [Traffic; LinkId::COUNT],
 
+    /// The public name of the peer's endpoint, once it has a path.
+    pub name: u64,
     /// The credit that the peer's messages hold here.
     pub eager_held: u64,
     pub rails: Vec<Rail>,
@@ -179,6 +182,7 @@ impl Channel {
             express: None,
             eager_spent: 0,
             eager_limit: 0,
+            name: 0,
             eager_held: 0,
             freed: 0,
             grant_at: 0,
@@ -244,10 +248,15 @@ impl Channel {
         self.mark(common);
     }
 
-    /// The counters of the link that frames take.
+    /// The link that frames take.
+    #[inline]
+    pub fn lead_link(&self) -> LinkId {
+        self.lead.or_else(|| self.rails.first().map(|rail| rail.path)).map_or(LinkId::SELF, PathId::link)
+    }
+
+    /// Its counters.
     pub fn lead_traffic(&mut self) -> &mut Traffic {
-        &mut self.traffic
-            [self.lead.or(self.rails.first().map(|rail| rail.path)).map_or(0, |lead| lead.link().index())]
+        &mut self.traffic[self.lead_link().index()]
     }
 
     /// The lead, if it has taken every frame so far.
@@ -313,6 +322,7 @@ impl Channel {
         let plain = !self.durable && self.sends.is_empty() && self.ack_owed < ACK_BYTES;
         let fits = spent <= self.eager_limit && self.log.kept_bytes() < MIN_KEPT_BYTES;
         let Some(lead) = self.clear_lead().filter(|_| plain && fits) else { return false };
+        let origin = weftline_trace::is_on().then(Origin::of_call);
         let (code, words, count) = label.short_head();
         let head = Head { code, words: &words[..count] };
         if !links.send(lead, head, bytes, false) {
@@ -323,6 +333,9 @@ impl Channel {
         let traffic = &mut self.traffic[lead.link().index()];
         traffic.messages_sent += 1;
         traffic.bytes_sent += bytes.len() as u64;
+        if let Some(origin) = origin {
+            self.trace_sent(common, (origin, origin.at), label, bytes.len());
+        }
         true
     }
 

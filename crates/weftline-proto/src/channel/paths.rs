@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use weftline_link::{Link, PathEvent, PathId, PathInfo, Span};
+use weftline_trace::{Op, hook::record_moment};
 
 use super::Channel;
 use crate::Change;
@@ -136,7 +137,9 @@ impl Channel {
     fn record(&mut self, common: &mut Common, index: usize, change: Change, reason: &str) {
         let rail = &self.rails[index];
         self.counters.count(change);
-        common.announce_path(crate::PathChange::new(self.peer, rail.path.link(), &rail.info, change, reason));
+        let change = crate::PathChange::new(self.peer, rail.path.link(), &rail.info, change, reason);
+        self.trace_path(common, rail.path.link(), &change);
+        common.announce_path(change);
         self.review_soon(common);
     }
 
@@ -154,6 +157,9 @@ impl Channel {
     /// Closes the paths that died, and moves the lead to the best that is left.
     pub(super) fn review_rails(&mut self, common: &mut Common, links: &mut impl Link) {
         if let Some(lead) = self.rails.iter().find(|rail| Some(rail.path) == self.lead) {
+            if !lead.is_sound() && self.failed_lead.is_none() {
+                self.trace_lost_lead(common, lead.name);
+            }
             self.failed_lead = (!lead.is_sound()).then_some(lead.name);
         }
         // What a device has in hand can move to another path only once its own is closed.
@@ -200,13 +206,19 @@ impl Channel {
         if self.lead == Some(best.path) {
             return;
         }
-        if self.failed_lead.take().is_some_and(|failed| failed != best.name) {
+        if let Some(failed) = self.failed_lead.take().filter(|&failed| failed != best.name) {
+            self.trace_failover(common, failed, best.path.link());
             self.counters.failovers += 1;
             let (link, route) = (best.path.link().name(), &best.info.route);
             tracing::warn!("{:?}: a path failed, and traffic has moved to {link} {route}", self.peer);
         }
         (self.lead, self.durable) = (Some(best.path), best.info.durable);
+        let unsent = self.log.unsent_bytes();
         self.resume = Some(self.log.rewind());
+        let again = self.log.unsent_bytes().saturating_sub(unsent) as u64;
+        if weftline_trace::is_on() && again > 0 {
+            record_moment(Op::Retransmit, [self.lead_link().index() as u64, again]);
+        }
         // The last acknowledgement may have died with the old lead, and bulk may now overtake a header.
         (self.ack_due, self.rewind_due) = (true, true);
         self.record(common, index, Change::Leads, "");

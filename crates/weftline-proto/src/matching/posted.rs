@@ -53,6 +53,10 @@ impl<T> PostedReceives<T> {
         self.fresh.is_empty() && self.indexed.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.fresh.len() + self.indexed.len()
+    }
+
     /// Serials only grow.
     pub fn push(&mut self, pattern: Pattern, serial: u64, item: T) {
         self.fresh.push_back(Entry { pattern, serial, item });

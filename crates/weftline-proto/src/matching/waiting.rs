@@ -55,6 +55,10 @@ impl<T> WaitingMessages<T> {
         self.nodes.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
     fn neighbours(&mut self, slot: u32) -> &mut [u32; 2] {
         if slot == NONE { &mut self.ends } else { &mut self.neighbours[slot as usize] }
     }

@@ -13,9 +13,6 @@ use super::{EXTENSION, MAGIC, ProcessHead, RING_ALIGNMENT, RecordsHead, VERSION,
 use crate::clock::{self, Reading};
 use crate::os;
 
-/// Where launchers put a process's rank.
-const RANK_VARIABLES: [&str; 5] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "RANK", "SLURM_PROCID"];
-
 pub(crate) struct Writer {
     file: File,
     path: PathBuf,
@@ -39,11 +36,10 @@ impl Writer {
 
         // A process that ends at once must still leave two readings far enough apart to give a scale.
         std::thread::sleep(Duration::from_millis(1));
-        let rank = RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
         let head = ProcessHead {
             pid: u64::from(pid).into(),
             pid_namespace: std::fs::metadata("/proc/self/ns/pid").map_or(0, |it| it.ino()).into(),
-            rank: rank.unwrap_or(u64::MAX).into(),
+            rank: crate::settings::rank().unwrap_or(u64::MAX).into(),
             counts_cycles: u64::from(clock::counts_cycles()).into(),
             epoch_ns: os::clock_ns(libc::CLOCK_REALTIME).wrapping_sub(clock::now_ns()).into(),
             readings: [first, Reading::now()].map(|reading| [reading.ticks.into(), reading.ns.into()]),

@@ -42,6 +42,8 @@ pub(crate) struct Shared {
     stopping: AtomicBool,
     process: u32,
     close_timeout: Duration,
+    /// The endpoint's public name, as traces give it.
+    pub name: u64,
 }
 
 impl Shared {
@@ -95,6 +97,7 @@ impl Runtime {
     pub fn start(core: Core, config: &Config) -> io::Result<Self> {
         let (links, kick) = (core.links.poller().clone(), Signal::new()?);
         let shared = Arc::new(Shared {
+            name: core.links.address().id().to_bits(),
             chores_due: true.into(),
             core: Turn::new(core),
             owner_sleeps: false.into(),
@@ -194,7 +197,13 @@ impl Runtime {
 
     /// Receives a short message with no receive posted, if one is next and comes within a moment.
     #[inline(always)]
-    pub fn receive_short(&mut self, space: u8, pattern: Pattern, room: SpanMut<'_>) -> Option<Envelope> {
+    pub fn receive_short(
+        &mut self,
+        space: u8,
+        pattern: Pattern,
+        room: SpanMut<'_>,
+        traced: bool,
+    ) -> Option<Envelope> {
         // SAFETY: as in `enter`.
         let Core { engine, links, .. } = &mut *unsafe { enter(&self.shared) };
         if !(engine.is_calm() && engine.is_vacant(space))
@@ -205,7 +214,7 @@ impl Runtime {
         let spins = self.pacer.glances() - 1;
         let found = links.glance(
             #[inline(always)]
-            |path, reader| engine.take_for_caller(path, reader, (space, pattern), room, spins),
+            |path, reader| engine.take_for_caller(path, reader, (space, pattern), room, spins, traced),
         );
         if let Glance::Taken(envelope) = found { Some(envelope) } else { None }
     }

@@ -95,7 +95,9 @@ impl State {
     /// Sends a parcel, in order with all others, without waiting. It keeps a copy if it must.
     #[inline(always)]
     pub fn post(&mut self, to: Peer, header: Header, bytes: &[u8]) -> Result<(), Fault> {
-        if self.endpoint.send_short(to, header, bytes.into()) || self.inject(to, header, bytes)? {
+        if self.endpoint.send_short_if(weftline_trace::is_on(), to, header, bytes.into())
+            || self.inject(to, header, bytes)?
+        {
             return Ok(());
         }
         self.post_copy(to, header, bytes);

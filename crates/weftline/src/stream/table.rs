@@ -276,7 +276,9 @@ impl State {
         let (peer, header) = (entry.peer, Kind::Data.header(entry.theirs));
         let allowed = &bytes[..bytes.len().min(entry.credit)];
         let briefs = allowed.chunks(BRIEF_BYTES);
-        let sent = briefs.take_while(|&brief| self.endpoint.send_short(peer, header, brief.into()));
+        let sent = briefs.take_while(|&brief| {
+            self.endpoint.send_short_if(weftline_trace::is_on(), peer, header, brief.into())
+        });
         let mut len = sent.map(<[u8]>::len).sum();
         if len == 0 && !bytes.is_empty() {
             if allowed.is_empty() || self.stream(id).chunks >= MOST_CHUNKS {
