@@ -1,6 +1,7 @@
 // A double of libcuda.so.1: each thread has a stack of contexts, and work needs the right one on top.
 #include "device.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,7 +23,19 @@ static __thread int depth;
 #define STARTED LOCKED; if (!started) return NOT_INITIALIZED
 #define CURRENT STARTED; context *c = depth ? stack[depth - 1] : NULL; if (!c || !c->id) return INVALID_CONTEXT
 
-int cuInit(unsigned flags) { LOCKED; return flags ? INVALID_VALUE : (started = true, OK); }
+static void inject(void) {
+    const char *path = getenv("CUDA_INJECTION64_PATH");
+    void *tool = path ? dlopen(path, RTLD_NOW) : NULL;
+    if (tool) ((int (*)(void))dlsym(tool, "InitializeInjection"))();
+}
+
+int cuInit(unsigned flags) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, inject);
+    LOCKED;
+    return flags ? INVALID_VALUE : (started = true, OK);
+}
+
 int cuGetErrorName(int code, const char **name) { return *name = code_name(code), OK; }
 int cuDriverGetVersion(int *version) { return *version = 12000, OK; }
 int cuDeviceGetCount(int *count) { STARTED; return *count = GPUS, OK; }

@@ -15,11 +15,12 @@ static const uint64_t LATE_NS = 200 * 1000;
 typedef struct job {
     struct job *next;
     work work;
-    uint64_t due_ns;
+    uint64_t due_ns, correlation;
 } job;
 
 struct stream {
-    uint64_t context_id, queued, done;
+    uint64_t context_id, number, queued, done;
+    int gpu;
     job *first, *last;
 };
 
@@ -57,10 +58,27 @@ const char *code_name(int code) {
     }
 }
 
-static uint64_t now_ns(void) {
+uint64_t clock_ns(int clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
+static uint64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC); }
+
+static void (*observer)(event_seen);
+static int observer_clock;
+static uint64_t calls, streams;
+
+void observe(void (*tracer)(event_seen), int clock) { observer = tracer, observer_clock = clock; }
+
+static void report(event_seen e) {
+    if (observer) e.begin_ns = clock_ns(observer_clock), e.end_ns = e.begin_ns + 1, observer(e);
+}
+
+static uint64_t report_call(int what) {
+    if (observer) report((event_seen){.what = what, .thread = gettid(), .correlation = ++calls});
+    return calls;
 }
 
 void context_open(context *c, int gpu) {
@@ -201,6 +219,9 @@ static int run_until(stream *s, uint64_t place, bool wait) {
     while (s->done < place) {
         job *j = s->first;
         if ((wait || now_ns() >= j->due_ns) && perform(j->work)) {
+            work w = j->work;
+            bool to_gpu = w.to - arena < ARENA_BYTES, from_gpu = w.from - arena < ARENA_BYTES;
+            if (w.what != WAIT_FOR_VALUE) report((event_seen){w.what, 0, s->gpu, to_gpu, from_gpu, j->correlation, s->number, .len = w.len});
             s->first = j->next, s->done++;
             free(j);
         } else if (wait) {
@@ -215,7 +236,7 @@ static int run_until(stream *s, uint64_t place, bool wait) {
 static stream *in_context(context *c, stream *s) { return !s ? c->default_stream : s->context_id == c->id ? s : NULL; }
 
 int stream_new(context *c, stream **made) {
-    (*made = calloc(1, sizeof **made))->context_id = c->id;
+    *(*made = malloc(sizeof **made)) = (stream){c->id, ++streams, .gpu = c->gpu};
     return OK;
 }
 
@@ -223,7 +244,7 @@ int stream_queue(context *c, stream *s, work w) {
     if (!(s = in_context(c, s))) return INVALID_HANDLE;
     if (w.what == COPY && !(reach(w.to, w.len, false) && reach(w.from, w.len, false))) return INVALID_VALUE;
     job *j = malloc(sizeof *j);
-    *j = (job){NULL, w, now_ns() + LATE_NS};
+    *j = (job){NULL, w, now_ns() + LATE_NS, report_call(w.what)};
     *(s->first ? &s->last->next : &s->first) = j;
     s->last = j, s->queued++;
     return OK;
@@ -246,5 +267,6 @@ int event_record(context *c, event *e, stream *s) {
 
 int event_ask(context *c, event *e, bool wait) {
     if (e->context_id != c->id) return INVALID_HANDLE;
+    if (!wait) report_call(QUESTION);
     return e->stream ? run_until(e->stream, e->place, wait) : OK;
 }

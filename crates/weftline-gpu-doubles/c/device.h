@@ -42,10 +42,20 @@ typedef struct block {
 typedef struct { char bytes[64]; } ipc_handle;
 
 typedef struct {
-    enum { COPY, FILL, LIST, WAIT_FOR_VALUE } what;
+    enum { COPY, FILL, LIST, WAIT_FOR_VALUE, QUESTION } what;
     uintptr_t to, from;
     size_t len;
 } work;
+
+// What a tracer is told, under the lock: a call if it has a thread, and else the work that one caused.
+typedef struct {
+    int what, thread, gpu;
+    bool to_gpu, from_gpu;
+    uint64_t correlation, stream, begin_ns, end_ns, len;
+} event_seen;
+
+void observe(void (*tracer)(event_seen), int clock);
+uint64_t clock_ns(int clock);
 
 extern pthread_mutex_t device_lock;
 void device_unlock(int *unused);

@@ -1,7 +1,9 @@
 // A double of libamdhip64.so.6: each thread has a current device, and remembers its last failure.
 #include "device.h"
 
+#include <dlfcn.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 static context devices[GPUS];
 static __thread int current, last_error;
@@ -20,8 +22,25 @@ int hipGetLastError(void) {
     return last_error = OK, code;
 }
 
+// As HSA does: spaces divide the names, and a backslash makes the next character plain.
+static void load_tools(void) {
+    const char *names = getenv("HSA_TOOLS_LIB");
+    while (names && *names) {
+        char name[4096], *end = name;
+        for (; *names && *names != ' '; names++) *end++ = *(names += *names == '\\');
+        *end = 0, names += *names == ' ';
+        void *tool = dlopen(name, RTLD_NOW);
+        if (tool) ((bool (*)(void))dlsym(tool, "OnLoad"))();
+    }
+}
+
+int hipInit(unsigned flags) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_tools);
+    CALL(flags ? INVALID_VALUE : OK)
+}
+
 const char *hipGetErrorName(int code) { return code_name(code); }
-int hipInit(unsigned flags) CALL(flags ? INVALID_VALUE : OK)
 int hipDriverGetVersion(int *version) { return *version = 60300000, OK; }
 int hipGetDeviceCount(int *count) { return *count = GPUS, OK; }
 int hipDeviceGetName(char *name, int len, int gpu) { return snprintf(name, len, "Test double"), OK; }

@@ -219,7 +219,10 @@ impl Target {
     /// Where it starts, if it is in one piece.
     #[inline(always)]
     pub(crate) fn address(&self) -> usize {
-        self.0.whole().map_or(0, |span| span.as_ptr().expose_provenance())
+        match &self.0 {
+            Memory::Device(device) => device.address(),
+            other => other.whole().map_or(0, |span| span.as_ptr().expose_provenance()),
+        }
     }
 
     /// The room, if it is in one piece.
@@ -238,8 +241,11 @@ impl Target {
 
     /// Takes up to `len` bytes off the front of a target that is borrowed and in one piece.
     pub(crate) fn split_off_front(&mut self, len: usize) -> Self {
-        let Memory::Whole(span) = &mut self.0 else { return Self::EMPTY };
-        Self(Memory::Whole(std::mem::replace(span, span.skip(len)).take(len)))
+        match &mut self.0 {
+            Memory::Whole(span) => Self(Memory::Whole(std::mem::replace(span, span.skip(len)).take(len))),
+            Memory::Device(device) => device.split_off_front(len).into(),
+            _ => Self::EMPTY,
+        }
     }
 
     pub(crate) fn range(&mut self, offset: usize, len: usize) -> impl Iterator<Item = SpanMut<'_>> {

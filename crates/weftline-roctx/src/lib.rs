@@ -3,6 +3,7 @@
 //! It is preloaded for ROCTX, and NVTX loads it through `NVTX_INJECTION64_PATH`. Its file is
 //! `libweftline_roctx.so`, but its SONAME is AMD's: keep it out of the folders that `ldconfig` scans.
 
+mod gpu;
 mod nvtx;
 mod roctx;
 

@@ -139,6 +139,12 @@ pub(super) struct ListEntry {
     pub len: usize,
 }
 
+impl ListEntry {
+    pub(super) fn skip(self, bytes: usize) -> Self {
+        Self { to: self.to + bytes, from: self.from + bytes, len: self.len - bytes }
+    }
+}
+
 /// What each vendor does in its own way. Calls after `leave` in this list need a home entered.
 pub(super) trait Specific: Send + Sync {
     /// Asks about any address, without creating a context.

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use weftline_probe::{Library, LibrarySpec, Unavailable, Wanted};
 
+use super::activity::Way;
 use super::calls::{Codes, calls};
 use super::driver::Allocation;
 use super::{DeviceError, Result, lock};
@@ -54,6 +55,12 @@ pub(super) struct GdrCopy {
 pub(super) enum HostEnd {
     From(*const u8),
     To(*mut u8),
+}
+
+impl HostEnd {
+    pub(super) fn way(self) -> Way {
+        if matches!(self, Self::To(_)) { Way::ToHost } else { Way::ToDevice }
+    }
 }
 
 impl GdrCopy {

@@ -1,6 +1,9 @@
 //! One operation's buffer in GPU memory.
 
-use super::context::{CHUNK_BYTES, Context, Count, Lane, Mark};
+use std::sync::Arc;
+
+use super::activity::{Activity, Way};
+use super::context::{CHUNK_BYTES, Context, Count, Mark};
 use super::copies::{Copies, Flight};
 use super::driver::{Allocation, ListEntry, Origin, Stream};
 use super::gdrcopy::HostEnd;
@@ -33,7 +36,7 @@ pub struct Memory {
     exports: Vec<Export>,
     pieces: Pieces,
     /// The program's work that must end before we touch the bytes.
-    after: Option<Mark>,
+    after: Option<Arc<Mark>>,
 }
 
 struct Fetch {
@@ -90,33 +93,40 @@ impl Memory {
         let context = drivers.context(first.vendor, first.ordinal, Some(first.context))?;
         let is_near = |other: &Allocation| (other.ordinal, other.context) == (first.ordinal, first.context);
         let reachable = layout.first_on_host.is_none() && layout.allocations.iter().all(is_near);
-        Ok(Some(Self {
-            reader: Reader::default(),
-            writer: Writer::default(),
-            fetches: Vec::new(),
-            exports: Vec::new(),
-            pieces: Pieces { context, layout, reachable },
-            after: after.map_or(Ok(None), |stream| context.mark_if_busy(stream))?,
-        }))
+        let after = after.map_or(Ok(None), |stream| context.mark_if_busy(stream))?;
+        Ok(Some(Self::idle(Pieces { context, layout, reachable }, after.map(Arc::new))))
     }
 
-    /// Its length in bytes, which is never 0.
+    fn idle(pieces: Pieces, after: Option<Arc<Mark>>) -> Self {
+        let (reader, writer) = Default::default();
+        Self { reader, writer, fetches: Vec::new(), exports: Vec::new(), pieces, after }
+    }
+
+    /// Takes up to `len` bytes off the front of a buffer that is not yet in use. Both parts wait for
+    /// the program's stream, and either may be left empty.
+    pub fn split_off_front(&mut self, len: usize) -> Self {
+        let layout = self.pieces.layout.split_off_front(len.min(self.len()));
+        Self::idle(Pieces { layout, ..self.pieces }, self.after.clone())
+    }
+
+    /// The address of its first byte, or 0 if it has none.
+    pub fn address(&self) -> usize {
+        self.pieces.layout.runs.first().map_or(0, |run| run.address)
+    }
+
+    /// Its length in bytes.
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> usize {
-        self.pieces.layout.len()
+        self.pieces.layout.len
     }
 
     /// Its bytes, if they are one block that a network card could be given.
     pub fn as_block(&self) -> Option<Block> {
         let layout = &self.pieces.layout;
         let [only] = &layout.allocations[..] else { return None };
-        let start = layout.walk(0, 1).next()?.address;
-        let mut next = start;
-        let is_whole = layout.walk(0, layout.len()).all(|run| {
-            next += run.len;
-            run.address + run.len == next
-        });
-        let block = Block { start, len: layout.len(), allocation: *only, drivers: self.drivers() };
+        let start = layout.runs.first()?.address;
+        let is_whole = layout.runs.is_sorted_by(|run, next| run.address + run.len as usize == next.address);
+        let block = Block { start, len: layout.len, allocation: *only, drivers: self.drivers() };
         (is_whole && layout.first_on_host.is_none() && only.origin != Origin::Managed).then_some(block)
     }
 
@@ -130,7 +140,7 @@ impl Memory {
     /// # Errors
     /// Here and below: the driver has failed.
     pub fn is_ready(&mut self) -> Result<bool> {
-        if self.after.as_ref().map_or(Ok(false), Mark::is_passed)? {
+        if self.after.as_deref().map_or(Ok(false), Mark::is_passed)? {
             self.after = None;
         }
         Ok(self.after.is_none())
@@ -142,7 +152,7 @@ impl Memory {
         if !self.is_ready()? {
             return Ok(None);
         }
-        self.reader.read(&self.pieces, offset, end.min(self.pieces.layout.len()))
+        self.reader.read(&self.pieces, offset, end.min(self.pieces.layout.len))
     }
 
     /// Gives back what was read ahead. It can be read again.
@@ -209,24 +219,8 @@ impl Memory {
         let Pieces { context, layout, .. } = &self.pieces;
         let Some(ticket) = ticket::Ticket::parse(ticket, context.driver.vendor) else { return Ok(false) };
         let Some(source) = Source::open(context, &ticket) else { return Ok(false) };
-        let mut entries = Vec::with_capacity(layout.run_count().max(ticket.runs.len()));
-        let mut theirs = ticket.runs.iter();
-        let (mut from, mut left) = (0, 0);
-        for mut ours in layout.walk(0, len) {
-            while ours.len > 0 {
-                if left == 0 {
-                    let Some(next) = theirs.next().and_then(|run| source.translate(run)) else {
-                        return Ok(false);
-                    };
-                    (from, left) = next;
-                }
-                let len = left.min(ours.len);
-                entries.push(ListEntry { to: ours.address, from, len });
-                (ours.address, ours.len, from, left) =
-                    (ours.address + len, ours.len - len, from + len, left - len);
-            }
-        }
-        context.count(Count::Direct, len.min(layout.len()));
+        let Some(entries) = source.copies(ticket.runs, layout, len) else { return Ok(false) };
+        context.count(Count::Direct, len.min(layout.len));
         self.pieces.reachable &= source.is_reachable;
         self.fetches.push(Fetch { flight: None, entries, _source: source });
         if self.is_ready()? {
@@ -246,9 +240,10 @@ impl Memory {
 
     fn start_fetches(&mut self) -> Result<()> {
         for fetch in self.fetches.iter_mut().filter(|fetch| fetch.flight.is_none()) {
-            let copies = Copies { entries: &fetch.entries, reachable: self.pieces.reachable };
+            let copies =
+                Copies { entries: &fetch.entries, reachable: self.pieces.reachable, way: Way::Direct };
             // SAFETY: the fetch holds its source mapped, and is dropped before our pieces are given back.
-            fetch.flight = Some(unsafe { copies.start(self.pieces.context, Lane::Direct)? });
+            fetch.flight = Some(unsafe { copies.start(self.pieces.context)? });
         }
         Ok(())
     }
@@ -276,8 +271,8 @@ impl Pieces {
                 HostEnd::From(bytes) => (run.address, bytes as usize + done),
                 HostEnd::To(room) => (room as usize + done, run.address),
             };
-            done += run.len;
-            ListEntry { to, from, len: run.len }
+            done += run.len as usize;
+            ListEntry { to, from, len: run.len as usize }
         };
         self.layout.walk(offset, len).map(entry).collect()
     }
@@ -285,11 +280,11 @@ impl Pieces {
     /// # Safety
     /// `host` has `len` pinned bytes, which are left alone until the flight has landed or is dropped.
     pub(super) unsafe fn start(&self, offset: usize, len: usize, host: HostEnd) -> Result<Flight> {
-        let lane = if matches!(host, HostEnd::To(_)) { Lane::ToHost } else { Lane::ToDevice };
-        let copies = Copies { entries: &self.entries(offset, len, host), reachable: self.reachable };
+        let entries = &self.entries(offset, len, host);
+        let copies = Copies { entries, reachable: self.reachable, way: host.way() };
         self.context.count(Count::Staged, len);
         // SAFETY: `Memory::new`'s caller vouches for the pieces, and ours for the host's end.
-        unsafe { copies.start(self.context, lane) }
+        unsafe { copies.start(self.context) }
     }
 
     /// # Safety
@@ -301,17 +296,18 @@ impl Pieces {
             return Ok(());
         }
         self.context.count(Count::Staged, len);
+        let way = host.way();
         let Some(chunk) = (len <= CHUNK_BYTES).then(|| self.context.chunk()).flatten() else {
             // SAFETY: as in `start`.
             return unsafe {
-                Copies { entries: &self.entries(offset, len, host), reachable: false }.run(self.context)
+                Copies { entries: &self.entries(offset, len, host), reachable: false, way }.run(self.context)
             };
         };
         let pinned = chunk.address as *mut u8;
         // SAFETY: as in `start`; the chunk is ours and long enough.
         unsafe {
             let through = |end| {
-                Copies { entries: &self.entries(offset, len, end), reachable: self.reachable }
+                Copies { entries: &self.entries(offset, len, end), reachable: self.reachable, way }
                     .run(self.context)
             };
             match host {
@@ -327,20 +323,27 @@ impl Pieces {
     }
 
     unsafe fn copy_by_mapping(&self, offset: usize, len: usize, host: HostEnd) -> Result<bool> {
-        let most = if matches!(host, HostEnd::To(_)) { GDRCOPY_READ_BYTES } else { SMALL_BYTES };
+        let (most, way) = match host {
+            HostEnd::To(_) => (GDRCOPY_READ_BYTES, Way::MappedToHost),
+            HostEnd::From(_) => (SMALL_BYTES, Way::MappedToDevice),
+        };
         if let Some(gdrcopy) = self.context.gdrcopy
             && len <= most
             && let Some(run) = self.layout.walk(offset, len).next()
-            && run.len == len
+            && run.len as usize == len
             && let Some(allocation) = self.layout.allocations.get(run.allocation as usize)
             && allocation.origin != Origin::Managed
         {
             let _inside = self.context.enter()?;
+            let (activity, before_pin) =
+                (Activity::begin(way, || len), || self.context.make_synchronous(allocation));
             // SAFETY: the run lies in the allocation, and the caller vouches for `host`.
-            return unsafe {
-                gdrcopy
-                    .copy(allocation, (run.address, len), host, || self.context.make_synchronous(allocation))
-            };
+            let is_copied = unsafe { gdrcopy.copy(allocation, (run.address, len), host, before_pin)? };
+            if !is_copied {
+                // The driver's copy, which follows, has a record of its own.
+                std::mem::forget(activity);
+            }
+            return Ok(is_copied);
         }
         Ok(false)
     }

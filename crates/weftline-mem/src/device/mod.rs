@@ -6,6 +6,7 @@
 //!
 //! All work runs on streams of our own, in the context that owns the memory.
 
+mod activity;
 mod block;
 mod buffer;
 mod calls;

@@ -13,7 +13,8 @@ use std::time::Instant;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use super::context::{Context, Count};
-use super::driver::{Allocation, Found, IPC_LAZY_PEER_ACCESS, IpcHandle, Origin};
+use super::driver::{Allocation, Found, IPC_LAZY_PEER_ACCESS, IpcHandle, ListEntry, Origin};
+use super::layout::Layout;
 use super::ticket::{BY_DESCRIPTOR, BY_IPC_HANDLE, Block, Process, Stretch, Ticket};
 use super::{Drivers, Result, lock};
 
@@ -234,11 +235,37 @@ impl Source {
         Some(Self { blocks, _mappings: mappings, is_reachable })
     }
 
-    /// A stretch's address here and its length, if it is not empty and lies inside its block.
-    #[inline]
-    pub(super) fn translate(&self, stretch: &Stretch) -> Option<(usize, usize)> {
-        let &(start, block_len) = self.blocks.get(stretch.block.get() as usize)?;
-        let (offset, len) = (stretch.offset.get() as usize, stretch.len.get() as usize);
-        (len > 0 && offset.checked_add(len)? <= block_len).then(|| (start + offset, len))
+    /// The copies that fill `ours` from `theirs`, unless those are too few, or one strays from its block.
+    pub(super) fn copies(&self, theirs: &[Stretch], ours: &Layout, len: usize) -> Option<Vec<ListEntry>> {
+        let blocks = &self.blocks[..];
+        let translate = |stretch: &Stretch| {
+            let &(start, block_len) = blocks.get(stretch.block.get() as usize)?;
+            let (offset, len) = (stretch.offset.get() as usize, stretch.len.get() as usize);
+            (len > 0 && offset.checked_add(len)? <= block_len).then(|| (start + offset, len))
+        };
+        let mut entries = Vec::with_capacity(ours.runs.len().max(theirs.len()));
+        // Both sides usually cut a list alike.
+        let mut done = 0;
+        for (run, stretch) in ours.runs.iter().zip(theirs) {
+            if run.len != stretch.len.get() || run.len as usize > len - done {
+                break;
+            }
+            let (from, len) = translate(stretch)?;
+            entries.push(ListEntry { to: run.address, from, len });
+            done += len;
+        }
+        let (mut theirs, mut from, mut left) = (theirs[entries.len()..].iter(), 0, 0);
+        for run in ours.walk(done, len - done) {
+            let (mut to, end) = (run.address, run.address + run.len as usize);
+            while to < end {
+                if left == 0 {
+                    (from, left) = translate(theirs.next()?)?;
+                }
+                let len = left.min(end - to);
+                entries.push(ListEntry { to, from, len });
+                (to, from, left) = (to + len, from + len, left - len);
+            }
+        }
+        Some(entries)
     }
 }

@@ -86,7 +86,7 @@ impl Reader {
         }
         let mut next = self.window.back().map_or(offset, Stage::end);
         while next < end && self.window.len() < WINDOW {
-            let len = (end - next).min(step(pieces.layout.len()));
+            let len = (end - next).min(step(pieces.layout.len));
             let is_small = self.window.is_empty() && len <= SMALL_BYTES;
             let room = match (!is_small).then(|| pieces.context.chunk()).flatten() {
                 Some(chunk) => Room::Pinned(chunk),
@@ -125,7 +125,7 @@ impl Writer {
             self.close(pieces, ready)?;
         }
         if self.open.is_none() {
-            let total = pieces.layout.len();
+            let total = pieces.layout.len;
             let size = total.saturating_sub(offset).min(step(total));
             // Bytes that must wait take only the room that they need, and none of the pinned chunks.
             let is_staged = ready && (offset > 0 || len > SMALL_BYTES) && total > SMALL_BYTES;

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 
 use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
 
 use super::Vendor;
 use super::layout::Layout;
@@ -96,7 +96,7 @@ impl<'a> Ticket<'a> {
 pub(super) fn write(out: &mut Vec<u8>, layout: &Layout, exports: &[Export]) {
     let (vendor, blocks) = (layout.allocations[0].vendor as u8, (exports.len() as u32).into());
     out.reserve(
-        size_of::<Header>() + exports.len() * size_of::<Block>() + layout.run_count() * size_of::<Stretch>(),
+        size_of::<Header>() + exports.len() * size_of::<Block>() + layout.runs.len() * size_of::<Stretch>(),
     );
     out.extend_from_slice(Header { version: VERSION, vendor, process: Process::this(), blocks }.as_bytes());
     for (allocation, export) in layout.allocations.iter().zip(exports) {
@@ -115,11 +115,13 @@ pub(super) fn write(out: &mut Vec<u8>, layout: &Layout, exports: &[Export]) {
         };
         out.extend_from_slice(block.as_bytes());
     }
-    for run in layout.walk(0, layout.len()) {
+    let start = out.len();
+    out.resize(start + layout.runs.len() * size_of::<Stretch>(), 0);
+    let places = out[start..].as_chunks_mut::<{ size_of::<Stretch>() }>().0;
+    for (place, run) in places.iter_mut().zip(&layout.runs) {
         let offset = (run.address - layout.allocations[run.allocation as usize].start) as u64;
-        let stretch =
-            Stretch { block: run.allocation.into(), len: (run.len as u32).into(), offset: offset.into() };
-        out.extend_from_slice(stretch.as_bytes());
+        *place =
+            transmute!(Stretch { block: run.allocation.into(), len: run.len.into(), offset: offset.into() });
     }
 }
 

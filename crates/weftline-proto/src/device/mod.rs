@@ -54,6 +54,16 @@ impl Device {
         self.memory.len()
     }
 
+    #[cold]
+    pub fn address(&self) -> usize {
+        self.memory.address()
+    }
+
+    #[cold]
+    pub fn split_off_front(&mut self, len: usize) -> Memory {
+        self.memory.split_off_front(len)
+    }
+
     /// Stages as much of `bytes` for `offset` as fits, and returns how much that was.
     pub fn write(&mut self, offset: usize, bytes: Span<'_>) -> usize {
         let (mut done, len) = (0, bytes.len().min(self.len().saturating_sub(offset)));
