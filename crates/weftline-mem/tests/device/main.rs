@@ -1,5 +1,6 @@
 //! GPU memory by itself, with no endpoint. Each test runs on the doubles, or on a real GPU.
 
+mod activity;
 mod copies;
 mod pointers;
 mod sharing;
