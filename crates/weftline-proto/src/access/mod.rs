@@ -368,11 +368,11 @@ impl Channel {
         let mut op = Op::new(request.kind(), options.report, len);
         self.accesses.notifications_sent += u64::from(request.notifies());
         if let Place::List(pieces) = &place {
-            let mut bytes = Vec::new();
+            let mut words = Vec::new();
             for some in pieces.chunks(MAX_PAYLOAD / 16) {
-                bytes.clear();
-                bytes.extend(some.as_flattened().iter().flat_map(|word| word.to_le_bytes()));
-                self.emit(common, links, Frame::Pieces, bytes[..].into(), true);
+                words.clear();
+                words.extend(some.as_flattened().iter().map(|word| word.to_le_bytes()));
+                self.emit(common, links, Frame::Pieces, words.as_flattened().into(), true);
             }
         }
         let frame = match request {

@@ -193,7 +193,12 @@ impl Channel {
         let region = self.region(common, path, extent.key, right);
         Ok((
             region.and_then(|region| {
-                pieces.iter().map(|&[offset, len]| locate(region.bytes, region.base, offset, len)).collect()
+                // `collect` cannot tell the length of what may fail, and would grow the vector step by step.
+                let mut parts = Vec::with_capacity(pieces.len());
+                for &[offset, len] in &pieces {
+                    parts.push(locate(region.bytes, region.base, offset, len)?);
+                }
+                Ok(parts)
             }),
             weight,
         ))
