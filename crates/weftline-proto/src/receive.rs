@@ -27,7 +27,7 @@ pub enum Room {
     /// In a vector, up to this long, that [`Engine::take_allocated`] hands over.
     Allocated(usize),
     /// One after another in this memory, until less than this many bytes remain.
-    Many(weftline_link::SpanMut<'static>, usize),
+    Many(Target, usize),
 }
 
 impl Room {
@@ -316,7 +316,7 @@ impl Receive {
         let (target, mode) = match room {
             Room::Given(target) => (target, Mode::Given),
             Room::Allocated(most) => (Target::EMPTY, Mode::Allocated(most)),
-            Room::Many(bytes, least) => (bytes.into(), Mode::Many(least)),
+            Room::Many(target, least) => (target, Mode::Many(least)),
         };
         Self { serial, report, target, mode }
     }

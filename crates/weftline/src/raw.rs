@@ -164,7 +164,7 @@ pub struct Post {
     pub fence: bool,
     /// When a put completes. A send's level is in its [`Header`].
     pub level: Level,
-    /// Where the parts are. An atomic's operands, and a buffer for many, are always on the host.
+    /// Where the parts are. An atomic's operands are always on the host.
     pub location: Location,
     /// GPU memory is not touched until the work now queued on this stream has ended.
     pub after: Option<Stream>,
@@ -317,19 +317,13 @@ impl Raw<'_> {
         post: Post,
     ) -> Result<OpId, Fault> {
         let _call = is_on().then(|| self.0.enter(Op::StartRecv, filter.values(buffer.len)));
-        if post.location != Location::Host
-            // SAFETY: as the caller says.
-            && !matches!(unsafe { on_gpu(self.0.drivers, &[buffer], post.location, None) }, Ok(None))
-        {
-            return Err(Fault::Invalid);
-        }
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         // SAFETY: as the caller says.
         engine.receive(
             links,
             filter.space,
             filter.pattern(),
-            Room::Many(unsafe { buffer.span_mut() }, least),
+            Room::Many(unsafe { target(self.0.drivers, &[buffer], post) }?, least),
             post.report(),
         )
     }

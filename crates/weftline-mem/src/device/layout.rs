@@ -139,7 +139,9 @@ impl Layout {
             allocations: self.allocations.clone(),
             first_on_host: self.first_on_host,
         };
-        let (front, rest) = (part(0, len), part(len, self.len - len));
+        let (mut front, rest) = (part(0, len), part(len, self.len - len));
+        // An empty part still has an address.
+        front.runs.extend(self.runs.first().filter(|_| len == 0).map(|&run| Run { len: 0, ..run }));
         *self = rest;
         front
     }

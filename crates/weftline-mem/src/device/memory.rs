@@ -109,7 +109,7 @@ impl Memory {
         Self::idle(Pieces { layout, ..self.pieces }, self.after.clone())
     }
 
-    /// The address of its first byte, or 0 if it has none.
+    /// Where it starts.
     pub fn address(&self) -> usize {
         self.pieces.layout.runs.first().map_or(0, |run| run.address)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use weftline::device::{DeviceError, DeviceSliceMut, Place};
-use weftline::raw::{Bytes, Location, Post};
+use weftline::raw::{Bytes, Kind, Location, Post};
 use weftline::{Config, Endpoint, Error, Fault, Filter, Header, Wanted};
 use weftline_gpu_doubles::{Platform, Program, on, pattern};
 use weftline_testkit::PATIENCE;
@@ -148,7 +148,6 @@ fn raw_layer_tells_parts_apart_or_takes_the_callers_word() {
             post.location = Location::Device;
             assert_eq!(endpoint.raw().send(me, Header::tag(1), &parts, post), Err(Fault::Device));
             endpoint.raw().recv(Filter::ANY, &[Bytes::new(into as _, MIB + 50)], post).unwrap();
-            assert_eq!(endpoint.raw().recv_many(Filter::ANY, parts[1], 1, post), Err(Fault::Invalid));
             post.location = Location::Unknown;
             _ = endpoint.raw().send(me, Header::tag(1), &parts, post).unwrap();
         }
@@ -159,6 +158,37 @@ fn raw_layer_tells_parts_apart_or_takes_the_callers_word() {
             );
         }
         assert!(program.read(into, MIB + 50) == [head, pattern(2, MIB)].concat());
+    });
+}
+
+#[test]
+fn buffer_for_many_takes_each_message_after_the_last() {
+    between(&Platform::ALL, &["shm", "tcp"], |side| {
+        let lens = [8, 0, MIB + 1, 3000, 20_000];
+        let bytes = pattern(1, lens.iter().sum());
+        let buffer = side.upload(&if side.is_first { bytes.clone() } else { vec![0; bytes.len()] });
+        let (start, mut offset, mut post) = (buffer.as_ptr(), 0, Post::new(0));
+        let places = lens.map(|len| {
+            offset += len;
+            (start.addr() + offset - len, len)
+        });
+        if side.is_first {
+            return places
+                .into_iter()
+                .for_each(|(at, len)| side.endpoint.send_device(side.peer, 1, raw(at, len)).unwrap());
+        }
+        post.location = Location::Unknown;
+        // SAFETY: the buffer outlives its release.
+        unsafe { side.endpoint.raw().recv_many(Filter::tag(1), Bytes::new(start, offset), 1, post) }.unwrap();
+        let completions = std::iter::from_fn(|| side.endpoint.raw().wait(Some(PATIENCE)));
+        let mut seen: Vec<_> = completions
+            .inspect(|done| assert_eq!(done.fault, None))
+            .take_while(|done| done.kind != Kind::Release)
+            .map(|done| (done.address, done.len))
+            .collect();
+        seen.sort_unstable();
+        assert_eq!(seen, places);
+        assert!(side.download(&buffer) == bytes);
     });
 }
 
