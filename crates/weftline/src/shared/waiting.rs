@@ -236,11 +236,13 @@ impl Guard<'_> {
         self.endpoint.runtime.enter().disarm();
         let mut yielding = pacer.glances() == 1;
         let done = loop {
-            let moved = self.turn();
-            let Some(driver) = self.seat.driver.as_mut().filter(|driver| driver.ticket == ticket) else {
+            // Whoever has taken the seat may be asleep by now, and a turn could swallow its wake-up.
+            if !self.seat.is_held_by(ticket) {
                 break false;
-            };
-            if std::mem::take(&mut driver.woken) && look(self) {
+            }
+            let moved = self.turn();
+            if self.seat.driver.as_mut().is_some_and(|driver| std::mem::take(&mut driver.woken)) && look(self)
+            {
                 break true;
             }
             let idle = if moved {
