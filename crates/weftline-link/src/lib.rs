@@ -8,6 +8,7 @@ mod address;
 pub mod conformance;
 mod connect;
 mod contract;
+mod copy;
 mod fork;
 #[cfg(test)]
 mod fuzz;

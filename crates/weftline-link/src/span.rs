@@ -158,7 +158,7 @@ impl<'a> SpanMut<'a> {
     pub fn copy_from(self, source: Span<'_>) -> usize {
         let len = self.len().min(source.len);
         // SAFETY: both spans hold `len` bytes, and the constructors vouch for the access.
-        unsafe { copy(source.start, self.as_ptr(), len) };
+        unsafe { crate::copy::copy(source.start, self.as_ptr(), len) };
         len
     }
 
@@ -166,33 +166,6 @@ impl<'a> SpanMut<'a> {
     pub fn gather(mut self, parts: &[Span<'_>]) {
         for part in parts {
             self = self.skip(self.copy_from(*part));
-        }
-    }
-}
-
-/// `ptr::copy`, without the call for the sizes at which the call costs more than the copy.
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    /// Two moves that may overlap cover any length from one `T` to two.
-    #[inline(always)]
-    unsafe fn both_ends<T>(from: *const u8, to: *mut u8, len: usize) {
-        let last = len - size_of::<T>();
-        // SAFETY: the caller checked that `len` is at least one `T`, so all four lie inside.
-        unsafe {
-            let ends = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
-            to.cast::<T>().write_unaligned(ends.0);
-            to.add(last).cast::<T>().write_unaligned(ends.1);
-        }
-    }
-    type Bytes<const N: usize> = std::mem::MaybeUninit<[u8; N]>;
-    // SAFETY: the caller vouches for `len` bytes at each address; each arm stays within them.
-    unsafe {
-        match len {
-            8..=16 => both_ends::<Bytes<8>>(from, to, len),
-            0 => {}
-            4..8 => both_ends::<Bytes<4>>(from, to, len),
-            17..=32 => both_ends::<Bytes<16>>(from, to, len),
-            _ => ptr::copy(from, to, len),
         }
     }
 }

@@ -5,8 +5,13 @@ use weftline_link::{MAX_PARTS, Span, SpanMut};
 
 use crate::device::Device;
 
-/// Some consecutive bytes of a source, as far as [`MAX_PARTS`] parts reach.
-pub(crate) type Parts<'a> = ArrayVec<Span<'a>, MAX_PARTS>;
+/// Lends `with` the first [`MAX_PARTS`] of `parts`. The list is long, so it must never be moved.
+#[inline(always)]
+pub(crate) fn with_parts<T, R>(parts: impl Iterator<Item = T>, with: impl FnOnce(&[T]) -> R) -> R {
+    let mut list = ArrayVec::<T, MAX_PARTS>::new();
+    parts.take(MAX_PARTS).for_each(|part| list.push(part));
+    with(&list)
+}
 
 #[derive(Debug)]
 struct Scattered {

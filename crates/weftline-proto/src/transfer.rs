@@ -6,15 +6,14 @@
 
 use std::ops::Range;
 
-use arrayvec::ArrayVec;
-use weftline_link::{Chunk, Direct, Fetch, Flow, Link, MAX_PARTS, PathId, Span, SpanMut};
+use weftline_link::{Chunk, Direct, Fetch, Flow, Link, PathId, Span, SpanMut};
 use weftline_trace::hook::Origin;
 
 use crate::channel::{Channel, Op, Violation};
 use crate::device::Stage;
 use crate::engine::Common;
 use crate::frame::{Extent, Frame};
-use crate::memory::Parts;
+use crate::memory::with_parts;
 use crate::ranges::Ranges;
 use crate::receive::{Incoming, Receive};
 use crate::{Fault, Kind, Target, traced};
@@ -190,16 +189,16 @@ impl Channel {
                     _ => (&mut op.pull, shares.of(rail.path)),
                 };
                 let room = links.bulk_room(rail.path).min(share);
-                let parts: Parts<'_> =
-                    op.source.range(range.start, range.len().min(room)).take(MAX_PARTS).collect();
-                let len: usize = parts.iter().map(|part| part.len()).sum();
-                if len > 0 {
-                    let chunk = Chunk { transfer: id, offset: range.start as u64 };
-                    range.start += len;
-                    links.send_bulk(rail.path, chunk, &parts, others_wait || range.start < range.end);
-                    self.traffic[rail.path.link().index()].bytes_sent += len as u64;
-                    (op.streamed, sent) = (op.streamed + len, sent + len);
-                }
+                let len = with_parts(op.source.range(range.start, range.len().min(room)), |parts| {
+                    let len: usize = parts.iter().map(|part| part.len()).sum();
+                    if len > 0 {
+                        let chunk = Chunk { transfer: id, offset: range.start as u64 };
+                        links.send_bulk(rail.path, chunk, parts, others_wait || len < range.len());
+                    }
+                    len
+                });
+                self.traffic[rail.path.link().index()].bytes_sent += len as u64;
+                (range.start, op.streamed, sent) = (range.start + len, op.streamed + len, sent + len);
             }
             if sent == before {
                 break;
@@ -376,11 +375,11 @@ impl Channel {
                         // SAFETY: as below.
                         return (path, unsafe { device.fetch_by_link(links, path, fetch(), range.end) });
                     }
-                    let into: ArrayVec<SpanMut<'_>, MAX_PARTS> =
-                        landing.target.range(from, range.len()).take(MAX_PARTS).collect();
-                    range.end = from + into.iter().map(|part| part.len()).sum::<usize>();
-                    // SAFETY: a landing keeps its target while it has flights, unless their paths are closed.
-                    (path, unsafe { links.fetch(path, Fetch { into: &into, ..fetch() }) })
+                    with_parts(landing.target.range(from, range.len()), |into| {
+                        range.end = from + into.iter().map(|part| part.len()).sum::<usize>();
+                        // SAFETY: a landing keeps its target while it has flights, unless their paths are closed.
+                        (path, unsafe { links.fetch(path, Fetch { into, ..fetch() }) })
+                    })
                 });
                 outcomes
                     .find(|outcome| outcome.1 != Direct::Declined)
@@ -464,8 +463,8 @@ impl Channel {
         if let Some(device) = target.device() {
             return device.fill(range.start, range.len(), fill).map(|len| range.start..range.start + len);
         }
-        let parts: ArrayVec<_, MAX_PARTS> = target.range(range.start, range.len()).take(MAX_PARTS).collect();
-        Some(range.start..range.start + fill(&parts).min(range.len()))
+        let filled = with_parts(target.range(range.start, range.len()), fill);
+        Some(range.start..range.start + filled.min(range.len()))
     }
 
     pub fn on_landed(

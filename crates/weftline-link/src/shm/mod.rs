@@ -2,6 +2,7 @@
 //!
 //! This file keeps the set of paths and decides which of them are polled. [`pair`] moves the bytes.
 
+mod bulk;
 mod chooser;
 mod cross_copy;
 mod direct;
@@ -14,6 +15,7 @@ mod region;
 mod ring;
 mod segment;
 mod setup;
+mod stores;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -38,6 +40,11 @@ const MAX_POLLED: usize = 8;
 const FRAMES_TO_BE_POLLED: u32 = 8;
 /// How many pairs may use their outgoing bulk areas at once.
 const MAX_BULK_AREAS: usize = 6;
+/// How many of those may take long laps: more, until the rings of many peers need the memory.
+const MAX_LONG_LAPS: [usize; 2] = [3, 1];
+const FEW_PEERS: usize = 32;
+/// A pair earns long laps by writing this much between two sweeps.
+const BYTES_FOR_LONG_LAPS: u64 = 1 << 20;
 /// A polled ring or a bulk area unused for this long goes to whoever needs it.
 const IDLE: Duration = Duration::from_millis(5);
 
@@ -77,6 +84,8 @@ pub(crate) struct Shm {
     /// The slots that hold bulk areas, and whether another was refused one.
     bulk_holders: Vec<usize>,
     bulk_wanted: bool,
+    /// How many of them take long laps.
+    long_laps: usize,
     heavy_fences: bool,
     sleeps: u64,
     armed: bool,
@@ -106,6 +115,7 @@ impl Shm {
             polled: 0,
             bulk_holders: Vec::new(),
             bulk_wanted: false,
+            long_laps: 0,
             heavy_fences: sync::accept_heavy_fences(),
             sleeps: 0,
             armed: false,
@@ -233,10 +243,21 @@ impl Shm {
 
     /// The pair of `path`, given a bulk area if one is free.
     fn pair_for_bulk(&mut self, path: PathId) -> Option<&mut Pair> {
-        let pair = &mut path_mut(&mut self.slots, path.slot())?.pair;
+        let most_long = MAX_LONG_LAPS[usize::from(self.slots.len() > FEW_PEERS)];
+        let Path { pair, swept_bulk_use, .. } = path_mut(&mut self.slots, path.slot())?;
+        if pair.long_laps {
+            return Some(pair);
+        }
         if !pair.has_bulk {
             pair.has_bulk = self.bulk_holders.len() < MAX_BULK_AREAS;
             if pair.has_bulk { self.bulk_holders.push(path.slot()) } else { self.bulk_wanted = true }
+        } else if pair.bulk_use() - *swept_bulk_use >= BYTES_FOR_LONG_LAPS {
+            if self.long_laps < most_long {
+                self.long_laps += 1;
+                pair.take_long_laps();
+            } else {
+                self.bulk_wanted = true;
+            }
         }
         Some(pair)
     }
@@ -257,6 +278,8 @@ impl Shm {
                 !(wanted && idle && path.pair.give_up_bulk())
             })
         });
+        let takes_long_laps = |slot: &&usize| path_mut(slots, **slot).is_some_and(|path| path.pair.long_laps);
+        self.long_laps = self.bulk_holders.iter().filter(takes_long_laps).count();
     }
 
     fn own(&self, slot: usize) -> Own<'_> {
@@ -359,7 +382,7 @@ impl Link for Shm {
     fn limits(&mut self, path: PathId) -> Limits {
         match path_mut(&mut self.slots, path.slot()).is_some_and(|path| path.pair.peer_advises_fetch()) {
             true => Limits { eager_bytes: 4 << 10, push_bytes: 0 },
-            false => Limits { eager_bytes: 16 << 10, push_bytes: 4 * pair::CHUNK_BYTES },
+            false => Limits { eager_bytes: 64 << 10, push_bytes: 4 * bulk::CHUNK_BYTES },
         }
     }
 

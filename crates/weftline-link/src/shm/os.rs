@@ -58,6 +58,14 @@ impl Mapping {
         unsafe { self.start.add(offset).cast() }
     }
 
+    /// Makes the pages of `bytes` in one call, which spares a fault for each. Old kernels refuse.
+    pub fn populate(bytes: SpanMut<'_>) {
+        let bytes = whole_pages(bytes, page_size());
+        // SAFETY: it changes no byte.
+        let _ =
+            unsafe { rustix::mm::madvise(bytes.as_ptr().cast(), bytes.len(), Advice::LinuxPopulateWrite) };
+    }
+
     /// Gives the whole pages within `bytes` back to the kernel; they read as zeros afterwards.
     pub fn release(bytes: SpanMut<'_>) {
         let bytes = whole_pages(bytes, page_size());

@@ -6,20 +6,21 @@ use std::time::Instant;
 
 use socket2::Socket;
 
+use super::bulk::{BulkCursor, CHUNK_BYTES, MOST_UNREAD};
 use super::chooser::{Chooser, Cost};
 use super::doorbell::{Doorbell, must_ring};
 use super::notice::Notice;
 use super::os::Mapping;
 use super::ring::{CELLS, Corrupt, Payload};
-use super::segment::{BULK_BYTES, MappedDoorbell, Segment};
+use super::segment::{MappedDoorbell, Segment};
+use super::stores::Stores;
+use crate::copy;
 use crate::stream::BULK_CODE;
 use crate::sync::fence;
 use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathId, Reader, Sink, Span, SpanMut, Watched};
 
 /// Longer payloads go through the bulk area, so that the ring stays deep.
 const MAX_INLINE: usize = 232;
-/// The pipeline's step (`weftline bench bandwidth`).
-pub(super) const CHUNK_BYTES: usize = 32 << 10;
 /// The step of a pair that has no bulk area, and sends bulk through its ring.
 const RING_CHUNK_BYTES: usize = 4 << 10;
 /// Shorter copies are too quick to time.
@@ -29,23 +30,10 @@ const BYTES_PER_SAMPLE: u64 = 96 << 10;
 /// So that a stream of frames leaves time for other peers, and for the caller.
 const FRAMES_PER_POLL: u32 = 64;
 
-/// A position in a bulk area. Writer and reader work out the same places from the same lengths.
-#[derive(Clone, Copy, Default)]
-pub(super) struct BulkCursor(pub u64);
-
-impl BulkCursor {
-    /// Where `len` bytes go, on a line of their own and in one piece, and the position after them.
-    #[inline]
-    pub fn place(self, len: usize) -> (usize, Self) {
-        let offset = self.0 as usize % BULK_BYTES;
-        let (offset, skipped) =
-            if offset + len > BULK_BYTES { (0, BULK_BYTES - offset) } else { (offset, 0) };
-        (offset, Self(self.0 + (skipped + len.next_multiple_of(64)) as u64))
-    }
-
-    fn is_sampled(self, next: Self, len: usize) -> bool {
-        len >= LEAST_TIMED && self.0 / BYTES_PER_SAMPLE != next.0 / BYTES_PER_SAMPLE
-    }
+/// Whether the copy that took a cursor from `before` to `after` is one of those that are timed.
+fn is_sampled(before: BulkCursor, after: BulkCursor) -> bool {
+    after.total - before.total >= LEAST_TIMED as u64
+        && before.total / BYTES_PER_SAMPLE != after.total / BYTES_PER_SAMPLE
 }
 
 /// What one `deliver` found.
@@ -63,6 +51,8 @@ pub(super) struct Pair {
     heavy_fences: bool,
     /// This pair may use its outgoing bulk area. Few may at once, which bounds memory.
     pub has_bulk: bool,
+    /// It uses the whole of that area. Still fewer may.
+    pub long_laps: bool,
     /// A send found no room since the last sleep.
     pub starved: bool,
     bulk_written: BulkCursor,
@@ -76,7 +66,7 @@ pub(super) struct Pair {
     peer_slot: usize,
     /// The number of the peer's sleep that we last ended.
     ended_sleep: u64,
-    write_cost: Cost,
+    stores: Stores,
     pub chooser: Chooser,
     pub socket: Watched<Socket>,
 }
@@ -92,6 +82,7 @@ impl Pair {
             segment,
             heavy_fences,
             has_bulk: false,
+            long_laps: false,
             starved: false,
             bulk_written: BulkCursor::default(),
             bulk_consumed: 0,
@@ -101,7 +92,7 @@ impl Pair {
             peer_doorbell,
             peer_slot,
             ended_sleep: 0,
-            write_cost: Cost::default(),
+            stores: Stores::default(),
             chooser: Chooser::default(),
             socket,
         }
@@ -131,7 +122,7 @@ impl Pair {
         }
         let fits = self.bulk_fits(payload.len()) && self.segment.duplex.has_room(head.words.len(), 0);
         if fits {
-            self.write_apart(head, payload.len(), |room| _ = room.copy_from(payload));
+            self.write_apart(head, payload.len(), &[payload]);
         }
         self.starved |= !fits;
         fits
@@ -150,7 +141,7 @@ impl Pair {
         let head = Head { code: BULK_CODE, words: &[chunk.transfer, chunk.offset] };
         let len = parts.iter().map(|part| part.len()).sum();
         if self.has_bulk {
-            self.write_apart(head, len, |room| room.gather(parts));
+            self.write_apart(head, len, parts);
         } else {
             let mut gathered = [0; RING_CHUNK_BYTES];
             SpanMut::from(&mut gathered[..]).gather(parts);
@@ -159,8 +150,8 @@ impl Pair {
     }
 
     fn bulk_fits(&mut self, len: usize) -> bool {
-        let end = self.bulk_written.place(len).1.0;
-        let fits = |consumed: u64| end.wrapping_sub(consumed) <= BULK_BYTES as u64;
+        let end = self.bulk_written.total + len.next_multiple_of(64) as u64;
+        let fits = |consumed: u64| end.wrapping_sub(consumed) <= MOST_UNREAD;
         fits(self.bulk_consumed) || {
             // Pairs with the Release in `publish`.
             self.bulk_consumed = self.segment.parts().outgoing.consumed.bulk_bytes.load(Acquire);
@@ -169,17 +160,31 @@ impl Pair {
     }
 
     #[inline(always)]
-    fn write_apart(&mut self, head: Head<'_>, len: usize, fill: impl FnOnce(SpanMut<'_>)) {
+    fn write_apart(&mut self, head: Head<'_>, len: usize, payload: &[Span<'_>]) {
         let parts = self.segment.parts();
-        let (offset, next) = self.bulk_written.place(len);
-        let started = self.bulk_written.is_sampled(next, len).then(Instant::now);
-        fill(parts.outgoing_bulk.skip(offset).take(len));
-        parts.duplex.push(head, Payload::Apart(len));
-        if let Some(started) = started {
-            self.write_cost.record(len, started.elapsed());
+        let (before, marked) = (self.bulk_written, self.bulk_written.mark(len, self.long_laps));
+        let (offset, _) = self.bulk_written.advance(marked);
+        let started = is_sampled(before, self.bulk_written).then(Instant::now);
+        let room = parts.outgoing_bulk.skip(offset).take(len);
+        let streamed = len >= LEAST_TIMED && self.stores.streams(started.is_some());
+        if streamed {
+            copy::stream(room, payload)
+        } else {
+            room.gather(payload)
         }
-        self.bulk_written = next;
+        parts.duplex.push(head, Payload::Apart(marked));
+        if let Some(started) = started {
+            // Until the stores have left the core, their cost has not been paid.
+            fence(SeqCst);
+            self.stores.record(streamed, len, started.elapsed());
+        }
         self.announce();
+    }
+
+    /// Uses the whole outgoing area from now on.
+    pub fn take_long_laps(&mut self) {
+        self.long_laps = true;
+        Mapping::populate(self.segment.parts().outgoing_bulk);
     }
 
     #[inline(always)]
@@ -262,7 +267,7 @@ impl Pair {
     #[inline(always)]
     fn offer_room_if_due(&mut self) {
         if self.segment.duplex.cells_read().wrapping_sub(self.offered.0) >= CELLS / 4
-            || self.bulk_read.0 - self.offered.1 >= CHUNK_BYTES as u64
+            || self.bulk_read.total - self.offered.1 >= CHUNK_BYTES as u64
         {
             self.offer_room();
         }
@@ -272,7 +277,7 @@ impl Pair {
     #[inline(never)]
     fn offer_room(&mut self) {
         self.publish();
-        self.offered = (self.published, self.bulk_read.0);
+        self.offered = (self.published, self.bulk_read.total);
         // Pairs with the fence that follows `ask_for_room`.
         fence(SeqCst);
         let wants_room = &self.segment.parts().incoming.writer.wants_room;
@@ -289,7 +294,7 @@ impl Pair {
             self.published = parts.duplex.cells_read();
             parts.duplex.publish_consumed();
             // Pairs with the Acquire in `bulk_fits`.
-            parts.incoming.consumed.bulk_bytes.store(self.bulk_read.0, Release);
+            parts.incoming.consumed.bulk_bytes.store(self.bulk_read.total, Release);
         }
     }
 
@@ -314,7 +319,7 @@ impl Pair {
         let advice = fetch.unwrap_or(self.chooser.advises_fetch()).into();
         // Storing what is there already would still take the line from the peer.
         for (word, value) in
-            [(&parts.incoming.advice.fetch, advice), (&parts.outgoing.writer.copy_cost, self.write_cost.0)]
+            [(&parts.incoming.advice.fetch, advice), (&parts.outgoing.writer.copy_cost, self.stores.cost().0)]
         {
             if word.load(Relaxed) != value {
                 word.store(value, Relaxed);
@@ -324,15 +329,15 @@ impl Pair {
 
     /// Changes whenever the outgoing bulk area is used.
     pub fn bulk_use(&self) -> u64 {
-        self.bulk_written.0
+        self.bulk_written.total
     }
 
     /// Frees the outgoing bulk area's pages, if the peer has read all of it.
     pub fn give_up_bulk(&mut self) -> bool {
         let parts = self.segment.parts();
-        if parts.outgoing.consumed.bulk_bytes.load(Acquire) == self.bulk_written.0 {
+        if parts.outgoing.consumed.bulk_bytes.load(Acquire) == self.bulk_written.total {
             Mapping::release(parts.outgoing_bulk);
-            self.has_bulk = false;
+            (self.has_bulk, self.long_laps) = (false, false);
         }
         !self.has_bulk
     }
@@ -348,9 +353,9 @@ fn deliver_large<S: Sink + ?Sized>(
 ) -> Result<Flow, Corrupt> {
     let (bytes, started) = match payload {
         Payload::Inline(bytes) => (bytes, None),
-        Payload::Apart(len) => {
-            let (offset, next) = cursor.place(len);
-            let sampled = std::mem::replace(cursor, next).is_sampled(next, len);
+        Payload::Apart(marked) => {
+            let (before, (offset, len)) = (*cursor, cursor.advance(marked));
+            let sampled = is_sampled(before, *cursor);
             (area.get(offset, len).ok_or(Corrupt(len as u64))?, sampled.then(Instant::now))
         }
     };

@@ -1,8 +1,8 @@
 //! A way to take the smallest frames with no [`Sink`](crate::Sink). Its user looks up what a path
 //! leads to once, before any frame has come, and keeps it in registers for a run of them.
 
+use super::bulk::{BulkCursor, CHUNK_BYTES};
 use super::doorbell::Doorbell;
-use super::pair::{BulkCursor, CHUNK_BYTES};
 use super::ring::{Cursor, Payload};
 use crate::Span;
 
@@ -67,7 +67,7 @@ impl Reader<'_> {
     /// Whether to go on, or else to end the glance so that the writer gets room back.
     #[inline(always)]
     pub fn may_go_on(&self) -> bool {
-        self.bulk_read.0 - self.bulk_offered < CHUNK_BYTES as u64
+        self.bulk_read.total - self.bulk_offered < CHUNK_BYTES as u64
     }
 
     /// Offers the next frame to `take` if it is brief, and consumes it if that makes something of it.
@@ -77,11 +77,12 @@ impl Reader<'_> {
         self.cursor.glance(
             #[inline(always)]
             |code, count, words, payload| {
-                let (payload, after) = match payload {
-                    Payload::Inline(bytes) => (bytes, *bulk_read),
-                    Payload::Apart(len) => {
-                        let (offset, after) = bulk_read.place(len);
-                        (bulk.skip(offset).take(len), after)
+                let mut after = *bulk_read;
+                let payload = match payload {
+                    Payload::Inline(bytes) => bytes,
+                    Payload::Apart(marked) => {
+                        let (offset, len) = after.advance(marked);
+                        bulk.skip(offset).take(len)
                     }
                 };
                 take(Brief { code, count, words, payload }).inspect(|_| *bulk_read = after)

@@ -39,7 +39,7 @@ fn side_mark(side: usize) -> u32 {
 pub(super) enum Payload<'a> {
     /// In the frame.
     Inline(Span<'a>),
-    /// This many bytes, next in the bulk area.
+    /// Next in the bulk area, with this [marked](super::bulk::BulkCursor::mark) length.
     Apart(usize),
 }
 

@@ -4,14 +4,12 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
+use super::bulk::AREA_BYTES;
 use super::doorbell::Doorbell;
 use super::os::Mapping;
 use super::ring::{BATON_WORDS, Duplex, Layout, RING_WORDS};
 use crate::SpanMut;
 use crate::sync::AtomicU64;
-
-/// One direction's bulk area. Its pages exist only once they have been used.
-pub(super) const BULK_BYTES: usize = 256 << 10;
 
 /// Two cache lines, since processors fetch them in pairs.
 #[repr(C, align(128))]
@@ -67,7 +65,7 @@ struct Contents {
     baton: Line<[AtomicU64; BATON_WORDS]>,
     lanes: [Lane; 2],
     rings: [Pages<[AtomicU64; RING_WORDS]>; 2],
-    bulk: [Pages<[u8; BULK_BYTES]>; 2],
+    bulk: [Pages<[u8; AREA_BYTES]>; 2],
 }
 
 /// One side's view of a pair's segment. Side 0 made it.
@@ -115,7 +113,7 @@ impl Segment {
             // SAFETY: the parts are fields of `Contents`, and the mapping is dropped with the duplex.
             duplex: unsafe { Duplex::new(layout, side, 0) },
             lanes: [side, 1 - side].map(|side| mapping.at(lane(side))),
-            bulk: [side, 1 - side].map(|side| mapping.at(offset_of!(Contents, bulk) + side * BULK_BYTES)),
+            bulk: [side, 1 - side].map(|side| mapping.at(offset_of!(Contents, bulk) + side * AREA_BYTES)),
             _mapping: mapping,
         }
     }
@@ -126,7 +124,7 @@ impl Segment {
         let [outgoing, incoming] = self.lanes.map(|lane| unsafe { lane.as_ref() });
         // SAFETY: so is each bulk area, and no reference to its bytes is ever made.
         let [outgoing_bulk, incoming_bulk] =
-            self.bulk.map(|at| unsafe { SpanMut::from_raw(at.as_ptr(), BULK_BYTES) });
+            self.bulk.map(|at| unsafe { SpanMut::from_raw(at.as_ptr(), AREA_BYTES) });
         Parts { duplex: &mut self.duplex, outgoing, incoming, outgoing_bulk, incoming_bulk }
     }
 }

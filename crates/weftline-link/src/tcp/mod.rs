@@ -251,6 +251,9 @@ impl Link for Tcp {
 impl Driver for Tcp {
     fn adopt(&mut self, greeted: Greeted) -> io::Result<PathId> {
         os::configure(&greeted.socket, self.probe_idle)?;
+        if greeted.ends().is_some_and(|(ours, theirs)| ours.ip() == theirs.ip()) {
+            os::stop_pacing(&greeted.socket);
+        }
         let info =
             PathInfo { durable: false, latency_ns: 10_000 + greeted.distance_ns(), route: greeted.route() };
         let slot = self.connections.vacant_key();

@@ -22,6 +22,12 @@ pub(super) fn configure(socket: &Socket, probe_idle: Duration) -> io::Result<()>
     socket.set_tcp_keepalive(&probes)
 }
 
+/// For a connection within one host, where nothing is congested and BBR's timers only cost time.
+pub(super) fn stop_pacing(socket: &Socket) {
+    // A site may forbid the choice.
+    let _ = socket.set_tcp_congestion(b"reno");
+}
+
 /// Where a would-block means no bytes. An interruption is treated alike: the next poll tries again.
 fn moved(result: io::Result<usize>) -> io::Result<Option<usize>> {
     match result {

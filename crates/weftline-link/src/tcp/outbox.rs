@@ -10,6 +10,9 @@ use crate::{Chunk, Head, Span, stream};
 
 /// A frame this soon after a write, with no poll between them, is part of a burst.
 const BURST: Duration = Duration::from_micros(50);
+/// After a burst of this many frames another is likely, so its first frame waits for the rest. Within
+/// one, the clock is read only this often.
+const LONG_BURST: u32 = 8;
 /// A burst is written when it reaches this size: just under two full segments on loopback.
 const BURST_BYTES: usize = 120 << 10;
 /// With this much refused by the kernel, the outbox is full.
@@ -24,6 +27,9 @@ pub(super) struct Outbox {
     taken: usize,
     /// When the last write ended, unless there has been a poll since.
     burst_began: Option<Instant>,
+    /// Frames since the last poll, and when the last long burst ended.
+    burst_frames: u32,
+    long_burst_ended: Option<Instant>,
     /// The kernel refused some of the last write.
     pub blocked: bool,
     /// The last write told the kernel to wait for more.
@@ -51,8 +57,14 @@ impl Outbox {
         if self.waiting() >= FULL_BYTES {
             return Ok(false);
         }
+        let was_holding = !self.is_empty();
         stream::encode(head, payload, &mut self.bytes);
-        let in_burst = || self.burst_began.is_some_and(|began| began.elapsed() < BURST);
+        self.burst_frames = self.burst_frames.saturating_add(1);
+        let unchecked = self.burst_frames > LONG_BURST && !self.burst_frames.is_multiple_of(LONG_BURST);
+        let in_burst = || {
+            (unchecked && was_holding)
+                || self.burst_began.or(self.long_burst_ended).is_some_and(|then| then.elapsed() < BURST)
+        };
         if !self.blocked && (self.waiting() >= BURST_BYTES || !(more || in_burst())) {
             self.write(socket, &[], false)?;
             self.burst_began = Some(Instant::now());
@@ -78,11 +90,15 @@ impl Outbox {
     /// Writes what waits, and ends the burst.
     pub fn flush(&mut self, socket: &Socket) -> io::Result<()> {
         self.burst_began = None;
+        let frames = std::mem::take(&mut self.burst_frames);
         if !self.is_empty() {
             self.write(socket, &[], false)?;
         } else if std::mem::take(&mut self.corked) {
             // Setting it pushes what the kernel holds.
             socket.set_tcp_nodelay(true)?;
+        }
+        if frames > 0 {
+            self.long_burst_ended = (frames >= LONG_BURST).then(Instant::now);
         }
         Ok(())
     }

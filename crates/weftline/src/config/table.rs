@@ -31,8 +31,13 @@ fn apply<A, R>(argument: A, function: impl FnOnce(A) -> R) -> R {
 }
 
 const PROGRESS: Choices<Progress> = Choices(&[("thread", Progress::Thread), ("manual", Progress::Manual)]);
-const CROSS_COPY: Choices<CrossCopy> =
-    Choices(&[("auto", CrossCopy::Auto), ("always", CrossCopy::Always), ("never", CrossCopy::Never)]);
+const CROSS_COPY: Choices<CrossCopy> = Choices(&[
+    ("auto", CrossCopy::Auto),
+    ("always", CrossCopy::Always),
+    ("never", CrossCopy::Never),
+    ("yes", CrossCopy::Always),
+    ("no", CrossCopy::Never),
+]);
 const LOG: Choices<Option<Log>> = Choices(&[
     ("auto", None),
     ("off", Some(Log::Off)),

@@ -6,18 +6,19 @@ use std::time::{Duration, Instant};
 const POLLS_PER_CHECK: u32 = 64;
 /// Idle for this long, we offer the core to whoever wants it. It is above a round trip over TCP.
 pub(crate) const PATIENCE: Duration = Duration::from_micros(20);
-/// A yield that takes this long ran someone else.
-const SWITCH: Duration = Duration::from_micros(1);
-/// One that takes this long ran someone who does not yield back.
+/// A yield that takes this long ran someone who does not yield back.
 const HOG: Duration = Duration::from_micros(500);
-/// How many quick yields show the core to be ours again, and how many waits a hog is remembered for.
+/// On a crowded core, this many yields pass between checks that they still run someone else.
 const CROWDED_YIELDS: u8 = 8;
+/// How many waits a hog is remembered for.
 const HOGGED_WAITS: u8 = 32;
 
 #[derive(Debug, Default)]
 pub(crate) struct Pacer {
     idle_polls: u32,
+    /// The yields left until the next check, or zero on a core of our own.
     crowded: u8,
+    switches: i64,
     hogged: u8,
     /// Good only while `idle_polls` is past its first check.
     idle_since: Option<Instant>,
@@ -63,12 +64,30 @@ impl Pacer {
             self.hogged -= 1;
             return Duration::MAX;
         }
+        if self.crowded == 0 {
+            self.switches = switches();
+        }
         std::thread::yield_now();
         let took = now.elapsed();
-        self.crowded = if took >= SWITCH { CROWDED_YIELDS } else { self.crowded.saturating_sub(1) };
         if took >= HOG {
-            (self.hogged, self.crowded) = (HOGGED_WAITS, if may_sleep { 0 } else { self.crowded });
+            // Beside so long a turn, spinning before the next yield costs others nothing.
+            (self.hogged, self.crowded, self.idle_polls) = (HOGGED_WAITS, 0, 0);
+        } else if self.crowded > 1 {
+            self.crowded -= 1;
+        } else {
+            let before = std::mem::replace(&mut self.switches, switches());
+            self.crowded = if self.switches == before { 0 } else { CROWDED_YIELDS };
         }
         idle + took
     }
+}
+
+/// How often this thread has lost its core to another. A yield's length cannot tell: on some machines
+/// one that runs nobody takes as long as a switch does on others.
+fn switches() -> i64 {
+    // SAFETY: the struct is plain numbers.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: it is ours to fill.
+    unsafe { libc::getrusage(libc::RUSAGE_THREAD, &mut usage) };
+    usage.ru_nivcsw as _
 }

@@ -1,0 +1,65 @@
+//! How a writer fills its bulk area: through its cache, or past it, whichever it measures to be better.
+//!
+//! Between cores that share no cache, a plain store must first take its line back from the reader.
+//! Streaming stores take nothing, and double the pipeline's speed there. Between cores that share a
+//! cache they halve it, because the reader then has to go to memory.
+
+use std::time::Duration;
+
+use super::chooser::Cost;
+use crate::copy::CAN_STREAM;
+
+/// One timed copy in this many is a trial of the other way, and more at first.
+const SAMPLES_PER_TRIAL: u64 = 16;
+
+#[derive(Debug, Default)]
+pub(super) struct Stores {
+    cached: Cost,
+    streamed: Cost,
+    streaming: bool,
+    samples: u64,
+}
+
+impl Stores {
+    /// Whether to stream the next copy, which is `timed` or not.
+    #[inline(always)]
+    pub fn streams(&self, timed: bool) -> bool {
+        let is_trial =
+            || matches!(self.samples, 2 | 4 | 8) || self.samples % SAMPLES_PER_TRIAL == SAMPLES_PER_TRIAL - 1;
+        CAN_STREAM && self.streaming != (timed && is_trial())
+    }
+
+    pub fn record(&mut self, streamed: bool, bytes: usize, took: Duration) {
+        (if streamed { &mut self.streamed } else { &mut self.cached }).record(bytes, took);
+        self.samples += 1;
+        // Streaming has to win by enough to pay for what it costs the reader.
+        self.streaming = self.streamed.0 != 0 && 2 * self.cached.0 > 3 * self.streamed.0;
+    }
+
+    /// The cost of the way in use.
+    pub fn cost(&self) -> Cost {
+        if self.streaming { self.streamed } else { self.cached }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn choice_follows_the_machine_both_ways() {
+        let mut stores = Stores::default();
+        let mut streamed_of_1000 = |cached_us, streamed_us| {
+            let streamed = |_: &usize| {
+                let streamed = stores.streams(true);
+                let took = Duration::from_micros(if streamed { streamed_us } else { cached_us });
+                stores.record(streamed, 1 << 20, took);
+                streamed
+            };
+            (0..1000).filter(streamed).count()
+        };
+        assert!(streamed_of_1000(45, 60) < 100);
+        assert_eq!(streamed_of_1000(170, 60) > 900, CAN_STREAM);
+        assert!(streamed_of_1000(45, 60) < 100);
+    }
+}
