@@ -3,7 +3,7 @@
  * Weftline: messages, remote memory, streams and RPC between processes. Link with -lweftline.
  *
  * - A call that can fail returns a weftline_status. weftline_last_error() then gives the details.
- * - Any thread may make any call, and many may use one handle at once. A handle must not be in use
+ * - Many threads may use one handle at once, unless its type says otherwise. A handle must not be in use
  *   when it is closed or freed. Freeing a null handle does nothing.
  * - A handle that came from an endpoint may be freed before or after the endpoint is closed.
  * - A `timeout_ms` is as poll() takes it: 0 does not wait, and -1 waits for ever.
@@ -27,6 +27,11 @@
  * Room for an address as text, with its terminator.
  */
 #define WEFTLINE_ADDRESS_TEXT_SIZE 128
+
+/**
+ * The most bytes in the header of a request or a reply.
+ */
+#define WEFTLINE_MAX_HEADER 4096
 
 /**
  * Start the operation and return. Unless the call fails, `weftline_wait` later gives exactly one
@@ -90,9 +95,44 @@ typedef struct weftline_endpoint weftline_endpoint;
 typedef struct weftline_listener weftline_listener;
 
 /**
+ * A call in flight. One thread at a time may use it.
+ */
+typedef struct weftline_pending_call weftline_pending_call;
+
+/**
  * Memory that is open to peers.
  */
 typedef struct weftline_region weftline_region;
+
+/**
+ * A call's answer. One thread at a time may use it.
+ */
+typedef struct weftline_reply weftline_reply;
+
+/**
+ * A call to be answered, at any time. One thread at a time may use it.
+ */
+typedef struct weftline_request weftline_request;
+
+/**
+ * Takes the calls to one port of an endpoint.
+ */
+typedef struct weftline_server weftline_server;
+
+/**
+ * One end of an ordered stream of bytes, which are in host memory.
+ */
+typedef struct weftline_stream weftline_stream;
+
+/**
+ * Takes the streams that peers open to one port of an endpoint.
+ */
+typedef struct weftline_stream_listener weftline_stream_listener;
+
+/**
+ * A body that is moving in the background. One thread at a time may use it.
+ */
+typedef struct weftline_transfer weftline_transfer;
 
 /**
  * `WEFTLINE_OK`, or why a call failed. The numbers never change, and later releases may add more.
@@ -113,6 +153,68 @@ typedef struct weftline_address {
  * An endpoint's number for another endpoint. It means nothing to any other, and is never reused.
  */
 typedef uint32_t weftline_peer;
+
+/**
+ * Where a call goes, and how long it may take.
+ */
+typedef struct weftline_callee {
+    /**
+     * Who serves it.
+     */
+    weftline_peer peer;
+    /**
+     * The port of that peer's server.
+     */
+    uint16_t port;
+    /**
+     * After this long the call is cancelled, and fails as `WEFTLINE_TIMED_OUT`. The server is told.
+     */
+    int timeout_ms;
+} weftline_callee;
+
+/**
+ * Some bytes, laid out as `struct iovec`.
+ */
+typedef struct weftline_bytes {
+    /**
+     * The first. It may be null if there are none.
+     */
+    void *start;
+    /**
+     * How many there are.
+     */
+    size_t len;
+} weftline_bytes;
+
+/**
+ * Options for one operation. Start from `WEFTLINE_OPTIONS_INIT`. A null pointer means no options.
+ */
+typedef struct weftline_options {
+    /**
+     * `sizeof(weftline_options)`, so that later releases can add fields.
+     */
+    size_t size;
+    /**
+     * `WEFTLINE_ASYNC` and the flags after it, joined by `|`.
+     */
+    uint64_t flags;
+    /**
+     * Comes back in the completion. It has room for a pointer.
+     */
+    uint64_t context;
+    /**
+     * See `WEFTLINE_WITH_DATA`.
+     */
+    uint64_t data;
+    /**
+     * The bits of the tag that a receive does not compare. `UINT64_MAX` takes any tag.
+     */
+    uint64_t ignore;
+    /**
+     * A `cudaStream_t`, `CUstream` or `hipStream_t`. See `WEFTLINE_AFTER_STREAM`.
+     */
+    void *gpu_stream;
+} weftline_options;
 
 /**
  * What is known of a message.
@@ -159,48 +261,65 @@ typedef struct weftline_completion {
 } weftline_completion;
 
 /**
- * Options for one operation. Start from `WEFTLINE_OPTIONS_INIT`. A null pointer means no options.
+ * What has been sent and received. Set `size` before passing it.
  */
-typedef struct weftline_options {
+typedef struct weftline_counters {
     /**
-     * `sizeof(weftline_options)`, so that later releases can add fields.
+     * `sizeof(weftline_counters)`, so that later releases can add fields.
      */
     size_t size;
     /**
-     * `WEFTLINE_ASYNC` and the flags after it, joined by `|`.
+     * Messages sent.
      */
-    uint64_t flags;
+    uint64_t messages_sent;
     /**
-     * Comes back in the completion. It has room for a pointer.
+     * Their bytes.
      */
-    uint64_t context;
+    uint64_t bytes_sent;
     /**
-     * See `WEFTLINE_WITH_DATA`.
+     * Messages received.
      */
-    uint64_t data;
+    uint64_t messages_received;
     /**
-     * The bits of the tag that a receive does not compare. `UINT64_MAX` takes any tag.
+     * Their bytes.
      */
-    uint64_t ignore;
+    uint64_t bytes_received;
     /**
-     * A `cudaStream_t`, `CUstream` or `hipStream_t`. See `WEFTLINE_AFTER_STREAM`.
+     * How often a path took over from one that had stalled or died, whichever link it was on.
      */
-    void *gpu_stream;
-} weftline_options;
+    uint64_t failovers;
+} weftline_counters;
 
 /**
- * Some bytes, laid out as `struct iovec`.
+ * What happened to a path. Later releases may add more.
  */
-typedef struct weftline_bytes {
+typedef uint32_t weftline_change;
+
+/**
+ * News of one path to one peer. Its texts are terminated, and cut short if need be.
+ */
+typedef struct weftline_path_change {
     /**
-     * The first. It may be null if there are none.
+     * Whom the path leads to.
      */
-    void *start;
+    weftline_peer peer;
     /**
-     * How many there are.
+     * What happened.
      */
-    size_t len;
-} weftline_bytes;
+    weftline_change change;
+    /**
+     * Its link, such as "tcp".
+     */
+    char link[32];
+    /**
+     * Its two ends, for people.
+     */
+    char route[160];
+    /**
+     * Why it stalled or died, for people. Otherwise empty.
+     */
+    char reason[256];
+} weftline_path_change;
 
 /**
  * A put with `WEFTLINE_WITH_DATA` has become visible in one of our regions.
@@ -278,6 +397,31 @@ typedef uint32_t weftline_datatype;
  * Has a receive take a message from anyone.
  */
 #define WEFTLINE_ANY_PEER 4294967295
+
+/**
+ * It began to work.
+ */
+#define WEFTLINE_PATH_UP 1
+
+/**
+ * Short messages take it from now on.
+ */
+#define WEFTLINE_PATH_LEADS 2
+
+/**
+ * Nothing gets through, but it may recover.
+ */
+#define WEFTLINE_PATH_STALLED 3
+
+/**
+ * It recovered.
+ */
+#define WEFTLINE_PATH_HEALED 4
+
+/**
+ * It is dead. A new path is dialled in its place.
+ */
+#define WEFTLINE_PATH_DOWN 5
 
 /**
  * Adds the operand.
@@ -429,6 +573,36 @@ typedef uint32_t weftline_datatype;
  */
 #define WEFTLINE_INTERNAL 15
 
+/**
+ * The endpoint, the listener or the server has been closed.
+ */
+#define WEFTLINE_CLOSED 16
+
+/**
+ * The peer has no stream listener, or no server, at this port.
+ */
+#define WEFTLINE_NOT_LISTENING 17
+
+/**
+ * The peer's listener or server has as many streams or requests waiting as it may.
+ */
+#define WEFTLINE_OVERLOADED 18
+
+/**
+ * The server failed the call, or freed its request unanswered.
+ */
+#define WEFTLINE_CALL_FAILED 19
+
+/**
+ * The stream can carry no more in this direction.
+ */
+#define WEFTLINE_STREAM_CLOSED 20
+
+/**
+ * The wait's time ran out, and the call or the transfer is still going on.
+ */
+#define WEFTLINE_IN_PROGRESS 21
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -486,6 +660,91 @@ weftline_status weftline_wait_departure(struct weftline_endpoint *endpoint,
                                         bool *orderly);
 
 /**
+ * Waits for a transfer to end, and returns how it did. After `WEFTLINE_IN_PROGRESS`, wait again.
+ */
+weftline_status weftline_transfer_wait(struct weftline_transfer *transfer, int timeout_ms);
+
+/**
+ * Frees a transfer, ending it if it is still going on. Nothing touches its memory afterwards.
+ */
+void weftline_transfer_free(struct weftline_transfer *transfer);
+
+/**
+ * Makes a call and waits for its reply. The options say only where the body is.
+ *
+ * The body is not copied, unless it and the header together fit `WEFTLINE_MAX_HEADER`. After
+ * `WEFTLINE_NOT_LISTENING` and `WEFTLINE_OVERLOADED` the server has not seen the request; after
+ * `WEFTLINE_TIMED_OUT` and `WEFTLINE_PEER_FAILED` it may have. It never sees one twice.
+ */
+weftline_status weftline_call(struct weftline_endpoint *endpoint,
+                              struct weftline_callee to,
+                              struct weftline_bytes header,
+                              struct weftline_bytes body,
+                              const struct weftline_options *options,
+                              struct weftline_reply **reply);
+
+/**
+ * Makes a call that has no reply. It waits only while the server is far behind, and for it to take a
+ * long body. If the port has no server, the call is dropped there.
+ */
+weftline_status weftline_call_one_way(struct weftline_endpoint *endpoint,
+                                      struct weftline_callee to,
+                                      struct weftline_bytes header,
+                                      struct weftline_bytes body,
+                                      const struct weftline_options *options);
+
+/**
+ * Starts a `weftline_call`. Any number may be in flight. The body is in use until the call has ended or
+ * been freed.
+ */
+weftline_status weftline_call_start(struct weftline_endpoint *endpoint,
+                                    struct weftline_callee to,
+                                    struct weftline_bytes header,
+                                    struct weftline_bytes body,
+                                    const struct weftline_options *options,
+                                    struct weftline_pending_call **pending);
+
+/**
+ * Waits for a call to end, and returns how it did. After `WEFTLINE_IN_PROGRESS`, wait again.
+ */
+weftline_status weftline_call_wait(struct weftline_pending_call *pending,
+                                   int timeout_ms,
+                                   struct weftline_reply **reply);
+
+/**
+ * Frees a call, cancelling it if it is still going on. A server that has not yet taken the request never
+ * sees it.
+ */
+void weftline_call_free(struct weftline_pending_call *pending);
+
+/**
+ * A reply's header, which lasts as long as the reply.
+ */
+struct weftline_bytes weftline_reply_header(const struct weftline_reply *reply);
+
+/**
+ * The length of a reply's body, in bytes.
+ */
+size_t weftline_reply_body_len(const struct weftline_reply *reply);
+
+/**
+ * Moves a reply's body to the start of `room`. A long one comes straight from the server's buffer, so it
+ * can be read only once. If it does not fit, it still waits.
+ *
+ * With a null `transfer` this waits, for at most the call's `timeout_ms`. Otherwise it returns at once,
+ * and `room` is in use until that transfer has ended or been freed.
+ */
+weftline_status weftline_reply_read(struct weftline_reply *reply,
+                                    struct weftline_bytes room,
+                                    const struct weftline_options *options,
+                                    struct weftline_transfer **transfer);
+
+/**
+ * Frees a reply. A body that has not been read is discarded.
+ */
+void weftline_reply_free(struct weftline_reply *reply);
+
+/**
  * Waits for the next completion of an operation that had `WEFTLINE_ASYNC`. It returns
  * `WEFTLINE_OK` if there is one, whatever that one's own status is.
  */
@@ -500,6 +759,15 @@ weftline_status weftline_wait(struct weftline_endpoint *endpoint,
 weftline_status weftline_cancel(struct weftline_endpoint *endpoint, uint64_t context);
 
 /**
+ * Reads the counters for one peer, or for `WEFTLINE_ANY_PEER`; on one link, such as "shm", or with a
+ * null `link` on all.
+ */
+weftline_status weftline_read_counters(struct weftline_endpoint *endpoint,
+                                       weftline_peer peer,
+                                       const char *link,
+                                       struct weftline_counters *counters);
+
+/**
  * Opens an endpoint, with the settings in the environment's `WEFTLINE_*` variables.
  *
  * `settings` is null, or a list that overrides those and ends with a null, as in
@@ -509,7 +777,8 @@ weftline_status weftline_open(const char *const *settings, struct weftline_endpo
 
 /**
  * Delivers what has been sent, waiting up to `WEFTLINE_CLOSE_TIMEOUT`, and frees the endpoint.
- * Receives are abandoned, and regions closed. A failure names a peer that may not have got
+ * Receives are abandoned, regions and streams closed, and calls on its other handles get
+ * `WEFTLINE_CLOSED`. A failure names a peer that may not have got
  * everything; the endpoint is freed even so.
  */
 weftline_status weftline_close(struct weftline_endpoint *endpoint);
@@ -632,6 +901,13 @@ weftline_status weftline_probe(struct weftline_endpoint *endpoint,
                                struct weftline_envelope *envelope);
 
 /**
+ * Waits for the oldest news of any peer's paths that has not been taken. The latest 4,096 are kept.
+ */
+weftline_status weftline_wait_path_change(struct weftline_endpoint *endpoint,
+                                          int timeout_ms,
+                                          struct weftline_path_change *change);
+
+/**
  * Opens the program's own memory to peers, who may touch it at any time until `weftline_region_free`.
  * `rights` joins `WEFTLINE_READ`, `WEFTLINE_WRITE` and `WEFTLINE_ATOMIC`. The options say only where
  * the memory is.
@@ -742,6 +1018,94 @@ weftline_status weftline_atomic(struct weftline_endpoint *endpoint,
                                 const struct weftline_options *options);
 
 /**
+ * Starts taking calls at a port. Ports are the endpoint's own, apart from TCP's and from those of streams.
+ * Its requests wait for bodies to move for as long as `weftline_set_timeout` now allows.
+ */
+weftline_status weftline_serve(struct weftline_endpoint *endpoint,
+                               uint16_t port,
+                               struct weftline_server **server);
+
+/**
+ * Waits for the next request. Any number of threads may wait, and each request goes to one.
+ */
+weftline_status weftline_server_recv(struct weftline_server *server,
+                                     int timeout_ms,
+                                     struct weftline_request **request);
+
+/**
+ * Stops taking calls, while other threads may be using the server: they get `WEFTLINE_CLOSED`. Requests
+ * that have been taken can still be answered.
+ */
+weftline_status weftline_server_stop(struct weftline_server *server);
+
+/**
+ * Stops a server and frees it.
+ */
+void weftline_server_free(struct weftline_server *server);
+
+/**
+ * Who called.
+ */
+weftline_peer weftline_request_peer(const struct weftline_request *request);
+
+/**
+ * A request's header, which lasts as long as the request.
+ */
+struct weftline_bytes weftline_request_header(const struct weftline_request *request);
+
+/**
+ * The length of a request's body, in bytes.
+ */
+size_t weftline_request_body_len(const struct weftline_request *request);
+
+/**
+ * Whether the caller wants no reply.
+ */
+bool weftline_request_is_one_way(const struct weftline_request *request);
+
+/**
+ * Whether the caller has given up or gone.
+ */
+bool weftline_request_is_cancelled(const struct weftline_request *request);
+
+/**
+ * The milliseconds until the caller gives up, or -1 if it has no limit of under an hour.
+ */
+int weftline_request_time_left(const struct weftline_request *request);
+
+/**
+ * As `weftline_reply_read`, for a request's body. It fails as `WEFTLINE_CANCELLED` if the caller has
+ * given up.
+ */
+weftline_status weftline_request_read(struct weftline_request *request,
+                                      struct weftline_bytes room,
+                                      const struct weftline_options *options,
+                                      struct weftline_transfer **transfer);
+
+/**
+ * Answers a request and frees it, even on failure. The options say only where the body is.
+ *
+ * A long body is not copied, and is in use until the caller has read or discarded it. With a null
+ * `transfer` this waits for that. Otherwise it returns at once, and that transfer ends then.
+ */
+weftline_status weftline_request_reply(struct weftline_request *request,
+                                       struct weftline_bytes header,
+                                       struct weftline_bytes body,
+                                       const struct weftline_options *options,
+                                       struct weftline_transfer **transfer);
+
+/**
+ * Fails a call and frees its request. The caller gets `WEFTLINE_CALL_FAILED`, with `reason` in its
+ * `weftline_last_error`.
+ */
+weftline_status weftline_request_fail(struct weftline_request *request, const char *reason);
+
+/**
+ * Frees a request that has not been answered. Unless it is one-way, that fails the call.
+ */
+void weftline_request_free(struct weftline_request *request);
+
+/**
  * A few words for a status. The text is static.
  */
 const char *weftline_strerror(weftline_status status);
@@ -756,6 +1120,71 @@ const char *weftline_last_error(void);
  * The library's version, such as "0.1.0".
  */
 const char *weftline_version(void);
+
+/**
+ * Listens for streams at a port. Ports are the endpoint's own, apart from TCP's and from those of calls.
+ */
+weftline_status weftline_stream_listen(struct weftline_endpoint *endpoint,
+                                       uint16_t port,
+                                       struct weftline_stream_listener **listener);
+
+/**
+ * Waits for the next stream.
+ */
+weftline_status weftline_stream_accept(struct weftline_stream_listener *listener,
+                                       int timeout_ms,
+                                       struct weftline_stream **stream);
+
+/**
+ * Stops listening. Streams that were accepted stay.
+ */
+void weftline_stream_listener_free(struct weftline_stream_listener *listener);
+
+/**
+ * Opens a stream to the listener at a port of a peer. Any number share one channel.
+ */
+weftline_status weftline_stream_open(struct weftline_endpoint *endpoint,
+                                     weftline_peer to,
+                                     uint16_t port,
+                                     struct weftline_stream **stream);
+
+/**
+ * Who is at the other end.
+ */
+weftline_peer weftline_stream_peer(const struct weftline_stream *stream);
+
+/**
+ * Reads from 1 to `len` bytes, and stores how many in `done`. At the stream's end that is 0.
+ */
+weftline_status weftline_stream_read(struct weftline_stream *stream,
+                                     void *buffer,
+                                     size_t len,
+                                     int timeout_ms,
+                                     size_t *done);
+
+/**
+ * Writes from 1 to `len` bytes, and stores how many in `done`. It waits while the reader is behind.
+ */
+weftline_status weftline_stream_write(struct weftline_stream *stream,
+                                      const void *buffer,
+                                      size_t len,
+                                      int timeout_ms,
+                                      size_t *done);
+
+/**
+ * Waits until what was written would arrive even if this process called `exit`. It is sent without this.
+ */
+weftline_status weftline_stream_flush(struct weftline_stream *stream, int timeout_ms);
+
+/**
+ * Ends one direction or both, as shutdown() does: `how` is `SHUT_RD`, `SHUT_WR` or `SHUT_RDWR`.
+ */
+weftline_status weftline_stream_shutdown(struct weftline_stream *stream, int how);
+
+/**
+ * Closes a stream. What was written is still delivered.
+ */
+void weftline_stream_free(struct weftline_stream *stream);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -79,7 +79,7 @@ pub unsafe extern "C" fn weftline_own_address(
     call(|| {
         // SAFETY: the contract.
         let (endpoint, address) = unsafe { (given(endpoint, "endpoint")?, out(address, "address")?) };
-        address.write(endpoint.with(|endpoint| endpoint.address())?.into());
+        address.write(endpoint.shared().address().into());
         Ok(())
     })
 }
@@ -96,7 +96,7 @@ pub unsafe extern "C" fn weftline_peer_at(
         let (endpoint, address, peer) =
             unsafe { (given(endpoint, "endpoint")?, given(address, "address")?, out(peer, "peer")?) };
         let address = Address::from_bytes(&address.bytes)?;
-        peer.write(endpoint.with(|endpoint| endpoint.peer(&address))?.index());
+        peer.write(endpoint.shared().peer(&address).index());
         Ok(())
     })
 }
@@ -111,7 +111,7 @@ pub unsafe extern "C" fn weftline_peer_address(
     call(|| {
         // SAFETY: the contract.
         let (endpoint, address) = unsafe { (given(endpoint, "endpoint")?, out(address, "address")?) };
-        let found = endpoint.with(|endpoint| endpoint.address_of(Peer::from_index(peer)))?;
+        let found = endpoint.shared().address_of(Peer::from_index(peer));
         address.write(found.ok_or_else(|| unknown(peer))?.into());
         Ok(())
     })
@@ -128,7 +128,7 @@ pub unsafe extern "C" fn weftline_peer_links(
 ) -> weftline_status {
     // SAFETY: the contract.
     call(|| unsafe {
-        let paths = given(endpoint, "endpoint")?.with(|endpoint| endpoint.paths(Peer::from_index(peer)))?;
+        let paths = given(endpoint, "endpoint")?.shared().paths(Peer::from_index(peer));
         write_text(&Vec::from_iter(paths.iter().map(|path| path.link)).join(","), text, size)
     })
 }
@@ -142,7 +142,8 @@ pub unsafe extern "C" fn weftline_disconnect(
     call(|| {
         // SAFETY: the contract.
         let (endpoint, peer) = (unsafe { given(endpoint, "endpoint") }?, one_peer(peer)?);
-        endpoint.with(|endpoint| endpoint.disconnect(peer))
+        endpoint.shared().disconnect(peer);
+        Ok(())
     })
 }
 
@@ -158,12 +159,10 @@ pub unsafe extern "C" fn weftline_wait_departure(
     call(|| {
         // SAFETY: the contract.
         let (endpoint, who) = unsafe { (given(endpoint, "endpoint")?, out(peer, "peer")?) };
-        let departure = |endpoint: &mut weftline::Endpoint| loop {
-            if let Event::Gone { peer, orderly, reason, .. } = endpoint.next_event()? {
-                return Some((peer, orderly, reason));
-            }
+        let event = boundary::wait(endpoint.shared().event(), boundary::timeout(timeout_ms))??;
+        let Event::Gone { peer, orderly: on_purpose, reason, .. } = event else {
+            return Err(Error::TimedOut);
         };
-        let (peer, on_purpose, reason) = endpoint.wait_until(boundary::timeout(timeout_ms), departure)?;
         who.write(peer.index());
         // SAFETY: the contract.
         unsafe { boundary::offer(orderly, on_purpose) };

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use weftline::raw::Bytes;
-use weftline::{Error, Result};
+use weftline::{Error, Result, Wait};
 
 use crate::status::{self, WEFTLINE_INTERNAL, WEFTLINE_OK, weftline_status};
 
@@ -34,6 +34,14 @@ fn null(name: &str) -> Error {
 pub(crate) unsafe fn given<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
     // SAFETY: as the caller says.
     unsafe { pointer.as_ref() }.ok_or_else(|| null(name))
+}
+
+/// # Safety
+/// As for [`given`], and nothing else uses it meanwhile.
+#[inline(always)]
+pub(crate) unsafe fn given_mut<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
+    // SAFETY: as the caller says.
+    unsafe { pointer.as_mut() }.ok_or_else(|| null(name))
 }
 
 /// Where a result goes.
@@ -84,6 +92,13 @@ pub(crate) unsafe fn take<T>(handle: *mut T) -> Option<T> {
 
 /// # Safety
 /// As for [`take`].
+pub(crate) unsafe fn taken<T>(handle: *mut T, name: &str) -> Result<T> {
+    // SAFETY: as the caller says.
+    unsafe { take(handle) }.ok_or_else(|| null(name))
+}
+
+/// # Safety
+/// As for [`take`].
 pub(crate) unsafe fn free<T>(handle: *mut T) {
     call(|| {
         // SAFETY: as the caller says.
@@ -110,6 +125,15 @@ pub(crate) unsafe fn slice<'a, T>(start: *const T, count: usize, name: &str) -> 
     bytes(start.cast(), count.saturating_mul(size_of::<T>()), name)?;
     // SAFETY: as the caller says; C passes null with a count of zero.
     Ok(if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } })
+}
+
+/// # Safety
+/// As for [`slice()`], and nothing else uses the bytes meanwhile.
+#[inline(always)]
+pub(crate) unsafe fn slice_mut<'a>(start: *mut c_void, len: usize, name: &str) -> Result<&'a mut [u8]> {
+    let start = bytes(start, len, name)?.start;
+    // SAFETY: as in `slice`.
+    Ok(if len == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(start, len) } })
 }
 
 /// # Safety
@@ -143,4 +167,8 @@ pub(crate) unsafe fn write_text(text: &str, buffer: *mut c_char, size: usize) ->
 #[inline(always)]
 pub(crate) fn timeout(milliseconds: c_int) -> Option<Duration> {
     u64::try_from(milliseconds).ok().map(Duration::from_millis)
+}
+
+pub(crate) fn wait<W: Wait>(mut future: W, timeout: Option<Duration>) -> Result<W::Output> {
+    future.wait_for(timeout.unwrap_or(Duration::MAX)).ok_or(Error::TimedOut)
 }

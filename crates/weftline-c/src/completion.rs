@@ -2,12 +2,13 @@
 
 use std::ffi::c_int;
 
-use weftline::raw::{Ended, Post, Posted, Raw};
+use weftline::raw::{Post, Posted, Raw};
 use weftline::{Envelope, Fault, Peer, Result};
 
 use crate::address::{WEFTLINE_ANY_PEER, weftline_peer};
 use crate::boundary::{call, given, offer, out, timeout};
 use crate::endpoint::weftline_endpoint;
+use crate::mailbox::Ended;
 use crate::options::{WEFTLINE_ASYNC, weftline_options};
 use crate::status::{self, WEFTLINE_OK, weftline_status};
 
@@ -102,5 +103,5 @@ pub unsafe extern "C" fn weftline_wait(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftline_cancel(endpoint: *mut weftline_endpoint, context: u64) -> weftline_status {
     // SAFETY: the contract.
-    call(|| unsafe { given(endpoint, "endpoint") }?.mailbox.cancel(context))
+    call(|| unsafe { given(endpoint, "endpoint") }.map(|endpoint| endpoint.mailbox.cancel(context)))
 }

@@ -1,14 +1,15 @@
 //! The endpoint: opening and closing it, and joining it to an event loop.
 
 use std::ffi::{c_char, c_int};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use weftline::raw::Mailbox;
-use weftline::{Config, Endpoint, Error, Log, Result};
+use weftline::{Config, Error, Log, Result, SharedEndpoint};
 
 use crate::boundary::{self, call, create, given, out, take, text};
+use crate::mailbox::Mailbox;
 use crate::status::weftline_status;
 
 /// A process's way to every peer.
@@ -23,16 +24,9 @@ impl weftline_endpoint {
         boundary::timeout(self.timeout_ms.load(Relaxed))
     }
 
-    pub(crate) fn with<R>(&self, work: impl FnOnce(&mut Endpoint) -> R) -> Result<R> {
-        self.mailbox.with(work)
-    }
-
-    pub(crate) fn wait_until<T>(
-        &self,
-        timeout: Option<Duration>,
-        look: impl FnMut(&mut Endpoint) -> Option<T>,
-    ) -> Result<T> {
-        self.mailbox.wait_until(timeout, look)
+    #[inline(always)]
+    pub(crate) fn shared(&self) -> &SharedEndpoint {
+        &self.mailbox.endpoint
     }
 }
 
@@ -65,19 +59,20 @@ pub unsafe extern "C" fn weftline_open(
     // SAFETY: the contract.
     unsafe {
         create(endpoint, "endpoint", || {
-            let mailbox = Mailbox::new(Endpoint::with_config(config(settings)?)?);
+            let mailbox = Mailbox::new(SharedEndpoint::with_config(config(settings)?)?);
             Ok(weftline_endpoint { mailbox, timeout_ms: (-1).into() })
         })
     }
 }
 
 /// Delivers what has been sent, waiting up to `WEFTLINE_CLOSE_TIMEOUT`, and frees the endpoint.
-/// Receives are abandoned, and regions closed. A failure names a peer that may not have got
+/// Receives are abandoned, regions and streams closed, and calls on its other handles get
+/// `WEFTLINE_CLOSED`. A failure names a peer that may not have got
 /// everything; the endpoint is freed even so.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftline_close(endpoint: *mut weftline_endpoint) -> weftline_status {
     // SAFETY: the contract.
-    call(|| unsafe { take(endpoint) }.map_or(Ok(()), |endpoint| endpoint.mailbox.close()))
+    call(|| unsafe { take(endpoint) }.map_or(Ok(()), |endpoint| endpoint.shared().close()))
 }
 
 /// Limits each later blocking call that has no `timeout_ms` of its own. The default, -1, waits for
@@ -105,7 +100,7 @@ pub unsafe extern "C" fn weftline_descriptor(
 ) -> weftline_status {
     // SAFETY: the contract.
     call(|| unsafe {
-        out(descriptor, "descriptor")?.write(given(endpoint, "endpoint")?.mailbox.descriptor()?);
+        out(descriptor, "descriptor")?.write(given(endpoint, "endpoint")?.shared().descriptor()?.as_raw_fd());
         Ok(())
     })
 }
@@ -118,6 +113,6 @@ pub unsafe extern "C" fn weftline_descriptor(
 pub unsafe extern "C" fn weftline_arm(endpoint: *mut weftline_endpoint) -> bool {
     let mut armed = false;
     // SAFETY: the contract.
-    call(|| unsafe { given(endpoint, "endpoint") }?.mailbox.arm().map(|outcome| armed = outcome));
+    call(|| unsafe { given(endpoint, "endpoint") }.map(|endpoint| armed = endpoint.mailbox.arm()));
     armed
 }

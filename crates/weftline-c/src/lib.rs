@@ -7,12 +7,19 @@
 #![allow(clippy::missing_safety_doc, reason = "the contract is stated once, above")]
 
 pub mod address;
+pub mod body;
 mod boundary;
+pub mod client;
 pub mod completion;
+pub mod counters;
 pub mod endpoint;
 pub mod listen;
+mod mailbox;
 pub mod message;
 pub mod options;
+pub mod paths;
 pub mod region;
 pub mod remote;
+pub mod server;
 pub mod status;
+pub mod stream;

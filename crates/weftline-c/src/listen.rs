@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use weftline::{Listener, Result};
 
 use crate::address::weftline_peer;
-use crate::boundary::{call, create, free, given, out, slice, text, timeout};
+use crate::boundary::{call, create, free, given, out, slice, text, timeout, wait};
 use crate::endpoint::weftline_endpoint;
 use crate::status::weftline_status;
 
@@ -31,7 +31,7 @@ pub unsafe extern "C" fn weftline_listen(
     unsafe {
         create(listener, "listener", || {
             let (at, key) = (text(at, "at")?, key_of(key, key_len)?);
-            given(endpoint, "endpoint")?.with(|endpoint| endpoint.listen(at, key))?.map(weftline_listener)
+            given(endpoint, "endpoint")?.shared().listen(at, key).map(weftline_listener)
         })
     }
 }
@@ -62,8 +62,7 @@ pub unsafe extern "C" fn weftline_accept(
         // SAFETY: the contract.
         let (endpoint, listener, peer) =
             unsafe { (given(endpoint, "endpoint")?, given(listener, "listener")?, out(peer, "peer")?) };
-        let found =
-            endpoint.wait_until(timeout(timeout_ms), |endpoint| endpoint.try_accept(&listener.0).transpose());
+        let found = wait(endpoint.shared().accept(&listener.0), timeout(timeout_ms));
         peer.write(found??.index());
         Ok(())
     })
@@ -84,9 +83,7 @@ pub unsafe extern "C" fn weftline_connect(
         let (endpoint, to, key, peer) = unsafe {
             (given(endpoint, "endpoint")?, text(to, "to")?, key_of(key, key_len)?, out(peer, "peer")?)
         };
-        let mut connecting = endpoint.with(|endpoint| endpoint.start_connect(to, key))??;
-        let found = endpoint
-            .wait_until(endpoint.timeout(), |endpoint| endpoint.try_connect(&mut connecting).transpose());
+        let found = wait(endpoint.shared().connect(to, key), endpoint.timeout());
         peer.write(found??.index());
         Ok(())
     })

@@ -6,7 +6,7 @@ use weftline::raw::{Bytes, Posted};
 use weftline::{Filter, Header, Result};
 
 use crate::address::{one_peer, peer_or_any, weftline_peer};
-use crate::boundary::{bytes, call, given, out, slice, timeout};
+use crate::boundary::{bytes, call, given, out, slice, timeout, wait};
 use crate::completion::weftline_envelope;
 use crate::endpoint::weftline_endpoint;
 use crate::options::weftline_options;
@@ -20,6 +20,12 @@ pub struct weftline_bytes {
     pub start: *mut c_void,
     /// How many there are.
     pub len: usize,
+}
+
+impl From<&[u8]> for weftline_bytes {
+    fn from(bytes: &[u8]) -> Self {
+        Self { start: bytes.as_ptr().cast_mut().cast(), len: bytes.len() }
+    }
 }
 
 /// # Safety
@@ -150,11 +156,7 @@ pub unsafe extern "C" fn weftline_probe(
         let (endpoint, options, envelope) = unsafe {
             (given(endpoint, "endpoint")?, weftline_options::read(options)?, out(envelope, "envelope")?)
         };
-        let found = endpoint.wait_until(timeout(timeout_ms), |endpoint| {
-            let mut raw = endpoint.raw();
-            let found = raw.probe(filter(from, tag, &options));
-            found.map_err(|fault| raw.explain(peer_or_any(from), fault)).transpose()
-        });
+        let found = wait(endpoint.shared().probe(filter(from, tag, &options)), timeout(timeout_ms));
         envelope.write(found??.into());
         Ok(())
     })

@@ -2,11 +2,11 @@
 
 use std::ffi::{c_int, c_void};
 
-use weftline::raw::{Exposed, Registration};
-use weftline::{Error, Key, Notification, Region, Result, Rights};
+use weftline::raw::Registration;
+use weftline::{Error, Key, Notification, Region, Result, Rights, SharedEndpoint};
 
 use crate::address::weftline_peer;
-use crate::boundary::{bytes, call, create, free, given, out, timeout};
+use crate::boundary::{bytes, call, create, free, given, out, timeout, wait};
 use crate::endpoint::weftline_endpoint;
 use crate::options::weftline_options;
 use crate::status::weftline_status;
@@ -22,13 +22,14 @@ pub const WEFTLINE_ATOMIC: u32 = 4;
 pub struct weftline_region {
     key: Key,
     start: *mut u8,
-    _open: Open,
+    endpoint: SharedEndpoint,
+    _allocated: Option<Region>,
 }
 
-#[expect(dead_code, reason = "dropping either one revokes it")]
-enum Open {
-    Allocated(Region),
-    Registered(Exposed),
+impl Drop for weftline_region {
+    fn drop(&mut self) {
+        self.endpoint.revoke(self.key);
+    }
 }
 
 /// A put with `WEFTLINE_WITH_DATA` has become visible in one of our regions.
@@ -72,9 +73,9 @@ pub unsafe extern "C" fn weftline_register(
         create(region, "region", || {
             let mut registration = Registration::new(rights_of(rights)?);
             registration.location = weftline_options::read(options)?.post().location;
-            let open =
-                given(endpoint, "endpoint")?.mailbox.expose(bytes(start, len, "start")?, registration)?;
-            Ok(weftline_region { key: open.key(), start: start.cast(), _open: Open::Registered(open) })
+            let endpoint = given(endpoint, "endpoint")?.shared().clone();
+            let key = endpoint.register_raw(bytes(start, len, "start")?, registration)?;
+            Ok(weftline_region { key, start: start.cast(), endpoint, _allocated: None })
         })
     }
 }
@@ -91,9 +92,9 @@ pub unsafe extern "C" fn weftline_allocate(
     // SAFETY: the contract.
     unsafe {
         create(region, "region", || {
-            let open = given(endpoint, "endpoint")?
-                .with(|endpoint| endpoint.allocate(len, rights_of(rights)?))??;
-            Ok(weftline_region { key: open.key(), start: open.as_ptr(), _open: Open::Allocated(open) })
+            let endpoint = given(endpoint, "endpoint")?.shared().clone();
+            let open = endpoint.allocate(len, rights_of(rights)?)?;
+            Ok(weftline_region { key: open.key(), start: open.as_ptr(), endpoint, _allocated: Some(open) })
         })
     }
 }
@@ -132,7 +133,7 @@ pub unsafe extern "C" fn weftline_wait_notification(
         let (endpoint, notification) =
             unsafe { (given(endpoint, "endpoint")?, out(notification, "notification")?) };
         let Notification { peer, data, offset, len, key, .. } =
-            endpoint.wait_until(timeout(timeout_ms), |endpoint| endpoint.raw().take_notification())?;
+            wait(endpoint.shared().notification(), timeout(timeout_ms))??;
         notification.write(weftline_notification { data, key, offset, len, peer: peer.index() });
         Ok(())
     })

@@ -40,6 +40,18 @@ pub const WEFTLINE_BAD_SETTING: weftline_status = 13;
 pub const WEFTLINE_BAD_ADDRESS: weftline_status = 14;
 /// A bug in Weftline.
 pub const WEFTLINE_INTERNAL: weftline_status = 15;
+/// The endpoint, the listener or the server has been closed.
+pub const WEFTLINE_CLOSED: weftline_status = 16;
+/// The peer has no stream listener, or no server, at this port.
+pub const WEFTLINE_NOT_LISTENING: weftline_status = 17;
+/// The peer's listener or server has as many streams or requests waiting as it may.
+pub const WEFTLINE_OVERLOADED: weftline_status = 18;
+/// The server failed the call, or freed its request unanswered.
+pub const WEFTLINE_CALL_FAILED: weftline_status = 19;
+/// The stream can carry no more in this direction.
+pub const WEFTLINE_STREAM_CLOSED: weftline_status = 20;
+/// The wait's time ran out, and the call or the transfer is still going on.
+pub const WEFTLINE_IN_PROGRESS: weftline_status = 21;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -78,6 +90,11 @@ fn status_of(error: &Error) -> weftline_status {
         Error::Device(_) => WEFTLINE_DEVICE,
         Error::Config(_) => WEFTLINE_BAD_SETTING,
         Error::Address(_) => WEFTLINE_BAD_ADDRESS,
+        Error::Closed => WEFTLINE_CLOSED,
+        Error::NotListening { .. } => WEFTLINE_NOT_LISTENING,
+        Error::Overloaded { .. } => WEFTLINE_OVERLOADED,
+        Error::CallFailed { .. } => WEFTLINE_CALL_FAILED,
+        Error::StreamClosed { .. } => WEFTLINE_STREAM_CLOSED,
         _ => WEFTLINE_INVALID,
     }
 }
@@ -102,6 +119,12 @@ pub extern "C" fn weftline_strerror(status: weftline_status) -> *const c_char {
         WEFTLINE_BAD_SETTING => c"bad setting",
         WEFTLINE_BAD_ADDRESS => c"bad address",
         WEFTLINE_INTERNAL => c"internal error",
+        WEFTLINE_CLOSED => c"closed",
+        WEFTLINE_NOT_LISTENING => c"nothing listens at this port",
+        WEFTLINE_OVERLOADED => c"the peer's backlog is full",
+        WEFTLINE_CALL_FAILED => c"the server failed the call",
+        WEFTLINE_STREAM_CLOSED => c"stream closed",
+        WEFTLINE_IN_PROGRESS => c"still in progress",
         _ => c"unknown status",
     };
     text.as_ptr()

@@ -52,6 +52,29 @@ static void regions_puts_and_gets_take_gpu_memory(pair *p) {
     weftline_region_free(region);
 }
 
+static void bodies_of_calls_take_gpu_memory(pair *p) {
+    weftline_bytes from = {upload(1), LEN}, served = {upload(2), LEN}, back = {upload(3), LEN}, none = {NULL, 0};
+    const weftline_options *on_gpu = OPTIONS(.flags = WEFTLINE_GPU_MEMORY), *any = OPTIONS(.flags = WEFTLINE_ANY_MEMORY);
+    weftline_server *server;
+    weftline_pending_call *call;
+    weftline_request *request;
+    weftline_reply *reply;
+    weftline_transfer *sending;
+    OK(weftline_serve(p->b, 1, &server));
+    OK(weftline_call_start(p->a, (weftline_callee){p->to_b, 1, PATIENCE_MS}, none, from, on_gpu, &call));
+    OK(weftline_server_recv(server, PATIENCE_MS, &request));
+    OK(weftline_request_read(request, served, any, NULL));
+    OK(weftline_request_reply(request, none, served, on_gpu, &sending));
+    OK(weftline_call_wait(call, PATIENCE_MS, &reply));
+    OK(weftline_reply_read(reply, back, any, NULL));
+    OK(weftline_transfer_wait(sending, PATIENCE_MS));
+    REQUIRE(holds(served.start, 1) && holds(back.start, 1));
+    weftline_transfer_free(sending);
+    weftline_reply_free(reply);
+    weftline_call_free(call);
+    weftline_server_free(server);
+}
+
 static void host_memory_is_detected_or_refused(pair *p) {
     char got[5];
     REQUIRE(weftline_send(p->a, p->to_b, 1, "host", 5, OPTIONS(.flags = WEFTLINE_GPU_MEMORY)) == WEFTLINE_DEVICE);
@@ -65,5 +88,6 @@ int main(void) {
     REQUIRE(!cuInit(0) && !cuDevicePrimaryCtxRetain(&context, 0) && !cuCtxPushCurrent_v2(context));
     RUN(send_waits_for_the_producing_stream);
     RUN(regions_puts_and_gets_take_gpu_memory);
+    RUN(bodies_of_calls_take_gpu_memory);
     RUN(host_memory_is_detected_or_refused);
 }

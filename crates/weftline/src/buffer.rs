@@ -6,6 +6,7 @@ use weftline_link::{Span, SpanMut};
 use weftline_proto::{Place, Source, Target};
 
 use crate::device::{self, DeviceBuffer, DeviceSlice};
+use crate::raw::Foreign;
 use crate::{Error, Piece, Result, lend};
 
 /// Bytes that an operation takes, and hands back when it has finished or failed.
@@ -22,6 +23,8 @@ pub enum Buffer {
     Shared(Arc<[u8]>),
     /// GPU memory. Many sends and puts may share it, but a receive or a get must have the only handle.
     Device(Arc<DeviceBuffer>),
+    /// Memory that stays its owner's. It has no bytes to give as a vector.
+    Foreign(Foreign),
 }
 
 impl Buffer {
@@ -33,6 +36,7 @@ impl Buffer {
             Self::Parts(parts) => parts.iter().map(Vec::len).sum(),
             Self::Shared(bytes) => bytes.len(),
             Self::Device(buffer) => buffer.len(),
+            Self::Foreign(bytes) => bytes.len(),
         }
     }
 
@@ -45,6 +49,7 @@ impl Buffer {
             Self::Vec(bytes) => bytes,
             Self::Parts(parts) => parts.concat(),
             Self::Shared(bytes) => bytes.to_vec(),
+            Self::Foreign(_) => Vec::new(),
             Self::Device(buffer) => {
                 let mut bytes = vec![0; buffer.len()];
                 buffer.read(0, &mut bytes).expect("the GPU's driver has failed");
@@ -71,6 +76,8 @@ impl Buffer {
                 Self::Vec(bytes) => lend::span(bytes).into(),
                 Self::Parts(parts) => lend::gather(parts),
                 Self::Shared(bytes) => lend::span(bytes).into(),
+                Self::Foreign(bytes) if bytes.is_on_gpu() => device::source(bytes.on_gpu(None)?),
+                Self::Foreign(bytes) => bytes.span().span().into(),
                 Self::Device(buffer) => {
                     device::source(DeviceSlice::from(&**buffer).lend(buffer.drivers(), None)?)
                 }
@@ -84,6 +91,7 @@ impl Buffer {
             match self {
                 Self::Parts(parts) => Ok(lend::scatter(parts)),
                 Self::Device(buffer) => device_target(buffer, None),
+                Self::Foreign(bytes) if bytes.is_on_gpu() => bytes.on_gpu(None).map(device::target),
                 other => other.whole_mut().map(Target::from),
             }
         }
@@ -100,6 +108,12 @@ impl Buffer {
                     place,
                 ));
             }
+            if let Self::Foreign(bytes) = self
+                && bytes.is_on_gpu()
+            {
+                let place = lend::place_of(pieces, bytes.len(), offset)?;
+                return Ok((device::source(bytes.on_gpu(Some(pieces))?), place));
+            }
             let place = lend::place_of(pieces, self.whole()?.len(), offset)?;
             Ok((lend::gather_pieces(self.whole()?, pieces), place))
         }
@@ -112,6 +126,12 @@ impl Buffer {
                 let place = lend::place_of(pieces, buffer.len(), offset)?;
                 return Ok((device_target(buffer, Some(pieces))?, place));
             }
+            if let Self::Foreign(bytes) = self
+                && bytes.is_on_gpu()
+            {
+                let place = lend::place_of(pieces, bytes.len(), offset)?;
+                return Ok((device::target(bytes.on_gpu(Some(pieces))?), place));
+            }
             let bytes = self.whole_mut()?;
             let place = lend::place_of(pieces, bytes.len(), offset)?;
             Ok((lend::scatter_pieces(bytes, pieces), place))
@@ -122,6 +142,7 @@ impl Buffer {
         let bytes = match self {
             Self::Vec(bytes) => &bytes[..],
             Self::Shared(bytes) => bytes,
+            Self::Foreign(bytes) => return Ok(bytes.span().span()),
             Self::Parts(_) | Self::Device(_) => {
                 return Err(Error::Invalid("a list of pieces needs a buffer in one part".into()));
             }
@@ -134,6 +155,7 @@ impl Buffer {
         match self {
             // SAFETY: as in `source`.
             Self::Vec(bytes) => Ok(unsafe { lend::span_mut(bytes) }),
+            Self::Foreign(bytes) => Ok(bytes.span()),
             Self::Parts(_) | Self::Device(_) => {
                 Err(Error::Invalid("a list of pieces needs a buffer in one part".into()))
             }

@@ -17,12 +17,16 @@ pub use weftline_proto::{AtomicOp, ClaimId, Completion, Datatype, Kind, OpId, Po
 use weftline_trace::{Op, is_on};
 
 use crate::device::Stream;
-pub use crate::mailbox::{Ended, Exposed, List, Mailbox, Ticket};
+pub use crate::foreign::{Foreign, List};
 use crate::runtime::Core;
 use crate::traced::{calls_for, end};
 use crate::{
     Endpoint, Envelope, Error, Fault, Filter, Header, Key, Level, Notification, Peer, Remote, Rights,
 };
+
+/// How long a call that has timed out waits to hear whether the peer could still cancel it.
+#[doc(hidden)]
+pub const CANCEL_GRACE: Duration = crate::endpoint::CANCEL_GRACE;
 
 /// An address and a length, laid out as C's `struct iovec`.
 #[derive(Clone, Copy, Debug)]

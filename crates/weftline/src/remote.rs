@@ -14,12 +14,13 @@ pub struct Remote {
     pub(crate) peer: Peer,
     key: Key,
     pub(crate) offset: u64,
+    until_visible: bool,
 }
 
 impl Remote {
     /// The start of the region that `peer` has under `key`.
     pub const fn new(peer: Peer, key: Key) -> Self {
-        Self { peer, key, offset: 0 }
+        Self { peer, key, offset: 0, until_visible: false }
     }
 
     /// This offset in the same region.
@@ -27,8 +28,14 @@ impl Remote {
         Self { offset, ..self }
     }
 
+    /// To which a put that does not block finishes only once it is visible, as one that blocks does.
+    pub const fn until_visible(self) -> Self {
+        Self { until_visible: true, ..self }
+    }
+
     #[inline(always)]
     pub(crate) fn options(self, level: Level, report: Report) -> AccessOptions {
+        let level = if self.until_visible { Level::Delivered } else { level };
         AccessOptions { key: self.key.to_bits(), level, inject: false, fence: false, report }
     }
 

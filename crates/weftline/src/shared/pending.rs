@@ -110,6 +110,13 @@ impl Pending {
         Self { stage: Some(Stage::Over(finished, None)), on_drop: OnDrop::GoOn }
     }
 
+    /// Whether it was over as soon as it had started, so that waiting for it costs nothing.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_over(&self) -> bool {
+        !matches!(self.stage, Some(Stage::Started(..)))
+    }
+
     /// Asks it to end early; see [`Endpoint::cancel`]. It still has to be awaited.
     pub fn cancel(&self) {
         if let Some(Stage::Started(operation, endpoint)) = &self.stage {

@@ -1,0 +1,66 @@
+"""The build backend: maturin's, and then the command and the libraries that it loads.
+
+They install as a package of the system's would, so the command finds them by its own path.
+`pip wheel . -C profile=dev` chooses another Cargo profile than `release`.
+"""
+
+import base64
+import hashlib
+import json
+import subprocess
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import maturin
+from maturin import build_sdist, get_requires_for_build_sdist, get_requires_for_build_wheel
+
+__all__ = ["build_sdist", "build_wheel", "get_requires_for_build_sdist", "get_requires_for_build_wheel"]
+
+# Each file that Cargo builds, its package, and its folder among the wheel's data.
+FILES = {
+    "weftline": ("weftline-cli", "scripts"),
+    "libweftline_fi.so": ("weftline-fi", "data/lib/libfabric"),
+    "libweftline_roctx.so": ("weftline-roctx", "data/lib/weftline"),
+}
+
+
+def build_files(profile: str) -> list[Path]:
+    # Developers have built the workspace already, and a part of it would need other features.
+    packages = ["--workspace"] if profile == "dev" else [f"--package={name}" for name, _ in FILES.values()]
+    command = ["cargo", "build", "--locked", f"--profile={profile}", *packages]
+    output = subprocess.check_output([*command, "--message-format=json-render-diagnostics"], text=True)
+    built = [Path(file) for line in output.splitlines() for file in json.loads(line).get("filenames", [])]
+    return [next(path for path in built if path.name == name) for name in FILES]
+
+
+def add_files(wheel: Path, files: list[Path]) -> None:
+    with zipfile.ZipFile(wheel) as archive:
+        entries = [(entry, archive.read(entry)) for entry in archive.infolist()]
+    record, listing = next(pair for pair in entries if pair[0].filename.endswith(".dist-info/RECORD"))
+    data = record.filename.replace(".dist-info/RECORD", ".data")
+    entries.remove((record, listing))
+    for file in files:
+        entry = zipfile.ZipInfo(f"{data}/{FILES[file.name][1]}/{file.name}", record.date_time)
+        entry.external_attr = 0o100755 << 16
+        content = file.read_bytes()
+        digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+        listing += f"{entry.filename},sha256={digest},{len(content)}\n".encode()
+        entries.insert(0, (entry, content))
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for entry, content in [*entries, (record, listing)]:
+            # A debug build is ten times the size, and nobody downloads it.
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED, 1 if len(content) > 16 << 20 else 9)
+
+
+def build_wheel(
+    wheel_directory: str,
+    config_settings: Mapping[str, Any] | None = None,
+    metadata_directory: str | None = None,
+) -> str:
+    profile = (config_settings or {}).get("profile", "release")
+    arguments = [*maturin.get_maturin_pep517_args(config_settings), "--profile", profile]
+    name: str = maturin.build_wheel(wheel_directory, {"maturin.build-args": arguments}, metadata_directory)
+    add_files(Path(wheel_directory, name), build_files(profile))
+    return name

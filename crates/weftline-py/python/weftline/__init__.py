@@ -1,0 +1,75 @@
+"""Messages, remote memory, streams and RPC between processes, over the fastest link at hand.
+
+`Endpoint` has calls that block, `weftline.aio.Endpoint` the same for asyncio, and `weftline.trace`
+the markers.
+"""
+
+from . import trace
+from ._errors import (
+    CallFailedError,
+    ClosedError,
+    ConnectError,
+    DeviceError,
+    Error,
+    InvalidError,
+    OverloadedError,
+    PeerFailedError,
+    RefusedError,
+    StreamClosedError,
+    SystemCallError,
+    TimedOutError,
+    TooLongError,
+    TruncatedError,
+    WithdrawnError,
+)
+from ._native import (
+    Address,
+    Departure,
+    Endpoint,
+    Envelope,
+    Key,
+    Listener,
+    Notification,
+    PathChange,
+    Peer,
+    Region,
+    Request,
+    Server,
+    Stream,
+    StreamListener,
+    __version__,
+)
+
+__all__ = [
+    "Address",
+    "CallFailedError",
+    "ClosedError",
+    "ConnectError",
+    "Departure",
+    "DeviceError",
+    "Endpoint",
+    "Envelope",
+    "Error",
+    "InvalidError",
+    "Key",
+    "Listener",
+    "Notification",
+    "OverloadedError",
+    "PathChange",
+    "Peer",
+    "PeerFailedError",
+    "RefusedError",
+    "Region",
+    "Request",
+    "Server",
+    "Stream",
+    "StreamClosedError",
+    "StreamListener",
+    "SystemCallError",
+    "TimedOutError",
+    "TooLongError",
+    "TruncatedError",
+    "WithdrawnError",
+    "__version__",
+    "trace",
+]

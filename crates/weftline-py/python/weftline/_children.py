@@ -1,0 +1,32 @@
+"""Child processes: they must leave their parent's endpoints alone, and deliver what they have sent."""
+
+import os
+import sys
+import threading
+
+from ._native import close_all, note_fork
+
+os.register_at_fork(after_in_child=note_fork)
+
+_watched_pid = 0
+
+
+def _close_after_other_threads() -> None:
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join()
+    close_all()
+
+
+def close_at_exit() -> None:
+    """A child of multiprocessing's may end with os._exit, which runs no destructor or exit handler."""
+    global _watched_pid
+    if _watched_pid == os.getpid() or "multiprocessing" not in sys.modules:
+        return
+    import multiprocessing.util
+
+    _watched_pid = os.getpid()
+    if multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) != "spawn":
+        # Finalizers run before the child's threads have ended, and it then waits for this one too.
+        closer = threading.Thread(target=_close_after_other_threads, daemon=False)
+        multiprocessing.util.Finalize(None, closer.start, exitpriority=0)

@@ -1,0 +1,454 @@
+from typing import Any, Self, final, overload
+
+from ._types import Buffer, Pieces, Until
+
+__version__: str
+
+@final
+class Address:
+    """All that a peer needs to reach an endpoint. It pickles, and holds a secret that repr() hides."""
+
+    def __new__(cls, value: str | bytes) -> Self:
+        """The address whose str() or bytes() this is."""
+
+    def __bytes__(self) -> bytes: ...
+
+@final
+class Peer:
+    """One endpoint's name for another. It can be compared, and be a key in a dict."""
+
+@final
+class Key:
+    """What a peer needs to use a region. It pickles, and int() gives the number that C and Rust use."""
+
+    def __new__(cls, value: int) -> Self: ...
+    def __int__(self) -> int: ...
+
+@final
+class Envelope:
+    """What is known of a message."""
+
+    @property
+    def peer(self) -> Peer:
+        """Its sender."""
+
+    @property
+    def tag(self) -> int:
+        """Its tag."""
+
+    @property
+    def data(self) -> int | None:
+        """Its immediate data, if the sender gave any."""
+
+    @property
+    def nbytes(self) -> int:
+        """Its true length, even if it was truncated."""
+
+@final
+class Notification:
+    """A put with `notify` has become visible in one of our regions."""
+
+    @property
+    def peer(self) -> Peer:
+        """Who made it."""
+
+    @property
+    def data(self) -> int:
+        """The value of `notify`."""
+
+    @property
+    def key(self) -> Key:
+        """The region's key."""
+
+    @property
+    def offset(self) -> int:
+        """Where it, or its first piece, starts."""
+
+    @property
+    def nbytes(self) -> int:
+        """Its length."""
+
+@final
+class Departure:
+    """A peer has gone, and its pending operations have failed."""
+
+    @property
+    def peer(self) -> Peer:
+        """Which one."""
+
+    @property
+    def orderly(self) -> bool:
+        """Whether either side closed on purpose."""
+
+    @property
+    def reason(self) -> str:
+        """What happened."""
+
+@final
+class PathChange:
+    """News of one path to one peer."""
+
+    @property
+    def peer(self) -> Peer:
+        """Whom the path leads to."""
+
+    @property
+    def link(self) -> str:
+        """Its link, such as tcp."""
+
+    @property
+    def route(self) -> str:
+        """Its two ends, for people."""
+
+    @property
+    def change(self) -> str:
+        """What happened: up, leads, stalled, healed or down."""
+
+    @property
+    def reason(self) -> str:
+        """Why it stalled or died. Otherwise empty."""
+
+@final
+class Endpoint:
+    """A process's way to every peer. Any number of threads may use it at once.
+
+    A `timeout` is in seconds. A call that runs out of time is cancelled, and raises TimedOutError.
+    """
+
+    def __new__(cls, **settings: object) -> Self:
+        """Opens one. Keywords override the WEFTLINE_* variables, as in `links="tcp"`."""
+
+    def close(self) -> None:
+        """Delivers what has been sent, and closes. Calls that wait raise ClosedError."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, kind: object, _value: object, _traceback: object, /) -> None: ...
+    def _deferred(self) -> Endpoint: ...
+    @property
+    def address(self) -> Address:
+        """What a peer needs to reach it."""
+
+    def peer(self, address: Address) -> Peer:
+        """The peer at an address. Nothing is sent until it is used."""
+
+    def peers(self) -> list[Peer]:
+        """The peers that it has been given or has heard from."""
+
+    def address_of(self, peer: Peer) -> Address | None:
+        """A peer's address, unless it left long ago."""
+
+    def links(self, peer: Peer) -> list[str]:
+        """The links that now reach a peer, best first."""
+
+    def disconnect(self, peer: Peer) -> None:
+        """Closes the channel to one peer for good, once what is pending has been delivered."""
+
+    def counters(self, peer: Peer | None = None, *, link: str | None = None) -> dict[str, int]:
+        """Messages and bytes sent and received, and failovers: with one peer or all, on one link or all."""
+
+    def listen(self, at: str, *, key: bytes | None = None) -> Listener:
+        """Listens at "host:port" for peers that hold `key`, or else the one in WEFTLINE_KEY_FILE."""
+
+    def register(self, buffer: Buffer, rights: str = "rw") -> Region:
+        """Opens memory to peers, to read (r), write (w) or run atomics on (a)."""
+
+    def allocate(self, nbytes: int, rights: str = "rw") -> Region:
+        """Allocates zeros and opens them to peers. Those on this host map them, which is quickest."""
+
+    def listen_for_streams(self, port: int) -> StreamListener:
+        """Listens for streams at one of the endpoint's own ports."""
+
+    def serve(self, port: int) -> Server:
+        """Starts taking calls at one of the endpoint's own ports."""
+
+    def departure(self, *, timeout: float | None = None) -> Departure:
+        """Waits until a peer has gone."""
+
+    def path_change(self, *, timeout: float | None = None) -> PathChange:
+        """Waits for the oldest news of any peer's paths that has not been taken."""
+
+    def connect(self, to: str, *, key: bytes | None = None, timeout: float | None = None) -> Peer:
+        """Connects to whoever listens at "host:port" with the same key, on the best link that they have."""
+
+    def send(
+        self,
+        to: Peer,
+        tag: int,
+        buffer: Buffer,
+        *,
+        data: int | None = None,
+        until: Until = "buffered",
+        timeout: float | None = None,
+    ) -> None:
+        """Sends a message, with 64 bits of `data` if given. A long one is sent once it has been received."""
+
+    def recv(
+        self,
+        tag: int | None = None,
+        *,
+        source: Peer | None = None,
+        mask: int | None = None,
+        max_len: int = 1 << 30,
+        timeout: float | None = None,
+    ) -> tuple[bytes, Envelope]:
+        """Receives the oldest message that matches, as new bytes. `None` matches any tag, or anyone."""
+
+    def recv_into(
+        self,
+        buffer: Buffer,
+        tag: int | None = None,
+        *,
+        source: Peer | None = None,
+        mask: int | None = None,
+        timeout: float | None = None,
+    ) -> Envelope:
+        """As `recv`, straight into the start of `buffer`."""
+
+    def probe(
+        self,
+        tag: int | None = None,
+        *,
+        source: Peer | None = None,
+        mask: int | None = None,
+        timeout: float | None = None,
+    ) -> Envelope:
+        """Waits for a message that `recv` would take, and leaves it."""
+
+    def put(
+        self,
+        to: Peer,
+        key: Key,
+        buffer: Buffer,
+        *,
+        offset: int = 0,
+        pieces: Pieces | None = None,
+        notify: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Writes to a peer's region, and ends once that is visible. With `notify`, the peer is then told."""
+
+    def get(
+        self,
+        source: Peer,
+        key: Key,
+        buffer: Buffer,
+        *,
+        offset: int = 0,
+        pieces: Pieces | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Fills `buffer`, or pieces of it, from a peer's region."""
+
+    def fetch_add(
+        self, at: Peer, key: Key, value: int, *, offset: int = 0, timeout: float | None = None
+    ) -> int:
+        """Adds to an aligned int64 in a peer's region, and returns what it was."""
+
+    def swap(self, at: Peer, key: Key, value: int, *, offset: int = 0, timeout: float | None = None) -> int:
+        """Replaces an aligned int64, and returns what it was."""
+
+    def compare_swap(
+        self, at: Peer, key: Key, expected: int, new: int, *, offset: int = 0, timeout: float | None = None
+    ) -> int:
+        """Replaces an aligned int64 if it is `expected`, and returns what it was."""
+
+    def notification(self, *, timeout: float | None = None) -> Notification:
+        """Waits until a put with `notify` is visible in one of our regions."""
+
+    def open_stream(self, to: Peer, port: int, *, timeout: float | None = None) -> Stream:
+        """Opens a stream to the listener at a port of a peer."""
+
+    def call_one_way(
+        self, to: Peer, port: int, header: Buffer, body: Buffer | None = None, *, timeout: float | None = None
+    ) -> None:
+        """Makes a call that has no reply. If the port has no server, it is dropped there."""
+
+    @overload
+    def call(
+        self,
+        to: Peer,
+        port: int,
+        header: Buffer,
+        body: Buffer | None = None,
+        *,
+        into: None = None,
+        max_len: int = 1 << 30,
+        timeout: float | None = None,
+    ) -> tuple[bytes, bytes]:
+        """Makes a call, and returns the reply's header and body. The server is told the time limit."""
+
+    @overload
+    def call(
+        self,
+        to: Peer,
+        port: int,
+        header: Buffer,
+        body: Buffer | None = None,
+        *,
+        into: Buffer,
+        max_len: int = 1 << 30,
+        timeout: float | None = None,
+    ) -> tuple[bytes, Any]:
+        """Moves the reply's body straight to `into`, and returns its length in its place."""
+
+@final
+class Listener:
+    """A TCP port on which peers that hold the key are let in."""
+
+    @property
+    def port(self) -> int:
+        """The port, which the system chose if it was given 0."""
+
+    def accept(self, *, timeout: float | None = None) -> Peer:
+        """Waits for the next peer to come in. Its messages can be received either way."""
+
+    def close(self) -> None:
+        """Stops listening. Peers that came in stay."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Region:
+    """Memory that is open to peers until this is closed or collected. An allocated one is a buffer."""
+
+    @property
+    def key(self) -> Key:
+        """What a peer needs to use it."""
+
+    @property
+    def nbytes(self) -> int:
+        """Its length."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def close(self) -> None:
+        """Closes it to peers. Arrays over it stay good."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class StreamListener:
+    """Takes the streams that peers open to one port."""
+
+    def accept(self, *, timeout: float | None = None) -> Stream:
+        """Waits for the next stream."""
+
+    def close(self) -> None:
+        """Stops listening. Streams that were accepted stay."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Stream:
+    """One end of an ordered stream of bytes, with the calls of a socket."""
+
+    @property
+    def peer(self) -> Peer:
+        """Who is at the other end."""
+
+    def send(self, buffer: Buffer, *, timeout: float | None = None) -> int:
+        """Writes at least one byte, and returns how many."""
+
+    def sendall(self, buffer: Buffer, *, timeout: float | None = None) -> None:
+        """Writes every byte. After a failure, some may have been written."""
+
+    def recv(self, max_len: int, *, timeout: float | None = None) -> bytes:
+        """Reads from 1 to `max_len` bytes, or none at the stream's end."""
+
+    def recv_into(self, buffer: Buffer, *, timeout: float | None = None) -> int:
+        """As `recv`, into the start of `buffer`. Returns how many."""
+
+    def shutdown(self, how: int) -> None:
+        """Ends one direction or both: `how` is socket.SHUT_RD, SHUT_WR or SHUT_RDWR."""
+
+    def close(self) -> None:
+        """Closes it. What was written is still delivered."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Server:
+    """Takes the calls to one port. Iterating gives each request, until it or the endpoint is closed."""
+
+    def recv(self, *, timeout: float | None = None) -> Request:
+        """Waits for the next request. Any number may wait, and each request goes to one."""
+
+    def __iter__(self) -> Self: ...
+    def __next__(self) -> Request: ...
+    def close(self) -> None:
+        """Stops taking calls. Requests that have been taken can still be answered."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Request:
+    """A call to be answered, at any time and from any thread. Dropping it unanswered fails the call."""
+
+    @property
+    def peer(self) -> Peer:
+        """Who called."""
+
+    @property
+    def header(self) -> bytes:
+        """What the caller gave as the header."""
+
+    @property
+    def nbytes(self) -> int:
+        """The length of the body."""
+
+    @property
+    def one_way(self) -> bool:
+        """Whether the caller wants no reply."""
+
+    @property
+    def time_left(self) -> float | None:
+        """The seconds until the caller gives up, if that is within an hour of its call."""
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the caller has given up or gone."""
+
+    def read(self, *, max_len: int = 1 << 30, timeout: float | None = None) -> bytes:
+        """The body, as new bytes. A long one can be read only once."""
+
+    def read_into(self, buffer: Buffer, *, timeout: float | None = None) -> int:
+        """Moves the body to the start of `buffer`, and returns its length."""
+
+    def reply(self, header: Buffer, body: Buffer | None = None, *, timeout: float | None = None) -> None:
+        """Answers. A long body is not copied, so this ends once the caller has read it, or has gone."""
+
+    def fail(self, reason: str) -> None:
+        """Has the caller raise CallFailedError, with this reason."""
+
+@final
+class Operation:
+    def poll(self, bell: Bell) -> tuple[Any] | None: ...
+    def cancel(self) -> None: ...
+
+@final
+class Bell:
+    def __new__(cls, endpoint: Endpoint) -> Self: ...
+    def descriptors(self) -> tuple[int, int]: ...
+    def turn(self) -> tuple[bool, list[int]]: ...
+
+def mark(name: str) -> None:
+    """Marks this moment on this thread's track."""
+
+def push_range(name: str) -> int:
+    """Begins a range inside this thread's open ones, and returns how many of those there are."""
+
+def pop_range() -> int | None:
+    """Ends this thread's innermost range, and returns what its push_range did, or None if none is open."""
+
+def start_range(name: str) -> int:
+    """Begins a range that need not nest, and that any thread may stop."""
+
+def stop_range(range_id: int) -> None:
+    """Ends the range that start_range began."""
+
+def close_all() -> None: ...
+def note_fork() -> None: ...

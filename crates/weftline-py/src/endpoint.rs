@@ -1,0 +1,492 @@
+//! The endpoint: its life, its peers, and the Python signature of each of its calls.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict, PyList, PyTuple};
+use weftline::{Config, Error, Event, Log, SharedEndpoint};
+
+use crate::errors::{exception, invalid, plain};
+use crate::memory::Memory;
+use crate::messages::{self, filter};
+use crate::pace::{Answer, Pace};
+use crate::region::Region;
+use crate::remote::{self, remote};
+use crate::rpc::{self, Server};
+use crate::stream::{self, StreamListener};
+use crate::values::{Address, Departure, Envelope, Key, Notification, PathChange, Peer};
+
+/// The most that a message or a body may make us allocate, unless the caller says otherwise.
+pub const MAX_LEN: usize = 1 << 30;
+
+/// How many forks lie between the first process and this one.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// Held only with the GIL, so never across a fork.
+static OPENED: Mutex<Vec<Weak<Opened>>> = Mutex::new(Vec::new());
+
+#[pyfunction]
+pub fn note_fork() {
+    GENERATION.fetch_add(1, Relaxed);
+    OPENED.lock().unwrap_or_else(PoisonError::into_inner).clear();
+}
+
+#[pyfunction]
+pub fn close_all(py: Python<'_>) {
+    let all = std::mem::take(&mut *OPENED.lock().unwrap_or_else(PoisonError::into_inner));
+    // The engine has logged any peer that failed.
+    all.iter().filter_map(Weak::upgrade).for_each(|opened| _ = py.detach(|| opened.endpoint.close()));
+}
+
+struct Opened {
+    endpoint: SharedEndpoint,
+    serial: u32,
+    generation: u32,
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        // Dropping the endpoint would close it too, but with the GIL.
+        Python::try_attach(|py| py.detach(|| self.endpoint.close()));
+    }
+}
+
+/// What every handle has: its endpoint, and whether its calls block.
+#[derive(Clone)]
+pub struct Site {
+    opened: Arc<Opened>,
+    deferred: bool,
+}
+
+impl Site {
+    #[inline(always)]
+    pub fn is_inherited(&self) -> bool {
+        self.opened.generation != GENERATION.load(Relaxed)
+    }
+
+    /// For a call that has been through [`Site::pace`].
+    #[inline(always)]
+    pub fn shared(&self) -> &SharedEndpoint {
+        &self.opened.endpoint
+    }
+
+    #[inline(always)]
+    pub fn endpoint(&self) -> PyResult<&SharedEndpoint> {
+        if self.is_inherited() {
+            return Err(invalid("this endpoint is the parent process's: open a new one after a fork"));
+        }
+        Ok(self.shared())
+    }
+
+    /// Begins a call.
+    #[inline(always)]
+    pub fn pace(&self, timeout: Option<f64>) -> PyResult<(Self, Pace)> {
+        self.endpoint()?;
+        Ok((self.clone(), if self.deferred { Pace::Deferred } else { Pace::blocking(timeout)? }))
+    }
+
+    #[inline(always)]
+    pub fn check<T>(&self, result: weftline::Result<T>) -> PyResult<T> {
+        result.map_err(|error| exception(error, Some(self)))
+    }
+
+    #[inline(always)]
+    pub fn wrap(&self, peer: weftline::Peer) -> Peer {
+        Peer { endpoint: self.opened.serial, peer }
+    }
+
+    #[inline(always)]
+    pub fn own(&self, peer: &Peer) -> PyResult<weftline::Peer> {
+        if peer.endpoint != self.opened.serial {
+            return Err(invalid("this peer is another endpoint's: use endpoint.peer(address)"));
+        }
+        Ok(peer.peer)
+    }
+
+    #[inline(always)]
+    pub fn envelope(&self, weftline::Envelope { peer, tag, data, len, .. }: weftline::Envelope) -> Envelope {
+        Envelope { peer: self.wrap(peer), tag, data, nbytes: len }
+    }
+}
+
+/// Something that `close()` drops, whoever else is using it.
+pub struct Closable<T>(Mutex<Option<T>>);
+
+impl<T> Closable<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value).into())
+    }
+
+    /// `work` keeps the GIL.
+    pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> PyResult<R> {
+        let done = self.0.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map(work);
+        done.ok_or_else(|| plain(Error::Closed))
+    }
+
+    pub fn take(&self) -> Option<T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+}
+
+/// A keyword's value as a variable would hold it.
+fn setting(value: &Bound<'_, PyAny>) -> PyResult<String> {
+    if value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>() {
+        return Ok(value.try_iter()?.map(|item| setting(&item?)).collect::<PyResult<Vec<_>>>()?.join(","));
+    }
+    match value.cast::<PyBool>() {
+        Ok(flag) => Ok(if flag.is_true() { "yes" } else { "no" }.into()),
+        Err(_) => value.str()?.extract(),
+    }
+}
+
+#[pyclass(frozen, module = "weftline")]
+pub struct Endpoint {
+    pub site: Site,
+}
+
+#[pymethods]
+impl Endpoint {
+    #[new]
+    #[pyo3(signature = (**settings))]
+    fn new(py: Python<'_>, settings: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
+        static SERIAL: AtomicU32 = AtomicU32::new(0);
+        let given = settings.into_iter().flatten().filter(|(_, value)| !value.is_none());
+        let pairs: Vec<_> =
+            given.map(|(name, value)| Ok((name.to_string(), setting(&value)?))).collect::<PyResult<_>>()?;
+        let mut config =
+            Config::from_env_and(pairs.iter().map(|(name, value)| (&**name, &**value))).map_err(plain)?;
+        config.log.get_or_insert(Log::Warn);
+        py.import("weftline._children")?.call_method0("close_at_exit")?;
+        let opened = Arc::new(Opened {
+            endpoint: py.detach(|| SharedEndpoint::with_config(config)).map_err(plain)?,
+            serial: SERIAL.fetch_add(1, Relaxed),
+            generation: GENERATION.load(Relaxed),
+        });
+        let mut all = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|opened| opened.strong_count() > 0);
+        all.push(Arc::downgrade(&opened));
+        Ok(Self { site: Site { opened, deferred: false } })
+    }
+
+    /// The same endpoint, whose calls that would wait return an `Operation`. So do its handles'.
+    fn _deferred(&self) -> Self {
+        Self { site: Site { deferred: true, ..self.site.clone() } }
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.site.check(py.detach(|| self.site.shared().close()))
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    /// A failure to deliver does not hide the exception that ended the block.
+    #[pyo3(signature = (kind, _value, _traceback, /))]
+    fn __exit__(&self, kind: &Bound<'_, PyAny>, _value: Py<PyAny>, _traceback: Py<PyAny>) -> PyResult<()> {
+        self.close(kind.py()).or_else(|error| if kind.is_none() { Err(error) } else { Ok(()) })
+    }
+
+    fn __reduce__(&self) -> PyResult<()> {
+        Err(pyo3::exceptions::PyTypeError::new_err("an Endpoint stays in its process: pickle its address"))
+    }
+
+    #[getter]
+    fn address(&self) -> Address {
+        Address(self.site.shared().address())
+    }
+
+    fn peer(&self, address: &Address) -> PyResult<Peer> {
+        Ok(self.site.wrap(self.site.endpoint()?.peer(&address.0)))
+    }
+
+    fn peers(&self) -> PyResult<Vec<Peer>> {
+        Ok(self.site.endpoint()?.peers().map(|peer| self.site.wrap(peer)).collect())
+    }
+
+    fn address_of(&self, peer: &Peer) -> PyResult<Option<Address>> {
+        Ok(self.site.endpoint()?.address_of(self.site.own(peer)?).map(Address))
+    }
+
+    fn links(&self, peer: &Peer) -> PyResult<Vec<&'static str>> {
+        Ok(self.site.endpoint()?.paths(self.site.own(peer)?).iter().map(|path| path.link).collect())
+    }
+
+    fn disconnect(&self, peer: &Peer) -> PyResult<()> {
+        self.site.endpoint()?.disconnect(self.site.own(peer)?);
+        Ok(())
+    }
+
+    #[pyo3(signature = (peer=None, *, link=None))]
+    fn counters(&self, peer: Option<&Peer>, link: Option<&str>) -> PyResult<BTreeMap<&'static str, u64>> {
+        let (endpoint, only) = (self.site.endpoint()?, peer.map(|peer| self.site.own(peer)).transpose()?);
+        let (sum, failovers) = endpoint.totals(only, link);
+        Ok(BTreeMap::from([
+            ("messages_sent", sum.messages_sent),
+            ("bytes_sent", sum.bytes_sent),
+            ("messages_received", sum.messages_received),
+            ("bytes_received", sum.bytes_received),
+            ("failovers", failovers),
+        ]))
+    }
+
+    #[pyo3(signature = (*, timeout=None))]
+    fn departure(&self, py: Python<'_>, timeout: Option<f64>) -> Answer {
+        let (site, pace) = self.site.pace(timeout)?;
+        pace.run(py, async move {
+            loop {
+                if let Event::Gone { peer, orderly, reason, .. } =
+                    site.check(pace.wait(site.shared().event()).await?)?
+                {
+                    return Ok(Departure { peer: site.wrap(peer), orderly, reason });
+                }
+            }
+        })
+    }
+
+    #[pyo3(signature = (*, timeout=None))]
+    fn path_change(&self, py: Python<'_>, timeout: Option<f64>) -> Answer {
+        let (site, pace) = self.site.pace(timeout)?;
+        pace.run(py, async move {
+            let weftline::PathChange { peer, link, route, change, reason, .. } =
+                site.check(pace.wait(site.shared().path_change()).await?)?;
+            let change = format!("{change:?}").to_lowercase();
+            Ok(PathChange { peer: site.wrap(peer), link, route, change, reason })
+        })
+    }
+
+    #[pyo3(signature = (at, *, key=None))]
+    fn listen(&self, py: Python<'_>, at: &str, key: Option<&[u8]>) -> PyResult<Listener> {
+        let endpoint = self.site.endpoint()?;
+        let listener = self.site.check(py.detach(|| endpoint.listen(at.trim(), key)))?;
+        let port = listener.local_addr().port();
+        Ok(Listener { listener: Closable::new(listener), port, site: self.site.clone() })
+    }
+
+    #[pyo3(signature = (to, *, key=None, timeout=None))]
+    fn connect(&self, py: Python<'_>, to: &str, key: Option<&[u8]>, timeout: Option<f64>) -> Answer {
+        let (site, pace) = self.site.pace(timeout)?;
+        let connecting = py.detach(|| site.shared().connect(to.trim(), key));
+        pace.run(py, async move { Ok(site.wrap(site.check(pace.wait(connecting).await?)?)) })
+    }
+
+    #[pyo3(signature = (to, tag, buffer, *, data=None, until="buffered", timeout=None))]
+    fn send(
+        &self,
+        to: &Peer,
+        tag: u64,
+        buffer: &Bound<'_, PyAny>,
+        data: Option<u64>,
+        until: &str,
+        timeout: Option<f64>,
+    ) -> Answer {
+        let (to, header) = (self.site.own(to)?, messages::header(tag, data, until)?);
+        let (site, pace) = self.site.pace(timeout)?;
+        pace.run(buffer.py(), messages::send(site, pace, to, header, Memory::of(buffer)?))
+    }
+
+    #[pyo3(signature = (tag=None, *, source=None, mask=None, max_len=MAX_LEN, timeout=None))]
+    fn recv(
+        &self,
+        py: Python<'_>,
+        tag: Option<u64>,
+        source: Option<&Peer>,
+        mask: Option<u64>,
+        max_len: usize,
+        timeout: Option<f64>,
+    ) -> Answer {
+        let (filter, (site, pace)) = (filter(&self.site, tag, source, mask)?, self.site.pace(timeout)?);
+        pace.run(py, messages::recv(site, pace, filter, max_len))
+    }
+
+    #[pyo3(signature = (buffer, tag=None, *, source=None, mask=None, timeout=None))]
+    fn recv_into(
+        &self,
+        buffer: &Bound<'_, PyAny>,
+        tag: Option<u64>,
+        source: Option<&Peer>,
+        mask: Option<u64>,
+        timeout: Option<f64>,
+    ) -> Answer {
+        let (filter, (site, pace)) = (filter(&self.site, tag, source, mask)?, self.site.pace(timeout)?);
+        pace.run(buffer.py(), messages::recv_into(site, pace, filter, Memory::writable(buffer)?))
+    }
+
+    #[pyo3(signature = (tag=None, *, source=None, mask=None, timeout=None))]
+    fn probe(
+        &self,
+        py: Python<'_>,
+        tag: Option<u64>,
+        source: Option<&Peer>,
+        mask: Option<u64>,
+        timeout: Option<f64>,
+    ) -> Answer {
+        let (filter, (site, pace)) = (filter(&self.site, tag, source, mask)?, self.site.pace(timeout)?);
+        pace.run(
+            py,
+            async move { Ok(site.envelope(site.check(pace.wait(site.shared().probe(filter)).await?)?)) },
+        )
+    }
+
+    #[pyo3(signature = (buffer, rights="rw"))]
+    fn register(&self, buffer: &Bound<'_, PyAny>, rights: &str) -> PyResult<Region> {
+        Region::register(&self.site, buffer, rights)
+    }
+
+    #[pyo3(signature = (nbytes, rights="rw"))]
+    fn allocate(&self, py: Python<'_>, nbytes: usize, rights: &str) -> PyResult<Region> {
+        Region::allocate(py, &self.site, nbytes, rights)
+    }
+
+    #[pyo3(signature = (to, key, buffer, *, offset=0, pieces=None, notify=None, timeout=None))]
+    fn put(
+        &self,
+        to: &Peer,
+        key: &Key,
+        buffer: &Bound<'_, PyAny>,
+        offset: u64,
+        pieces: Option<&Bound<'_, PyAny>>,
+        notify: Option<u64>,
+        timeout: Option<f64>,
+    ) -> Answer {
+        let (to, pieces) = (remote(&self.site, to, key, offset)?, pieces.map(remote::pieces).transpose()?);
+        let (site, pace) = self.site.pace(timeout)?;
+        pace.run(buffer.py(), remote::put(site, pace, to, Memory::of(buffer)?, pieces, notify))
+    }
+
+    #[pyo3(signature = (source, key, buffer, *, offset=0, pieces=None, timeout=None))]
+    fn get(
+        &self,
+        source: &Peer,
+        key: &Key,
+        buffer: &Bound<'_, PyAny>,
+        offset: u64,
+        pieces: Option<&Bound<'_, PyAny>>,
+        timeout: Option<f64>,
+    ) -> Answer {
+        let (from, pieces) =
+            (remote(&self.site, source, key, offset)?, pieces.map(remote::pieces).transpose()?);
+        let (site, pace) = self.site.pace(timeout)?;
+        pace.run(buffer.py(), remote::get(site, pace, from, Memory::writable(buffer)?, pieces))
+    }
+
+    #[pyo3(signature = (at, key, value, *, offset=0, timeout=None))]
+    fn fetch_add(
+        &self,
+        at: &Bound<'_, Peer>,
+        key: &Key,
+        value: i64,
+        offset: u64,
+        timeout: Option<f64>,
+    ) -> Answer {
+        remote::atomic(&self.site, at, key, offset, weftline::Atomic::FetchAdd(value), timeout)
+    }
+
+    #[pyo3(signature = (at, key, value, *, offset=0, timeout=None))]
+    fn swap(&self, at: &Bound<'_, Peer>, key: &Key, value: i64, offset: u64, timeout: Option<f64>) -> Answer {
+        remote::atomic(&self.site, at, key, offset, weftline::Atomic::Swap(value), timeout)
+    }
+
+    #[pyo3(signature = (at, key, expected, new, *, offset=0, timeout=None))]
+    fn compare_swap(
+        &self,
+        at: &Bound<'_, Peer>,
+        key: &Key,
+        expected: i64,
+        new: i64,
+        offset: u64,
+        timeout: Option<f64>,
+    ) -> Answer {
+        remote::atomic(&self.site, at, key, offset, weftline::Atomic::CompareSwap { expected, new }, timeout)
+    }
+
+    #[pyo3(signature = (*, timeout=None))]
+    fn notification(&self, py: Python<'_>, timeout: Option<f64>) -> Answer {
+        let (site, pace) = self.site.pace(timeout)?;
+        pace.run(py, async move {
+            let weftline::Notification { peer, data, offset, len, key, .. } =
+                site.check(pace.wait(site.shared().notification()).await?)?;
+            Ok(Notification { peer: site.wrap(peer), data, offset, nbytes: len, key })
+        })
+    }
+
+    fn listen_for_streams(&self, port: u16) -> PyResult<StreamListener> {
+        StreamListener::new(&self.site, port)
+    }
+
+    #[pyo3(signature = (to, port, *, timeout=None))]
+    fn open_stream(&self, py: Python<'_>, to: &Peer, port: u16, timeout: Option<f64>) -> Answer {
+        let (to, (site, pace)) = (self.site.own(to)?, self.site.pace(timeout)?);
+        let opening = weftline::stream::Stream::start_open(site.shared(), to, port);
+        pace.run(py, stream::opened(site, pace, opening))
+    }
+
+    fn serve(&self, port: u16) -> PyResult<Server> {
+        Server::new(&self.site, port)
+    }
+
+    #[pyo3(signature = (to, port, header, body=None, *, into=None, max_len=MAX_LEN, timeout=None))]
+    fn call(
+        &self,
+        to: &Peer,
+        port: u16,
+        header: &Bound<'_, PyAny>,
+        body: Option<&Bound<'_, PyAny>>,
+        into: Option<&Bound<'_, PyAny>>,
+        max_len: usize,
+        timeout: Option<f64>,
+    ) -> Answer {
+        let (client, (site, pace)) = (rpc::client(&self.site, to, port, timeout)?, self.site.pace(timeout)?);
+        let (request, into) = (rpc::Outgoing::new(header, body)?, into.map(Memory::writable).transpose()?);
+        pace.run(header.py(), rpc::call(site, pace, client, request, into, max_len))
+    }
+
+    #[pyo3(signature = (to, port, header, body=None, *, timeout=None))]
+    fn call_one_way(
+        &self,
+        to: &Peer,
+        port: u16,
+        header: &Bound<'_, PyAny>,
+        body: Option<&Bound<'_, PyAny>>,
+        timeout: Option<f64>,
+    ) -> Answer {
+        let (client, (site, pace)) = (rpc::client(&self.site, to, port, None)?, self.site.pace(timeout)?);
+        pace.run(header.py(), rpc::call_one_way(site, pace, client, rpc::Outgoing::new(header, body)?))
+    }
+}
+
+#[pyclass(frozen, module = "weftline")]
+pub struct Listener {
+    listener: Closable<weftline::Listener>,
+    #[pyo3(get)]
+    port: u16,
+    site: Site,
+}
+
+#[pymethods]
+impl Listener {
+    #[pyo3(signature = (*, timeout=None))]
+    fn accept(&self, py: Python<'_>, timeout: Option<f64>) -> Answer {
+        let (site, pace) = self.site.pace(timeout)?;
+        let accepting = self.listener.with(|listener| site.shared().accept(listener))?;
+        pace.run(py, async move { Ok(site.wrap(site.check(pace.wait(accepting).await?)?)) })
+    }
+
+    fn close(&self) {
+        drop(self.listener.take());
+        if let Ok(endpoint) = self.site.endpoint() {
+            endpoint.announce();
+        }
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        self.close();
+    }
+}

@@ -1,0 +1,66 @@
+//! Tagged messages.
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use weftline::{Filter, Header, Level};
+
+use crate::endpoint::Site;
+use crate::errors::invalid;
+use crate::memory::Memory;
+use crate::pace::{Pace, starting};
+use crate::values::{Envelope, Peer};
+
+#[inline(always)]
+pub fn header(tag: u64, data: Option<u64>, until: &str) -> PyResult<Header> {
+    let level = match until {
+        "buffered" => Level::Buffered,
+        "delivered" => Level::Delivered,
+        "matched" => Level::Matched,
+        _ => return Err(invalid(format!(r#"until is "buffered", "delivered" or "matched", not {until:?}"#))),
+    };
+    let header = Header::tag(tag).level(level);
+    Ok(data.map_or(header, |data| header.data(data)))
+}
+
+#[inline(always)]
+pub fn filter(site: &Site, tag: Option<u64>, source: Option<&Peer>, mask: Option<u64>) -> PyResult<Filter> {
+    let filter = match (tag, mask) {
+        (Some(tag), mask) => Filter::tag(tag).mask(mask.unwrap_or(u64::MAX)),
+        (None, None) => Filter::ANY,
+        (None, Some(_)) => return Err(invalid("a mask needs a tag")),
+    };
+    source.map_or(Ok(filter), |source| Ok(filter.peer(site.own(source)?)))
+}
+
+pub async fn send(
+    site: Site,
+    pace: Pace,
+    to: weftline::Peer,
+    header: Header,
+    memory: Memory,
+) -> PyResult<Option<()>> {
+    // SAFETY: `finish` ends the loan.
+    let sending = starting(memory.len(), || site.shared().send(to, header, unsafe { memory.lend(&site) }));
+    site.check(pace.finish(&site, sending).await?.result).map(|_| None)
+}
+
+fn received(site: &Site, result: weftline::Result<Option<weftline::Envelope>>) -> PyResult<Envelope> {
+    Ok(site.envelope(site.check(result)?.expect("a receive succeeds only with a message")))
+}
+
+pub async fn recv_into(site: Site, pace: Pace, filter: Filter, memory: Memory) -> PyResult<Envelope> {
+    // SAFETY: a receive lets go of its buffer when it is dropped.
+    let receiving = starting(memory.len(), || site.shared().recv(filter, unsafe { memory.lend(&site) }));
+    received(&site, pace.wait(receiving).await?.result)
+}
+
+pub async fn recv(
+    site: Site,
+    pace: Pace,
+    filter: Filter,
+    max_len: usize,
+) -> PyResult<(Py<PyBytes>, Envelope)> {
+    let finished = pace.wait(site.shared().recv_vec(filter, max_len)).await?;
+    let (envelope, bytes) = (received(&site, finished.result)?, finished.buffer.into_vec());
+    Ok((Python::attach(|py| PyBytes::new(py, &bytes).unbind()), envelope))
+}

@@ -1,0 +1,173 @@
+//! Byte streams, with the calls of a socket.
+
+use std::net::Shutdown;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyTuple};
+use weftline::{Error, Watch, stream};
+
+use crate::endpoint::{Closable, Site};
+use crate::errors::{invalid, plain};
+use crate::memory::Memory;
+use crate::pace::{Answer, Pace};
+use crate::values::Peer;
+
+/// `recv(n)` allocates for what has come, or else for this much.
+const LEAST_ROOM: usize = 16 << 10;
+
+#[pyclass(frozen, module = "weftline")]
+pub struct StreamListener {
+    listener: Closable<stream::Listener>,
+    site: Site,
+}
+
+impl StreamListener {
+    pub fn new(site: &Site, port: u16) -> PyResult<Self> {
+        let listener = site.check(stream::Listener::new(site.endpoint()?, port))?;
+        Ok(Self { listener: Closable::new(listener), site: site.clone() })
+    }
+}
+
+#[pymethods]
+impl StreamListener {
+    #[pyo3(signature = (*, timeout=None))]
+    fn accept(&self, py: Python<'_>, timeout: Option<f64>) -> Answer {
+        let (site, pace) = self.site.pace(timeout)?;
+        pace.run(py, opened(site, pace, self.listener.with(|listener| listener.start_accept())?))
+    }
+
+    fn close(&self) {
+        self.listener.take();
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        self.close();
+    }
+}
+
+pub async fn opened(site: Site, pace: Pace, opening: Watch<stream::Stream>) -> PyResult<Stream> {
+    let stream = site.check(pace.wait(opening).await?)?;
+    Ok(Stream { peer: site.wrap(stream.peer()), stream: Closable::new(stream), site })
+}
+
+#[pyclass(frozen, module = "weftline")]
+pub struct Stream {
+    stream: Closable<stream::Stream>,
+    #[pyo3(get)]
+    peer: Peer,
+    site: Site,
+}
+
+/// One call on a stream.
+struct Turn {
+    stream: stream::Stream,
+    site: Site,
+    pace: Pace,
+}
+
+fn in_time<T>(result: weftline::Result<T>) -> Option<weftline::Result<T>> {
+    (!matches!(result, Err(Error::TimedOut))).then_some(result)
+}
+
+impl Turn {
+    fn outcome<T>(&self, waited: Option<weftline::Result<T>>) -> PyResult<T> {
+        self.site.check(waited.ok_or_else(|| plain(Error::TimedOut))?)
+    }
+
+    async fn read(&self, mut room: &mut [u8]) -> PyResult<usize> {
+        let reading = self.pace.either(
+            &mut room,
+            |room, timeout| in_time(self.stream.read_for(room, Some(timeout))),
+            |room, context| self.stream.poll_read(context, room),
+        );
+        self.outcome(reading.await?)
+    }
+
+    async fn write(&self, mut bytes: &[u8]) -> PyResult<usize> {
+        let writing = self.pace.either(
+            &mut bytes,
+            |bytes, timeout| in_time(self.stream.write_for(bytes, Some(timeout))),
+            |bytes, context| self.stream.poll_write(context, bytes),
+        );
+        self.outcome(writing.await?)
+    }
+}
+
+impl Stream {
+    fn turn(&self, timeout: Option<f64>) -> PyResult<Turn> {
+        let (site, pace) = self.site.pace(timeout)?;
+        Ok(Turn { stream: self.stream.with(|stream| stream.clone())?, site, pace })
+    }
+}
+
+#[pymethods]
+impl Stream {
+    #[pyo3(signature = (buffer, *, timeout=None))]
+    fn send(&self, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> Answer {
+        let (turn, memory) = (self.turn(timeout)?, Memory::of(buffer)?.on_host("a stream's bytes")?);
+        turn.pace.run(buffer.py(), async move { turn.write(memory.as_slice()).await })
+    }
+
+    #[pyo3(signature = (buffer, *, timeout=None))]
+    fn sendall(&self, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> Answer {
+        let (turn, memory) = (self.turn(timeout)?, Memory::of(buffer)?.on_host("a stream's bytes")?);
+        turn.pace.run(buffer.py(), async move {
+            let mut rest = memory.as_slice();
+            while !rest.is_empty() {
+                rest = &rest[turn.write(rest).await?..];
+                if !rest.is_empty() {
+                    Python::attach(|py| py.check_signals())?;
+                }
+            }
+            Ok(None::<()>)
+        })
+    }
+
+    #[pyo3(signature = (max_len, *, timeout=None))]
+    fn recv(&self, py: Python<'_>, max_len: usize, timeout: Option<f64>) -> Answer {
+        let turn = self.turn(timeout)?;
+        turn.pace.run(py, async move {
+            let mut room = vec![0; max_len.min(turn.stream.unread().max(LEAST_ROOM))];
+            let len = turn.read(&mut room).await?;
+            Ok(Python::attach(|py| PyBytes::new(py, &room[..len]).unbind()))
+        })
+    }
+
+    #[pyo3(signature = (buffer, *, timeout=None))]
+    fn recv_into(&self, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> Answer {
+        let (turn, mut memory) =
+            (self.turn(timeout)?, Memory::writable(buffer)?.on_host("a stream's bytes")?);
+        turn.pace.run(buffer.py(), async move { turn.read(memory.as_mut_slice()).await })
+    }
+
+    fn shutdown(&self, how: i32) -> PyResult<()> {
+        let how = match how {
+            0 => Shutdown::Read,
+            1 => Shutdown::Write,
+            2 => Shutdown::Both,
+            _ => return Err(invalid(format!("{how} is not socket.SHUT_RD, SHUT_WR or SHUT_RDWR"))),
+        };
+        self.site.check(self.turn(None)?.stream.shutdown(how))
+    }
+
+    fn close(&self) {
+        if let Some(stream) = self.stream.take().filter(|_| !self.site.is_inherited()) {
+            // This ends other threads' calls too. It fails only if the endpoint has ended them already.
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        self.close();
+    }
+}

@@ -1,0 +1,157 @@
+import multiprocessing
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import weftline
+from support import PATIENCE, python
+from weftline import Address, Endpoint, Key
+
+ROOT = Path(__file__).parents[3]
+kept: list[Endpoint] = []
+
+
+def child(address: Address, key: Key) -> None:
+    """It never closes its endpoint, and sends from a thread that outlasts it."""
+    kept.append(endpoint := Endpoint())
+    parent = endpoint.peer(address)
+
+    def finish() -> None:
+        threading.main_thread().join()
+        endpoint.send(parent, 1, key_bytes)
+
+    key_bytes = int(key).to_bytes(8)
+    threading.Thread(target=finish).start()
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_child_that_sends_and_ends_loses_nothing(method: str) -> None:
+    with Endpoint() as endpoint:
+        context = multiprocessing.get_context(method)
+        process = context.Process(target=child, args=(endpoint.address, Key(7)))
+        process.start()
+        assert endpoint.recv(1, timeout=PATIENCE)[0] == (7).to_bytes(8)
+        assert endpoint.departure(timeout=PATIENCE).orderly
+        process.join(PATIENCE)
+        assert process.exitcode == 0
+
+
+def test_forked_child_is_told_to_open_its_own_and_harms_nothing() -> None:
+    code = """
+        import os
+        a, b = weftline.Endpoint(), weftline.Endpoint()
+        peer, region, listener = a.peer(b.address), b.allocate(8), b.listen_for_streams(1)
+        near, far = a.open_stream(peer, 1), listener.accept()
+        if os.fork() == 0:
+            try:
+                a.send(peer, 1, b"")
+            except weftline.InvalidError as error:
+                print(error)
+            for handle in (near, far, region, listener, a, b):
+                handle.close()
+            sys.exit()
+        assert os.wait()[1] == 0
+        a.put(peer, region.key, b"12345678")
+        near.send(b"alive")
+        print(far.recv(9))
+    """
+    refusal, alive = python(code).communicate(timeout=PATIENCE)[0].splitlines()
+    assert "open a new one after a fork" in refusal and alive == "b'alive'"
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "endpoint.recv_into(room, 5)",
+        "endpoint.send(parent, 5, room)",
+        "endpoint.serve(1).recv()",
+        "endpoint.call(parent, 1, b'', room)",
+        "endpoint.open_stream(parent, 1).recv(1)",
+    ],
+)
+def test_ctrl_c_interrupts_a_wait_and_leaves_the_endpoint_good(wait: str) -> None:
+    code = f"""
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        endpoint, room = weftline.Endpoint(), bytearray(1 << 20)
+        parent = endpoint.peer(weftline.Address(sys.argv[1]))
+        try:
+            threading.Timer(0.1, endpoint.send, (parent, 1, b"waiting")).start()
+            {wait}
+        except KeyboardInterrupt:
+            room.clear()
+            endpoint.send(parent, 1, b"interrupted")
+    """
+    with Endpoint() as endpoint, endpoint.serve(1), endpoint.listen_for_streams(1):
+        with python(code, endpoint.address) as process:
+            assert endpoint.recv(1, timeout=PATIENCE)[0] == b"waiting"
+            process.send_signal(signal.SIGINT)
+            assert endpoint.recv(1, timeout=PATIENCE)[0] == b"interrupted"
+        assert process.returncode == 0
+
+
+def test_exit_delivers_though_a_daemon_thread_still_waits() -> None:
+    code = """
+        import threading
+        endpoint = weftline.Endpoint()
+        threading.Thread(target=endpoint.recv, daemon=True).start()
+        endpoint.send(endpoint.peer(weftline.Address(sys.argv[1])), 1, b"last words")
+    """
+    with Endpoint() as endpoint, python(code, endpoint.address) as process:
+        assert endpoint.recv(1, timeout=PATIENCE)[0] == b"last words"
+        endpoint.departure(timeout=PATIENCE)
+    assert process.returncode == 0
+
+
+def test_killed_peer_is_an_exception() -> None:
+    code = """
+        endpoint = weftline.Endpoint()
+        endpoint.send(endpoint.peer(weftline.Address(sys.argv[1])), 1, b"")
+        endpoint.recv()
+    """
+    with Endpoint() as endpoint, python(code, endpoint.address) as process:
+        peer = endpoint.recv(1, timeout=PATIENCE)[1].peer
+        process.kill()
+        with pytest.raises(weftline.PeerFailedError):
+            endpoint.recv(source=peer, timeout=PATIENCE)
+
+
+def test_markers_reach_the_trace(tmp_path: Path) -> None:
+    code = """
+        from weftline import trace
+        @trace.range("decorated")
+        def step():
+            with trace.range("free", nested=False):
+                trace.mark("<b>\\udc80")
+            print(trace.push_range("inner"), trace.pop_range())
+        step()
+        print(trace.pop_range())
+    """
+    assert python(code, WEFTLINE_TRACE=str(tmp_path)).communicate(timeout=PATIENCE)[0] == "1 1\nNone\n"
+    recorded = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert all(name in recorded for name in (b"decorated", b"free", b"<b>", b"inner"))
+
+
+def test_install_has_the_command_which_finds_the_provider() -> None:
+    assert weftline.__version__ in subprocess.check_output(["weftline", "--version"], text=True)
+    plan = subprocess.check_output(["weftline", "run", "--dry-run", "--", "true"], text=True)
+    assert str(Path(weftline.__file__).parents[3] / "libfabric") in plan
+
+
+def test_stubs_match_the_module(tmp_path: Path) -> None:
+    command = [sys.executable, "-m", "mypy.stubtest", "--ignore-unused-allowlist", "--allowlist", "known"]
+    # Python gives a buffer this name only from 3.12.
+    (tmp_path / "known").write_text("weftline._native.Region.__buffer__\nweftline._native.__all__\n")
+    subprocess.run([*command, "weftline._native"], check=True, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "example", sorted(ROOT.glob("crates/weftline-py/examples/*.py")), ids=lambda path: path.stem
+)
+def test_example_runs(example: Path) -> None:
+    subprocess.run([sys.executable, example], check=True, timeout=2 * PATIENCE)
