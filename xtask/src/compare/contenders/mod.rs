@@ -63,8 +63,8 @@ pub fn on_link(link: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
             vec![
                 Stack::open_mpi("sm", &[("pml", "ob1"), ("btl", "self,sm")]),
                 Stack::open_mpi_ucx("self,sm"),
-                Stack::open_mpi_ofi("shm"),
                 Stack::mpich_ucx("self,sm"),
+                // Open MPI cannot use this provider, which lacks `FI_REMOTE_COMM`.
                 Stack::mpich_ofi("shm"),
                 Stack::mpich_own_shm(),
             ],
