@@ -159,13 +159,13 @@ unsafe extern "C" fn regattr(
         let allowed = if has_gpus { FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC } else { 0 };
         require(flags & !allowed == 0, FI_EBADFLAGS)?;
         // SAFETY: a program that knows `FI_HMEM` has the longer struct.
-        let (location, mem_desc) =
-            match if has_gpus { unsafe { (*attributes).iface } } else { FI_HMEM_SYSTEM } {
-                FI_HMEM_SYSTEM => (Location::Host, std::ptr::null_mut()),
-                // Pinned and managed memory go by these names too.
-                FI_HMEM_CUDA | FI_HMEM_ROCR => (Location::Unknown, ON_GPU),
-                _ => return Err(Errno(FI_ENOSYS)),
-            };
+        let interface = if has_gpus { unsafe { (*attributes).iface } } else { FI_HMEM_SYSTEM };
+        let (location, mem_desc) = match interface {
+            FI_HMEM_SYSTEM => (Location::Host, std::ptr::null_mut()),
+            // Pinned and managed memory go by these names too.
+            FI_HMEM_CUDA | FI_HMEM_ROCR => (Location::Unknown, ON_GPU),
+            _ => return Err(Errno(FI_ENOSYS)),
+        };
         let bytes = Bytes::new(only.iov_base.cast(), only.iov_len);
         let region = Mr::new(domain, (bytes, location), access, requested_key)?;
         let public = fid_mr { fid: Mr::fid(context), mem_desc, key: region.key };
