@@ -131,10 +131,13 @@ impl Engine {
 }
 
 impl Target {
-    /// Copies `bytes`, which fit, to its start. On a GPU it waits for the copy.
+    /// Copies `bytes`, which fit, to its start. On a GPU it waits for the program's stream and the copy.
     pub fn write_now(&mut self, bytes: &[u8]) -> Result<(), DeviceError> {
         match self.device() {
-            Some(device) => device.memory.write_now(0, bytes)?,
+            Some(device) => {
+                device.memory.wait_until_ready()?;
+                device.memory.write_now(0, bytes)?;
+            }
             None => _ = self.write(0, bytes.into()),
         }
         Ok(())

@@ -27,7 +27,7 @@ pub(super) struct Pieces {
 
 /// The pieces of one buffer, of which at least one is on a GPU, as one row of bytes.
 ///
-/// No call waits for the program's stream. Dropping it waits for the copies that it started.
+/// Only one call waits for the program's stream. Dropping it waits for the copies that it started.
 pub struct Memory {
     // The copies come first, so that they end before what they use is dropped.
     reader: Reader,
@@ -144,6 +144,11 @@ impl Memory {
             self.after = None;
         }
         Ok(self.after.is_none())
+    }
+
+    /// Waits until the program's stream has finished with it.
+    pub fn wait_until_ready(&mut self) -> Result<()> {
+        self.after.take().map_or(Ok(()), |after| after.wait())
     }
 
     /// Some of the bytes from `offset` up to `end`, or `None` until they have come from the GPU. It

@@ -271,6 +271,7 @@ impl Message {
     }
 
     /// As [`Message::read_body`], as a future with no time limit. Dropping that discards the body.
+    /// A body that came with its header is copied before this returns, after a GPU buffer's stream.
     pub fn recv_body(&mut self, buffer: impl Into<Buffer>) -> Pending {
         let mut buffer = buffer.into();
         // SAFETY: the target is gone before the buffer is used again.

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use weftline::raw::{Bytes, Location, Post, Posted};
-use weftline::{Error, Fault, Header};
-use weftline_gpu_doubles::{Gate, Platform, eventually, pattern};
+use weftline::rpc::{Client, Server};
+use weftline::{Config, Error, Fault, Header, SharedEndpoint, Wait};
+use weftline_gpu_doubles::{Gate, Platform, Program, eventually, on, pattern};
 use weftline_testkit::PATIENCE;
 
-use crate::{MIB, Side, between, raw_mut, stream};
+use crate::{MIB, Side, between, raw_mut, stream, vendor};
 
 /// Opens the gate once this side has had time to fall asleep.
 fn open_later(gate: Gate) {
@@ -68,6 +69,39 @@ fn receive_waits_for_the_consumer_of_the_old_bytes() {
             let finished = side.endpoint.wait(receive).unwrap();
             finished.result.unwrap();
             assert!(side.holds(&finished.buffer.into_device().unwrap(), 2) && side.holds(&consumed, 1));
+        }
+    });
+}
+
+#[test]
+fn body_of_a_call_waits_for_the_consumer_of_the_old_bytes() {
+    on(&Platform::VENDORS, || {
+        let (program, mut config) = (Program::start(), Config::from_env().unwrap());
+        config.interfaces = vec!["lo".into()];
+        let [ours, theirs] = [(); 2].map(|()| SharedEndpoint::with_config(config.clone()).unwrap());
+        let (server, client) =
+            (Server::new(&ours, 1).unwrap(), Client::new(&theirs, theirs.peer(&ours.address()), 1));
+        for (len, from_gpu) in [(8, false), (8, true), (MIB, false), (MIB, true)] {
+            let [mut buffer, consumed, body] = [1, 2, 3].map(|seed| {
+                let mut buffer = ours.gpu(vendor(), 0).unwrap().allocate(len).unwrap();
+                buffer.write(0, &pattern(seed, len)).map(|()| buffer).unwrap()
+            });
+            let call =
+                if from_gpu { client.start_call(&[], body) } else { client.start_call(&[], pattern(3, len)) };
+            let mut request = server.recv_for(Some(PATIENCE)).unwrap();
+            let (consumer, gate) = program.gated_stream();
+            let [start, copy] = [&buffer, &consumed].map(|it| it.as_ptr().addr());
+            program.copy(copy, start, len, consumer);
+            buffer.set_stream(Some(stream(consumer)));
+            open_later(gate);
+            let finished = request.recv_body(buffer).wait();
+            program.finish(consumer);
+            finished.result.unwrap();
+            assert!(
+                program.read(start, len) == pattern(3, len) && program.read(copy, len) == pattern(1, len)
+            );
+            request.reply(&[]).unwrap();
+            call.wait().unwrap();
         }
     });
 }
