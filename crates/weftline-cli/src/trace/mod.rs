@@ -35,6 +35,9 @@ pub struct Args {
     /// Inject no library, and so leave out ROCTX and NVTX ranges
     #[arg(long)]
     no_inject: bool,
+    /// Record the program's CUDA, HIP and HSA calls too, with the kernels and copies that they cause
+    #[arg(long, conflicts_with_all = ["no_inject", "merge"])]
+    gpu: bool,
     /// Run nothing, and merge these files of records, or folders of them
     #[arg(long, value_name = "PATH", num_args = 1.., conflicts_with_all = ["command", "ops", "keep", "no_inject"])]
     merge: Vec<PathBuf>,
@@ -56,7 +59,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]).envs(args.ops.as_ref().map(|ops| ("WEFTLINE_TRACE_OPS", ops)));
     if !args.no_inject {
-        inject(&mut command)?;
+        inject(&mut command, args.gpu)?;
     }
     // A job's trace must not be lost to a mistake that shows now.
     let output = File::options().append(true).create(true).open(&args.output);
@@ -100,8 +103,8 @@ fn empty_folder(folder: &Path) -> Result<PathBuf> {
     Ok(std::path::absolute(folder)?)
 }
 
-/// Has ROCTX and NVTX calls reach the library that records them.
-fn inject(command: &mut Command) -> Result<()> {
+/// Has ROCTX and NVTX calls reach the library that records them, and with `gpu` has the drivers load it.
+fn inject(command: &mut Command, gpu: bool) -> Result<()> {
     let library = crate::run::library_dir(INJECTED_FILE, "weftline")
         .map_err(|error| anyhow::anyhow!("{error}, or go without ROCTX and NVTX ranges with --no-inject"))?
         .join(INJECTED_FILE);
@@ -112,6 +115,12 @@ fn inject(command: &mut Command) -> Result<()> {
     );
     let preloaded = [library.clone().into()].into_iter().chain(std::env::var_os("LD_PRELOAD"));
     command.env("LD_PRELOAD", preloaded.collect::<Vec<OsString>>().join(":".as_ref()));
+    if gpu {
+        // HSA starts its tools in this order, and ours needs the tracer.
+        let tools = ["libroctracer64.so.4".into(), library.clone().into()];
+        let tools: Vec<OsString> = tools.into_iter().chain(std::env::var_os("HSA_TOOLS_LIB")).collect();
+        command.env("HSA_TOOLS_LIB", tools.join(" ".as_ref())).env("CUDA_INJECTION64_PATH", &library);
+    }
     command.env("NVTX_INJECTION64_PATH", library);
     Ok(())
 }
