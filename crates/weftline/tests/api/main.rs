@@ -8,6 +8,8 @@ mod heap;
 mod job;
 mod listen;
 mod messages;
+#[cfg(feature = "tokio")]
+mod on_tokio;
 mod progress;
 mod raw;
 mod regions;

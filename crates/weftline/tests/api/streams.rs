@@ -12,7 +12,7 @@ use crate::job::{Job, Plan, sharing};
 use crate::shared::block_on;
 use crate::support::{BRIEF, LONG, assert_same, assert_says, assert_timed_out, eventually, pattern, sizes};
 
-const PORT: u16 = 80;
+pub const PORT: u16 = 80;
 
 pub fn listen(endpoint: &SharedEndpoint, job: &mut Job) -> Listener {
     let listener = Listener::new(endpoint, PORT).unwrap();
@@ -267,5 +267,17 @@ fn opening_fails_without_a_listener_or_room_in_its_backlog() {
             drop(listener);
             assert!(matches!(block_on(accepting), Err(Error::Closed)));
         },
+    );
+}
+
+#[test]
+fn bind_and_connect_stand_in_for_tcp() {
+    sharing(
+        |_, job| {
+            let listener = Listener::bind("127.0.0.1:0").unwrap();
+            job.tell(listener.local_addr().unwrap());
+            echo(&listener.accept().unwrap());
+        },
+        |_, job| check_echo(&Stream::connect(job.hear::<String>()).unwrap(), &[5, LONG], 1),
     );
 }

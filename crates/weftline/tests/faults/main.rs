@@ -4,6 +4,7 @@ mod cost;
 mod crowd;
 mod figures;
 mod patience;
+mod services;
 mod traffic;
 
 use std::time::Duration;
