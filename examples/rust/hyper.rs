@@ -50,7 +50,8 @@ async fn ask(server: &Address) -> Result<()> {
 
     for text in ["hello".to_owned(), "warp and weft ".repeat(300_000)] {
         sender.ready().await?;
-        let request = Request::post("/shout").header("host", "example").body(Full::<Bytes>::from(text.clone()))?;
+        let request =
+            Request::post("/shout").header("host", "example").body(Full::<Bytes>::from(text.clone()))?;
         let response = sender.send_request(request).await?;
         let status = response.status();
         let answer = response.into_body().collect().await?.to_bytes();

@@ -28,7 +28,8 @@ pub fn evaluate(parameters: &[f32], batch: u64) -> (f32, Vec<f32>) {
     let (mut loss, mut gradient) = (0.0, vec![0.0; PARAMETERS]);
     for input in Vec::from_iter(noise(batch + 1).take(BATCH * INPUTS)).chunks(INPUTS) {
         let label = (input[0] + input[1] - input[2]).sin() + 0.5 * input[3];
-        let activate = |unit: &[f32]| (unit[INPUTS] + unit.iter().zip(input).map(|(w, x)| w * x).sum::<f32>()).tanh();
+        let activate =
+            |unit: &[f32]| (unit[INPUTS] + unit.iter().zip(input).map(|(w, x)| w * x).sum::<f32>()).tanh();
         let hidden = Vec::from_iter(parameters.chunks(UNIT).map(activate));
         let output: f32 = parameters.chunks(UNIT).zip(&hidden).map(|(unit, h)| unit[INPUTS + 1] * h).sum();
         loss += (output - label).powi(2) / BATCH as f32;

@@ -57,7 +57,8 @@ struct Shard {
 impl Shard {
     fn advance(&mut self) {
         let gradients = Vec::from_iter(self.workers.iter().filter_map(|worker| worker.gradient.as_deref()));
-        if !gradients.is_empty() && self.workers.iter().all(|worker| worker.gone || worker.gradient.is_some()) {
+        if !gradients.is_empty() && self.workers.iter().all(|worker| worker.gone || worker.gradient.is_some())
+        {
             model::descend(&mut self.parameters, &gradients);
             self.step += 1;
             for (worker, steps) in self.workers.iter_mut().zip(&mut self.tally) {

@@ -28,6 +28,15 @@ const ALONE: &[(&str, usize, &[&str])] = &[
 /// Tests that only the MPIs run, with their links.
 const MPI_ONLY: &[(&str, usize, &[&str])] = &[("allreduce", 8, &["shm"]), ("absent", 8, &["shm", "tcp"])];
 
+/// Streams and calls, with their links.
+const SERVICES: &[(&str, usize, &[&str])] = &[
+    ("stream-latency", 8, &["shm", "tcp"]),
+    ("stream-bandwidth", 64 * KIB, &["shm", "tcp"]),
+    ("stream-bandwidth", MIB, &["shm", "tcp"]),
+    ("rpc", 32, &["shm", "tcp"]),
+    ("rpc-rate", 32, &["shm", "tcp"]),
+];
+
 /// One test at one size on one link.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Case {
@@ -80,7 +89,7 @@ pub fn all(link: &str) -> Vec<Case> {
         .chain(SWEEP.map(|size| ("bandwidth", size)))
         .chain([64 * KIB, MIB, 16 * MIB].map(|size| ("rewrite", size)))
         .chain(
-            [MPI_ONLY, ALONE]
+            [SERVICES, MPI_ONLY, ALONE]
                 .into_iter()
                 .flatten()
                 .filter(|(.., links)| links.contains(&link))

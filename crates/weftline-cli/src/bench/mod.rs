@@ -143,7 +143,9 @@ impl Run<'_> {
         // The floors spin on two cores of this host.
         let has_floor = self.args.connect.is_none() && self.cores.first != self.cores.second;
         let baseline = match test.baseline {
-            Baseline::Floor(traffic, figure) if has_floor && size > 0 => {
+            Baseline::Floor(traffic, figure) | Baseline::Socket(traffic, figure) if has_floor && size > 0 => {
+                let is_local_socket = link == "shm" && matches!(test.baseline, Baseline::Socket(..));
+                let link = if is_local_socket { "unix" } else { link };
                 let floor = floors::measure(link, traffic(size), size, self.cores, pace);
                 floor.map(|floor| floor.map(|(name, timing)| (name, figure(timing, size))))
             }

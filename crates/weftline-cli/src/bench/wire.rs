@@ -31,6 +31,7 @@ pub mod tag {
 pub struct Wire {
     // Dropped first: after a failure, operations on the buffers may still be pending.
     pub endpoint: Endpoint,
+    pub config: Config,
     buffers: Vec<Buffer>,
     registered: Vec<Key>,
     pending: usize,
@@ -58,7 +59,14 @@ fn post_at(location: Location) -> Post {
 impl Wire {
     pub fn open(config: &Config) -> Result<Self> {
         let endpoint = Endpoint::with_config(config.clone())?;
-        Ok(Self { endpoint, buffers: Vec::new(), registered: Vec::new(), pending: 0, blocking: false })
+        Ok(Self {
+            endpoint,
+            config: config.clone(),
+            buffers: Vec::new(),
+            registered: Vec::new(),
+            pending: 0,
+            blocking: false,
+        })
     }
 
     pub fn close(self) -> Result<()> {

@@ -67,7 +67,8 @@ fn driving_task_needs_no_thread_of_ours_and_ends_with_the_endpoint() {
             one_thread().block_on(async {
                 let driver = tokio::spawn(endpoint.drive_on_tokio());
                 for seed in 0..2 {
-                    check_echo(Stream::start_open(&endpoint, job.peer, streams::PORT).await.unwrap(), seed).await;
+                    check_echo(Stream::start_open(&endpoint, job.peer, streams::PORT).await.unwrap(), seed)
+                        .await;
                 }
                 drop(endpoint);
                 driver.await.unwrap().unwrap();
@@ -122,7 +123,8 @@ fn receives_that_time_out_lose_nothing() {
                 for number in 0..COUNT {
                     let finished = loop {
                         let receiving = endpoint.recv_vec(1, LONG);
-                        if let Ok(finished) = tokio::time::timeout(Duration::from_millis(1), receiving).await {
+                        if let Ok(finished) = tokio::time::timeout(Duration::from_millis(1), receiving).await
+                        {
                             break finished;
                         }
                     };

@@ -272,7 +272,7 @@ fn opening_fails_without_a_listener_or_room_in_its_backlog() {
 
 #[test]
 fn bind_and_connect_stand_in_for_tcp() {
-    sharing(
+    Plan::of(2).set("WEFTLINE_KEY_FILE", concat!(env!("CARGO_TARGET_TMPDIR"), "/streams.key")).share(
         |_, job| {
             let listener = Listener::bind("127.0.0.1:0").unwrap();
             job.tell(listener.local_addr().unwrap());

@@ -9,6 +9,12 @@ use anyhow::{Context, Result};
 
 use crate::shell;
 
+/// Where the peers are kept: `$PEERS`, or else `~/.cache/weftline-peers`.
+pub fn peers() -> PathBuf {
+    let cache = || env::home_dir().unwrap_or_default().join(".cache/weftline-peers");
+    env::var_os("PEERS").map_or_else(cache, PathBuf::from)
+}
+
 /// An MPI, in an environment of its own.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Flavour {
@@ -33,10 +39,9 @@ impl Flavour {
         }
     }
 
-    /// Where it is installed: under `$PEERS`, or else `~/.cache/weftline-peers`.
+    /// Where it is installed.
     pub fn root(self) -> PathBuf {
-        let cache = || env::home_dir().unwrap_or_default().join(".cache/weftline-peers");
-        env::var_os("PEERS").map_or_else(cache, PathBuf::from).join(self.folder())
+        peers().join(self.folder())
     }
 
     /// Installs it if it is missing, and returns where it is.
@@ -73,12 +78,12 @@ pub fn install_peers(programs: &Path) -> Result<()> {
         compile.args(["-O2", "-Wall"]).arg(shell::root().join("xtask/src/compare/mpi_bench.c"));
         shell::run(compile.arg("-o").arg(flavour.yardstick(programs)).args(flavour.compiler_flags()))?;
     }
-    Ok(())
+    super::tonic::build()
 }
 
 /// Each installed peer, as `name version`.
 pub fn peer_versions() -> Result<Vec<String>> {
-    let mut versions = Vec::new();
+    let mut versions = Vec::from_iter(super::tonic::version());
     for flavour in Flavour::ALL {
         for entry in fs::read_dir(flavour.root().join("conda-meta"))? {
             let file = entry?.file_name();

@@ -3,6 +3,7 @@
 mod install;
 mod mpi;
 mod native;
+mod tonic;
 mod ucx;
 
 use std::path::PathBuf;
@@ -87,13 +88,14 @@ pub fn on_link(link: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
     let stacks = Flavour::ALL.map(|flavour| Stack::weftline(flavour, link)).into_iter().chain(stacks);
     contenders.extend(stacks.map(|stack| Box::new(Mpi::new(stack, setup)) as _));
     contenders.extend(ucx_transports.map(|transports| Box::new(ucx::Ucx::new(transports, setup)) as _));
+    contenders.push(Box::new(tonic::Tonic(setup.clone())));
     contenders
 }
 
 /// A figure in the unit that every contender uses for the test.
 fn sample(name: &str, role: Role, case: &Case, value: f64) -> Sample {
     let unit = match case.test.as_str() {
-        "latency" | "allreduce" | "absent" => "ns",
+        "latency" | "allreduce" | "absent" | "rpc" => "ns",
         "rate" => "msg/s",
         _ => "MB/s",
     };

@@ -32,7 +32,8 @@ fn main() -> Result<()> {
         [role, at, size, seconds] if role == "call" => {
             let call = call(at.clone(), size.parse()?, Duration::from_secs_f64(seconds.parse()?));
             // As a task, so that its wake-ups stay inside the scheduler.
-            let nanos = runtime.block_on(runtime.spawn(async { call.await.map_err(|error| error.to_string()) }));
+            let nanos =
+                runtime.block_on(runtime.spawn(async { call.await.map_err(|error| error.to_string()) }));
             Ok(writeln!(std::io::stdout(), "{}", nanos??)?)
         }
         _ => Err("the arguments are `serve AT` or `call AT BYTES SECONDS`".into()),
@@ -41,7 +42,8 @@ fn main() -> Result<()> {
 
 async fn serve(at: &str) -> Result<()> {
     let service = service_fn(|request: tonic::codegen::http::Request<tonic::body::Body>| async {
-        let echo = service_fn(|call: Request<Payload>| async { Ok::<_, Status>(Response::new(call.into_inner())) });
+        let echo =
+            service_fn(|call: Request<Payload>| async { Ok::<_, Status>(Response::new(call.into_inner())) });
         Ok::<_, Infallible>(tonic::server::Grpc::new(ProstCodec::default()).unary(echo, request).await)
     });
     if let Ok(address) = at.parse() {
@@ -65,7 +67,8 @@ async fn call(at: String, size: usize, time: Duration) -> Result<u128> {
         let sent = Payload { bytes: vec![turn as u8; size] };
         client.ready().await?;
         let method = tonic::codegen::http::uri::PathAndQuery::from_static("/bench.Echo/Echo");
-        let reply: Response<Payload> = client.unary(Request::new(sent.clone()), method, ProstCodec::default()).await?;
+        let reply: Response<Payload> =
+            client.unary(Request::new(sent.clone()), method, ProstCodec::default()).await?;
         if *reply.get_ref() != sent {
             return Err("wrong data".into());
         }

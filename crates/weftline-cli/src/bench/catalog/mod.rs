@@ -4,6 +4,7 @@ mod device;
 mod matching;
 mod messages;
 mod remote;
+mod services;
 mod waiting;
 
 use anyhow::Result;
@@ -34,6 +35,10 @@ pub const TESTS: &[Test] = &[
     waiting::CROWD,
     matching::POSTED,
     matching::UNEXPECTED,
+    services::STREAM_LATENCY,
+    services::STREAM_BANDWIDTH,
+    services::RPC,
+    services::RPC_RATE,
 ];
 
 pub struct Test {
@@ -61,6 +66,8 @@ pub enum Baseline {
     None,
     /// The link's floor, given the traffic for a size and how a timing at that size becomes a figure.
     Floor(fn(usize) -> Traffic, fn(Timing, usize) -> Figure),
+    /// As `Floor`, with the socket that a stream stands in for.
+    Socket(fn(usize) -> Traffic, fn(Timing, usize) -> Figure),
     /// Weftline's own figure in an easier case, with that case's name.
     Easier(&'static str, Variant),
     /// As `Easier`, where the case and its name depend on the link.

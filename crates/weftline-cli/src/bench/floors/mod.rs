@@ -40,7 +40,8 @@ pub fn measure(
     Ok(Some(match (link, traffic) {
         ("shm", Traffic::PingPong) if size <= LINE_PAYLOAD_BYTES => ("cache-line floor", duet.cache_line()?),
         ("shm", _) => ("pipelined-copy floor", duet.through(Slots::pair(), traffic, size)?),
-        ("tcp", _) => ("bare-socket floor", duet.through(Socket::pair()?, traffic, size)?),
+        ("tcp", _) => ("bare-socket floor", duet.through(Socket::tcp_pair()?, traffic, size)?),
+        ("unix", _) => ("Unix socket", duet.through(Socket::unix_pair()?, traffic, size)?),
         _ => return Ok(None),
     }))
 }

@@ -3,6 +3,7 @@
 use std::cell::UnsafeCell;
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use super::Count;
@@ -79,11 +80,19 @@ impl Pipe for Slots {
     }
 }
 
-/// A non-blocking TCP connection over loopback.
-pub struct Socket(TcpStream);
+/// A non-blocking connection within this host.
+pub struct Socket<S>(S);
 
-impl Socket {
-    pub fn pair() -> io::Result<[Self; 2]> {
+impl Socket<UnixStream> {
+    pub fn unix_pair() -> io::Result<[Self; 2]> {
+        let ends: [_; 2] = UnixStream::pair()?.into();
+        ends.iter().try_for_each(|end| end.set_nonblocking(true))?;
+        Ok(ends.map(Self))
+    }
+}
+
+impl Socket<TcpStream> {
+    pub fn tcp_pair() -> io::Result<[Self; 2]> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         let ends = [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0];
         for end in &ends {
@@ -108,7 +117,7 @@ fn spin(len: usize, mut transfer: impl FnMut(usize) -> io::Result<usize>) -> io:
     Ok(())
 }
 
-impl Pipe for Socket {
+impl<S: Read + Write + Send> Pipe for Socket<S> {
     fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
         spin(bytes.len(), |done| self.0.write(&bytes[done..]))
     }

@@ -5,7 +5,9 @@
 //!
 //! `cargo run -p weftline-examples --example parameter_server`
 
+#[path = "parameter_server/model.rs"]
 mod model;
+#[path = "parameter_server/shard.rs"]
 mod shard;
 
 use std::io::{BufRead, BufReader, Write};
@@ -44,13 +46,17 @@ impl Shards {
             let client = Client::new(&endpoint, endpoint.peer(&address.parse()?), shard::PORT);
             Ok(client.with_timeout(Some(Duration::from_secs(60))))
         };
-        Ok(Self { clients: addresses.split_whitespace().map(client).collect::<Result<_>>()?, worker: worker as u32 })
+        Ok(Self {
+            clients: addresses.split_whitespace().map(client).collect::<Result<_>>()?,
+            worker: worker as u32,
+        })
     }
 
     /// Calls every shard at once, each with its part of `values`, if there are any.
     fn call(&self, verb: Verb, step: u32, values: Option<&[f32]>) -> Result<Vec<Message>> {
         let order = Order { verb, worker: self.worker, step };
-        let body = |shard| values.map_or(&[][..], |values| values[model::part(shard, SHARDS)].as_bytes()).to_vec();
+        let body =
+            |shard| values.map_or(&[][..], |values| values[model::part(shard, SHARDS)].as_bytes()).to_vec();
         let start = |(shard, client): (usize, &Client)| client.start_call(order.as_bytes(), body(shard));
         let calls = Vec::from_iter(self.clients.iter().enumerate().map(start));
         calls.into_iter().map(|call| Ok(call.wait()?)).collect()
