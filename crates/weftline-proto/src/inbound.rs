@@ -5,7 +5,7 @@ use weftline_link::{Flow, PathId, Span};
 use crate::channel::{Channel, Violation};
 use crate::engine::Common;
 use crate::frame::{Frame, Label};
-use crate::limits::{MAX_EAGER, MAX_WAITING_HEADERS, SPACES, eager_cost};
+use crate::limits::{MAX_EAGER, MAX_WAITING_HEADERS, SERVICE_SPACE, SPACES, eager_cost};
 use crate::receive::{Body, Incoming, Message, Receive};
 use crate::transfer::SERVED;
 use crate::{Fault, Level};
@@ -80,7 +80,14 @@ impl Channel {
                 self.count_message(common, path, &incoming, 0);
                 match common.inbox.find_receive(&mut common.completions, &incoming) {
                     Some(receive) => self.start_receiving(common, incoming, receive, ticket, pushed as usize),
-                    None => self.keep(common, Message { incoming, body: Body::Remote(ticket) }),
+                    None => {
+                        self.keep(common, Message { incoming, body: Body::Remote(ticket) });
+                        if pushed > 0 && label.space == SERVICE_SPACE {
+                            // The layer above takes it at once, in time for the bytes behind it.
+                            self.pushing = Some((id, pushed as usize));
+                            return Ok(Flow::Pause);
+                        }
+                    }
                 }
             }
             Frame::Pull { id, from, to, to_gpu } => {

@@ -495,7 +495,8 @@ impl Common {
     ) {
         match (body, channel) {
             (Body::Remote(ticket), Some(channel)) => {
-                channel.start_receiving(self, incoming, receive, ticket, 0)
+                let pushed = channel.pushing.take_if(|(id, _)| *id == incoming.id).map_or(0, |(_, len)| len);
+                channel.start_receiving(self, incoming, receive, ticket, pushed)
             }
             (Body::Remote(_), None) => {
                 self.inbox.finish(&mut self.completions, receive, &incoming, Err(Fault::PeerFailed))

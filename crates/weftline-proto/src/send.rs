@@ -8,12 +8,15 @@ use crate::channel::{Channel, Op};
 use crate::engine::Common;
 use crate::frame::{Frame, Label};
 use crate::limits::{
-    ALWAYS_EAGER, BODY_SPACE, MAX_EAGER, MAX_HELD_BYTES, MAX_INJECT, MAX_WAITING_HEADERS, SPACES, eager_cost,
+    ALWAYS_EAGER, BODY_SPACE, MAX_EAGER, MAX_HELD_BYTES, MAX_INJECT, MAX_WAITING_HEADERS, SERVICE_SPACE,
+    SPACES, eager_cost,
 };
 use crate::{Engine, Fault, Kind, Level, OpId, Peer, Posted, Report, Source};
 
 /// With this many operations waiting for a working channel, injecting another is refused.
 const MAX_QUEUED_BEFORE_BUSY: usize = 256;
+/// A longer parcel is pushed, which spares it three copies (`weftline bench stream-bandwidth`).
+const MAX_EAGER_PARCEL: usize = 16 << 10;
 
 /// All of a send but its bytes.
 #[derive(Clone, Copy, Debug)]
@@ -131,7 +134,11 @@ impl Channel {
         let len = source.len();
         let lead = self.lead.filter(|_| self.takes_frames(common))?;
         let small = len <= ALWAYS_EAGER || options.inject;
-        let limits = if small { Limits { eager_bytes: len, push_bytes: 0 } } else { links.limits(lead) };
+        let mut limits = if small { Limits { eager_bytes: len, push_bytes: 0 } } else { links.limits(lead) };
+        let is_parcel = options.space == SERVICE_SPACE;
+        if is_parcel && limits.push_bytes >= len {
+            limits.eager_bytes = limits.eager_bytes.min(MAX_EAGER_PARCEL);
+        }
         let eager = !source.is_device()
             && len <= limits.eager_bytes.min(MAX_EAGER)
             && self.eager_spent + eager_cost(len) <= self.eager_limit
@@ -145,8 +152,9 @@ impl Channel {
                 .then_some(Manner::Eager);
         }
         // Behind other messages the round trip is hidden, and a receive is less surely posted.
-        // For the spaces of streams and calls none ever is.
-        let push = self.sends_open == 0 && len > limits.eager_bytes && options.space < BODY_SPACE;
+        // A parcel is always expected, and a call's body never.
+        let expected = is_parcel || (self.sends_open == 0 && options.space != BODY_SPACE);
+        let push = expected && len > limits.eager_bytes;
         Some(Manner::Header { push_bytes: if push { limits.push_bytes } else { 0 } })
     }
 

@@ -338,6 +338,7 @@ impl Channel {
     }
 
     pub fn on_rewind(&mut self, common: &mut Common) {
+        self.pushing = None;
         self.landing_ids(|_| true).into_iter().for_each(|id| self.pull_again(common, id));
     }
 
@@ -445,7 +446,10 @@ impl Channel {
         chunk: Chunk,
         bytes: Span<'_>,
     ) -> Result<Flow, Violation> {
-        let Some((target, range)) = self.place_of(chunk, bytes.len()) else { return Ok(Flow::Continue) };
+        let Some((target, range)) = self.place_of(chunk, bytes.len()) else {
+            self.pushing = None;
+            return Ok(Flow::Continue);
+        };
         let began = traced::begin();
         target.write(range.start, bytes.take(range.len()));
         self.trace_copy(&common.inbox.tracer, began, path.link(), chunk.offset, range.len());

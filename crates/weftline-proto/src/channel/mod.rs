@@ -159,6 +159,8 @@ pub(crate) struct Channel {
     pub held_bytes: usize,
     /// The ops with bulk to send.
     pub streams: VecDeque<u64>,
+    /// A waiting message's id and how many of its bytes are pushed, until any of those has been dropped.
+    pub pushing: Option<(u64, usize)>,
     pub accesses: Accesses,
     pub devices: ChannelDevices,
 
@@ -214,6 +216,7 @@ impl Channel {
             sends_open: 0,
             held_bytes: 0,
             streams: VecDeque::new(),
+            pushing: None,
             accesses: Accesses::default(),
             devices: ChannelDevices::default(),
             arriving: None,

@@ -272,8 +272,12 @@ fn opening_fails_without_a_listener_or_room_in_its_backlog() {
 
 #[test]
 fn bind_and_connect_stand_in_for_tcp() {
-    Plan::of(2).set("WEFTLINE_KEY_FILE", concat!(env!("CARGO_TARGET_TMPDIR"), "/streams.key")).share(
+    const KEY_FILE: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/streams.key");
+    Plan::of(2).set("WEFTLINE_KEY_FILE", KEY_FILE).share(
         |_, job| {
+            let key = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+            std::fs::write(&key, "a key for one test, and no secret").unwrap();
+            key.persist(KEY_FILE).unwrap();
             let listener = Listener::bind("127.0.0.1:0").unwrap();
             job.tell(listener.local_addr().unwrap());
             echo(&listener.accept().unwrap());
