@@ -5,9 +5,21 @@ use clap::builder::PossibleValuesParser;
 
 use crate::shell;
 
+const FULL_LENGTH: [(&str, &str); 2] = [("WEFTLINE_TEST_FULL", "1"), ("WEFTLINE_TEST_SEEDS", "0..100000")];
+const ALONE: &str = "--test-threads=1";
+const LOUD: &str = "--nocapture";
+
 /// Each suite's name and its arguments to Cargo.
 const SUITES: &[(&str, &[&str])] = &[
-    ("tests", &["test", "--workspace", "--profile", "quick", "--", "--include-ignored"]),
+    (
+        "tests",
+        &["test", "--workspace", "--profile", "quick", "--", "--skip", "figures::", "--skip", "every_seed"],
+    ),
+    (
+        "failover",
+        &["test", "--workspace", "--profile=quick", "--test=faults", "--", "figures::", ALONE, LOUD],
+    ),
+    ("simulator", &["test", "--workspace", "--profile=quick", "--test=sim", "--", LOUD]),
     ("fuzz", &["xtask", "fuzz"]),
     ("soak", &["xtask", "soak"]),
 ];
@@ -24,7 +36,7 @@ pub fn run(args: &Args) -> Result<()> {
     for &(name, arguments) in SUITES {
         if args.suites.is_empty() || args.suites.iter().any(|chosen| chosen == name) {
             eprintln!("== {name}");
-            if let Err(error) = shell::run(shell::cargo().args(arguments)) {
+            if let Err(error) = shell::run(shell::cargo().args(arguments).envs(FULL_LENGTH)) {
                 eprintln!("{error:#}");
                 failed.push(name);
             }

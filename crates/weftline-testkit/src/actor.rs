@@ -31,10 +31,10 @@ pub fn hear() -> String {
     std::io::stdin().lines().next().expect("the parent has gone").unwrap()
 }
 
-pub(crate) fn test_arguments() -> [String; 4] {
+pub(crate) fn test_arguments() -> [String; 3] {
     // The harness names each test's thread after the test.
     let name = std::thread::current().name().expect("call this on the test's own thread").to_owned();
-    [name, "--exact".into(), "--nocapture".into(), "--include-ignored".into()]
+    [name, "--exact".into(), "--nocapture".into()]
 }
 
 /// A command that runs the calling test again; see [`Actor::start`].

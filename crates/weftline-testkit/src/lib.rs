@@ -29,3 +29,9 @@ pub use actor::{Actor, PATIENCE, hear, isolated, role, tell, this_test};
 pub use host::{Host, Network};
 pub use rig::{Fault, Rig};
 pub use seccomp::forbid_system_calls;
+
+/// The size of a test that can run long: `short` under `cargo test`, and `full` when
+/// `WEFTLINE_TEST_FULL` is set, as it is by `cargo xtask full`.
+pub fn sized<T>(short: T, full: T) -> T {
+    if std::env::var_os("WEFTLINE_TEST_FULL").is_some() { full } else { short }
+}

@@ -4,7 +4,7 @@ mod guest;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
@@ -112,10 +112,6 @@ pub fn run(args: &Args) -> Result<()> {
     let kernel = guest::kernel(&target)?;
     if args.build_only {
         return Ok(());
-    }
-    if is_chosen("link") && args.run.is_none() {
-        let mut layouts = Command::new(programs.join("weftline_link-tests"));
-        shell::run(layouts.args(["--quiet", "--ignored", "verbs::ib::layout"]))?;
     }
     let every_suite = || {
         suites.iter().map(|(name, _)| format!("echo \"== {name} (at $SECONDS s)\"\nsuite_{name}\n")).collect()

@@ -3,7 +3,7 @@
 
 # The conformance suite, out of band and by rdmacm, and the counts of work.
 suite_link() {
-    WEFTLINE_TEST_RDMA=1 weftline_link-tests --include-ignored --test-threads 1 verbs::tests --skip fabrics --skip xrc --skip tests::gpu
+    WEFTLINE_TEST_RDMA=1 weftline_link-tests --test-threads 1 verbs::tests --skip fabrics --skip xrc --skip tests::gpu
 }
 
 # The registration cache on this older kernel.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weftline::{Error, Rights, limits};
+use weftline_testkit::sized;
 
 use crate::heap;
 use crate::job::{Plan, be_patient, pair};
@@ -44,8 +45,10 @@ fn flooded_receiver_holds_its_budget_and_the_sender_waits() {
     );
 }
 
-/// Sends `count` messages that no one receives until the last has been, and then all the rest.
-fn receive_behind_a_flood(count: u64) {
+/// Sends messages that no one receives until the last has been, and then all the rest.
+#[test]
+fn receive_behind_a_flood_of_waiting_headers_completes() {
+    let count = sized(20_000, limits::MAX_WAITING_HEADERS as u64);
     pair(
         |mut a, job| {
             let bytes = Arc::<[u8]>::from(pattern(1000, 0));
@@ -63,17 +66,6 @@ fn receive_behind_a_flood(count: u64) {
             }
         },
     );
-}
-
-#[test]
-fn receive_behind_twenty_thousand_waiting_headers_completes() {
-    receive_behind_a_flood(20_000);
-}
-
-#[test]
-#[ignore = "takes a minute without optimisation"]
-fn receive_behind_a_million_waiting_headers_completes() {
-    receive_behind_a_flood(limits::MAX_WAITING_HEADERS as u64);
 }
 
 #[test]

@@ -11,13 +11,11 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid};
 use weftline::{Address, Endpoint, Peer, SharedEndpoint};
-use weftline_testkit::{Actor, hear, role, tell, this_test};
-
-const LINKS: &str = "shm,tcp";
+use weftline_testkit::{Actor, hear, role, sized, tell, this_test};
 
 /// The links to test.
 pub fn links() -> Vec<String> {
-    let list = std::env::var("WEFTLINE_TEST_LINKS").unwrap_or(LINKS.into());
+    let list = std::env::var("WEFTLINE_TEST_LINKS").unwrap_or(sized("shm,tcp", "shm,tcp,udp").into());
     list.split(',').map(|link| link.trim().to_lowercase()).collect()
 }
 

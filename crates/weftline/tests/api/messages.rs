@@ -68,15 +68,15 @@ fn every_size_streams_both_ways_at_once_in_order() {
     Plan::of(2).each_copy().run(both, both);
 }
 
+/// At full length it is past 4 GiB, and needs 9 GiB of memory.
 #[test]
-#[ignore = "needs 9 GiB of memory"]
-fn message_longer_than_4_gib_arrives() {
-    const LEN: usize = (4 << 30) + 12_345;
+fn longest_message_arrives() {
+    let len = weftline_testkit::sized(HUGE, 4 << 30) + 12_345;
     Plan::of(2).each_copy().run(
-        |mut a, job| a.send(job.peer, 1, &pattern(LEN, 0)).unwrap(),
+        |mut a, job| a.send(job.peer, 1, &pattern(len, 0)).unwrap(),
         |mut b, _| {
-            let (envelope, bytes) = b.recv_vec(1, LEN).unwrap();
-            assert_eq!((envelope.len, bytes.len()), (LEN, LEN));
+            let (envelope, bytes) = b.recv_vec(1, len).unwrap();
+            assert_eq!((envelope.len, bytes.len()), (len, len));
             let period = pattern(65_521, 0);
             bytes.chunks(period.len()).for_each(|chunk| assert_same(chunk, &period[..chunk.len()]));
         },

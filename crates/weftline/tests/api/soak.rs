@@ -21,6 +21,8 @@ use crate::support::*;
 const LINKS: [&str; 3] = ["shm", "tcp", "udp"];
 const REGION_BYTES: usize = 100_000;
 const LEAST_ROUNDS: usize = 4;
+/// Between the rounds of a long run, so that it leaves the machine usable and idle timers fire too.
+const REST: Duration = Duration::from_millis(400);
 /// Tags from this up are seeds of messages to echo. This one asks for a region, and offers one.
 const HELLO: u64 = 0;
 
@@ -286,6 +288,7 @@ fn memory_descriptors_and_mappings_stay_flat_as_peers_join_leave_and_are_killed(
         assert_eq!(resident.hear(), "done");
         hub.tell("measure");
         samples.push(hub.hear().split(' ').map(|number| number.parse().unwrap()).collect());
+        std::thread::sleep(if seconds == 0 { Duration::ZERO } else { REST });
         if reported.elapsed().as_secs() >= 30 {
             reported = Instant::now();
             eprintln!("{:.0?}: peers gone, and gauges: {:?}", began.elapsed(), samples.last().unwrap());

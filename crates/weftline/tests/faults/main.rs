@@ -1,7 +1,5 @@
 //! Real faults between two network namespaces, in the middle of traffic that checks every byte.
 
-mod cost;
-mod crowd;
 mod figures;
 mod patience;
 mod services;
@@ -18,16 +16,14 @@ const UDP: Setting = ("LINKS", "udp");
 
 /// Makes two tests, `NAME::tcp` and `NAME::udp`, of each function that takes the link.
 macro_rules! on_each_link {
-    ($($(#[$attribute:meta])* $name:ident),+ $(,)?) => {$(
+    ($($name:ident),+ $(,)?) => {$(
         mod $name {
             #[test]
-            $(#[$attribute])*
             fn tcp() {
                 crate::traffic::unless_child(|| super::$name(crate::TCP));
             }
 
             #[test]
-            $(#[$attribute])*
             fn udp() {
                 crate::traffic::unless_child(|| super::$name(crate::UDP));
             }

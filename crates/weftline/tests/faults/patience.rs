@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use weftline_testkit::{Actor, Fault, Rig};
+use weftline_testkit::{Actor, Fault, Rig, sized};
 
 use crate::on_each_link;
 use crate::traffic::{Job, Setting};
@@ -17,7 +17,6 @@ on_each_link!(
     a_stopped_peer_is_not_declared_dead,
     a_peer_that_has_yet_to_answer_is_busy_while_its_host_lives,
     a_process_restarted_at_the_same_address_is_a_new_peer,
-    #[ignore = "it outwaits the default timeout"]
     with_no_timeout_a_stopped_peer_may_be_cut_off_too,
 );
 
@@ -74,7 +73,7 @@ fn with_no_timeout_a_stopped_peer_may_be_cut_off_too(link: Setting) {
     job.until_paths(2);
     job.server.signal("STOP");
     (0..2).for_each(|rail| rig.strike(rail, Fault::Drop));
-    sleep(weftline::Config::default().peer_timeout.unwrap() + PAST_IT);
+    sleep(sized(Duration::ZERO, weftline::Config::default().peer_timeout.unwrap()) + PAST_IT);
     (0..2).for_each(|rail| rig.heal(rail));
     job.server.signal("CONT");
     job.until_paths(2);

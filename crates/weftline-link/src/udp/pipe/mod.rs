@@ -6,6 +6,8 @@
 
 mod congestion;
 mod flight;
+#[cfg(test)]
+mod fuzz;
 pub(super) mod header;
 mod inbox;
 mod outbox;

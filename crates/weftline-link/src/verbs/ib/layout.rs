@@ -22,7 +22,6 @@ fn objections(claims: &[String]) -> Option<String> {
 }
 
 #[test]
-#[ignore = "needs libibverbs-dev and librdmacm-dev; `cargo xtask vm-test` runs it"]
 fn declarations_match_the_headers() {
     let overlaps = [
         "offsetof(struct ibv_send_wr, wr.rdma.remote_addr) == offsetof(struct ibv_send_wr, wr.atomic.remote_addr)",

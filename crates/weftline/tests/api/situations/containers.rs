@@ -1,8 +1,9 @@
 //! Containers: what they hide, what they forbid, and what a killed one leaves behind.
 
 use std::path::Path;
+use std::process::Command;
 
-use weftline_testkit::{Network, forbid_system_calls, role};
+use weftline_testkit::{Actor, Network, forbid_system_calls, role, this_test};
 
 use super::networks::two_hosts;
 use super::puppet::*;
@@ -86,7 +87,7 @@ fn peers_that_are_each_pid_1_of_their_own_namespaces_share_memory() {
     obey_if_child();
     let host = Network::new().host();
     for flags in ["--pid --kill-child", "--user --map-root-user --pid --kill-child"] {
-        let start = |command: &mut std::process::Command| {
+        let start = |command: &mut Command| {
             Puppet::start(command.env("WEFTLINE_CROSS_COPY", "always").env("WEFTLINE_PEER_TIMEOUT", "never"))
         };
         let [mut a, mut b] = [(); 2].map(|()| start(&mut container(&host, flags, "")));
@@ -100,12 +101,17 @@ fn peers_that_are_each_pid_1_of_their_own_namespaces_share_memory() {
 }
 
 #[test]
-#[ignore = "needs root, to be other users"]
 fn peers_of_different_users_share_memory() {
-    if let Some(user) = role() {
+    if let Some(user) = role().and_then(|role| role.parse().ok()) {
         // SAFETY: it takes a number, and touches no memory.
-        assert_eq!(unsafe { libc::setuid(user.parse().unwrap()) }, 0, "this test needs root");
+        assert_eq!(unsafe { libc::setuid(user) }, 0, "cannot become user {user}");
         obey(open());
+    }
+    if !rustix::process::geteuid().is_root() {
+        // Anyone may be the users that /etc/subuid lists for them, with the uidmap package.
+        let (mut unshare, test) = (Command::new("unshare"), this_test());
+        unshare.args(["--map-auto", "--map-root-user"]).arg(test.get_program()).args(test.get_args());
+        return Actor::start("root", &mut unshare).finish();
     }
     let start = |user| Puppet::in_role(user, on_loopback("shm").env("WEFTLINE_CROSS_COPY", "always"));
     let (mut a, mut b) = (start("60001"), start("60002"));

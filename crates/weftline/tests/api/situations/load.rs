@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, setrlimit};
 use weftline::{Endpoint, Error, Event, Filter, Rights, limits};
+use weftline_testkit::sized;
 
 use crate::heap;
 use crate::job::{Job, Plan, be_patient, open, pair};
@@ -41,7 +42,9 @@ fn no_wake_up_is_missed_by_a_waiter_that_spins_first() {
     race_sleep("50us");
 }
 
-fn flood(count: u64) {
+#[test]
+fn flood_of_small_messages_waits_for_a_peer_that_posts_no_receive() {
+    let count: u64 = sized(50_000, 10_000_000);
     pair(
         |mut a, job| {
             exchange(&mut a, job.peer);
@@ -70,17 +73,6 @@ fn flood(count: u64) {
     );
 }
 
-#[test]
-fn flood_of_small_messages_waits_for_a_peer_that_posts_no_receive() {
-    flood(50_000);
-}
-
-#[test]
-#[ignore = "takes minutes without optimisation"]
-fn flood_of_ten_million_waits_for_a_peer_that_posts_no_receive() {
-    flood(10_000_000);
-}
-
 fn limit_descriptors() {
     setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
 }
@@ -95,7 +87,7 @@ fn visit(client: &mut Endpoint, at: &str, number: u64) {
 #[test]
 fn clients_by_the_thousand_pass_through_64_descriptors_and_leave_nothing() {
     const SETTLED: usize = limits::PAST_PEERS + 80;
-    const CLIENTS: usize = SETTLED + 300;
+    let clients = SETTLED + sized(150, 4000);
     Plan::of(2).links("shm,tcp").run(
         |mut a, job| {
             limit_descriptors();
@@ -103,7 +95,7 @@ fn clients_by_the_thousand_pass_through_64_descriptors_and_leave_nothing() {
             job.tell(listener.local_addr());
             let _region = Origin::Allocated.offer(&mut a, job, 8, Rights::ALL);
             let (mut first, mut settled) = (None, None);
-            for number in 0..CLIENTS {
+            for number in 0..clients {
                 let client = a.accept(&listener).unwrap();
                 let tag = a.recv(Filter::ANY.peer(client), &mut []).unwrap().tag;
                 a.send(client, tag, b"").unwrap();
@@ -129,7 +121,7 @@ fn clients_by_the_thousand_pass_through_64_descriptors_and_leave_nothing() {
         },
         |mut b, job| {
             let (at, key) = (job.hear::<String>(), weftline::Key::from_bits(job.hear()));
-            for number in 0..CLIENTS {
+            for number in 0..clients {
                 let mut config = weftline::Config::from_env().unwrap();
                 config.links = Some(vec![["shm", "tcp"][number % 2].into()]);
                 config.progress = weftline::Progress::Manual;

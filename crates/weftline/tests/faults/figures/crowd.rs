@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use weftline::{Address, Endpoint, Filter, Peer};
-use weftline_testkit::{Actor, Network, hear, role, tell};
+use weftline_testkit::{Actor, Network, hear, role, sized, tell};
 
 const PINGS: u32 = 200_000;
 
@@ -65,7 +65,9 @@ fn member(rank: usize) {
     }
 }
 
-fn crowd(size: usize, rounds: usize) {
+#[test]
+fn idle_peers_cost_little_memory_and_no_time() {
+    let (size, rounds) = sized((12, 0), (128, 15));
     if let Some(rank) = role() {
         return member(rank.parse().unwrap());
     }
@@ -98,15 +100,4 @@ fn crowd(size: usize, rounds: usize) {
     members.iter_mut().for_each(|member| member.tell("leave"));
     members.into_iter().for_each(Actor::finish);
     assert!(share > 0.0 && share < 8.0);
-}
-
-#[test]
-fn a_dozen_processes_all_talk() {
-    crowd(12, 0);
-}
-
-#[test]
-#[ignore = "a benchmark"]
-fn idle_peers_cost_little_memory_and_no_time() {
-    crowd(128, 15);
 }

@@ -1,29 +1,27 @@
 //! The measurements in `docs/failover.md`. They check the data, and only print the speed.
+//!
+//! `cargo xtask full failover` runs them one at a time, at full length. `cargo test` runs a little of each.
 
-use weftline_testkit::{Fault, Rig};
+mod cost;
+mod crowd;
+
+use weftline_testkit::{Fault, Rig, sized};
 
 use crate::traffic::{Job, Setting, unless_child};
 use crate::{TCP, UDP, on_each_link};
 
-on_each_link!(
-    #[ignore = "takes a minute"]
-    a_thousand_cuts_lose_nothing,
-    #[ignore = "a benchmark"]
-    time_to_resume,
-    #[ignore = "a benchmark"]
-    gain_from_a_second_rail,
-);
+on_each_link!(cuts_lose_nothing, time_to_resume, gain_from_a_second_rail);
 
 pub fn median(mut figures: Vec<f64>) -> f64 {
     figures.sort_by(f64::total_cmp);
     figures[figures.len() / 2]
 }
 
-fn a_thousand_cuts_lose_nothing(link: Setting) {
-    let rig = Rig::new();
+fn cuts_lose_nothing(link: Setting) {
+    let (rig, cuts) = (Rig::new(), sized(9, 1000));
     let mut job = Job::start(&rig, &[link]);
     let mut status = job.until_paths(2);
-    for cut in 0..1000 {
+    for cut in 0..cuts {
         let rails = [0..1, 1..2, 0..2][cut % 3].clone();
         let (lost, both) = (status.paths_lost, rails.len() == 2);
         if both || cut % 50 == 0 {
@@ -43,19 +41,19 @@ fn a_thousand_cuts_lose_nothing(link: Setting) {
         status = job.until("new paths", |status| status.paths == 2 && (!both || status.paths_lost > lost));
     }
     let (lost, failovers, rounds) = (status.paths_lost, status.failovers, status.rounds);
-    println!("{}, 1000 cuts: {lost} paths lost, {failovers} failovers, {rounds} rounds verified", link.1);
+    println!("{}, {cuts} cuts: {lost} paths lost, {failovers} failovers, {rounds} rounds verified", link.1);
     job.finish();
 }
 
 fn time_to_resume(link: Setting) {
-    const TRIES: usize = 5;
+    let tries = sized(1, 7);
     let report = |what: String, pauses_ms: Vec<f64>| {
         let worst = pauses_ms.iter().copied().fold(0.0, f64::max);
         println!("{} {what}: {:.1} ms, worst {worst:.1} ms", link.1, median(pauses_ms));
     };
     let rig = Rig::new();
     let mut job = Job::start(&rig, &[link]);
-    for traffic in ["mix", "ping"] {
+    for traffic in sized(&["ping"][..], &["mix", "ping"]) {
         job.client.tell(traffic);
         for fault in [Fault::Reset, Fault::Down, Fault::Drop] {
             let pause = |_| {
@@ -65,7 +63,7 @@ fn time_to_resume(link: Setting) {
                 rig.heal(lead);
                 longest.as_secs_f64() * 1e3
             };
-            report(format!("{traffic}, {fault:?}"), (0..TRIES).map(pause).collect());
+            report(format!("{traffic}, {fault:?}"), (0..tries).map(pause).collect());
         }
         if link == TCP {
             let pause = |_| {
@@ -75,20 +73,20 @@ fn time_to_resume(link: Setting) {
                 rig.right.run("ss --kill --tcp state established");
                 job.until("new paths", |status| status.paths_lost >= lost + 2).longest.as_secs_f64() * 1e3
             };
-            report(format!("{traffic}, every connection reset"), (0..TRIES).map(pause).collect());
+            report(format!("{traffic}, every connection reset"), (0..tries).map(pause).collect());
         }
     }
     job.finish();
 }
 
 fn gain_from_a_second_rail(link: Setting) {
-    for megabits in [[1000, 1000], [200, 2000]] {
+    for megabits in sized(&[[200, 2000]][..], &[[1000, 1000], [200, 2000]]) {
         let rig = Rig::new();
         (0..2).for_each(|rail| rig.limit(rail, megabits[rail]));
         let [one, two] = [("rail1", 1), ("rail0,rail1", 2)].map(|(interfaces, paths)| {
             let mut job = Job::start(&rig, &[link, ("INTERFACES", interfaces)]);
             job.until_paths(paths);
-            let speed = median((0..3).map(|_| job.bandwidth()).collect());
+            let speed = median((0..sized(1, 3)).map(|_| job.bandwidth()).collect());
             job.finish();
             speed
         });
@@ -98,7 +96,6 @@ fn gain_from_a_second_rail(link: Setting) {
 }
 
 #[test]
-#[ignore = "a benchmark"]
 fn udp_bandwidth_under_loss() {
     unless_child(|| {
         let rig = Rig::new();
@@ -107,7 +104,7 @@ fn udp_bandwidth_under_loss() {
         let mut job = Job::start(&rig, &[UDP, ("INTERFACES", "rail0")]);
         job.until_paths(1);
         let mut speeds = [const { Vec::new() }; 3];
-        for _ in 0..3 {
+        for _ in 0..sized(1, 5) {
             for (percent, speeds) in [0, 1, 10].into_iter().zip(&mut speeds) {
                 rig.heal(0);
                 (percent > 0).then(|| rig.strike(0, Fault::Loss(percent)));

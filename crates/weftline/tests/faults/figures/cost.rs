@@ -1,13 +1,13 @@
 //! What failover costs while nothing fails: the same traffic over tcp with it and without it.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 use weftline::{Address, Buffer, Config, Endpoint, Filter, Peer};
-use weftline_testkit::{Actor, Rig, hear, role, tell};
+use weftline_testkit::{Actor, Rig, hear, role, sized, tell};
 
-use crate::figures::median;
+use super::median;
 use crate::traffic::content;
 
 /// Each one's name and interfaces, and whether it can fail over. The first is the yardstick, and the
@@ -26,9 +26,15 @@ const TESTS: [(&str, usize, usize); 5] = [
     ("64 KiB stream", 64 << 10, 64),
     ("1 MiB stream", 1 << 20, 8),
 ];
+
 /// Connections differ by a few percent, so a figure is taken over several.
-const MEETINGS: usize = 6;
-const ROUNDS: usize = 10;
+fn meetings() -> usize {
+    sized(1, 6)
+}
+
+fn rounds() -> usize {
+    sized(1, 10)
+}
 
 fn open(interfaces: &[&str], failover: bool) -> Endpoint {
     let mut config = Config::from_env().unwrap();
@@ -45,7 +51,7 @@ fn open(interfaces: &[&str], failover: bool) -> Endpoint {
 fn time(endpoint: &mut Endpoint, peer: Peer, sends: bool, len: usize, window: usize) -> f64 {
     let (message, mut buffer) = (Arc::<[u8]>::from(content(1, len)), vec![0; len]);
     let answer = &message[..if window == 1 { len } else { 1 }];
-    let (windows, mut start) = (if len * window > 1 << 20 { 3 } else { 200 }, Instant::now());
+    let (windows, mut start) = (sized(1, if len * window > 1 << 20 { 3 } else { 200 }), Instant::now());
     for count in 0..=windows {
         if count == 1 {
             start = Instant::now();
@@ -71,13 +77,14 @@ fn time(endpoint: &mut Endpoint, peer: Peer, sends: bool, len: usize, window: us
 fn play(side: usize) {
     let mut endpoints = VARIANTS.map(|(_, interfaces, failover)| open(interfaces, failover));
     let mut core = CpuSet::new();
-    core.set(weftline_probe::cores("/sys".as_ref()).unwrap()[side]);
+    let cores = weftline_probe::cores("/sys".as_ref()).unwrap();
+    core.set(cores[side % cores.len()]);
     sched_setaffinity(None, &core).unwrap();
     let peers = endpoints.each_mut().map(|endpoint| {
         tell(endpoint.address());
         endpoint.peer(&hear().parse::<Address>().unwrap())
     });
-    for round in 0..=ROUNDS {
+    for round in 0..=rounds() {
         for (_, len, window) in TESTS {
             let mut seconds = [0.0; VARIANTS.len()];
             for variant in (0..VARIANTS.len()).map(|turn| (turn + round) % VARIANTS.len()) {
@@ -89,26 +96,27 @@ fn play(side: usize) {
             }
         }
     }
-    assert_eq!(endpoints[3].paths(peers[3]).len(), 2);
+    while endpoints[3].paths(peers[3]).len() < 2 {
+        std::thread::sleep(Duration::from_millis(1));
+    }
     tell("done");
     hear();
 }
 
 #[test]
-#[ignore = "a benchmark"]
 fn cost_of_failover_while_nothing_fails() {
     if let Some(side) = role() {
         return play(side.parse().unwrap());
     }
     let (rig, mut ratios) = (Rig::new(), TESTS.map(|_| [const { Vec::new() }; VARIANTS.len() - 1]));
-    for _ in 0..MEETINGS {
+    for _ in 0..meetings() {
         let mut sides = [("0", &rig.left), ("1", &rig.right)]
             .map(|(side, host)| Actor::start(side, host.this_test().env("WEFTLINE_CLOSE_TIMEOUT", "0")));
         for _ in VARIANTS {
             let addresses = sides.each_mut().map(Actor::hear);
             sides.iter_mut().zip(addresses.iter().rev()).for_each(|(side, address)| side.tell(address));
         }
-        for _ in 0..ROUNDS {
+        for _ in 0..rounds() {
             ratios.iter_mut().flatten().for_each(|ratios| ratios.push(sides[0].hear().parse().unwrap()));
         }
         sides.iter_mut().for_each(|side| assert_eq!(side.hear(), "done"));
