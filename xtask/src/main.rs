@@ -7,6 +7,7 @@ mod gpu_kit;
 mod mpi;
 mod shell;
 mod soak;
+mod trace_cost;
 mod vm;
 
 use clap::Parser;
@@ -27,6 +28,8 @@ enum Chore {
     Mpi(mpi::Args),
     /// Check that nothing leaks as peers join, leave and are killed.
     Soak(soak::Args),
+    /// Measure what tracing costs, switched off and on.
+    TraceCost(trace_cost::Args),
     /// Test the verbs link in a QEMU guest that has Soft-RoCE devices.
     VmTest(vm::Args),
 }
@@ -39,6 +42,7 @@ fn main() -> anyhow::Result<()> {
         Chore::GpuKit(args) => gpu_kit::run(&args),
         Chore::Mpi(args) => mpi::run(&args),
         Chore::Soak(args) => soak::run(&args),
+        Chore::TraceCost(args) => trace_cost::run(&args),
         Chore::VmTest(args) => vm::run(&args),
     }
 }

@@ -23,3 +23,5 @@ pub mod remote;
 pub mod server;
 pub mod status;
 pub mod stream;
+/// cbindgen:ignore
+pub mod trace;

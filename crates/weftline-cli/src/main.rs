@@ -8,6 +8,7 @@ mod rdma;
 mod report;
 mod run;
 mod selftest;
+mod top;
 mod trace;
 
 use std::io;
@@ -29,6 +30,8 @@ enum Command {
     Trace(trace::Args),
     /// Sum up a trace: time by operation, sizes, traffic, and late senders and receivers
     Report(report::Args),
+    /// Watch this user's live endpoints, or see what a hung process is waiting for
+    Top(top::Args),
     /// Check this site's RDMA adapters or another link, on one host or between two
     Selftest(selftest::Args),
 }
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Info(args) => info::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Top(args) => top::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Trace(args) => match trace::run(&args) {
             Ok(code) => return code,

@@ -59,6 +59,7 @@ pub struct Links {
     loopback: Loopback,
     /// The path to ourselves is wanted, and not yet reported.
     loopback_due: bool,
+    knocked: bool,
     drivers: Vec<(LinkId, Box<dyn Driver>)>,
     connector: Connector,
     /// Paths that died before the engine heard of them.
@@ -168,6 +169,7 @@ impl Links {
             socket_skips_left: 0,
             loopback: Loopback::default(),
             loopback_due: false,
+            knocked: false,
             drivers,
             connector: Connector::new(poller.for_owner(CONNECTOR), options, rails)?,
             stillborn: Vec::new(),
@@ -184,6 +186,14 @@ impl Links {
     /// ends a sleep too, and is its owner's to clear.
     pub fn poller(&self) -> &Poller {
         &self.poller
+    }
+
+    /// The token for the one descriptor in that set whose readiness [`Links::take_knock`] reports.
+    pub const KNOCK: u32 = 1;
+
+    /// Whether a look has found that descriptor ready since this was last asked.
+    pub fn take_knock(&mut self) -> bool {
+        std::mem::take(&mut self.knocked)
     }
 
     /// A cheaper poll, which only lends the busy rings of shared memory to `read`.
@@ -267,7 +277,10 @@ impl Links {
                     self.connector.ready(token);
                     true
                 }
-                None => false,
+                None => {
+                    self.knocked |= token == Self::KNOCK;
+                    false
+                }
             };
         });
         if moved {

@@ -92,6 +92,20 @@ pub enum Kind {
     Flush,
 }
 
+impl Kind {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Send => "send",
+            Self::Receive => "receive",
+            Self::Release => "release",
+            Self::Put => "put",
+            Self::Get => "get",
+            Self::Atomic => "atomic",
+            Self::Flush => "flush",
+        }
+    }
+}
+
 /// Which queue gets a completion, so that the layers of the API never see each other's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]

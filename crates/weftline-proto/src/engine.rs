@@ -114,6 +114,8 @@ pub struct Engine {
     /// Paths from peers that have ended, to be told so and closed.
     unwelcome: Vec<(PathId, Address)>,
     pumping: Vec<Peer>,
+    /// By link, that of the channels that have ended.
+    pub(crate) past_traffic: [Traffic; LinkId::COUNT],
     trusts_paths: bool,
 }
 
@@ -151,6 +153,7 @@ impl Engine {
             closing: false,
             unwelcome: Vec::new(),
             pumping: Vec::new(),
+            past_traffic: Default::default(),
             trusts_paths: false,
         }
     }
@@ -194,6 +197,15 @@ impl Engine {
             Some(channel) => channel.traffic_by_link().collect(),
             None => self.peers.past(peer).map_or(Vec::new(), |past| past.traffic.to_vec()),
         }
+    }
+
+    /// The traffic with every peer that there has been, for each link that has carried some.
+    pub fn total_traffic(&self) -> Vec<(LinkId, Traffic)> {
+        let all =
+            || self.channels.iter().flatten().map(|channel| &channel.traffic).chain([&self.past_traffic]);
+        let links = (0..LinkId::COUNT).filter_map(LinkId::from_index);
+        let totals = links.map(|link| (link, all().map(|by_link| by_link[link.index()]).sum::<Traffic>()));
+        totals.filter(|(_, total)| *total != Traffic::default()).collect()
     }
 
     /// Starts connecting to a peer, unless that has been done.

@@ -162,6 +162,7 @@ impl Channel {
         let QueuedSend { id, options, source, held } = send;
         let (label, len) = (options.label(), source.len());
         let mut op = Op::new(Kind::Send, options.report, len);
+        op.tag = Some((label.space, label.tag));
         self.lead_traffic().messages_sent += 1;
         if is_on() {
             self.trace_issue(

@@ -149,6 +149,8 @@ impl Engine {
             tracing::warn!(?peer, address = ?record.address, "peer failed: {}", doom.reason);
         }
         let ending = Ending { reason: doom.reason.into(), orderly: doom.orderly, retryable };
+        self.past_traffic =
+            std::array::from_fn(|link| [self.past_traffic[link], channel.traffic[link]].into_iter().sum());
         let traffic = channel.traffic_by_link().collect();
         self.peers.end(peer, Past { ending, counters: channel.counters, traffic });
         common.timed.retain(|&timed| timed != peer);

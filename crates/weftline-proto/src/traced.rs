@@ -101,6 +101,11 @@ impl Tracer {
 }
 
 impl Inbox {
+    /// How many receives are posted, and how many messages wait for one.
+    pub fn depths(&self) -> [usize; 2] {
+        [self.posted.iter().map(|it| it.len()).sum(), self.waiting.iter().map(|it| it.len()).sum()]
+    }
+
     #[inline]
     fn sample(&mut self, at: Ticks) {
         if at.since(self.tracer.sampled_at) >= SAMPLE_TICKS {
@@ -110,8 +115,8 @@ impl Inbox {
 
     #[inline(never)]
     fn sample_now(&mut self, at: Ticks) {
-        let posted = self.posted.iter().map(|posted| posted.len()).sum();
-        let depths = [posted, self.waiting.iter().map(|waiting| waiting.len()).sum(), self.tracer.sending];
+        let [posted, unexpected] = self.depths();
+        let depths = [posted, unexpected, self.tracer.sending];
         self.tracer.sampled_at = self.tracer.sampled_at.max(at);
         if std::mem::replace(&mut self.tracer.sampled, depths) != depths {
             let [posted, unexpected, sending] = depths.map(|depth| depth as u64);
@@ -289,13 +294,7 @@ impl Channel {
             Work::Access(kind, len) => {
                 let values =
                     [tracer.name, self.name, peer, self.lead_link().index() as u64, len as u64, error];
-                let text: &[u8] = match kind {
-                    Kind::Put => b"put",
-                    Kind::Get => b"get",
-                    Kind::Atomic => b"atomic",
-                    _ => b"flush",
-                };
-                return hook::record_text(Op::Access, origin, now, values, text);
+                return hook::record_text(Op::Access, origin, now, values, kind.name().as_bytes());
             }
             Work::Rendezvous(len) => {
                 hook::record(Op::Rendezvous, origin, now, [tracer.name, peer, len as u64, error])
@@ -374,9 +373,7 @@ impl Engine {
     /// Samples the queues as they are now, however lately that was done.
     #[inline(never)]
     pub(crate) fn trace_queues(&mut self) {
-        let channels = self.channels.iter().flatten();
-        self.common.inbox.tracer.sending =
-            channels.map(|channel| channel.sends.len() + channel.sends_open).sum();
+        self.common.inbox.tracer.sending = self.depths()[2];
         self.common.inbox.sample_now(hook::now());
     }
 }

@@ -8,11 +8,18 @@ use crate::{Op, Ops, Phase, clock, local, tools};
 
 pub use crate::os::without_signals;
 pub use crate::settings::rank;
+pub use crate::switches::{Mirror, mirror};
 
-/// Whether anything may be traced: one load. With `--cfg weftline_untraced` it is a constant `false`.
+/// The index into [`Arg::ERRORS`](crate::Arg::ERRORS) of a failure that has no name there.
+pub const OTHER_ERROR: u64 = 16;
+
+/// Whether the build leaves tracing out: the yardstick for what it costs when it is off.
+const IS_LEFT_OUT: bool = option_env!("WEFTLINE_TEST_UNTRACED").is_some();
+
+/// Whether anything may be traced: one load.
 #[inline(always)]
 pub fn is_on() -> bool {
-    let on = !cfg!(weftline_untraced) && SWITCHES.on.load(Relaxed);
+    let on = !IS_LEFT_OUT && SWITCHES.on.load(Relaxed);
     if on {
         std::hint::cold_path();
     }

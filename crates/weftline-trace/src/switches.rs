@@ -1,8 +1,8 @@
 //! What is being traced, as words that a hook can test with one load.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, OnceLock, Weak};
 
 use crate::settings::Settings;
 use crate::{Ops, clock, collector, os, tools};
@@ -47,6 +47,24 @@ pub(crate) fn set(collected: Ops, called_back: Ops) {
     // Pairs with the Acquire in `hook::prepare`.
     SWITCHES.ready.store(true, std::sync::atomic::Ordering::Release);
     SWITCHES.on.store(recorded | called_back.0 != 0, Relaxed);
+    tools::lock(&MIRRORS).iter().filter_map(Weak::upgrade).for_each(|mirror| mirror.switch(crate::is_on()));
+}
+
+/// Keeps a copy of [`is_on`](crate::is_on) in a word that it tests anyway, which costs it nothing.
+pub trait Mirror: Send + Sync {
+    /// Sets that copy.
+    fn switch(&self, on: bool);
+}
+
+static MIRRORS: Mutex<Vec<Weak<dyn Mirror>>> = Mutex::new(Vec::new());
+
+/// Has it told now, and at each change.
+pub fn mirror(mirror: Weak<dyn Mirror>) {
+    settings();
+    let mut mirrors = tools::lock(&MIRRORS);
+    mirror.upgrade().inspect(|mirror| mirror.switch(crate::is_on()));
+    mirrors.retain(|known| known.strong_count() > 0);
+    mirrors.push(mirror);
 }
 
 /// Changes what goes to the file that `WEFTLINE_TRACE` asked for: [`Ops::NONE`] pauses it. What a

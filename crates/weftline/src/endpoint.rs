@@ -1,6 +1,5 @@
 //! The endpoint: opening and closing it, its peers, and waiting on it.
 
-use std::io::Write;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -177,6 +176,12 @@ impl Endpoint {
             .collect()
     }
 
+    /// The same for every peer together, those that have been forgotten too.
+    pub fn total_traffic(&mut self) -> Vec<(&'static str, Traffic)> {
+        let totals = self.runtime.enter().engine.total_traffic();
+        totals.into_iter().map(|(link, traffic)| (link.name(), traffic)).collect()
+    }
+
     /// The oldest event that has not been taken. The latest 65,536 are kept, for as long as their
     /// peers [are](crate::limits::PAST_PEERS).
     pub fn next_event(&mut self) -> Option<Event> {
@@ -261,38 +266,9 @@ impl Endpoint {
     fn close_channels(&mut self) -> Result<()> {
         let open: Vec<_> = self.runtime.enter().engine.open_peers().collect();
         self.runtime.close_channels();
-        if self.config.stats {
-            self.print_traffic();
-        }
         let engine = &self.runtime.enter().engine;
         let failed = open.into_iter().find(|&peer| engine.ending(peer).is_some_and(|ending| !ending.orderly));
         failed.map_or(Ok(()), |peer| Err(Error::of_fault(engine, Some(peer), Fault::PeerFailed)))
-    }
-
-    fn print_traffic(&mut self) {
-        let mut lines = String::new();
-        for peer in self.peers() {
-            for (link, Traffic { messages_sent, bytes_sent, messages_received, bytes_received, .. }) in
-                self.traffic(peer)
-            {
-                lines += &format!(
-                    "weftline: stats pid={} peer={} link={link} messages_sent={messages_sent} bytes_sent={bytes_sent} \
-                     messages_received={messages_received} bytes_received={bytes_received}\n",
-                    std::process::id(),
-                    peer.index(),
-                );
-            }
-            let PathCounters { up, stalled, healed, down, failovers, .. } = self.path_counters(peer);
-            if stalled + failovers > 0 {
-                lines += &format!(
-                    "weftline: paths pid={} peer={} up={up} stalled={stalled} healed={healed} down={down} \
-                     failovers={failovers}\n",
-                    std::process::id(),
-                    peer.index(),
-                );
-            }
-        }
-        let _ = std::io::stderr().write_all(lines.as_bytes());
     }
 
     /// Posts an operation with [`BLOCKING`] and waits for it. On return nothing touches its memory.

@@ -48,6 +48,8 @@ mod remote;
 pub mod rpc;
 mod runtime;
 mod shared;
+#[doc(hidden)]
+pub mod status;
 pub mod stream;
 mod traced;
 

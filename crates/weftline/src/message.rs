@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use weftline_link::Span;
 use weftline_proto::{ClaimId, Completion, Engine, Pattern, Posted, Report, Room, SendOptions, Source};
-use weftline_trace::{Arg, Op};
+use weftline_trace::{Arg, Op, is_on};
 
 use crate::endpoint::BLOCKING;
 use crate::runtime::Core;
-use crate::traced::Outcome;
+use crate::traced::{Outcome, end};
 use crate::{Endpoint, Envelope, Error, Fault, Level, Peer, Result, lend};
 
 /// All of a message but its bytes. A bare `u64` converts to one with that tag.
@@ -154,23 +154,28 @@ impl Endpoint {
     #[inline]
     pub fn send(&mut self, to: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<()> {
         let header = header.into();
-        self.traced(
-            move || (Op::Send, header.values(to, bytes.len())),
-            #[inline(always)]
-            move |this, traced| {
-                if this.send_short_if(traced, to, header, bytes.into()) {
-                    return Ok(());
-                }
-                // SAFETY: `block` ends the loan before it returns.
-                this.send_source(to, header, unsafe { lend::span(bytes) }.into())
-            },
-        )
+        if self.send_short_if(false, to, header, bytes.into()) {
+            Ok(())
+        } else {
+            self.send_otherwise(to, header, bytes)
+        }
+    }
+
+    #[inline(never)]
+    fn send_otherwise(&mut self, to: Peer, header: Header, bytes: &[u8]) -> Result<()> {
+        let call = is_on().then(|| self.enter(Op::Send, header.values(to, bytes.len())));
+        if call.is_some() && self.send_short_if(true, to, header, bytes.into()) {
+            return Ok(());
+        }
+        // SAFETY: `block` ends the loan before it returns.
+        end(call, self.send_source(to, header, unsafe { lend::span(bytes) }.into()))
     }
 
     /// Sends a message if that completes it at once. Returns whether it did.
     #[inline(always)]
     pub(crate) fn send_short_if(&mut self, traced: bool, to: Peer, header: Header, bytes: Span<'_>) -> bool {
-        let Core { engine, links, .. } = &mut *self.runtime.enter();
+        let Some(mut core) = self.runtime.enter_if(traced) else { return false };
+        let Core { engine, links, .. } = &mut *core;
         engine.send_short_if(traced, links, to, bytes, &header.options(false, BLOCKING))
     }
 
@@ -203,19 +208,27 @@ impl Endpoint {
     /// [`Error::Truncated`] tells the true length of a message that did not fit.
     #[inline]
     pub fn recv(&mut self, filter: impl Into<Filter>, buffer: &mut [u8]) -> Result<Envelope> {
-        let (filter, len) = (filter.into(), buffer.len());
-        self.traced(
-            move || (Op::Recv, filter.values(len)),
-            #[inline(always)]
-            move |this, traced| {
-                if let Some(envelope) =
-                    this.runtime.receive_short(filter.space, filter.pattern(), (&mut *buffer).into(), traced)
-                {
-                    return Ok(envelope);
-                }
-                // SAFETY: `block` ends the loan before it returns.
-                Ok(this.receive(filter, Room::Given(unsafe { lend::span_mut(buffer) }.into()))?.0)
-            },
+        let filter = filter.into();
+        match self.runtime.receive_short(filter.space, filter.pattern(), (&mut *buffer).into(), false) {
+            Some(envelope) => Ok(envelope),
+            None => self.recv_otherwise(filter, buffer),
+        }
+    }
+
+    #[inline(never)]
+    fn recv_otherwise(&mut self, filter: Filter, buffer: &mut [u8]) -> Result<Envelope> {
+        let call = is_on().then(|| self.enter(Op::Recv, filter.values(buffer.len())));
+        if call.is_some()
+            && let Some(envelope) =
+                self.runtime.receive_short(filter.space, filter.pattern(), (&mut *buffer).into(), true)
+        {
+            return end(call, Ok(envelope));
+        }
+        // SAFETY: `block` ends the loan before it returns.
+        end(
+            call,
+            self.receive(filter, Room::Given(unsafe { lend::span_mut(buffer) }.into()))
+                .map(|(envelope, _)| envelope),
         )
     }
 

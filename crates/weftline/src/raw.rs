@@ -236,23 +236,47 @@ impl Raw<'_> {
         parts: &[Bytes],
         post: Post,
     ) -> Result<Posted, Fault> {
-        self.0.traced(
-            move || (Op::StartSend, header.values(to, total_len(parts))),
-            #[inline(always)]
-            move |this, traced| {
-                if let ([only], Location::Host) = (parts, post.location) {
-                    // SAFETY: as the caller says.
-                    if this.send_short_if(traced, to, header, unsafe { only.span() }) {
-                        return Ok(Posted::Done);
-                    }
-                }
-                // SAFETY: as the caller says.
-                unsafe { Raw(this).send_in_general(to, header, parts, post) }
-            },
-        )
+        // SAFETY: as the caller says.
+        unsafe {
+            if self.send_short(false, to, header, parts, post) {
+                Ok(Posted::Done)
+            } else {
+                self.send_otherwise(to, header, parts, post)
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn send_short(
+        &mut self,
+        traced: bool,
+        to: Peer,
+        header: Header,
+        parts: &[Bytes],
+        post: Post,
+    ) -> bool {
+        let ([only], Location::Host) = (parts, post.location) else { return false };
+        // SAFETY: as the caller says.
+        self.0.send_short_if(traced, to, header, unsafe { only.span() })
     }
 
     #[inline(never)]
+    unsafe fn send_otherwise(
+        &mut self,
+        to: Peer,
+        header: Header,
+        parts: &[Bytes],
+        post: Post,
+    ) -> Result<Posted, Fault> {
+        let call = is_on().then(|| self.0.enter(Op::StartSend, header.values(to, total_len(parts))));
+        // SAFETY: as the caller says.
+        unsafe {
+            let is_done = call.is_some() && self.send_short(true, to, header, parts, post);
+            end(call, if is_done { Ok(Posted::Done) } else { self.send_in_general(to, header, parts, post) })
+        }
+    }
+
+    #[inline(always)]
     unsafe fn send_in_general(
         &mut self,
         to: Peer,
@@ -276,26 +300,40 @@ impl Raw<'_> {
     /// See the [module](self).
     #[inline(always)]
     pub unsafe fn recv(&mut self, filter: Filter, parts: &[Bytes], post: Post) -> Result<OpId, Fault> {
-        self.0.traced(
-            move || (Op::StartRecv, filter.values(total_len(parts))),
-            #[inline(always)]
-            move |this, traced| {
-                if let ([only], Location::Host) = (parts, post.location) {
-                    // SAFETY: as the caller says.
-                    let (room, engine) = (unsafe { only.span_mut() }, &mut this.runtime.enter().engine);
-                    if let Some(op) =
-                        engine.receive_plain(filter.space, filter.pattern(), room, post.report(), traced)
-                    {
-                        return Ok(op);
-                    }
-                }
-                // SAFETY: as the caller says.
-                unsafe { Raw(this).recv_in_general(filter, parts, post) }
-            },
-        )
+        // SAFETY: as the caller says.
+        unsafe {
+            match self.recv_plain(false, filter, parts, post) {
+                Some(op) => Ok(op),
+                None => self.recv_otherwise(filter, parts, post),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn recv_plain(
+        &mut self,
+        traced: bool,
+        filter: Filter,
+        parts: &[Bytes],
+        post: Post,
+    ) -> Option<OpId> {
+        let ([only], Location::Host) = (parts, post.location) else { return None };
+        // SAFETY: as the caller says.
+        let (room, engine) = (unsafe { only.span_mut() }, &mut self.0.runtime.enter_if(traced)?.engine);
+        engine.receive_plain(filter.space, filter.pattern(), room, post.report(), traced)
     }
 
     #[inline(never)]
+    unsafe fn recv_otherwise(&mut self, filter: Filter, parts: &[Bytes], post: Post) -> Result<OpId, Fault> {
+        let call = is_on().then(|| self.0.enter(Op::StartRecv, filter.values(total_len(parts))));
+        // SAFETY: as the caller says.
+        unsafe {
+            let posted = call.as_ref().and_then(|_| self.recv_plain(true, filter, parts, post));
+            end(call, posted.map_or_else(|| self.recv_in_general(filter, parts, post), Ok))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn recv_in_general(&mut self, filter: Filter, parts: &[Bytes], post: Post) -> Result<OpId, Fault> {
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         // SAFETY: as the caller says.

@@ -1,7 +1,7 @@
 //! Calls, as callbacks and traces see them.
 
 use weftline_proto::{ClaimId, Completion, OpId, Posted, Request};
-use weftline_trace::hook::Call;
+use weftline_trace::hook::{Call, OTHER_ERROR};
 use weftline_trace::{Arg, Op, is_on};
 
 use crate::{Endpoint, Envelope, Error, Fault, Finished, Key, Listener, Notification, Peer, Remote};
@@ -9,7 +9,6 @@ use crate::{Endpoint, Envelope, Error, Fault, Finished, Key, Listener, Notificat
 /// The indices into [`Arg::ERRORS`] of those that are no [`Fault`].
 const TIMED_OUT: u64 = 14;
 const BUSY: u64 = 15;
-const OTHER: u64 = 16;
 
 /// What a call's result tells a trace.
 pub(crate) trait Outcome {
@@ -99,7 +98,7 @@ impl Outcome for Error {
             Self::Invalid(_) => Fault::Invalid,
             Self::Device(_) => Fault::Device,
             Self::TimedOut => return Some(TIMED_OUT),
-            _ => return Some(OTHER),
+            _ => return Some(OTHER_ERROR),
         };
         Some(fault as u64)
     }
@@ -211,7 +210,7 @@ pub(crate) fn calls_for(request: &Request) -> (Op, Op) {
 #[test]
 fn errors_have_their_names_in_traces() {
     assert_eq!(
-        [TIMED_OUT, BUSY, OTHER].map(|error| Arg::ERRORS[error as usize]),
+        [TIMED_OUT, BUSY, OTHER_ERROR].map(|error| Arg::ERRORS[error as usize]),
         ["timed_out", "busy", "other"]
     );
 }

@@ -6,6 +6,7 @@ mod job;
 mod libraries;
 mod programs;
 mod provider;
+mod tracing;
 mod two_hosts;
 
 use std::path::{Path, PathBuf};
@@ -67,8 +68,10 @@ fn build_once(folder: &Path, name: &str, compiler: impl FnOnce() -> Result<Comma
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut cases: Vec<_> =
-        [provider::cases(), programs::cases(), faults::cases()].into_iter().flatten().collect();
+    let mut cases: Vec<_> = [provider::cases(), programs::cases(), faults::cases(), tracing::cases()]
+        .into_iter()
+        .flatten()
+        .collect();
     cases.retain(|case| case.is_short || !args.short);
     cases.retain(|case| args.only.iter().all(|word| case.name.contains(&word.trim().to_lowercase())));
     ensure!(!cases.is_empty(), "no case has all of {:?} in its name", args.only);

@@ -65,7 +65,7 @@ fn size(text: &str) -> Result<usize> {
     Ok(size)
 }
 
-fn time(text: &str) -> Result<Duration> {
+pub fn time(text: &str) -> Result<Duration> {
     let Time(time) = text.parse()?;
     ensure!((Duration::from_millis(1)..=Duration::from_hours(1)).contains(&time), "must be from 1ms to 1h");
     Ok(time)

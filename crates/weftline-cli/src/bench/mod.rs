@@ -17,7 +17,7 @@ mod timing;
 mod wire;
 
 use anyhow::{Context, Result, ensure};
-pub use args::Args;
+pub use args::{Args, time};
 use catalog::{Baseline, Test};
 use cores::Cores;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};

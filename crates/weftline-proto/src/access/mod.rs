@@ -161,6 +161,11 @@ impl Accesses {
         !self.queue.is_empty()
     }
 
+    /// The kind and length of each that has not started.
+    pub fn queued(&self) -> impl Iterator<Item = (Kind, usize)> {
+        self.queue.iter().map(|access| (access.request.kind(), access.request.len()))
+    }
+
     pub fn on_shared(&mut self, key: u64, path: PathId) {
         self.shared.insert(key, (path, false));
     }

@@ -61,6 +61,8 @@ pub(crate) struct Op {
     pub held: bool,
     /// Its share of the limit on accesses.
     pub weight: u16,
+    /// A send's space and tag.
+    pub tag: Option<(u8, u64)>,
 }
 
 impl Op {
@@ -79,6 +81,7 @@ impl Op {
             abandoned: false,
             held: false,
             weight: 0,
+            tag: None,
         }
     }
 }

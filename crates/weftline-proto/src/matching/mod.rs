@@ -44,6 +44,10 @@ impl Pattern {
         tag & !self.ignore == self.tag && self.source.is_none_or(|wanted| wanted == source)
     }
 
+    pub(crate) fn tag_and_mask(self) -> (u64, u64) {
+        (self.tag, !self.ignore)
+    }
+
     fn class(self) -> Class {
         Class { any_source: self.source.is_none(), ignore: self.ignore }
     }

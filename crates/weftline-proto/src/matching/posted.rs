@@ -57,6 +57,15 @@ impl<T> PostedReceives<T> {
         self.fresh.len() + self.indexed.len()
     }
 
+    /// All of them, in no order.
+    pub fn iter(&self) -> impl Iterator<Item = (Pattern, &T)> {
+        self.indexed
+            .iter()
+            .map(|(_, entry)| entry)
+            .chain(&self.fresh)
+            .map(|entry| (entry.pattern, &entry.item))
+    }
+
     /// Serials only grow.
     pub fn push(&mut self, pattern: Pattern, serial: u64, item: T) {
         self.fresh.push_back(Entry { pattern, serial, item });

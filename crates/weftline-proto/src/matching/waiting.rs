@@ -59,6 +59,10 @@ impl<T> WaitingMessages<T> {
         self.nodes.len()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.nodes.iter().map(|(_, node)| &node.item)
+    }
+
     fn neighbours(&mut self, slot: u32) -> &mut [u32; 2] {
         if slot == NONE { &mut self.ends } else { &mut self.neighbours[slot as usize] }
     }

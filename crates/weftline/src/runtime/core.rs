@@ -7,6 +7,7 @@ use weftline_link::{Interest, Links, Notice, Watched};
 use weftline_proto::{Engine, Lane};
 
 use super::signal::{Alarms, Signal};
+use crate::status::Responder;
 use crate::{Address, Error, Peer, Result};
 
 /// Chores that are merely welcome are done no more often than this.
@@ -29,6 +30,9 @@ pub(crate) struct Core {
     pub cannot_accept: Option<String>,
     /// For each introduction under way, its outcome once it has one.
     pub introductions: HashMap<u64, Option<Result<Address, String>>>,
+    /// `WEFTLINE_STATS` has yet to be heeded.
+    pub owes_stats: bool,
+    responder: Option<Responder>,
     notices: u64,
     last_chores: Instant,
     armed: bool,
@@ -48,6 +52,8 @@ impl Core {
     pub fn new(engine: Engine, links: Links) -> std::io::Result<Self> {
         Ok(Self {
             nudge: links.poller().watch(Signal::new()?, 0, Interest::Read)?,
+            responder: Responder::open(&links),
+            owes_stats: false,
             engine,
             links,
             arrivals: HashMap::new(),
@@ -79,7 +85,17 @@ impl Core {
         moved |= self.engine.pump(&mut self.links);
         let next = self.engine.tick(self.last_chores).into_iter().chain(next).min();
         moved |= self.engine.pump(&mut self.links) | self.sort_notices();
+        if self.links.take_knock() {
+            self.responder.iter().for_each(|responder| responder.answer(&self.engine));
+        }
         (moved, next)
+    }
+
+    /// As the endpoint closes, or the process exits with it open.
+    pub fn print_stats(&mut self) {
+        if std::mem::take(&mut self.owes_stats) {
+            crate::status::print(&self.engine, self.links.address().id().to_bits());
+        }
     }
 
     /// Does the chores, unless they have only just been done.

@@ -29,6 +29,7 @@ extern "C" fn flush_all() {
             });
             if let Some(mut core) = visit {
                 super::finish(&mut core, shared.close_timeout, |core| core.engine.is_flushed());
+                core.print_stats();
             }
         }
     });

@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use weftline_link::{Glance, Poller, SpanMut};
 use weftline_proto::{Envelope, Pattern};
+use weftline_trace::hook::{self, Mirror};
 
 pub(crate) use self::core::{Armed, Core};
 pub(crate) use self::helper::{PERIOD, without_signals};
@@ -67,6 +68,12 @@ impl Shared {
     }
 }
 
+impl Mirror for Shared {
+    fn switch(&self, on: bool) {
+        self.core.divert(on);
+    }
+}
+
 /// The owner's side of an endpoint.
 pub(crate) struct Runtime {
     pub shared: Arc<Shared>,
@@ -94,7 +101,8 @@ fn finish(core: &mut Core, timeout: Duration, done: impl Fn(&Core) -> bool) -> b
 }
 
 impl Runtime {
-    pub fn start(core: Core, config: &Config) -> io::Result<Self> {
+    pub fn start(mut core: Core, config: &Config) -> io::Result<Self> {
+        core.owes_stats = config.stats;
         let (links, kick) = (core.links.poller().clone(), Signal::new()?);
         let shared = Arc::new(Shared {
             name: core.links.address().id().to_bits(),
@@ -110,6 +118,7 @@ impl Runtime {
             close_timeout: config.close_timeout,
         });
         exit::flush_at_exit(&shared);
+        hook::mirror(Arc::<Shared>::downgrade(&shared));
         let mut runtime = Self {
             shared,
             pacer: Pacer::default(),
@@ -135,6 +144,13 @@ impl Runtime {
     pub fn enter(&mut self) -> Owned<'_, Core> {
         // SAFETY: `&mut self` makes this the owner, holding no other guard.
         unsafe { enter(&self.shared) }
+    }
+
+    /// The same for a shortcut, unless that is not `traced` and should be. Telling costs nothing.
+    #[inline(always)]
+    pub fn enter_if(&mut self, traced: bool) -> Option<Owned<'_, Core>> {
+        // SAFETY: as in `enter`.
+        unsafe { enter_if(traced, &self.shared) }
     }
 
     /// One step of progress, then `look`. Returns what that found, and whether anything moved.
@@ -205,7 +221,7 @@ impl Runtime {
         traced: bool,
     ) -> Option<Envelope> {
         // SAFETY: as in `enter`.
-        let Core { engine, links, .. } = &mut *unsafe { enter(&self.shared) };
+        let Core { engine, links, .. } = &mut *unsafe { enter_if(traced, &self.shared) }?;
         if !(engine.is_calm() && engine.is_vacant(space))
             || chores_are_due(&self.shared, self.helper.is_some(), &mut self.polls)
         {
@@ -350,6 +366,7 @@ impl Runtime {
         let Core { engine, links, .. } = core;
         Vec::from_iter(engine.open_peers()).into_iter().for_each(|peer| engine.give_up(links, peer, &reason));
         engine.region_keys().into_iter().for_each(|key| engine.revoke(links, key));
+        core.print_stats();
     }
 }
 
@@ -383,6 +400,25 @@ unsafe fn enter(shared: &Shared) -> Owned<'_, Core> {
     }
     // SAFETY: as the caller says.
     unsafe { shared.core.try_enter().unwrap_or_else(|| reclaim(shared)) }
+}
+
+/// # Safety
+/// As for [`Turn::try_enter`].
+#[inline(always)]
+unsafe fn enter_if(traced: bool, shared: &Shared) -> Option<Owned<'_, Core>> {
+    #[cold]
+    unsafe fn unless_traced(shared: &Shared) -> Option<Owned<'_, Core>> {
+        // SAFETY: as the caller says.
+        (!weftline_trace::is_on()).then(|| unsafe { enter(shared) })
+    }
+    // SAFETY: as the caller says.
+    unsafe {
+        if traced {
+            Some(enter(shared))
+        } else {
+            shared.core.try_enter_undiverted().or_else(|| unless_traced(shared))
+        }
+    }
 }
 
 #[inline(always)]

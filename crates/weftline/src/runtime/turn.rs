@@ -7,16 +7,20 @@ use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicU8, compiler_fence};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
+/// The owner must take the mutex before it next enters.
+const ATTENTION: u8 = 1;
+/// The owner must take no shortcut.
+const DIVERTED: u8 = 2;
+
 pub(crate) struct Turn<T> {
     inside: AtomicBool,
-    /// The owner must take the mutex before it next enters.
-    attention: AtomicBool,
-    /// Without `membarrier`, `attention` is never cleared.
+    flags: AtomicU8,
+    /// Without `membarrier`, `ATTENTION` is never cleared.
     biased: bool,
     /// Whether the value is still there.
     visitors: Mutex<bool>,
@@ -39,7 +43,13 @@ impl<T> Turn<T> {
     pub fn new(value: T) -> Self {
         let biased = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
         let value = UnsafeCell::new(ManuallyDrop::new(value));
-        Self { inside: false.into(), attention: (!biased).into(), biased, visitors: Mutex::new(true), value }
+        Self {
+            inside: false.into(),
+            flags: if biased { 0 } else { ATTENTION }.into(),
+            biased,
+            visitors: Mutex::new(true),
+            value,
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, bool> {
@@ -52,18 +62,42 @@ impl<T> Turn<T> {
     /// Only the owner calls this, while it holds no `Owned`, and never after `take`.
     #[inline(always)]
     pub unsafe fn try_enter(&self) -> Option<Owned<'_, T>> {
+        self.enter_unless(ATTENTION)
+    }
+
+    /// The same, unless the owner has been [diverted](Self::divert) either.
+    ///
+    /// # Safety
+    /// As for `try_enter`.
+    #[inline(always)]
+    pub unsafe fn try_enter_undiverted(&self) -> Option<Owned<'_, T>> {
+        self.enter_unless(u8::MAX)
+    }
+
+    pub fn divert(&self, diverted: bool) {
+        if diverted {
+            self.flags.fetch_or(DIVERTED, Relaxed)
+        } else {
+            self.flags.fetch_and(!DIVERTED, Relaxed)
+        };
+    }
+
+    #[inline(always)]
+    fn enter_unless(&self, flags: u8) -> Option<Owned<'_, T>> {
         self.inside.store(true, Relaxed);
         // Pairs with the `membarrier` in `call_attention`: either we see its flag, or it sees ours.
         compiler_fence(SeqCst);
         let owned = Owned(self);
-        (!self.attention.load(Relaxed)).then_some(owned)
+        (self.flags.load(Relaxed) & flags == 0).then_some(owned)
     }
 
     /// # Safety
     /// As for `try_enter`.
     pub unsafe fn enter_slowly(&self) -> Owned<'_, T> {
         let _no_visitor = self.lock();
-        self.attention.store(!self.biased, Relaxed);
+        if self.biased {
+            self.flags.fetch_and(!ATTENTION, Relaxed);
+        }
         self.inside.store(true, Relaxed);
         Owned(self)
     }
@@ -71,8 +105,8 @@ impl<T> Turn<T> {
     /// Makes sure that the owner stays out, once it is out.
     fn call_attention(&self) {
         // Pairs with the Release in `Owned::enter_slowly_next`.
-        if !self.attention.load(Acquire) {
-            self.attention.store(true, SeqCst);
+        if self.flags.load(Acquire) & ATTENTION == 0 {
+            self.flags.fetch_or(ATTENTION, SeqCst);
             if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
                 // A filter was installed after we registered. No store stays unseen for this long.
                 std::thread::sleep(std::time::Duration::from_millis(1));
@@ -116,7 +150,7 @@ impl<T> Turn<T> {
 impl<T> Owned<'_, T> {
     /// Makes the next `try_enter` fail.
     pub fn enter_slowly_next(&self) {
-        self.0.attention.store(true, Release);
+        self.0.flags.fetch_or(ATTENTION, Release);
     }
 }
 

@@ -122,6 +122,11 @@ impl SharedEndpoint {
         self.lock().endpoint.traffic(peer)
     }
 
+    /// As [`Endpoint::total_traffic`].
+    pub fn total_traffic(&self) -> Vec<(&'static str, Traffic)> {
+        self.lock().endpoint.total_traffic()
+    }
+
     /// See [`Endpoint::disconnect`].
     pub fn disconnect(&self, peer: Peer) {
         self.lock().with(|endpoint| endpoint.disconnect(peer));

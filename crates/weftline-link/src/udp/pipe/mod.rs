@@ -353,6 +353,10 @@ impl Pipe {
             if lost.is_some() {
                 self.flight.repeated(count);
                 self.repeats += count as u64;
+                if weftline_trace::is_on() {
+                    let values = [crate::LinkId::UDP.index() as u64, bytes as u64];
+                    weftline_trace::hook::record_moment(weftline_trace::Op::Retransmit, values);
+                }
             } else {
                 self.outbox.unsent += count as u64;
                 self.outbox.unsent_bytes -= bytes;

@@ -5,6 +5,9 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
+use weftline_trace::Op;
+use weftline_trace::hook::{self, Origin};
+
 use super::super::os::Mapping;
 use super::{Device, Handle, created, sys};
 
@@ -16,15 +19,37 @@ pub struct Registration {
     device: Arc<Device>,
 }
 
+/// A registration under way, and its length, for the trace.
+struct Pinning(Option<Origin>, usize);
+
+impl Pinning {
+    fn begin(range: &Range<usize>) -> Self {
+        Self(weftline_trace::is_on().then(Origin::now), range.len())
+    }
+
+    fn end<T>(self, outcome: io::Result<T>) -> io::Result<T> {
+        if let Self(Some(origin), len) = self {
+            hook::record(
+                Op::Pin,
+                origin,
+                hook::now(),
+                [len as u64, if outcome.is_ok() { 0 } else { hook::OTHER_ERROR }],
+            );
+        }
+        outcome
+    }
+}
+
 impl Registration {
     /// Registers memory of this process, or of a device whose driver offers peer memory.
     ///
     /// # Safety
     /// Whoever is given a key can use `access` on these pages until this value is dropped.
     pub unsafe fn new(device: &Arc<Device>, range: Range<usize>, access: u32) -> io::Result<Self> {
+        let pinning = Pinning::begin(&range);
         // SAFETY: the kernel checks the range.
         let region = unsafe { (device.api.ibv_reg_mr)(device.domain(), range.start, range.len(), access) };
-        Self::of(device, created("ibv_reg_mr", region)?)
+        Self::of(device, pinning.end(created("ibv_reg_mr", region))?)
     }
 
     /// Registers the bytes from `offset` in a dma-buf, under the addresses of `range`.
@@ -39,11 +64,12 @@ impl Registration {
         access: u32,
     ) -> io::Result<Self> {
         let (register, start) = (device.api.ibv_reg_dmabuf_mr, range.start as u64);
+        let pinning = Pinning::begin(&range);
         // SAFETY: the kernel checks the descriptor and the range, and keeps its own reference.
         let region = unsafe {
             register(device.domain(), offset as u64, range.len(), start, dma_buf.as_raw_fd(), access)
         };
-        Self::of(device, created("ibv_reg_dmabuf_mr", region)?)
+        Self::of(device, pinning.end(created("ibv_reg_dmabuf_mr", region))?)
     }
 
     fn of(device: &Arc<Device>, region: Handle<sys::Mr>) -> io::Result<Self> {
