@@ -73,8 +73,7 @@ fn allowed(link: &str, config: &Config) -> Result<(), Unavailable> {
 
 /// Reads an option that names one link.
 pub fn link_name(text: &str) -> Result<String, String> {
-    let path = std::env::vars_os().filter(|(name, _)| name == "WEFTLINE_PLUGIN_PATH");
-    let names = Config::from_vars(path).map_err(|error| error.to_string())?.link_names();
+    let names = Config::from_env().map_err(|error| error.to_string())?.link_names();
     let found = names.iter().find(|name| name.eq_ignore_ascii_case(text));
     found.cloned().ok_or_else(|| format!("possible values: {}", names.join(", ")))
 }

@@ -27,6 +27,6 @@ impl Config {
         }
         let mut all: Vec<_> = std::env::vars_os().collect();
         all.retain(|(name, _)| overrides.iter().all(|(overridden, _)| overridden != name));
-        Ok(Self::from_vars(all.into_iter().chain(overrides))?)
+        Ok(Self::from_site_and(all.into_iter().chain(overrides))?)
     }
 }

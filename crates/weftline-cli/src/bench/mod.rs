@@ -31,7 +31,7 @@ use weftline::config::Bytes;
 use crate::{output, parts};
 
 pub fn run(args: &Args) -> Result<()> {
-    // The leader has already printed any warnings.
+    // The leader has printed any warnings, and passes on what the site's file set.
     let mut config = if args.follow { Config::from_vars(std::env::vars_os()) } else { Config::from_env() }?;
     if !args.link.is_empty() {
         config.links = Some(args.link.clone());

@@ -53,7 +53,7 @@ impl Team {
             }
         };
         cores::pin(their_cpus)?;
-        let mut children = (0..count).map(|_| Follower::start(link)).collect::<Result<Vec<_>>>()?;
+        let mut children = (0..count).map(|_| Follower::start(&config)).collect::<Result<Vec<_>>>()?;
         cores::pin(own_cpus)?;
         let mut wire = Wire::open(&config)?;
         let mut roster = vec![wire.address()];
@@ -100,9 +100,10 @@ impl Team {
 struct Follower(Child);
 
 impl Follower {
-    fn start(link: &str) -> Result<Self> {
+    fn start(config: &Config) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(["bench", "--follow", "--link", link]).stdin(Stdio::null()).stdout(Stdio::piped());
+        command.args(["bench", "--follow"]).stdin(Stdio::null()).stdout(Stdio::piped());
+        command.envs(config.settings().into_iter().map(|setting| (setting.variable, setting.value)));
         command.spawn().map(Self).context("cannot start the second process")
     }
 

@@ -1,6 +1,7 @@
 //! Settings: one typed [`Config`], filled from `WEFTLINE_*` variables or by the program.
 
 mod plugins;
+mod site;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -98,6 +99,7 @@ pub struct Config {
     pub hip: Wanted,
     /// Whether, and from where, to load GDRCopy.
     pub gdrcopy: Wanted,
+    pub(crate) site_file: Option<PathBuf>,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -146,7 +148,7 @@ pub struct Setting {
     pub variable: &'static str,
     /// Its value, in a form that the variable accepts.
     pub value: String,
-    /// Its value when the variable is unset or empty.
+    /// Its value when nothing sets it.
     pub default: String,
     /// What it does.
     pub help: &'static str,
@@ -184,19 +186,21 @@ impl Default for Config {
             cuda: Wanted::Guess,
             hip: Wanted::Guess,
             gdrcopy: Wanted::Guess,
+            site_file: Some(site::DEFAULT_FILE.into()),
             warnings: Vec::new(),
         }
     }
 }
 
 impl Config {
-    /// Reads the process's environment. The first call prints any [warnings](Self::warnings) to stderr.
+    /// Reads the process's environment, and the site's defaults in `/etc/weftline.conf`. The first call
+    /// prints any [warnings](Self::warnings) to stderr.
     ///
     /// # Errors
-    /// A variable has a value that cannot be used.
+    /// A variable has a value that cannot be used, or the site's file cannot be read.
     pub fn from_env() -> Result<Self, ConfigError> {
         static WARNED: Once = Once::new();
-        let config = Self::from_vars(std::env::vars_os())?;
+        let config = Self::from_site_and(std::env::vars_os())?;
         WARNED.call_once(|| {
             for warning in &config.warnings {
                 // Unlike `eprintln!`, this does not panic in a host that has closed stderr.
@@ -206,7 +210,7 @@ impl Config {
         Ok(config)
     }
 
-    /// Reads pairs of name and value. Other programs' variables and empty values are skipped.
+    /// Reads pairs of name and value, and no site file. Other programs' variables and empty values are skipped.
     ///
     /// # Errors
     /// A variable has a value that cannot be used.

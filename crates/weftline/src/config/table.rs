@@ -219,4 +219,11 @@ pub const TABLE: &[Entry] = &[
     entry!("WEFTLINE_CUDA", cuda, values::wanted, Clone::clone, "Optional part: the CUDA driver."),
     entry!("WEFTLINE_HIP", hip, values::wanted, Clone::clone, "Optional part: the HIP runtime."),
     entry!("WEFTLINE_GDRCOPY", gdrcopy, values::wanted, Clone::clone, "Optional part: GDRCopy."),
+    entry!(
+        "WEFTLINE_SITE_FILE",
+        site_file,
+        |text| values::unless("none", text, values::path),
+        |file| values::show_or("none", file.as_ref().map(|file| file.display())),
+        "The file of the site's defaults, or `none`."
+    ),
 ];
