@@ -4,12 +4,12 @@ use std::io;
 use std::time::Instant;
 
 use hashbrown::{HashMap, HashSet};
-use rustix::io::Errno;
 use socket2::Socket;
 
 use super::Path;
 use super::cross_copy::{Exposures, Fetcher};
 use super::notice::Notice;
+use super::os::Errno;
 use crate::{Direct, Exposure, Fetch, LinkId, Rights, Share, Span, local_socket};
 
 pub(super) struct DirectAccess {
@@ -82,10 +82,11 @@ impl DirectAccess {
 
     pub fn share(&mut self, slot: usize, socket: &Socket, share: Share<'_>) {
         // Whatever is mapped can be read.
-        let Some(backing) = share.backing.filter(|_| share.rights.contains(Rights::READ)) else { return };
+        let backing = share.backing.filter(|_| share.rights.contains(Rights::READ));
+        let Some(file) = backing.and_then(|backing| backing.file()) else { return };
         let Share { key, base, rights, .. } = share;
         let notice = Notice::Region { key, len: share.bytes.len() as u64, base, rights };
-        match notice.send(socket, &[backing.file()]) {
+        match notice.send(socket, &[file]) {
             Ok(()) => _ = self.shared.entry(key).or_default().insert(slot),
             Err(error) => tracing::info!(%error, "cannot pass a region to a peer; frames will serve it"),
         }

@@ -22,7 +22,8 @@ fn open_word(mapping: &Mapping) -> &AtomicU64 {
 #[derive(Debug)]
 pub struct SharedMemory {
     mapping: Mapping,
-    file: OwnedFd,
+    /// `None` if peers must not map it.
+    file: Option<OwnedFd>,
     len: usize,
 }
 
@@ -31,8 +32,14 @@ impl SharedMemory {
     pub fn new(len: usize, rights: Rights) -> io::Result<Self> {
         // A segment's pages are charged only when touched, which would turn a refusal into a crash.
         Vec::<u8>::new().try_reserve_exact(len).map_err(|_| io::ErrorKind::OutOfMemory)?;
-        let (mapping, file) =
-            Mapping::create("weftline-region", segment_bytes(len)?, rights != Rights::READ)?;
+        let bytes = segment_bytes(len)?;
+        let create = |peers_write| Mapping::create("weftline-region", bytes, peers_write);
+        let (mapping, file) = match create(rights != Rights::READ) {
+            Ok((mapping, file)) => (mapping, Some(file)),
+            // Before Linux 5.1 no seal keeps a peer from writing, so frames must serve its reads.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => (create(true)?.0, None),
+            Err(error) => return Err(error),
+        };
         open_word(&mapping).store(1, Ordering::Release);
         Ok(Self { mapping, file, len })
     }
@@ -48,8 +55,8 @@ impl SharedMemory {
         open_word(&self.mapping).store(0, Ordering::SeqCst);
     }
 
-    pub(super) fn file(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+    pub(super) fn file(&self) -> Option<BorrowedFd<'_>> {
+        self.file.as_ref().map(AsFd::as_fd)
     }
 }
 
