@@ -5,6 +5,7 @@ mod full;
 mod fuzz;
 mod gpu_kit;
 mod mpi;
+mod package;
 mod shell;
 mod soak;
 mod trace_cost;
@@ -26,6 +27,8 @@ enum Chore {
     GpuKit(gpu_kit::Args),
     /// Run MPI programs on the libfabric provider.
     Mpi(mpi::Args),
+    /// Build the DEBs, the RPMs, the tarball and the wheel, into target/packages.
+    Package(package::Args),
     /// Check that nothing leaks as peers join, leave and are killed.
     Soak(soak::Args),
     /// Measure what tracing costs, switched off and on.
@@ -41,6 +44,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Fuzz(args) => fuzz::run(&args),
         Chore::GpuKit(args) => gpu_kit::run(&args),
         Chore::Mpi(args) => mpi::run(&args),
+        Chore::Package(args) => package::run(&args),
         Chore::Soak(args) => soak::run(&args),
         Chore::TraceCost(args) => trace_cost::run(&args),
         Chore::VmTest(args) => vm::run(&args),

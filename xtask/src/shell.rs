@@ -1,13 +1,19 @@
 //! Runs other programs for the chores.
 
-use std::path::Path;
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
 /// The root of the workspace.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
+}
+
+/// Where Cargo builds.
+pub fn target_folder() -> Result<PathBuf> {
+    // This program is TARGET/PROFILE/xtask.
+    Ok(std::env::current_exe()?.ancestors().nth(2).context("xtask is not in a target folder")?.into())
 }
 
 /// Cargo, at the root of the workspace.
@@ -22,4 +28,12 @@ pub fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("cannot start {command:?}"))?;
     ensure!(status.success(), "{command:?} failed ({status})");
     Ok(())
+}
+
+/// As [`run`], and returns what it printed to stdout.
+pub fn output(command: &mut Command) -> Result<String> {
+    let ended =
+        command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot start {command:?}"))?;
+    ensure!(ended.status.success(), "{command:?} failed ({})", ended.status);
+    Ok(String::from_utf8(ended.stdout)?)
 }

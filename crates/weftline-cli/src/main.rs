@@ -2,6 +2,7 @@
 
 mod bench;
 mod info;
+mod manual;
 mod output;
 mod parts;
 mod rdma;
@@ -34,6 +35,15 @@ enum Command {
     Top(top::Args),
     /// Check this site's RDMA adapters or another link, on one host or between two
     Selftest(selftest::Args),
+    /// Print the script that completes this command in a shell
+    Completions {
+        /// The shell that will read it
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages into a folder, for a package
+    #[command(hide = true)]
+    ManPages { folder: std::path::PathBuf },
 }
 
 fn main() -> ExitCode {
@@ -51,6 +61,8 @@ fn main() -> ExitCode {
             Err(error) => Err(error),
         },
         Command::Selftest(args) => selftest::run(&args),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::ManPages { folder } => manual::pages(&folder),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

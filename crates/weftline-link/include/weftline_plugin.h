@@ -1,4 +1,5 @@
-/* The interface of a Weftline link in a shared library. docs/links.md says how to build and test one.
+/** @file
+ * The interface of a Weftline link in a shared library. docs/links.md says how to build and test one.
  *
  * A plug-in carries paths: reliable, ordered streams of bytes, each to one peer. Weftline finds the
  * peer, proves who it is, cuts messages into the stream, and replaces a path that fails.
@@ -17,44 +18,48 @@
 extern "C" {
 #endif
 
-/* Changes when a member changes its meaning. Members that are only added at the end change `size`. */
+/** Changes when a member changes its meaning. Members that are only added at the end change `size`. */
 #define WEFTLINE_PLUGIN_VERSION 1
+/** The size of what one end of a path tells the other. */
 #define WEFTLINE_PLUGIN_OFFER_BYTES 256
 
+/** A plug-in's calls. */
 struct weftline_plugin {
-    /* WEFTLINE_PLUGIN_VERSION and sizeof(struct weftline_plugin). Every version starts with these two. */
+    /** WEFTLINE_PLUGIN_VERSION. Every version starts with this and `size`. */
     uint32_t version;
+    /** sizeof(struct weftline_plugin). */
     uint32_t size;
-    /* A few words for `weftline info`. */
+    /** A few words for `weftline info`. */
     const char *description;
-    /* Small messages take the path with the least. verbs counts as 1500, and tcp as 10000 or more. */
+    /** Small messages take the path with the least. verbs counts as 1500, and tcp as 10000 or more. */
     uint32_t latency_ns;
 
-    /* Makes the state of one endpoint. On failure, it may write a sentence to `why`. */
+    /** Makes the state of one endpoint. On failure, it may write a sentence to `why`. */
     int (*open)(void **link, char *why, size_t why_bytes);
-    /* Frees it, after all its paths have stopped. */
+    /** Frees it, after all its paths have stopped. */
     void (*close)(void *link);
 
-    /* Starts a path. `dialed` is 1 at one end and 0 at the other. What it writes to `offer`, which holds
+    /** Starts a path. `dialed` is 1 at one end and 0 at the other. What it writes to `offer`, which holds
      * WEFTLINE_PLUGIN_OFFER_BYTES zeros, goes to the other end over TCP, unencrypted. */
     int (*start)(void *link, int dialed, void **path, void *offer);
-    /* Connects the path, given the other end's offer, which it must check. Returns a descriptor that can
+    /** Connects the path, given the other end's offer, which it must check. Returns a descriptor that can
      * be polled until `stop`, or -EAGAIN to be called again within about a millisecond. */
     int (*join)(void *path, const void *offer);
-    /* Ends a path that `start` made, joined or not, and frees it. */
+    /** Ends a path that `start` made, joined or not, and frees it. */
     void (*stop)(void *path);
 
-    /* These return how many bytes they moved: 0 if none can move now. A failure ends the path. */
+    /** Returns how many bytes it took: 0 if it can take none now. A failure ends the path. */
     ssize_t (*send)(void *path, const void *bytes, size_t len);
+    /** Returns how many bytes it wrote: 0 if none have come. A failure ends the path. */
     ssize_t (*receive)(void *path, void *bytes, size_t len);
 
-    /* Weftline will try `send` and `receive` once more, and then sleep. From now on the descriptor must
+    /** Weftline will try `send` and `receive` once more, and then sleep. From now on the descriptor must
      * become ready when bytes come or, if `wants_room`, when `send` can take some. Returns the events to
      * wait for: POLLIN, or POLLIN | POLLOUT. A `receive` that returns 0 must leave it unreadable. */
     int (*arm)(void *path, int wants_room);
 };
 
-/* The one symbol that a plug-in defines. No member may be null. */
+/** The one symbol that a plug-in defines. No member may be null. */
 __attribute__((visibility("default"))) extern const struct weftline_plugin weftline_plugin;
 
 #ifdef __cplusplus

@@ -23,7 +23,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let kit =
-        args.out.clone().map_or_else(|| vm::target_folder().map(|target| target.join("gpu-kit")), Ok)?;
+        args.out.clone().map_or_else(|| shell::target_folder().map(|target| target.join("gpu-kit")), Ok)?;
     let programs = tempfile::tempdir()?;
     vm::build("test --no-run --workspace --test device --test gpu", "test", programs.path())?;
     vm::build("build --workspace --bin weftline", &args.profile, programs.path())?;

@@ -3,7 +3,7 @@
 mod guest;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
@@ -90,13 +90,8 @@ impl Need {
     }
 }
 
-pub fn target_folder() -> Result<PathBuf> {
-    // This program is TARGET/PROFILE/xtask.
-    Ok(std::env::current_exe()?.ancestors().nth(2).context("xtask is not in a target folder")?.into())
-}
-
 pub fn run(args: &Args) -> Result<()> {
-    let target = target_folder()?;
+    let target = shell::target_folder()?;
     let programs = target.join("rdma-programs");
     fs::create_dir_all(&programs)?;
     let is_chosen = |name: &str| match &args.suites[..] {

@@ -1,0 +1,53 @@
+//! `cargo xtask package`: builds the DEBs, the RPMs, the tarball and the wheel.
+
+mod build;
+mod formats;
+mod notices;
+mod settings;
+mod tree;
+
+use std::fs;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::shell;
+use build::Toolchain;
+use tree::Contents;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to build [default: all]
+    #[arg(value_enum)]
+    formats: Vec<Format>,
+    /// The Cargo profile that Weftline is built with
+    #[arg(long, default_value = "release")]
+    profile: String,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Deb,
+    Rpm,
+    Tar,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let formats = if args.formats.is_empty() { Format::value_variants() } else { &args.formats };
+    let out = shell::target_folder()?.join("packages");
+    fs::create_dir_all(&out)?;
+    let toolchain = Toolchain::install(&args.profile)?;
+    let contents = Contents::gather(toolchain.build()?)?;
+    for format in formats {
+        let scratch = tempfile::tempdir()?;
+        match format {
+            Format::Deb => formats::deb(&contents, scratch.path(), &out),
+            Format::Rpm => formats::rpm(&contents, scratch.path(), &out),
+            Format::Tar => formats::tar(&contents, scratch.path(), &out),
+        }?;
+    }
+    println!("The packages are in {}.", out.display());
+    Ok(())
+}

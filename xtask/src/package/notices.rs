@@ -1,0 +1,42 @@
+//! The licences of the crates that are compiled into the packages, which must travel with them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+const OURS: &str =
+    "Weftline is copyright The Weftline authors. You may use it under the MIT licence or the Apache
+licence, version 2.0: see LICENSE-MIT and LICENSE-APACHE. It holds parts of Rust's standard library, which is
+copyright The Rust Project Contributors, on the same terms. The crates that it is built with follow.
+";
+
+/// Each distinct text once, under the names of its crates.
+pub fn copyright(crates: &BTreeSet<PathBuf>) -> Result<String> {
+    let mut users: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for folder in crates {
+        let mut texts = Vec::new();
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            let name = entry.file_name().to_string_lossy().to_uppercase();
+            if ["LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "NOTICE"]
+                .iter()
+                .any(|start| name.starts_with(start))
+                && entry.file_type()?.is_file()
+            {
+                texts.push(fs::read_to_string(entry.path())?);
+            }
+        }
+        if texts.is_empty() {
+            let manifest = fs::read_to_string(folder.join("Cargo.toml"))?;
+            texts.extend(manifest.lines().find(|line| line.starts_with("license")).map(String::from));
+        }
+        for text in texts {
+            let name = folder.file_name().unwrap_or_default().display().to_string();
+            users.entry(text.trim().into()).or_default().push(name);
+        }
+    }
+    let sections = users.iter().map(|(text, names)| format!("\n==== {}\n\n{text}\n", names.join(", ")));
+    Ok([OURS.into()].into_iter().chain(sections).collect())
+}
