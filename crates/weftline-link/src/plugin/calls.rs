@@ -190,7 +190,7 @@ impl Pipe {
         let Started { instance, state } = &self.path;
         // SAFETY: the path is joined.
         let events = check(unsafe { (instance.calls.arm)(*state, wants_room.into()) } as isize)?;
-        Ok(if events & libc::POLLOUT as usize == 0 { Interest::Read } else { Interest::ReadWrite })
+        Ok(super::os::interest_in(events))
     }
 }
 

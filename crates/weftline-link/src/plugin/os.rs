@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use socket2::{Socket, TcpKeepalive};
 
+use crate::Interest;
+
 /// Has the kernel notice a peer whose host has gone.
 pub fn configure(socket: &Socket) -> io::Result<()> {
     let second = Duration::from_secs(1);
@@ -31,4 +33,9 @@ pub fn hear(mut socket: &Socket, room: &mut [u8]) -> io::Result<usize> {
 /// Closing would not do, since a forked child may hold the socket too.
 pub fn hang_up(socket: &Socket) {
     let _ = socket.shutdown(Shutdown::Both);
+}
+
+/// Reads the events that `poll` would take.
+pub fn interest_in(events: usize) -> Interest {
+    if events & libc::POLLOUT as usize == 0 { Interest::Read } else { Interest::ReadWrite }
 }
