@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::VERSION;
-use super::build::GLIBC;
+use super::build::{GLIBC, Toolchain};
 use super::tree::{Contents, Layout, Tree, fill};
 use crate::shell;
 
@@ -65,6 +65,15 @@ pub fn tar(contents: &Contents, scratch: &Path, out: &Path) -> Result<()> {
     let mut tar = Command::new("tar");
     tar.args(["--owner=0", "--group=0", "--sort=name", "-czf"]).arg(out.join(format!("{name}.tar.gz")));
     shell::run(tar.arg("-C").arg(scratch).arg(name))
+}
+
+/// maturin refuses the tag if the module needs a later glibc.
+pub fn wheel(toolchain: &Toolchain, out: &Path) -> Result<()> {
+    let mut pip = Command::new("python3");
+    pip.args(["-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir"]).arg(out).arg(shell::root());
+    pip.arg(format!("--config-settings=profile={}", toolchain.profile));
+    pip.arg(format!("--config-settings=build-args=--compatibility manylinux_{}", GLIBC.replace('.', "_")));
+    shell::run(toolchain.apply(&mut pip))
 }
 
 fn add_all(contents: &Contents, root: &Tree, prefix: &Tree, layout: &Layout) -> Result<()> {

@@ -32,6 +32,7 @@ enum Format {
     Deb,
     Rpm,
     Tar,
+    Wheel,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -46,6 +47,7 @@ pub fn run(args: &Args) -> Result<()> {
             Format::Deb => formats::deb(&contents, scratch.path(), &out),
             Format::Rpm => formats::rpm(&contents, scratch.path(), &out),
             Format::Tar => formats::tar(&contents, scratch.path(), &out),
+            Format::Wheel => formats::wheel(&toolchain, &out),
         }?;
     }
     println!("The packages are in {}.", out.display());
