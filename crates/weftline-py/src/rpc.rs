@@ -5,7 +5,7 @@ use std::time::Instant;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
-use weftline::{Buffer, Error, Pending, rpc};
+use weftline::{Buffer, Error, Fault, Pending, rpc};
 
 use crate::endpoint::{Closable, MAX_LEN, Site};
 use crate::errors::invalid;
@@ -230,10 +230,11 @@ impl Request {
     }
 }
 
-/// A caller that has gone is no reason for a server's loop to end.
+/// A caller that has gone, or given up, is no reason for a server's loop to end.
 fn unheard(site: &Site, result: weftline::Result<()>) -> PyResult<Option<()>> {
     match result {
-        Err(Error::PeerFailed { .. }) => Ok(None),
+        Err(Error::PeerFailed { .. } | Error::Cancelled) => Ok(None),
+        Err(Error::Refused { fault, .. }) if fault != Fault::Device => Ok(None),
         result => site.check(result).map(|()| None),
     }
 }

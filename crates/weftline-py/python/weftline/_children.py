@@ -18,6 +18,14 @@ def _close_after_other_threads() -> None:
     close_all()
 
 
+def _finalize() -> None:
+    if threading.main_thread().is_alive():
+        # Older Pythons run finalizers first, and then wait for the threads, this one among them.
+        threading.Thread(target=_close_after_other_threads, daemon=False).start()
+    else:
+        close_all()
+
+
 def close_at_exit() -> None:
     """A child of multiprocessing's may end with os._exit, which runs no destructor or exit handler."""
     global _watched_pid
@@ -26,7 +34,5 @@ def close_at_exit() -> None:
     import multiprocessing.util
 
     _watched_pid = os.getpid()
-    if multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) != "spawn":
-        # Finalizers run before the child's threads have ended, and it then waits for this one too.
-        closer = threading.Thread(target=_close_after_other_threads, daemon=False)
-        multiprocessing.util.Finalize(None, closer.start, exitpriority=0)
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _finalize, exitpriority=0)
