@@ -37,6 +37,10 @@ const SERVICES: &[(&str, usize, &[&str])] = &[
     ("rpc-rate", 32, &["shm", "tcp"]),
 ];
 
+/// Tests of the Python package, with their links.
+const PYTHON: &[(&str, usize, &[&str])] =
+    &[("python-latency", 8, &["shm"]), ("python-bandwidth", 64 * MIB, &["shm"])];
+
 /// One test at one size on one link.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Case {
@@ -53,6 +57,10 @@ impl Case {
     /// Whether it is slow and has no peer, so that a few rounds are enough.
     pub fn is_alone(&self) -> bool {
         ALONE.iter().any(|(test, ..)| *test == self.test)
+    }
+
+    pub fn is_python(&self) -> bool {
+        PYTHON.iter().any(|(test, ..)| *test == self.test)
     }
 
     pub fn is_mpi_only(&self) -> bool {
@@ -89,7 +97,7 @@ pub fn all(link: &str) -> Vec<Case> {
         .chain(SWEEP.map(|size| ("bandwidth", size)))
         .chain([64 * KIB, MIB, 16 * MIB].map(|size| ("rewrite", size)))
         .chain(
-            [SERVICES, MPI_ONLY, ALONE]
+            [SERVICES, PYTHON, MPI_ONLY, ALONE]
                 .into_iter()
                 .flatten()
                 .filter(|(.., links)| links.contains(&link))

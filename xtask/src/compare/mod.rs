@@ -90,6 +90,9 @@ pub fn run(args: &Args) -> Result<()> {
         if !args.no_build {
             shell::run(shell::cargo().args(["build", "--profile", &args.profile]))?;
             contenders::install_peers(&programs)?;
+            if cases.iter().any(Case::is_python) {
+                contenders::build_python(&programs)?;
+            }
         }
         return if args.build_only { Ok(()) } else { rerun_isolated(&xtask) };
     }

@@ -67,6 +67,8 @@ fn native_goals(case: &Case) -> &'static [Goal] {
         ("tcp", "stream-bandwidth", _) => &[Baseline(0.91)],
         ("shm", "rpc", _) => &[Baseline(1.3), Peer(0.1)],
         ("tcp", "rpc", _) => &[Baseline(1.3)],
+        (_, "python-latency", _) => &[Peer(1.0), Baseline(0.2)],
+        (_, "python-bandwidth", _) => &[Baseline(0.9)],
         (_, "list", _) => &[Baseline(0.7)],
         (_, "idle", _) => &[Absolute(1.0)],
         (_, "one-core", _) => &[Absolute(10_000.0)],

@@ -94,6 +94,7 @@ pub fn peer_versions() -> Result<Vec<String>> {
             }
         }
     }
+    versions.extend(super::python::versions());
     versions.sort();
     versions.dedup();
     Ok(versions)

@@ -3,6 +3,7 @@
 mod install;
 mod mpi;
 mod native;
+mod python;
 mod tonic;
 mod ucx;
 
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 pub use install::{Flavour, install_peers, peer_versions};
 use mpi::{Mpi, Stack};
+pub use python::build as build_python;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::cases::Case;
@@ -89,6 +91,7 @@ pub fn on_link(link: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
     contenders.extend(stacks.map(|stack| Box::new(Mpi::new(stack, setup)) as _));
     contenders.extend(ucx_transports.map(|transports| Box::new(ucx::Ucx::new(transports, setup)) as _));
     contenders.push(Box::new(tonic::Tonic(setup.clone())));
+    contenders.push(Box::new(python::Python(setup.clone())));
     contenders
 }
 

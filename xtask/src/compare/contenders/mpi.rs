@@ -72,7 +72,7 @@ impl Stack {
             .with("FI_PROVIDER", "tcp")
     }
 
-    fn launcher(&self, setup: &Setup, ranks: usize) -> Command {
+    pub fn launcher(&self, setup: &Setup, ranks: usize) -> Command {
         let mpiexec = self.flavour.root().join("bin/mpiexec");
         let mut command = Command::new(&mpiexec);
         if self.role == Role::Ours {

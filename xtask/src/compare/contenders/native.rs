@@ -24,7 +24,7 @@ impl Contender for Native {
     }
 
     fn measure(&mut self, case: &Case) -> Result<Vec<Sample>> {
-        if case.is_mpi_only() {
+        if case.is_mpi_only() || case.is_python() {
             return Ok(Vec::new());
         }
         let Setup { programs, cores: [first, second], time_per_row } = &self.0;
