@@ -17,6 +17,8 @@ use crate::{Address, Greeted, SharedMemory, Span, SpanMut};
 pub const MAX_HEAD_WORDS: usize = 7;
 /// The most bytes in a frame's payload. Every link carries this much.
 pub const MAX_PAYLOAD: usize = 8192;
+/// The most that [`Link::expose`] may add to a ticket. It bounds what a waiting message costs its receiver.
+pub const MAX_TICKET: usize = 256;
 /// The most parts in one call that gathers or scatters.
 pub const MAX_PARTS: usize = 256;
 

@@ -1,6 +1,6 @@
 //! What a channel does with each numbered frame, and with arriving messages in particular.
 
-use weftline_link::{Flow, PathId, Span};
+use weftline_link::{Flow, MAX_TICKET, PathId, Span};
 
 use crate::channel::{Channel, Violation};
 use crate::engine::Common;
@@ -9,9 +9,6 @@ use crate::limits::{MAX_EAGER, MAX_WAITING_HEADERS, SERVICE_SPACE, SPACES, eager
 use crate::receive::{Body, Incoming, Message, Receive};
 use crate::transfer::SERVED;
 use crate::{Fault, Level};
-
-/// Bounds what a waiting header holds.
-const MAX_TICKET: usize = 256;
 
 /// An eager message whose frames are still coming.
 #[derive(Debug)]

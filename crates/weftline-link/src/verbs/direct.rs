@@ -20,7 +20,7 @@ use super::sizes::BUFFER_BYTES;
 use super::transmit::{Ends, RESULT_WORDS, Request};
 use super::wire::{Extent, Notice, TicketHead};
 use super::{Verbs, Work};
-use crate::{Access, Direct, Exposure, Fetch, LinkId, Rights, Share, Span, SpanMut};
+use crate::{Access, Direct, Exposure, Fetch, LinkId, MAX_TICKET, Rights, Share, Span, SpanMut};
 
 /// The most exposures on a rail: one page of stamps.
 const TABLE_WORDS: u16 = 512;
@@ -324,7 +324,7 @@ impl Verbs {
         }
     }
 
-    /// Exposes on the path's rail, and host memory on every other rail to that peer, which may fetch by any.
+    /// Exposes on the path's rail, and host memory on as many of the peer's other rails as a ticket can name.
     pub(super) fn expose_parts(
         &mut self,
         slot: usize,
@@ -334,12 +334,17 @@ impl Verbs {
     ) -> Option<Exposure> {
         let path = self.paths.get(slot).filter(|path| path.stage == Stage::Up)?;
         let (first, peer) = (path.rail?, path.peer_link);
+        let bytes_per_rail = size_of::<TicketHead>() + parts.len() * size_of::<Extent>();
+        let last_start = ticket.len() + MAX_TICKET.checked_sub(bytes_per_rail)?;
         self.exposures_made += 1;
         self.expose_on(first, parts, gpu, ticket)?;
         for rail in (0..self.rails.capacity()).filter(|&rail| rail != first && gpu.is_none()) {
             let leads_there =
                 |path: &Path| (path.stage, path.rail, path.peer_link) == (Stage::Up, Some(rail), peer);
-            if self.rails.contains(rail) && self.paths.iter().any(|(_, path)| leads_there(path)) {
+            if ticket.len() <= last_start
+                && self.rails.contains(rail)
+                && self.paths.iter().any(|(_, path)| leads_there(path))
+            {
                 self.expose_on(rail, parts, None, ticket);
             }
         }

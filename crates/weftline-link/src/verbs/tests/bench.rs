@@ -185,6 +185,7 @@ impl Bench {
         let total = from.iter().map(|part| part.len() as u64).sum();
         // SAFETY: the exposure ends below.
         let exposure = unsafe { self.link(sender).expose(sender.1, &parts, &mut ticket) }?;
+        assert!(ticket.len() <= crate::MAX_TICKET, "a ticket of {} bytes", ticket.len());
         // SAFETY: so does the fetch.
         let outcome = self.direct(receiver, |link, token| unsafe {
             link.fetch(receiver.1, Fetch { ticket: &ticket, offset, total, into, token })

@@ -29,10 +29,10 @@ fn burst_shares_packets_and_doorbells() {
     let _fabric = any_fabric(Kind::Roce);
     let (mut bench, left, right) = Bench::pair(&usual());
     bench.stop_health_checks();
-    for (len, most_requests) in [(8, 32), (8000, 3200)] {
+    for (len, count, most_requests) in [(8, 3200, 32), (8000, 320, 320)] {
         let before = bench.link(left).work;
-        (0..3200).for_each(|_| bench.send(left, &vec![7; len]));
-        assert!(bench.receive(right, 3200) == vec![vec![7; len]; 3200]);
+        (0..count).for_each(|_| bench.send(left, &vec![7; len]));
+        assert!(bench.receive(right, count) == vec![vec![7; len]; count]);
         let after = bench.link(left).work;
         let requests = after.requests - before.requests;
         assert!(requests <= most_requests, "{after:?}");
@@ -89,6 +89,22 @@ fn second_rail_takes_the_other_port_and_fetches_what_the_first_exposed() {
     let (from, mut into) = (pattern(100_000), vec![0; 100_000]);
     assert_eq!(bench.transfer([left, second_right], &[&from], 0, &[into[..].as_mut().into()]), Some(true));
     assert!(into == from);
+}
+
+#[test]
+fn long_list_is_exposed_on_fewer_rails_or_left_to_frames() {
+    let _fabric = any_fabric(Kind::Roce).map(drop).map(|()| Fabric::new(vec![Adapter::of(Kind::Roce); 2]));
+    let (mut bench, left, right) = Bench::pair(&usual());
+    bench.rail = 1;
+    let [_, second_right] = bench.join(0, 1);
+    let from = pattern(12 * 20_000);
+    for (parts, fetcher, is_fetched) in
+        [(5, second_right, true), (6, second_right, false), (11, right, true), (12, right, false)]
+    {
+        let (list, mut into) = (Vec::from_iter(from.chunks(20_000).take(parts)), vec![0; parts * 20_000]);
+        let outcome = bench.transfer([left, fetcher], &list, 0, &[into[..].as_mut().into()]);
+        assert_eq!((outcome, from.starts_with(&into)), (is_fetched.then_some(true), is_fetched), "{parts}");
+    }
 }
 
 #[test]
