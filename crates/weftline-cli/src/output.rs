@@ -32,7 +32,11 @@ pub fn print_json(value: &impl Serialize) -> Result<()> {
 /// Plain columns that fit the terminal. Those numbered in `numeric` are set to the right.
 pub fn table(headings: &[&str], numeric: &[usize], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_content_arrangement(ContentArrangement::Dynamic);
+    table.load_style(presets::NOTHING);
+    // A serial console, or a container's terminal, may say that it has no columns.
+    if table.width() != Some(0) {
+        table.set_content_arrangement(ContentArrangement::Dynamic);
+    }
     table.set_header(headings.iter().map(|heading| heading.to_uppercase())).add_rows(rows);
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
