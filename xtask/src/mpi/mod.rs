@@ -15,6 +15,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 pub use libraries::Mpi;
+pub use provider::build_provider_tests;
 
 use crate::shell;
 

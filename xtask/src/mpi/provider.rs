@@ -1,7 +1,7 @@
 //! The provider with no MPI above it: libfabric's own tools, and the C tests in `crates/weftline-fi/tests/c`.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -87,13 +87,18 @@ impl Tests {
             job.command.arg(format!("LD_PRELOAD={}", library.display()));
         }
         job.command
-            .arg(build_once(workshop.compiled.path(), "provider_test", compiler)?)
+            .arg(build_provider_tests(workshop.compiled.path())?)
             .args([&self.libfabric.to_string(), self.group]);
         let outcome = job.run()?;
         let links: &[&str] = if self.group == "gpu" { &[self.link] } else { &["datagram", self.link] };
         let traffic = outcome.expect_traffic(links, 1_000_000)?;
         Ok(format!("{} passed; {traffic}", outcome.passed()?))
     }
+}
+
+/// Builds the C tests into `folder`, unless they are there.
+pub fn build_provider_tests(folder: &Path) -> Result<PathBuf> {
+    build_once(folder, "provider_test", compiler)
 }
 
 fn compiler() -> Result<Command> {

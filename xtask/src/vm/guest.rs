@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -62,6 +63,19 @@ fn fetch_kernel(target: &Path, kept: &Path) -> Result<()> {
     Ok(fs::rename(fresh, kept)?)
 }
 
+/// The guest shares this counter. Measuring it for itself on a busy host, it can be out severalfold.
+fn time_stamp_khz() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
+    // Zero leaves the measuring to the guest.
+    #[cfg(not(target_arch = "x86_64"))]
+    let ticks = || 0_u64;
+    let (started, first) = (Instant::now(), ticks());
+    std::thread::sleep(Duration::from_millis(200));
+    ((ticks() - first) as f64 / started.elapsed().as_secs_f64() / 1e3) as u64
+}
+
 /// Runs a bash script in the guest, at the root of the workspace, and fails if it does.
 pub fn run(kernel: &Path, script: &str, target: &Path, limit_seconds: u32) -> Result<()> {
     let work = tempfile::tempdir()?;
@@ -86,7 +100,10 @@ pub fn run(kernel: &Path, script: &str, target: &Path, limit_seconds: u32) -> Re
     );
     qemu.args("-serial stdio -serial file:status -initrd initrd -kernel".split(' '))
         .arg(kernel.join("vmlinuz"));
-    qemu.args(["-append", "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off tsc=reliable"]);
+    qemu.arg("-append").arg(format!(
+        "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off tsc=reliable tsc_early_khz={}",
+        time_stamp_khz()
+    ));
     for tag in ["host", "view"] {
         qemu.args([
             "-virtfs",

@@ -9,7 +9,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 
-use crate::mpi::Mpi;
+use crate::mpi::{self, Mpi};
 use crate::shell;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,6 +18,7 @@ enum Need {
     RemovalTest,
     /// The command and the provider.
     Programs,
+    ProviderTests,
     MpiTest,
 }
 
@@ -28,7 +29,8 @@ const SUITES: &[(&str, &[Need])] = &[
     ("selftest", &[Need::Programs]),
     ("memlock", &[Need::Programs]),
     ("bench", &[Need::Programs]),
-    ("calls", &[Need::Programs]),
+    ("calls", &[Need::UnitTests]),
+    ("provider", &[Need::Programs, Need::ProviderTests]),
     ("mpi", &[Need::Programs, Need::MpiTest]),
     (FIGURES, &[Need::Programs]),
     ("removal", &[Need::RemovalTest]),
@@ -84,7 +86,9 @@ impl Need {
         match self {
             Self::UnitTests => build("test --no-run --workspace --lib", "test", programs),
             Self::RemovalTest => build("test --no-run --workspace --test rdma_removal", "test", programs),
-            Self::Programs => build("build --workspace", profile, programs),
+            Self::Programs if profile == "dev" => build("build --workspace", profile, programs),
+            Self::Programs => build("build", profile, programs),
+            Self::ProviderTests => mpi::build_provider_tests(programs).map(drop),
             Self::MpiTest => Mpi::OpenMpi4.build_test(programs).map(drop),
         }
     }
@@ -93,13 +97,16 @@ impl Need {
 pub fn run(args: &Args) -> Result<()> {
     let target = shell::target_folder()?;
     let programs = target.join("rdma-programs");
+    if !args.no_build && programs.exists() {
+        fs::remove_dir_all(&programs)?;
+    }
     fs::create_dir_all(&programs)?;
     let is_chosen = |name: &str| match &args.suites[..] {
         [] => name != FIGURES,
         named => named.iter().any(|chosen| chosen == name),
     };
     let suites: Vec<_> = SUITES.iter().filter(|(name, _)| is_chosen(name)).collect();
-    for need in [Need::UnitTests, Need::RemovalTest, Need::Programs, Need::MpiTest] {
+    for need in [Need::UnitTests, Need::RemovalTest, Need::Programs, Need::ProviderTests, Need::MpiTest] {
         if !args.no_build && suites.iter().any(|(_, needs)| needs.contains(&need)) {
             need.meet(&args.profile, &programs)?;
         }

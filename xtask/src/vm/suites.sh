@@ -16,7 +16,7 @@ selftest_pair() {
     local line
     exec 3< <("$@" weftline selftest --listen 127.0.0.1:0)
     while read -r -u 3 line && [[ $line != listening* ]]; do echo "$line"; done
-    "$@" weftline selftest --connect "${line##* }" | tee /tmp/selftest
+    "$@" weftline selftest --connect "${line##* }" | tee /tmp/selftest || { cat <&3 && false; }
     grep 'all checks passed' <&3
 }
 
@@ -37,22 +37,29 @@ suite_bench() {
     weftline bench --link verbs --size 8,64k --time 20ms --no-p99
 }
 
-# Soft-RoCE's doorbell is a `write`. Any other system call must be a timer's, and not a message's.
+# Soft-RoCE's doorbell is a `write`. The test sends 640 small messages, and no other system call may come
+# between their doorbells, but for the test's own look at its sockets.
 suite_calls() {
-    WEFTLINE_STATS=yes strace --follow-forks --seccomp-bpf --trace='!write' --output=/tmp/calls \
-        weftline bench latency --link verbs --size 8 --time 1s --no-p99 2>/tmp/stats
-    local calls messages
-    calls=$(grep -vc resumed /tmp/calls)
-    messages=$(grep -oP 'link=verbs messages_sent=\K\d+' /tmp/stats | awk '{ sum += $1 } END { print sum }')
-    echo "$calls system calls, set-up included, for $messages messages"
+    WEFTLINE_TEST_RDMA=1 strace --follow-forks --seccomp-bpf --trace='!/^epoll_p?wait' --output=/tmp/calls \
+        weftline_link-tests --quiet small_message_is_one_request
+    awk '{ run = $2 ~ /^write\(/ ? run + 1 : 0; if (run > longest) longest = run }
+        END { print longest, "doorbells with no other system call"; exit longest < 640 }' /tmp/calls
 }
 
-# Open MPI through the provider. The counters must show that verbs carried what the program sent.
-suite_mpi() {
-    WEFTLINE_LINKS=verbs weftline run --stats -- \
-        mpiexec.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none mpi_test-openmpi4 2>&1 |
+# Runs a program that prints `passed N` on the provider. Verbs must have carried at least N bytes, and no other link any.
+on_verbs() {
+    WEFTLINE_LINKS=verbs weftline run --stats -- "$@" 2>&1 |
         awk '{ print } /^passed / { sent = $2 } /^weftline: verbs carried / { carried = $4 }
-            END { exit !(sent > 0 && carried >= sent) }'
+            /^weftline: (shm|tcp|udp) carried / { strayed = 1 }
+            END { exit !(sent > 0 && carried >= sent && !strayed) }'
+}
+
+suite_provider() {
+    on_verbs provider_test 1 host
+}
+
+suite_mpi() {
+    on_verbs mpiexec.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none mpi_test-openmpi4
 }
 
 # Runs a peer's benchmark as server and client, and prints the client's output.
