@@ -20,6 +20,7 @@ const SUITES: &[(&str, &[&str])] = &[
         &["test", "--workspace", "--profile=quick", "--test=faults", "--", "figures::", ALONE, LOUD],
     ),
     ("simulator", &["test", "--workspace", "--profile=quick", "--test=sim", "--", LOUD]),
+    ("mpi", &["xtask", "mpi"]),
     ("fuzz", &["xtask", "fuzz"]),
     ("soak", &["xtask", "soak"]),
 ];
