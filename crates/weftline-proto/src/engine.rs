@@ -406,7 +406,7 @@ impl Sink for Engine {
         self.on_path(path, |channel, common| {
             let began = crate::traced::begin();
             let Some(landed) = channel.land(chunk, len, fill) else { return Ok(()) };
-            channel.trace_copy(&common.inbox.tracer, began, path.link(), chunk.offset, landed.len());
+            common.inbox.tracer.copied(channel.peer, began, path.link(), chunk.offset, landed.len());
             flow = Some(Flow::Continue);
             flow = Some(channel.on_landed(common, path, chunk.transfer, landed)?);
             Ok(())

@@ -199,6 +199,15 @@ fn message(
 }
 
 impl Tracer {
+    /// A piece of a transfer has been copied or fetched.
+    #[inline(always)]
+    pub fn copied(&self, peer: Peer, began: Option<Origin>, link: LinkId, offset: u64, len: usize) {
+        if let Some(began) = began.filter(|_| len > 0) {
+            let values = [self.name, number(peer), link.index() as u64, offset, len as u64];
+            hook::record(Op::Copy, began, hook::now(), values);
+        }
+    }
+
     /// A short message has gone straight to a receive. `behind` others of its run are yet to be counted.
     #[inline(always)]
     pub fn taken(
@@ -325,15 +334,6 @@ impl Channel {
             serial.and_then(|serial| tracer.origin_of(serial)).map_or(0, |posted| posted.correlation);
         let values = [tracer.name, number(self.peer), len as u64, fault.map_or(0, |fault| fault as u64)];
         hook::record(Op::Transfer, Origin { correlation, ..began }, hook::now(), values);
-    }
-
-    /// A piece of a transfer has been copied or fetched.
-    #[inline(always)]
-    pub fn trace_copy(&self, tracer: &Tracer, began: Option<Origin>, link: LinkId, offset: u64, len: usize) {
-        if let Some(began) = began.filter(|_| len > 0) {
-            let values = [tracer.name, number(self.peer), link.index() as u64, offset, len as u64];
-            hook::record(Op::Copy, began, hook::now(), values);
-        }
     }
 
     /// The leading path, which has this name, has failed.

@@ -108,7 +108,7 @@ impl Channel {
         self.ops.insert(id, op);
         if pushes {
             self.list_stream(common, id);
-            if !self.stream(links) {
+            if !self.stream(common, links) {
                 links.flush();
             }
         }
@@ -169,7 +169,7 @@ impl Channel {
     }
 
     /// Sends bulk on every path that has room. Returns whether any had.
-    pub fn stream(&mut self, links: &mut impl Link) -> bool {
+    pub fn stream(&mut self, common: &Common, links: &mut impl Link) -> bool {
         let (mut sent, lead) = (0, self.clear_lead());
         while let Some(&id) = self.streams.front().filter(|_| sent < SLICE_BYTES) {
             let (others_wait, shares) = (self.streams.len() > 1, self.shares(links));
@@ -189,14 +189,16 @@ impl Channel {
                     _ => (&mut op.pull, shares.of(rail.path)),
                 };
                 let room = links.bulk_room(rail.path).min(share);
+                let (began, offset) = (traced::begin(), range.start as u64);
                 let len = with_parts(op.source.range(range.start, range.len().min(room)), |parts| {
                     let len: usize = parts.iter().map(|part| part.len()).sum();
                     if len > 0 {
-                        let chunk = Chunk { transfer: id, offset: range.start as u64 };
+                        let chunk = Chunk { transfer: id, offset };
                         links.send_bulk(rail.path, chunk, parts, others_wait || len < range.len());
                     }
                     len
                 });
+                common.inbox.tracer.copied(self.peer, began, rail.path.link(), offset, len);
                 self.traffic[rail.path.link().index()].bytes_sent += len as u64;
                 (range.start, op.streamed, sent) = (range.start + len, op.streamed + len, sent + len);
             }
@@ -417,7 +419,7 @@ impl Channel {
     fn end_flight(&mut self, common: &mut Common, Flight { path, id, work }: Flight, ok: bool) {
         let range = match work {
             Work::Fetch(range, began) => {
-                self.trace_copy(&common.inbox.tracer, began, path.link(), range.start as u64, range.len());
+                common.inbox.tracer.copied(self.peer, began, path.link(), range.start as u64, range.len());
                 range
             }
             Work::Access(access) => return self.on_device_access_end(common, path, *access, ok),
@@ -452,7 +454,7 @@ impl Channel {
         };
         let began = traced::begin();
         target.write(range.start, bytes.take(range.len()));
-        self.trace_copy(&common.inbox.tracer, began, path.link(), chunk.offset, range.len());
+        common.inbox.tracer.copied(self.peer, began, path.link(), chunk.offset, range.len());
         self.on_landed(common, path, chunk.transfer, range)
     }
 

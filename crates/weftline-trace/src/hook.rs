@@ -62,7 +62,13 @@ impl Ticks {
 #[inline(always)]
 pub fn now() -> Ticks {
     prepare();
-    Ticks(clock::ticks())
+    let ticks = clock::ticks();
+    local::with(|local| {
+        if local.call_began.get() == 0 {
+            local.call_began.set(ticks);
+        }
+    });
+    Ticks(ticks)
 }
 
 /// The correlation id of the traced call that this thread is in, or 0.
@@ -85,7 +91,7 @@ impl Origin {
     #[inline(always)]
     pub fn of_call() -> Self {
         let (correlation, began) = local::with(|local| (local.correlation.get(), local.call_began.get()));
-        Self { at: if correlation == 0 { now() } else { Ticks(began) }, correlation }
+        Self { at: if correlation == 0 || began == 0 { now() } else { Ticks(began) }, correlation }
     }
 
     /// Now, on behalf of the call that this thread is in.
@@ -154,6 +160,7 @@ impl<const N: usize> Call<N> {
     #[inline(always)]
     pub fn enter(op: Op, values: [u64; N]) -> Self {
         debug_assert_eq!(op.args().len(), N, "{op:?}");
+        prepare();
         let is_outermost = local::with(
             #[inline(always)]
             |local| {
@@ -161,7 +168,8 @@ impl<const N: usize> Call<N> {
                 if is_outermost {
                     local.correlation.set(local.next_id());
                     local.call_op.set(op);
-                    local.call_began.set(now().0);
+                    // Most polls find nothing, so one is timed only from its first sign of work.
+                    local.call_began.set(if op == Op::Poll { 0 } else { clock::ticks() });
                     local.call_ended.set(0);
                 }
                 is_outermost
@@ -184,15 +192,16 @@ impl<const N: usize> Drop for Call<N> {
         let correlation = local::with(
             #[inline(always)]
             |local| {
-                let (correlation, began) = (local.correlation.replace(0), local.call_began.get());
+                let correlation = local.correlation.replace(0);
+                let began = || Some(local.call_began.get()).filter(|&at| at != 0).unwrap_or_else(|| now().0);
                 if !self.is_idle && is_recorded(self.op) {
                     let ended =
                         Some(local.call_ended.get()).filter(|&at| at != 0).unwrap_or_else(clock::ticks);
-                    local.write(self.op, [began, ended, correlation], self.values);
+                    local.write(self.op, [began(), ended, correlation], self.values);
                 }
                 if let Some(id) = local.external.get().filter(|_| !self.is_idle && is_recorded(Op::External))
                 {
-                    local.write_slowly(Op::External, [began, began, correlation], &[id], &[]);
+                    local.write_slowly(Op::External, [began(), began(), correlation], &[id], &[]);
                 }
                 correlation
             },

@@ -23,6 +23,7 @@ pub(crate) struct Local {
     /// Of the call under way. It is 0 outside one.
     pub correlation: Cell<u64>,
     pub call_op: Cell<Op>,
+    /// It is 0 until the clock has been read.
     pub call_began: Cell<u64>,
     /// It is 0 unless a hook has read the clock as the call's last act.
     pub call_ended: Cell<u64>,

@@ -130,6 +130,29 @@ fn accesses_and_queue_depths_are_recorded() {
 }
 
 #[test]
+fn a_shared_endpoint_records_its_waits_and_only_the_polls_that_find_something() {
+    use weftline::Wait;
+    let _alone = ONE_AT_A_TIME.lock();
+    let Pair { mut alice, mut bob, to_bob } = connected("shm");
+    let (start_ns, mut polls) = (trace::now_ns(), 0);
+    let found = records(|| {
+        bob.start_recv(1, vec![0]);
+        assert!(bob.test_any().is_none());
+        alice.send(to_bob, 1, b"a").unwrap();
+        while bob.test_any().is_none() {
+            polls += 1;
+        }
+        let bob = weftline::SharedEndpoint::new(bob).unwrap();
+        assert!(bob.recv(2, vec![0]).wait_for(Duration::from_millis(1)).is_none());
+    });
+    let ([poll], [wait]) = (&of(&found, Op::Poll)[..], &of(&found, Op::Wait)[..]) else {
+        panic!("{found:?}")
+    };
+    assert!(start_ns < poll.begin_ns && poll.end_ns < wait.begin_ns, "{poll:?} after {polls} others");
+    assert_eq!(Arg::Error.value(wait.values[1]).to_string(), "timed_out");
+}
+
+#[test]
 fn callbacks_give_the_arguments_on_entry_and_the_outcome_on_exit() {
     let _alone = ONE_AT_A_TIME.lock();
     let Pair { mut alice, mut bob, to_bob } = connected("shm");

@@ -56,7 +56,7 @@ pub fn page(name: &str, headline: &str, summary: &Summary, tables: &[Table]) -> 
     let drawings = [
         timeline(summary),
         matrix(summary),
-        histogram("Message sizes", "Messages of at least each size.", &summary.sizes, size),
+        histogram("Message sizes", "Messages from each size up to the next.", &summary.sizes, size),
         histogram(
             "Message times",
             "From a send's posting to its receive's end.",

@@ -151,9 +151,11 @@ impl Summary {
 
     pub fn add(&mut self, item: &Item<'_>) {
         let names = self.operations.entry(item.op).or_default();
-        let is_kept = names.len() < MAX_NAMES || names.contains_key(item.name);
+        // A path's text is a sentence, and would give each a row of its own.
+        let name = if item.op == Op::Path { "" } else { item.name };
+        let is_kept = names.len() < MAX_NAMES || names.contains_key(name);
         let (operation, bytes) =
-            (slot(names, if is_kept { item.name } else { "(others)" }), item.bytes.unwrap_or(0));
+            (slot(names, if is_kept { name } else { "(others)" }), item.bytes.unwrap_or(0));
         operation.time_ns.add(item.took_ns);
         operation.bytes = operation.bytes.saturating_add(if item.failed { 0 } else { bytes });
         operation.failed += u64::from(item.failed);

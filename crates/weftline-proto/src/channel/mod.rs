@@ -440,7 +440,7 @@ impl Channel {
         moved |= self.send_log(common, links);
         moved |= self.issue_sends(common, links);
         moved |= self.issue_accesses(common, links);
-        moved |= self.stream(links);
+        moved |= self.stream(common, links);
         if self.phase != Phase::Open {
             moved |= self.go_on_closing(common, links);
         }

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use weftline_link::{Glance, Span};
 use weftline_proto::limits::SERVICE_SPACE;
+use weftline_trace::{Op, is_on};
 
 use super::seat::{Driver, Errand, Follower, Topic};
 use super::state::{Guard, State};
@@ -166,10 +167,13 @@ impl Guard<'_> {
     ) -> Option<T> {
         let mut found = look(&mut self);
         if found.is_none() {
+            let op = if timeout == Some(Duration::ZERO) { Op::Poll } else { Op::Wait };
+            let call = is_on().then(|| self.endpoint.enter(op, [0; 2]));
             self.wait_slowly(topic, timeout, &mut |state| {
                 found = look(state);
                 found.is_some()
             });
+            crate::traced::end(call, found.is_some());
         }
         found
     }
