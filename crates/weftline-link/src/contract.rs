@@ -102,6 +102,16 @@ pub struct Head<'a> {
     pub words: &'a [u64],
 }
 
+impl Head<'_> {
+    /// Lends a copy to a call that is not inlined, so that the other branches need not store the head.
+    #[inline(always)]
+    pub(crate) fn copied<R>(self, with: impl FnOnce(Head<'_>) -> R) -> R {
+        let mut words = [0; MAX_HEAD_WORDS];
+        words.iter_mut().zip(self.words).for_each(|(copy, word)| *copy = *word);
+        with(Head { code: self.code, words: &words[..self.words.len()] })
+    }
+}
+
 /// Where some bulk bytes belong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Chunk {

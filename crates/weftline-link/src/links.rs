@@ -412,7 +412,7 @@ impl Link for Links {
     fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, more: bool) -> bool {
         match path.link() {
             LinkId::SHM => self.shm.send(path, head, payload, more),
-            _ => self.send_slow(path, head, payload, more),
+            _ => head.copied(|head| self.send_slow(path, head, payload, more)),
         }
     }
 

@@ -1,7 +1,5 @@
 //! How operations are named, and how their ends are reported.
 
-use std::collections::VecDeque;
-
 use crate::Peer;
 
 /// Why an operation failed.
@@ -213,8 +211,46 @@ impl Completion {
     }
 }
 
+/// Unlike a `VecDeque`, this is always written in place, which spares the reader a stalled load.
 #[derive(Default)]
-pub(crate) struct Completions([VecDeque<Completion>; 3]);
+struct Queue {
+    items: Vec<Completion>,
+    /// How many of them have been taken. Once all have, it starts again.
+    taken: usize,
+}
+
+impl Queue {
+    #[inline(always)]
+    fn push(&mut self, completion: impl FnOnce() -> Completion) {
+        if self.items.len() == self.items.capacity() {
+            self.make_room();
+        }
+        let len = self.items.len();
+        self.items.spare_capacity_mut()[0].write(completion());
+        // SAFETY: the item after the last was just written.
+        unsafe { self.items.set_len(len + 1) };
+    }
+
+    #[cold]
+    fn make_room(&mut self) {
+        self.items.drain(..std::mem::take(&mut self.taken));
+        self.items.reserve(self.items.len() + 1);
+    }
+
+    #[inline(always)]
+    fn pop(&mut self) -> Option<Completion> {
+        let completion = *self.items.get(self.taken)?;
+        self.taken += 1;
+        if self.taken == self.items.len() {
+            self.items.clear();
+            self.taken = 0;
+        }
+        Some(completion)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Completions([Queue; 3]);
 
 impl Completions {
     #[inline(always)]
@@ -222,17 +258,15 @@ impl Completions {
         if let Some(queue) = self.0.get_mut(report.lane as usize)
             && (!report.quiet || completion.fault.is_some())
         {
-            queue.push_back(completion);
+            queue.push(|| completion);
         }
     }
 
     /// Pushes a success, making it only once there is room, so that it is written straight into place.
     #[inline(always)]
     pub fn push_with(&mut self, report: Report, success: impl FnOnce() -> Completion) {
-        match self.0.get_mut(report.lane as usize).filter(|_| !report.quiet) {
-            Some(queue) if queue.len() < queue.capacity() => queue.push_back(success()),
-            Some(queue) => grow_and_push(queue, success()),
-            None => {}
+        if let Some(queue) = self.0.get_mut(report.lane as usize).filter(|_| !report.quiet) {
+            queue.push(success);
         }
     }
 
@@ -243,16 +277,24 @@ impl Completions {
 
     #[inline(always)]
     pub fn pop(&mut self, lane: Lane) -> Option<Completion> {
-        self.0.get_mut(lane as usize)?.pop_front()
+        self.0.get_mut(lane as usize)?.pop()
     }
 
     #[inline(always)]
     pub fn has(&self, lane: Lane) -> bool {
-        self.0.get(lane as usize).is_some_and(|queue| !queue.is_empty())
+        self.0.get(lane as usize).is_some_and(|queue| !queue.items.is_empty())
     }
 }
 
-#[cold]
-fn grow_and_push(queue: &mut VecDeque<Completion>, completion: Completion) {
-    queue.push_back(completion);
+#[test]
+fn queue_that_never_empties_keeps_its_order_and_stays_small() {
+    let (mut completions, mut next) = (Completions::default(), 0);
+    for context in 0..10_000 {
+        completions.end(Report::new(Lane::Raw, context), Kind::Send, None, Ok(0));
+        if context >= 5 {
+            assert_eq!(completions.pop(Lane::Raw).unwrap().context, next);
+            next += 1;
+        }
+    }
+    assert!(completions.0[Lane::Raw as usize].items.capacity() <= 32);
 }

@@ -262,6 +262,11 @@ impl Shm {
         Some(pair)
     }
 
+    #[inline(never)]
+    fn send_large(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> bool {
+        self.pair_for_bulk(path).is_some_and(|pair| pair.send_large(head, payload))
+    }
+
     /// Takes polling and bulk areas from those that have stopped using them.
     fn sweep(&mut self) {
         // A lone ring costs nothing to poll, and something to stop polling.
@@ -361,12 +366,10 @@ impl Link for Shm {
     #[inline(always)]
     fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, _more: bool) -> bool {
         if Pair::wants_bulk_area(payload) {
-            return self.pair_for_bulk(path).is_some_and(|pair| pair.send_large(head, payload));
+            return head.copied(|head| self.send_large(path, head, payload));
         }
-        path_mut(&mut self.slots, path.slot()).is_some_and(
-            #[inline(always)]
-            |path| path.pair.send_inline(head, payload),
-        )
+        let Some(path) = path_mut(&mut self.slots, path.slot()) else { return false };
+        path.pair.send_inline(head, payload)
     }
 
     fn bulk_room(&mut self, path: PathId) -> usize {

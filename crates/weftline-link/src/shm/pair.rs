@@ -27,6 +27,9 @@ const RING_CHUNK_BYTES: usize = 4 << 10;
 const LEAST_TIMED: usize = 4 << 10;
 /// One copy is timed for every this many bytes.
 const BYTES_PER_SAMPLE: u64 = 96 << 10;
+/// A look at the baton takes its line from a peer that is about to answer in it, so the first waits this
+/// long. It is fixed, since two sides that each adapt to the other drift upwards.
+const SPINS_AFTER_BATON: u32 = 3;
 /// So that a stream of frames leaves time for other peers, and for the caller.
 const FRAMES_PER_POLL: u32 = 64;
 
@@ -115,7 +118,7 @@ impl Pair {
     }
 
     /// Sends a frame with its payload in the bulk area, if this pair has one.
-    #[inline(never)]
+    #[inline(always)]
     pub fn send_large(&mut self, head: Head<'_>, payload: Span<'_>) -> bool {
         if !self.has_bulk {
             return self.send_inline(head, payload);
@@ -214,6 +217,10 @@ impl Pair {
     #[inline(always)]
     pub fn glance<T>(&mut self, elsewhere: Option<&Doorbell>, read: impl FnOnce(&mut Reader<'_>) -> T) -> T {
         let parts = self.segment.parts();
+        if parts.duplex.just_passed_baton() && elsewhere.is_some() {
+            let spins = (0..SPINS_AFTER_BATON).take_while(|_| !parts.duplex.has_frame_in_ring());
+            spins.for_each(|_| std::hint::spin_loop());
+        }
         let (cursor, bulk) = (parts.duplex.cursor(), parts.incoming_bulk.span());
         let mut reader =
             Reader { cursor, bulk, bulk_read: self.bulk_read, bulk_offered: self.offered.1, elsewhere };

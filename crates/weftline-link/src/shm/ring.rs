@@ -70,6 +70,7 @@ pub(super) struct Duplex {
     own_mark: u32,
     peer_mark: u32,
     holds_baton: bool,
+    passed_baton: bool,
     peer_consumed: NonNull<AtomicU64>,
     own_consumed: NonNull<AtomicU64>,
 }
@@ -111,6 +112,7 @@ impl Duplex {
             own_mark: side_mark(side),
             peer_mark: side_mark(1 - side),
             holds_baton: side == 0,
+            passed_baton: false,
             peer_consumed: layout.consumed[side],
             own_consumed: layout.consumed[1 - side],
         }
@@ -150,7 +152,7 @@ impl Duplex {
         let position = self.written;
         self.written = position.wrapping_add(bytes.div_ceil(CELL_BYTES) as u32);
         let frame = if self.holds_baton && bytes <= 8 * BATON_WORDS {
-            self.holds_baton = false;
+            (self.holds_baton, self.passed_baton) = (false, true);
             self.baton
         } else {
             // SAFETY: it is a ring of the layout.
@@ -188,6 +190,18 @@ impl Duplex {
     #[inline(always)]
     pub fn catch_up(&mut self, (read, holds_baton): (u32, bool)) {
         (self.read, self.holds_baton) = (read, holds_baton);
+    }
+
+    /// Whether the baton has been passed since this was last asked.
+    #[inline(always)]
+    pub fn just_passed_baton(&mut self) -> bool {
+        self.passed_baton && std::mem::take(&mut self.passed_baton)
+    }
+
+    /// Whether the next frame is in the ring. It leaves the baton alone.
+    #[inline(always)]
+    pub fn has_frame_in_ring(&self) -> bool {
+        Cursor { holds_baton: true, ..self.cursor() }.has_frame()
     }
 
     /// Whether `pop` would find something.
