@@ -96,8 +96,8 @@ pub unsafe extern "C" fn weftline_call_one_way(
     body: weftline_bytes,
     options: *const weftline_options,
 ) -> weftline_status {
-    // SAFETY: the contract.
     call(|| {
+        // SAFETY: the contract.
         unsafe { start(endpoint, to, [header, body], options, Client::start_notify) }?.call.wait().map(|_| ())
     })
 }
