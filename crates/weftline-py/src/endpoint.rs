@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyList, PyTuple};
 use weftline::{Config, Error, Event, Log, SharedEndpoint};
@@ -12,7 +13,7 @@ use weftline::{Config, Error, Event, Log, SharedEndpoint};
 use crate::errors::{exception, invalid, plain};
 use crate::memory::Memory;
 use crate::messages::{self, filter};
-use crate::pace::{Answer, Pace};
+use crate::pace::{Answer, LONG_BYTES, Pace};
 use crate::region::Region;
 use crate::remote::{self, remote};
 use crate::rpc::{self, Server};
@@ -78,6 +79,13 @@ impl Site {
             return Err(invalid("this endpoint is the parent process's: open a new one after a fork"));
         }
         Ok(self.shared())
+    }
+
+    /// Whether a call may first try the way that makes no operation.
+    #[inline(always)]
+    fn may_cut_short(&self, memory: &Memory, timeout: Option<f64>) -> bool {
+        let is_plain = memory.gpu.is_none() && memory.len() <= LONG_BYTES;
+        is_plain && !self.deferred && !self.is_inherited() && timeout.is_none_or(|seconds| seconds > 0.0)
     }
 
     /// Begins a call.
@@ -283,8 +291,14 @@ impl Endpoint {
         timeout: Option<f64>,
     ) -> Answer {
         let (to, header) = (self.site.own(to)?, messages::header(tag, data, until)?);
+        let memory = Memory::of(buffer)?;
+        if self.site.may_cut_short(&memory, timeout)
+            && self.site.shared().send_short(to, header, memory.as_slice())
+        {
+            return Ok(buffer.py().None());
+        }
         let (site, pace) = self.site.pace(timeout)?;
-        pace.run(buffer.py(), messages::send(site, pace, to, header, Memory::of(buffer)?))
+        pace.run(buffer.py(), messages::send(site, pace, to, header, memory))
     }
 
     #[pyo3(signature = (tag=None, *, source=None, mask=None, max_len=MAX_LEN, timeout=None))]
@@ -310,8 +324,15 @@ impl Endpoint {
         mask: Option<u64>,
         timeout: Option<f64>,
     ) -> Answer {
-        let (filter, (site, pace)) = (filter(&self.site, tag, source, mask)?, self.site.pace(timeout)?);
-        pace.run(buffer.py(), messages::recv_into(site, pace, filter, Memory::writable(buffer)?))
+        let (py, filter, mut memory) =
+            (buffer.py(), filter(&self.site, tag, source, mask)?, Memory::writable(buffer)?);
+        if self.site.may_cut_short(&memory, timeout)
+            && let Some(envelope) = py.detach(|| self.site.shared().recv_short(filter, memory.as_mut_slice()))
+        {
+            return self.site.envelope(envelope).into_py_any(py);
+        }
+        let (site, pace) = self.site.pace(timeout)?;
+        pace.run(py, messages::recv_into(site, pace, filter, memory))
     }
 
     #[pyo3(signature = (tag=None, *, source=None, mask=None, timeout=None))]

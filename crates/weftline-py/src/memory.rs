@@ -213,12 +213,9 @@ impl Memory {
     /// As with a socket, it is for the program not to change the bytes during a call.
     pub fn as_slice(&self) -> &[u8] {
         assert!(self.gpu.is_none());
+        let Bytes { start, len } = self.bytes;
         // SAFETY: the owner keeps them, on the host. An empty buffer may have no address.
-        if self.len() == 0 {
-            &[]
-        } else {
-            unsafe { std::slice::from_raw_parts(self.bytes.start, self.len()) }
-        }
+        if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, len) } }
     }
 
     pub fn as_mut_slice(&mut self) -> &mut [u8] {

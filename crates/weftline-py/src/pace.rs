@@ -17,7 +17,7 @@ use crate::event_loop::Operation;
 /// How long a blocking call goes without running Python's signal handlers.
 const SLICE: Duration = Duration::from_millis(50);
 /// Starting an operation may copy all its bytes. Past this many, other threads run meanwhile.
-const LONG_BYTES: usize = 64 << 10;
+pub const LONG_BYTES: usize = 64 << 10;
 
 pub type Answer = PyResult<Py<PyAny>>;
 

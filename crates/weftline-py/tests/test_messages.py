@@ -73,6 +73,20 @@ def test_threads_share_an_endpoint(pair: Pair, threads: ThreadPoolExecutor) -> N
     ]
 
 
+def test_busy_exchange_keeps_order_tags_and_lengths(pair: Pair) -> None:
+    """Calls that follow one another closely take short cuts."""
+    room = bytearray(4)
+    for count in range(500):
+        sent = count.to_bytes(4)
+        for tag, body in ((1, sent), (2, b"skip"), (1, sent[::-1]), (1, b"too long")):
+            pair.a.send(pair.to_b, tag, body, data=count)
+        assert pair.b.recv_into(room, 1).data == count and room == sent
+        assert pair.b.recv_into(room, 1, source=pair.to_a).nbytes == 4 and room == sent[::-1]
+        assert pair.b.recv_into(room).tag == 2
+        with pytest.raises(weftline.TruncatedError):
+            pair.b.recv_into(room)
+
+
 def test_closing_ends_the_calls_that_wait(pair: Pair, threads: ThreadPoolExecutor) -> None:
     pair.a.send(pair.to_b, 1, b"", until="delivered")
     ours, theirs = threads.submit(pair.a.recv), threads.submit(pair.b.recv, 2, source=pair.to_a)

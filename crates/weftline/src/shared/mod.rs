@@ -7,6 +7,7 @@ mod event_loop;
 pub(crate) mod parcel;
 mod pending;
 mod seat;
+mod short;
 mod stand_in;
 pub(crate) mod state;
 mod waiting;

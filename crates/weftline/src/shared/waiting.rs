@@ -72,6 +72,16 @@ impl Guard<'_> {
         }
     }
 
+    /// Whether nobody drives and nothing else needs doing.
+    #[inline(always)]
+    pub(super) fn may_glance(&mut self) -> bool {
+        let is_free = self.seat.driver.is_none() && self.parcels.is_empty() && !self.chores_are_due();
+        if is_free {
+            note_return();
+        }
+        is_free
+    }
+
     /// Offers `take` the next parcel straight from shared memory, if nothing else needs doing. If
     /// `patient`, it waits a moment for one.
     #[inline(always)]
@@ -80,10 +90,9 @@ impl Guard<'_> {
         patient: bool,
         mut take: impl FnMut(Envelope, Span<'_>) -> Option<T>,
     ) -> Option<T> {
-        if self.seat.driver.is_some() || !self.parcels.is_empty() || self.chores_are_due() {
+        if !self.may_glance() {
             return None;
         }
-        note_return();
         let spins = if patient { self.seat.pacer.glances() - 1 } else { 0 };
         let Core { engine, links, .. } = &mut *self.endpoint.runtime.enter();
         if !engine.is_calm() || engine.has_waiting(SERVICE_SPACE) {
