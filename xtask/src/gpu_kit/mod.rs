@@ -10,10 +10,13 @@ use anyhow::{Result, ensure};
 use crate::{shell, vm};
 
 const MOST_BYTES: u64 = 50 << 20;
+/// The variable keeps the Python module from linking to this machine's `libpython`.
+const BUILD: &str = "build -p weftline-cli -p weftline-roctx -p weftline-py --features weftline-py/python \
+                     --config env.PYO3_BUILD_EXTENSION_MODULE='1'";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Cargo's profile for the benchmarks
+    /// Cargo's profile for the command and the Python package
     #[arg(long, default_value = "release")]
     profile: String,
     /// The folder to fill [default: gpu-kit in Cargo's target folder]
@@ -26,18 +29,32 @@ pub fn run(args: &Args) -> Result<()> {
         args.out.clone().map_or_else(|| shell::target_folder().map(|target| target.join("gpu-kit")), Ok)?;
     let programs = tempfile::tempdir()?;
     vm::build("test --no-run --workspace --test device --test gpu", "test", programs.path())?;
-    vm::build("build --workspace --bin weftline", &args.profile, programs.path())?;
+    vm::build(BUILD, &args.profile, programs.path())?;
 
-    fs::create_dir_all(&kit)?;
-    let mut bytes = 0;
+    let package = kit.join("python/weftline");
+    fs::create_dir_all(&package)?;
+    let built = |name| fs::read_link(programs.path().join("weftline")).map(|file| file.with_file_name(name));
+    let mut binaries = vec![
+        (built("libweftline_roctx.so")?, kit.join("libweftline_roctx.so")),
+        (built("libweftline_py.so")?, package.join("_native.abi3.so")),
+    ];
     for program in fs::read_dir(&programs)? {
         let program = program?;
-        let copy = kit.join(program.file_name());
-        shell::run(Command::new("strip").arg(program.path()).arg("-o").arg(&copy))?;
+        binaries.push((program.path(), kit.join(program.file_name())));
+    }
+    let mut bytes = 0;
+    for (binary, copy) in binaries {
+        shell::run(Command::new("strip").arg(binary).arg("-o").arg(&copy))?;
         bytes += copy.metadata()?.len();
     }
+    for source in fs::read_dir(shell::root().join("crates/weftline-py/python/weftline"))? {
+        let source = source?;
+        if source.path().extension().is_some_and(|extension| extension == "py") {
+            bytes += fs::copy(source.path(), package.join(source.file_name()))?;
+        }
+    }
     ensure!(bytes < MOST_BYTES, "the kit has {bytes} bytes, and must stay under {MOST_BYTES}");
-    fs::write(kit.join("gloo.py"), include_str!("gloo.py"))?;
+    fs::write(kit.join("exchange.py"), include_str!("exchange.py"))?;
     fs::write(kit.join("run"), include_str!("run.sh"))?;
     fs::set_permissions(kit.join("run"), fs::Permissions::from_mode(0o755))?;
     println!("Copy {} ({} MiB) to a machine with a GPU, and start ./run in it.", kit.display(), bytes >> 20);

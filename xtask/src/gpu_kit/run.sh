@@ -1,12 +1,13 @@
 #!/bin/bash
-# Runs Weftline's GPU tests and benchmarks on this machine's first GPU. It needs only the GPU's
-# driver, and for the last step a python3 with PyTorch.
+# Runs Weftline's GPU tests and benchmarks on this machine's first GPU. The first two steps need only
+# the GPU's driver, and the others a python3 with PyTorch.
 #
-# Usage: ./run [tests] [bench] [gloo]    (all three by default)
+# Usage: ./run [tests] [bench] [pytorch] [trace]    (all four by default)
 # VENDOR=hip uses an AMD GPU. With WEFTLINE_GDRCOPY=yes the tests run with GDRCopy as well.
 set -u
 cd "$(dirname "$0")" || exit
 vendor=${VENDOR:-cuda}
+steps=(tests bench pytorch trace)
 failed=0
 
 step_tests() {
@@ -19,18 +20,34 @@ step_tests() {
 
 step_bench() {
     ./weftline info | grep -iE 'cuda|hip|gdrcopy'
-    ./weftline bench --memory "$vendor" --link shm,tcp --no-p99 || failed=1
+    ./weftline bench latency bandwidth list --memory "$vendor" --link shm,tcp --no-p99 || failed=1
 }
 
-step_gloo() {
-    python3 gloo.py $((256 << 20)) cuda || failed=1
-    ./weftline bench bandwidth --memory "$vendor" --link shm,tcp --size 256m --no-p99 || failed=1
+step_pytorch() {
+    export PYTHONPATH=$PWD/python${PYTHONPATH:+:$PYTHONPATH}
+    python3 exchange.py || failed=1
+    echo "With memory from cuMemCreate:"
+    PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True python3 exchange.py || failed=1
 }
 
-[ $# -gt 0 ] || set -- tests bench gloo
+step_trace() {
+    local file report wanted
+    file=$(mktemp) || exit
+    ./weftline trace --gpu -o "$file" -- python3 -c \
+        'import torch; torch.ones(1 << 20).cuda().neg().cpu()' || failed=1
+    report=$(./weftline report --rows 100 "$file") || failed=1
+    rm "$file"
+    for wanted in "${vendor}LaunchKernel" "${vendor}Memcpy" neg_kernel; do
+        grep -m1 -oE "$wanted\w*" <<<"$report" || { echo "the trace has no $wanted"; failed=1; }
+    done
+}
+
+(($#)) || set -- "${steps[@]}"
 for step; do
-    declare -F "step_$step" >/dev/null || { echo "there is no step '$step': choose tests, bench or gloo" >&2; exit 2; }
+    declare -F "step_$step" >/dev/null || { echo "no step is named '$step'; the steps are: ${steps[*]}" >&2; exit 2; }
+done
+for step; do
     echo "== $step"
     "step_$step"
 done
-exit $failed
+((failed == 0))
