@@ -120,7 +120,7 @@ typedef struct weftline_request weftline_request;
 typedef struct weftline_server weftline_server;
 
 /**
- * One end of an ordered stream of bytes, which are in host memory.
+ * One end of an ordered stream of bytes.
  */
 typedef struct weftline_stream weftline_stream;
 
@@ -1170,6 +1170,27 @@ weftline_status weftline_stream_write(struct weftline_stream *stream,
                                       size_t len,
                                       int timeout_ms,
                                       size_t *done);
+
+/**
+ * As `weftline_stream_read`, into GPU memory. It first waits, with no time limit, for the work queued on
+ * `gpu_stream`, which is null for the default stream.
+ */
+weftline_status weftline_stream_read_gpu(struct weftline_stream *stream,
+                                         void *buffer,
+                                         size_t len,
+                                         void *gpu_stream,
+                                         int timeout_ms,
+                                         size_t *done);
+
+/**
+ * As `weftline_stream_write`, from GPU memory. It waits for `gpu_stream` as `weftline_stream_read_gpu` does.
+ */
+weftline_status weftline_stream_write_gpu(struct weftline_stream *stream,
+                                          const void *buffer,
+                                          size_t len,
+                                          void *gpu_stream,
+                                          int timeout_ms,
+                                          size_t *done);
 
 /**
  * Waits until what was written would arrive even if this process called `exit`. It is sent without this.

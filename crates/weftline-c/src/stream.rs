@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::net::Shutdown;
 
 use weftline::Error;
+use weftline::device::{self, DeviceSlice, DeviceSliceMut};
 use weftline::stream::{Listener, Stream};
 
 use crate::address::{WEFTLINE_ANY_PEER, one_peer, weftline_peer};
@@ -14,7 +15,7 @@ use crate::status::weftline_status;
 /// Takes the streams that peers open to one port of an endpoint.
 pub struct weftline_stream_listener(Listener);
 
-/// One end of an ordered stream of bytes, which are in host memory.
+/// One end of an ordered stream of bytes.
 pub struct weftline_stream(Stream);
 
 /// Listens for streams at a port. Ports are the endpoint's own, apart from TCP's and from those of calls.
@@ -109,6 +110,45 @@ pub unsafe extern "C" fn weftline_stream_write(
     call(|| unsafe {
         let (done, bytes) = (out(done, "done")?.write(0), slice(buffer.cast(), len, "buffer")?);
         *done = given(stream, "stream")?.0.write_for(bytes, timeout(timeout_ms))?;
+        Ok(())
+    })
+}
+
+/// As `weftline_stream_read`, into GPU memory. It first waits, with no time limit, for the work queued on
+/// `gpu_stream`, which is null for the default stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_stream_read_gpu(
+    stream: *mut weftline_stream,
+    buffer: *mut c_void,
+    len: usize,
+    gpu_stream: *mut c_void,
+    timeout_ms: c_int,
+    done: *mut usize,
+) -> weftline_status {
+    // SAFETY: the contract.
+    call(|| unsafe {
+        let done = out(done, "done")?.write(0);
+        let room = DeviceSliceMut::from_raw(buffer.cast(), len).after(device::Stream::from_raw(gpu_stream));
+        *done = given(stream, "stream")?.0.read_device(room, timeout(timeout_ms))?;
+        Ok(())
+    })
+}
+
+/// As `weftline_stream_write`, from GPU memory. It waits for `gpu_stream` as `weftline_stream_read_gpu` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_stream_write_gpu(
+    stream: *mut weftline_stream,
+    buffer: *const c_void,
+    len: usize,
+    gpu_stream: *mut c_void,
+    timeout_ms: c_int,
+    done: *mut usize,
+) -> weftline_status {
+    // SAFETY: the contract.
+    call(|| unsafe {
+        let done = out(done, "done")?.write(0);
+        let bytes = DeviceSlice::from_raw(buffer.cast(), len).after(device::Stream::from_raw(gpu_stream));
+        *done = given(stream, "stream")?.0.write_device(bytes, timeout(timeout_ms))?;
         Ok(())
     })
 }

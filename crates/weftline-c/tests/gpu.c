@@ -75,6 +75,22 @@ static void bodies_of_calls_take_gpu_memory(pair *p) {
     weftline_server_free(server);
 }
 
+static void byte_stream_takes_gpu_memory(pair *p) {
+    char *from = upload(1), *to = upload(2);
+    weftline_stream_listener *listener;
+    weftline_stream *near, *far;
+    size_t done;
+    OK(weftline_stream_listen(p->b, 80, &listener));
+    OK(weftline_stream_open(p->a, p->to_b, 80, &near));
+    OK(weftline_stream_accept(listener, PATIENCE_MS, &far));
+    for (size_t at = 0; at < LEN; at += done) OK(weftline_stream_write_gpu(near, from + at, LEN - at, NULL, PATIENCE_MS, &done));
+    for (size_t at = 0; at < LEN; at += done) OK(weftline_stream_read_gpu(far, to + at, LEN - at, NULL, PATIENCE_MS, &done));
+    REQUIRE(holds(to, 1));
+    weftline_stream_free(near);
+    weftline_stream_free(far);
+    weftline_stream_listener_free(listener);
+}
+
 static void host_memory_is_detected_or_refused(pair *p) {
     char got[5];
     REQUIRE(weftline_send(p->a, p->to_b, 1, "host", 5, OPTIONS(.flags = WEFTLINE_GPU_MEMORY)) == WEFTLINE_DEVICE);
@@ -89,5 +105,6 @@ int main(void) {
     RUN(send_waits_for_the_producing_stream);
     RUN(regions_puts_and_gets_take_gpu_memory);
     RUN(bodies_of_calls_take_gpu_memory);
+    RUN(byte_stream_takes_gpu_memory);
     RUN(host_memory_is_detected_or_refused);
 }

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 use pyo3::{ffi, intern};
 use weftline::Buffer;
-use weftline::device::Stream;
+use weftline::device::{DeviceSlice, DeviceSliceMut, Stream};
 use weftline::raw::{Bytes, Foreign, Location};
 
 use crate::dlpack;
@@ -208,6 +208,19 @@ impl Memory {
     /// For bytes that the processor must reach: `what` they are.
     pub fn on_host(self, what: &str) -> PyResult<Self> {
         if self.gpu.is_some() { Err(invalid(format!("{what} cannot be in GPU memory"))) } else { Ok(self) }
+    }
+
+    /// Its bytes from `offset`, if they are on a GPU.
+    pub fn device_slice(&self, offset: usize) -> Option<DeviceSlice<'_>> {
+        let (start, len) = (self.bytes.start.wrapping_add(offset), self.len() - offset);
+        // SAFETY: the owner keeps them, and the program is told not to touch them meanwhile.
+        self.gpu.map(|stream| unsafe { DeviceSlice::from_raw(start, len) }.after(stream))
+    }
+
+    pub fn device_room(&mut self) -> DeviceSliceMut<'_> {
+        let stream = self.gpu.filter(|_| self.writable).expect("it is writable GPU memory");
+        // SAFETY: as in `device_slice`.
+        unsafe { DeviceSliceMut::from_raw(self.bytes.start, self.len()) }.after(stream)
     }
 
     /// As with a socket, it is for the program not to change the bytes during a call.

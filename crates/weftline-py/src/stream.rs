@@ -88,7 +88,28 @@ impl Turn {
         self.outcome(reading.await?)
     }
 
-    async fn write(&self, mut bytes: &[u8]) -> PyResult<usize> {
+    async fn read_into(&self, mut memory: Memory) -> PyResult<usize> {
+        if memory.gpu.is_none() {
+            return self.read(memory.as_mut_slice()).await;
+        }
+        let reading = self.pace.either(
+            &mut memory,
+            |memory, timeout| in_time(self.stream.read_device(memory.device_room(), Some(timeout))),
+            |memory, context| self.stream.poll_read_device(context, memory.device_room()),
+        );
+        self.outcome(reading.await?)
+    }
+
+    async fn write(&self, memory: &Memory, offset: usize) -> PyResult<usize> {
+        if let Some(mut bytes) = memory.device_slice(offset) {
+            let writing = self.pace.either(
+                &mut bytes,
+                |bytes, timeout| in_time(self.stream.write_device(*bytes, Some(timeout))),
+                |bytes, context| self.stream.poll_write_device(context, *bytes),
+            );
+            return self.outcome(writing.await?);
+        }
+        let mut bytes = &memory.as_slice()[offset..];
         let writing = self.pace.either(
             &mut bytes,
             |bytes, timeout| in_time(self.stream.write_for(bytes, Some(timeout))),
@@ -109,18 +130,18 @@ impl Stream {
 impl Stream {
     #[pyo3(signature = (buffer, *, timeout=None))]
     fn send(&self, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> Answer {
-        let (turn, memory) = (self.turn(timeout)?, Memory::of(buffer)?.on_host("a stream's bytes")?);
-        turn.pace.run(buffer.py(), async move { turn.write(memory.as_slice()).await })
+        let (turn, memory) = (self.turn(timeout)?, Memory::of(buffer)?);
+        turn.pace.run(buffer.py(), async move { turn.write(&memory, 0).await })
     }
 
     #[pyo3(signature = (buffer, *, timeout=None))]
     fn sendall(&self, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> Answer {
-        let (turn, memory) = (self.turn(timeout)?, Memory::of(buffer)?.on_host("a stream's bytes")?);
+        let (turn, memory) = (self.turn(timeout)?, Memory::of(buffer)?);
         turn.pace.run(buffer.py(), async move {
-            let mut rest = memory.as_slice();
-            while !rest.is_empty() {
-                rest = &rest[turn.write(rest).await?..];
-                if !rest.is_empty() {
+            let mut done = 0;
+            while done < memory.len() {
+                done += turn.write(&memory, done).await?;
+                if done < memory.len() {
                     Python::attach(|py| py.check_signals())?;
                 }
             }
@@ -140,9 +161,8 @@ impl Stream {
 
     #[pyo3(signature = (buffer, *, timeout=None))]
     fn recv_into(&self, buffer: &Bound<'_, PyAny>, timeout: Option<f64>) -> Answer {
-        let (turn, mut memory) =
-            (self.turn(timeout)?, Memory::writable(buffer)?.on_host("a stream's bytes")?);
-        turn.pace.run(buffer.py(), async move { turn.read(memory.as_mut_slice()).await })
+        let (turn, memory) = (self.turn(timeout)?, Memory::writable(buffer)?);
+        turn.pace.run(buffer.py(), async move { turn.read_into(memory).await })
     }
 
     fn shutdown(&self, how: i32) -> PyResult<()> {

@@ -132,6 +132,21 @@ def test_messages_regions_and_calls(pair: Pair, threads: ThreadPoolExecutor, kin
         assert calling.result(PATIENCE) == (b"", NBYTES) and served.holds(0) and answer.holds(7)
 
 
+def test_byte_stream(pair: Pair, threads: ThreadPoolExecutor) -> None:
+    source, received = Tensor(1), Array(2)
+    with pair.b.listen_for_streams(1) as listener, pair.a.open_stream(pair.to_b, 1) as writer:
+        sending, done = threads.submit(writer.sendall, source), 0
+        with listener.accept(timeout=PATIENCE) as reader:
+            while done < NBYTES:
+                rest = {"shape": (NBYTES - done,), "typestr": "|u1"}
+                received.__cuda_array_interface__ |= rest | {
+                    "data": ((received.start.value or 0) + done, False)
+                }
+                done += reader.recv_into(received, timeout=PATIENCE)
+            sending.result(PATIENCE)
+    assert received.holds(1)
+
+
 @pytest.mark.parametrize("kind", [Array, Tensor])
 def test_send_waits_for_the_stream_that_fills_it(pair: Pair, threads: ThreadPoolExecutor, kind: Any) -> None:
     gate, stream, product = c_void_p(), c_void_p(), Memory(3)

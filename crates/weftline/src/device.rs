@@ -37,7 +37,7 @@ pub struct DeviceSlice<'a> {
 
 /// Borrowed GPU memory to write.
 #[derive(Debug)]
-pub struct DeviceSliceMut<'a>(DeviceSlice<'a>);
+pub struct DeviceSliceMut<'a>(pub(crate) DeviceSlice<'a>);
 
 impl DeviceSlice<'_> {
     /// The program's own GPU memory, such as a tensor's.

@@ -21,6 +21,7 @@
 //! ```
 
 mod bytes;
+mod device;
 mod listener;
 mod table;
 mod traits;

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use weftline::raw::{Bytes, Location, Post, Posted};
 use weftline::rpc::{Client, Server};
+use weftline::stream::{Listener, Stream};
 use weftline::{Config, Error, Fault, Header, SharedEndpoint, Wait};
 use weftline_gpu_doubles::{Gate, Platform, Program, eventually, on, pattern};
 use weftline_testkit::PATIENCE;
 
-use crate::{MIB, Side, between, raw_mut, stream, vendor};
+use crate::{MIB, Side, between, raw, raw_mut, stream, vendor};
 
 /// Opens the gate once this side has had time to fall asleep.
 fn open_later(gate: Gate) {
@@ -16,6 +17,12 @@ fn open_later(gate: Gate) {
         std::thread::sleep(Duration::from_millis(30));
         gate.open();
     });
+}
+
+fn shared_endpoints() -> [SharedEndpoint; 2] {
+    let mut config = Config::from_env().unwrap();
+    config.interfaces = vec!["lo".into()];
+    [(); 2].map(|()| SharedEndpoint::with_config(config.clone()).unwrap())
 }
 
 #[test]
@@ -76,9 +83,7 @@ fn receive_waits_for_the_consumer_of_the_old_bytes() {
 #[test]
 fn body_of_a_call_waits_for_the_consumer_of_the_old_bytes() {
     on(&Platform::VENDORS, || {
-        let (program, mut config) = (Program::start(), Config::from_env().unwrap());
-        config.interfaces = vec!["lo".into()];
-        let [ours, theirs] = [(); 2].map(|()| SharedEndpoint::with_config(config.clone()).unwrap());
+        let (program, [ours, theirs]) = (Program::start(), shared_endpoints());
         let (server, client) =
             (Server::new(&ours, 1).unwrap(), Client::new(&theirs, theirs.peer(&ours.address()), 1));
         for (len, from_gpu) in [(8, false), (8, true), (MIB, false), (MIB, true)] {
@@ -103,6 +108,32 @@ fn body_of_a_call_waits_for_the_consumer_of_the_old_bytes() {
             request.reply(&[]).unwrap();
             call.wait().unwrap();
         }
+    });
+}
+
+#[test]
+fn byte_stream_waits_for_the_producer_and_loses_nothing_to_bad_memory() {
+    on(&Platform::ALL, || {
+        let (program, [ours, theirs], len) = (Program::start(), shared_endpoints(), MIB + 3);
+        let listener = Listener::new(&ours, 1).unwrap();
+        let writer = Stream::open(&theirs, theirs.peer(&ours.address()), 1).unwrap();
+        let reader = listener.accept().unwrap();
+        let [from, to, produced] = [1, 2, 3].map(|seed| program.upload(&pattern(seed, len)));
+        let (producer, gate) = program.gated_stream();
+        program.copy(from, produced, len, producer);
+        open_later(gate);
+        let (mut done, patience) = (0, Some(PATIENCE));
+        while done < len {
+            let bytes = raw(from + done, len - done).after(stream(producer));
+            let end = done + writer.write_device(bytes, patience).unwrap();
+            assert!(matches!(reader.read_device(raw_mut(8, 8), patience), Err(Error::Device(_))));
+            while done < end {
+                done += reader.read_device(raw_mut(to + done, len - done), patience).unwrap();
+            }
+        }
+        writer.shutdown(std::net::Shutdown::Write).unwrap();
+        assert_eq!(reader.read_device(raw_mut(to, len), patience).unwrap(), 0);
+        assert!(program.read(to, len) == pattern(3, len));
     });
 }
 
