@@ -11,7 +11,7 @@ use crate::{shell, vm};
 
 const MOST_BYTES: u64 = 50 << 20;
 /// The variable keeps the Python module from linking to this machine's `libpython`.
-const BUILD: &str = "build -p weftline-cli -p weftline-roctx -p weftline-py --features weftline-py/python \
+const BUILD: &str = "build --workspace --features weftline-py/python \
                      --config env.PYO3_BUILD_EXTENSION_MODULE='1'";
 
 #[derive(clap::Args)]
