@@ -49,6 +49,9 @@ pub struct Args {
     /// The Cargo profile of the command and the provider. Tests are built as by `cargo test`
     #[arg(long, default_value = "quick")]
     profile: String,
+    /// Test this `weftline` and its provider, and do not build them
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["profile", "no_build"])]
+    weftline: Option<PathBuf>,
     /// Build and fetch the guest's kernel, and boot nothing
     #[arg(long, conflicts_with = "no_build")]
     build_only: bool,
@@ -81,13 +84,19 @@ pub fn build(arguments: &str, profile: &str, programs: &Path) -> Result<()> {
 }
 
 impl Need {
-    fn meet(self, profile: &str, programs: &Path) -> Result<()> {
+    fn meet(self, Args { profile, weftline, .. }: &Args, programs: &Path) -> Result<()> {
         // With the whole workspace's features, so that CI's other steps have built most of it.
         match self {
             Self::UnitTests => build("test --no-run --workspace --lib", "test", programs),
             Self::RemovalTest => build("test --no-run --workspace --test rdma_removal", "test", programs),
-            Self::Programs if profile == "dev" => build("build --workspace", profile, programs),
-            Self::Programs => build("build", profile, programs),
+            Self::Programs => match weftline {
+                Some(file) => {
+                    let file = fs::canonicalize(file).with_context(|| format!("no {}", file.display()))?;
+                    Ok(std::os::unix::fs::symlink(file, programs.join("weftline"))?)
+                }
+                None if profile == "dev" => build("build --workspace", profile, programs),
+                None => build("build", profile, programs),
+            },
             Self::ProviderTests => mpi::build_provider_tests(programs).map(drop),
             Self::MpiTest => Mpi::OpenMpi4.build_test(programs).map(drop),
         }
@@ -108,7 +117,7 @@ pub fn run(args: &Args) -> Result<()> {
     let suites: Vec<_> = SUITES.iter().filter(|(name, _)| is_chosen(name)).collect();
     for need in [Need::UnitTests, Need::RemovalTest, Need::Programs, Need::ProviderTests, Need::MpiTest] {
         if !args.no_build && suites.iter().any(|(_, needs)| needs.contains(&need)) {
-            need.meet(&args.profile, &programs)?;
+            need.meet(args, &programs)?;
         }
     }
     let kernel = guest::kernel(&target)?;
