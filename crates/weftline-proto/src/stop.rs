@@ -205,6 +205,10 @@ impl Channel {
         self.unhold(held, len);
         self.trace_end(common, id, Err(fault));
         common.completions.end(report, kind, Some(self.peer), Err(fault));
+        if !matches!(kind, Kind::Send | Kind::Flush) {
+            // One that a device gave back is queued again, perhaps after a flush has counted it.
+            self.accesses.tell_flushes(&mut common.completions, self.peer, id, Err(fault));
+        }
         self.mark(common);
         true
     }

@@ -211,6 +211,17 @@ impl Accesses {
         // No one else will hear how an injected access failed.
         let unheard = outcome.err().filter(|_| op.report == Report::NOBODY && !op.abandoned);
         self.unanswered_fault = self.unanswered_fault.or(unheard);
+        self.tell_flushes(completions, peer, id, outcome);
+    }
+
+    /// Counts the end of an access for the flushes behind it, and completes those that waited only for it.
+    pub fn tell_flushes(
+        &mut self,
+        completions: &mut Completions,
+        peer: Peer,
+        id: u64,
+        outcome: Result<(), Fault>,
+    ) {
         let unanswered_fault = &mut self.unanswered_fault;
         self.flushes.retain_mut(|flush| {
             flush.awaited -= usize::from(id <= flush.id);

@@ -314,11 +314,12 @@ impl Network {
         }
         self.ends[end].arrived += len;
         self.tell(self.ends[end ^ 1].node, News::Input(end ^ 1));
-        let End { ref sent, arrived, stage, .. } = self.ends[end];
+        let End { ref sent, arrived, stage, rail, .. } = self.ends[end];
         if stage == Stage::Closed && (arrived == sent.len() || self.ends[end ^ 1].stage == Stage::Closed) {
             self.ends[end].severed = true;
             self.report(end ^ 1, down("the other end closed it"));
-        } else if self.ends[end ^ 1].stage == Stage::Closed {
+        } else if self.ends[end ^ 1].stage == Stage::Closed && self.rails[rail].link != LinkId::SHM {
+            // Not shared memory, where all that the other end wrote before it closed can still be read.
             self.report(end, down("it was reset"));
         }
         self.start_carrying(end);
