@@ -305,6 +305,12 @@ impl Engine {
             moved |= self.pump_parked();
         }
         for (path, address) in self.unwelcome.drain(..) {
+            // The last acknowledgement may have died with its path, and the peer's close waits for it.
+            let past = self.peers.find(&address).and_then(|peer| self.peers.past(peer));
+            if let Some(past) = past.filter(|past| past.ending.orderly && past.received > 0) {
+                let ack = Frame::Ack { received: past.received, eager_limit: 0, notifications: 0 };
+                links.send(path, ack.encode().head(), Span::EMPTY, true);
+            }
             // A number that no frame can have makes the peer end the channel too.
             links.send(path, Frame::Resume { next: u64::MAX }.encode().head(), Span::EMPTY, false);
             links.forget(&address);

@@ -96,13 +96,15 @@ pub(crate) struct Past {
     pub ending: Ending,
     pub counters: crate::PathCounters,
     pub traffic: Box<[(LinkId, Traffic)]>,
+    /// How many of its frames had come.
+    pub received: u64,
 }
 
 impl Past {
     /// For a peer that is to have no channel.
     pub fn never(reason: &str, orderly: bool) -> Self {
         let ending = Ending { reason: reason.into(), orderly, retryable: false };
-        Self { ending, counters: Default::default(), traffic: Box::default() }
+        Self { ending, counters: Default::default(), traffic: Box::default(), received: 0 }
     }
 }
 

@@ -152,7 +152,8 @@ impl Engine {
         self.past_traffic =
             std::array::from_fn(|link| [self.past_traffic[link], channel.traffic[link]].into_iter().sum());
         let traffic = channel.traffic_by_link().collect();
-        self.peers.end(peer, Past { ending, counters: channel.counters, traffic });
+        self.peers
+            .end(peer, Past { ending, counters: channel.counters, traffic, received: channel.received });
         common.timed.retain(|&timed| timed != peer);
         common.announce(PeerEvent::Ended(peer));
         self.fail_posted(|pattern| pattern.source() == Some(peer), Fault::PeerFailed);

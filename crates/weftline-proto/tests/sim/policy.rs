@@ -171,3 +171,28 @@ fn silent_peers_cost_little_and_a_thousand_busy_ones_not_much() {
     );
     assert!(per_silent_peer < 256 && most < 64 << 20);
 }
+
+#[test]
+fn a_close_whose_last_acknowledgement_is_lost_still_ends_well() {
+    let mut cluster = pair(&[Rail { link: LinkId::UDP, ..rail(10 * US, 1000) }], None);
+    let until = cluster.network.now + SECOND;
+    cluster.network.begin_outage(Outage { rail: None, from: 1, to: 0, both_ways: false, until });
+    let options = SendOptions {
+        space: 0,
+        tag: 0,
+        data: None,
+        level: Level::Buffered,
+        inject: true,
+        report: Report::new(Lane::Owned, 0),
+    };
+    cluster.call(0, |engine, port| {
+        let _done =
+            engine.send(port, peer(1), weftline_link::Span::from(content(0, 8)).into(), options).unwrap();
+        engine.disconnect(port, peer(1));
+    });
+    pass(&mut cluster, 5 * SECOND);
+    for node in 0..2 {
+        let ending = cluster.engines[node].ending(peer(1 - node)).unwrap();
+        assert!(ending.orderly, "node {node}: {}", ending.reason);
+    }
+}

@@ -119,6 +119,8 @@ impl Run {
         self.cancel_receives();
         // Whatever is still on its way must do no harm.
         self.pass(SECOND);
+        // A message that came only now has been claimed, and its sender may be gone.
+        self.cancel_receives();
         self.check_messages();
         self.check_regions();
         for (id, op) in self.ops.iter().enumerate().filter(|(_, op)| !self.crashed[op.node]) {
