@@ -78,7 +78,8 @@ fn read(file: &Path) -> io::Result<String> {
 /// The last line for each name.
 fn parse(text: &str) -> Result<BTreeMap<String, Line>, BadValue> {
     let mut lines = BTreeMap::new();
-    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim)) {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim)) {
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
@@ -132,7 +133,7 @@ mod tests {
 
     #[test]
     fn lines_are_read_as_people_type_them() {
-        let text = b"\xef\xbb\xbf# caf\xe9\r\n\r\n weftline_links = TCP, shm # no RDMA\r\nWEFTLINE_PORTS=1\n\
+        let text = b"\xef\xbb\xbf# caf\xe9\r weftline_links = TCP, shm # no RDMA\r\nWEFTLINE_PORTS=1\n\
             export WEFTLINE_PORTS='7000' # later\nWEFTLINE_KEY_FILE=\"/a #b\"\nWEFTLINE_SOCKET_DIR=/a#b\n\
             WEFTLINE_SPIN= # unset";
         let config = load(text, &[]).unwrap();
@@ -153,7 +154,7 @@ mod tests {
     #[test]
     fn faults_name_the_file_and_the_line() {
         for (text, ending) in [
-            (&b"\nWEFTLINE_LINKS=tpc"[..], "did you mean tcp? (set in FILE, line 2)"),
+            (&b"\r\nWEFTLINE_LINKS=tpc"[..], "did you mean tcp? (set in FILE, line 2)"),
             (b"[site]", "WEFTLINE_SITE_FILE=\"FILE\": line 1 is not NAME=value"),
             (b"WEFTLINE_LINKS=\"tcp", "line 1 has no closing quote"),
             (b"WEFTLINE_LINKS='tcp',shm", "line 1 goes on after its closing quote"),
