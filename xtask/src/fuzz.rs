@@ -1,10 +1,10 @@
 //! Runs the fuzz targets under libFuzzer. A target is a test in a module named `fuzz`.
 
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::shell;
 
@@ -24,13 +24,6 @@ pub struct Args {
     time: Duration,
 }
 
-fn output(command: &mut Command) -> Result<String> {
-    let output =
-        command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot start {command:?}"))?;
-    ensure!(output.status.success(), "{command:?} failed ({})", output.status);
-    Ok(String::from_utf8(output.stdout)?)
-}
-
 /// Builds the targets, and returns each one's name, its program, and its test's name there.
 fn build() -> Result<Vec<(String, PathBuf, String)>> {
     let mut cargo = shell::cargo();
@@ -39,11 +32,11 @@ fn build() -> Result<Vec<(String, PathBuf, String)>> {
         .args(PACKAGES);
     // Naming the target keeps the flags from build scripts, which have no fuzzer to link to.
     cargo.args(["--target", "host-tuple", "--message-format", "json-render-diagnostics"]);
-    let messages = output(cargo.env("RUSTFLAGS", RUSTFLAGS))?;
+    let messages = shell::output(cargo.env("RUSTFLAGS", RUSTFLAGS))?;
     let mut targets = Vec::new();
     for message in messages.lines().flat_map(serde_json::from_str::<serde_json::Value>) {
         let Some(program) = message["executable"].as_str() else { continue };
-        for line in output(Command::new(program).args(["--list", "fuzz::"]))?.lines() {
+        for line in shell::output(Command::new(program).args(["--list", "fuzz::"]))?.lines() {
             if let Some((test, (_, name))) =
                 line.strip_suffix(": test").and_then(|test| Some(test).zip(test.split_once("fuzz::")))
             {

@@ -37,3 +37,11 @@ pub fn output(command: &mut Command) -> Result<String> {
     ensure!(ended.status.success(), "{command:?} failed ({})", ended.status);
     Ok(String::from_utf8(ended.stdout)?)
 }
+
+/// Installs packages from conda-forge into a new folder.
+pub fn install_from_conda(folder: &Path, packages: &[&str]) -> Result<()> {
+    run(Command::new("micromamba")
+        .args(["create", "-qy", "-c", "conda-forge", "-p"])
+        .arg(folder)
+        .args(packages))
+}

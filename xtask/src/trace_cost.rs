@@ -2,9 +2,9 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::shell;
@@ -84,21 +84,14 @@ pub fn run(args: &Args) -> Result<()> {
     if wanted(Figure::Export) {
         let scratch = scratch()?;
         let (records, usage) = (scratch.path(), scratch.path().join("usage"));
-        text(Command::new(&bench).arg("ten-million").env("WEFTLINE_TRACE", records))?;
+        shell::output(Command::new(&bench).arg("ten-million").env("WEFTLINE_TRACE", records))?;
         let mut export = Command::new("time");
         export.args(["-f", "%e %M", "-o"]).arg(&usage).arg(&weftline).args(["trace", "-o"]);
-        text(export.arg(records.join("trace")).arg("--merge").arg(records))?;
+        shell::output(export.arg(records.join("trace")).arg("--merge").arg(records))?;
         let [seconds, kib] = parse(&fs::read_to_string(usage)?)?;
         println!("export: {seconds} s and {:.0} MiB (target 10 s and 500 MiB)", kib / 1024.0);
     }
     Ok(())
-}
-
-fn text(command: &mut Command) -> Result<String> {
-    let ended =
-        command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot start {command:?}"))?;
-    ensure!(ended.status.success(), "{command:?} failed ({})", ended.status);
-    Ok(String::from_utf8(ended.stdout)?)
 }
 
 fn parse<const N: usize>(text: &str) -> Result<[f64; N]> {
@@ -107,12 +100,12 @@ fn parse<const N: usize>(text: &str) -> Result<[f64; N]> {
 }
 
 fn numbers<const N: usize>(command: &mut Command) -> Result<[f64; N]> {
-    parse(&text(command)?)
+    parse(&shell::output(command)?)
 }
 
 /// Copies each program that Cargo builds to its place.
 fn build(cargo: &mut Command, places: &[(&str, &PathBuf)]) -> Result<()> {
-    let messages: Vec<Value> = text(cargo)?.lines().flat_map(serde_json::from_str).collect();
+    let messages: Vec<Value> = shell::output(cargo)?.lines().flat_map(serde_json::from_str).collect();
     for (name, place) in places {
         let mut ours = messages.iter().filter(|message| message["target"]["name"] == *name);
         fs::copy(
@@ -143,6 +136,6 @@ fn instructions(program: &Path, calls: &str, scratch: &Path) -> Result<f64> {
 fn latency(weftline: &Path, records: &Path) -> Result<f64> {
     let mut bench = Command::new(weftline);
     bench.args("bench latency --link shm --size 8 --time 100ms --no-p99 --json".split(' '));
-    let rows: Value = serde_json::from_str(&text(bench.env("WEFTLINE_TRACE", records))?)?;
+    let rows: Value = serde_json::from_str(&shell::output(bench.env("WEFTLINE_TRACE", records))?)?;
     rows[0]["value"].as_f64().context("the benchmark gave no figure")
 }

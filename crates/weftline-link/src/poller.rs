@@ -72,12 +72,12 @@ impl AsFd for Poller {
 
 impl<T: AsFd> Watched<T> {
     /// What makes it ready.
-    pub fn interest(&self) -> Interest {
+    pub(crate) fn interest(&self) -> Interest {
         self.interest
     }
 
     /// Changes what makes it ready. Costs nothing if that is no change.
-    pub fn set_interest(&mut self, interest: Interest) -> io::Result<()> {
+    pub(crate) fn set_interest(&mut self, interest: Interest) -> io::Result<()> {
         let (set, data) = (&*self.poller.epoll, u64::from(self.poller.owner) << 32 | u64::from(self.token));
         let flags =
             if interest == Interest::Read { EventFlags::IN } else { EventFlags::IN | EventFlags::OUT };

@@ -8,7 +8,7 @@ use crate::{Chunk, Flow, Head, MAX_HEAD_WORDS, MAX_PAYLOAD, PathId, Sink, Span};
 
 pub(crate) const BULK_CODE: u16 = u16::MAX;
 /// The longest encoded frame.
-pub const MAX_FRAME_BYTES: usize = 8 + 8 * MAX_HEAD_WORDS + MAX_PAYLOAD;
+pub(crate) const MAX_FRAME_BYTES: usize = 8 + 8 * MAX_HEAD_WORDS + MAX_PAYLOAD;
 
 /// The stream is not made of frames.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -89,19 +89,19 @@ impl Decoder {
     }
 
     /// Where the next bytes of the stream belong and how many, if they are bulk.
-    pub fn bulk_ahead(&self) -> Option<(Chunk, usize)> {
+    pub(crate) fn bulk_ahead(&self) -> Option<(Chunk, usize)> {
         self.bulk
     }
 
     /// Passes over `len` bytes of the bulk ahead, which the caller delivered itself.
-    pub fn bulk_arrived(&mut self, len: usize) {
+    pub(crate) fn bulk_arrived(&mut self, len: usize) {
         self.bulk = self.bulk.filter(|&(_, left)| left > len).map(|(chunk, left)| {
             (Chunk { offset: chunk.offset.wrapping_add(len as u64), ..chunk }, left - len)
         });
     }
 
     /// How many frames have come since the last bulk.
-    pub fn frames_since_bulk(&self) -> u32 {
+    pub(crate) fn frames_since_bulk(&self) -> u32 {
         self.frames_since_bulk
     }
 }

@@ -83,8 +83,7 @@ pub fn run(args: &Args) -> Result<()> {
     let links =
         LINKS.iter().copied().filter(|link| args.link.is_empty() || args.link.iter().any(|l| l == link));
     let cases = cases::select(&links.collect::<Vec<_>>(), &args.rows)?;
-    let xtask = env::current_exe()?;
-    let target = xtask.ancestors().nth(2).context("xtask runs from Cargo's target directory")?;
+    let target = &shell::target_folder()?;
     let programs = target.join(&args.profile);
     if env::var_os(ISOLATED).is_none() {
         if !args.no_build {
@@ -94,7 +93,7 @@ pub fn run(args: &Args) -> Result<()> {
                 contenders::build_python(&programs)?;
             }
         }
-        return if args.build_only { Ok(()) } else { rerun_isolated(&xtask) };
+        return if args.build_only { Ok(()) } else { rerun_isolated(&env::current_exe()?) };
     }
 
     let cores = weftline_probe::cores(Path::new("/sys"))?;

@@ -80,8 +80,7 @@ pub fn run(args: &Args) -> Result<()> {
         let everything = (args.profile == "dev").then_some("--workspace");
         shell::run(shell::cargo().args(["build", "--profile", &args.profile]).args(everything))?;
     }
-    let xtask = std::env::current_exe()?;
-    let target = xtask.ancestors().nth(2).context("xtask runs from Cargo's target directory")?;
+    let target = shell::target_folder()?;
     let programs = target.join(if args.profile == "dev" { "debug" } else { &args.profile });
     let workshop = Workshop { programs, compiled: tempfile::tempdir_in(target)? };
 

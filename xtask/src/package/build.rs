@@ -46,9 +46,7 @@ impl Toolchain {
         let sysroot = root.join(format!("{ARCH}-conda-linux-gnu/sysroot"));
         if !root.join("lib/libgcc_s.so").exists() || !sysroot.exists() {
             let platform = if ARCH == "x86_64" { "64" } else { ARCH };
-            let mut create = Command::new("micromamba");
-            create.args(["create", "-qy", "-c", "conda-forge", "-p"]).arg(&root);
-            shell::run(create.args([&format!("sysroot_linux-{platform}={GLIBC}"), "libgcc"]))?;
+            shell::install_from_conda(&root, &[&format!("sysroot_linux-{platform}={GLIBC}"), "libgcc"])?;
         }
         let rust_flags = vec![
             format!("-Clink-arg=--sysroot={}", sysroot.display()),

@@ -6,20 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
 use crate::shell;
 
 const MODULES: [&str; 7] =
     ["virtio_pci", "9pnet_virtio", "9p", "crc32_generic", "dummy", "rdma_rxe", "rdma_ucm"];
 const NEEDS: &str = "the guest needs Debian 12 with qemu-system-x86, busybox-static, cpio, kmod, iproute2 and ibverbs-providers";
-
-fn output(command: &mut Command) -> Result<String> {
-    let output =
-        command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot start {command:?}"))?;
-    ensure!(output.status.success(), "{command:?} failed ({})", output.status);
-    Ok(String::from_utf8(output.stdout)?)
-}
 
 fn only_entry(folder: &Path, prefix: &str) -> Result<PathBuf> {
     let mut entries = fs::read_dir(folder)?.flatten();
@@ -39,7 +32,7 @@ pub fn kernel(target: &Path) -> Result<PathBuf> {
 fn fetch_kernel(target: &Path, kept: &Path) -> Result<()> {
     let work = tempfile::tempdir_in(target)?;
     let (unpacked, fresh) = (work.path().join("unpacked"), work.path().join("fresh"));
-    let depends = output(Command::new("apt-cache").args(["depends", "linux-image-amd64"]))?;
+    let depends = shell::output(Command::new("apt-cache").args(["depends", "linux-image-amd64"]))?;
     let package = depends.split_whitespace().skip(1).find(|word| word.starts_with("linux-image-"));
     let package = package.context("apt knows no kernel package; run `apt-get update`")?;
     shell::run(Command::new("apt-get").args(["download", "-q", package]).current_dir(&work))?;
@@ -47,8 +40,9 @@ fn fetch_kernel(target: &Path, kept: &Path) -> Result<()> {
     let version = package.trim_start_matches("linux-image-");
     shell::run(Command::new("/sbin/depmod").arg("-b").arg(&unpacked).arg(version))?;
     let mut modprobe = Command::new("/sbin/modprobe");
-    let plan =
-        output(modprobe.args(["-a", "--show-depends", "-S", version, "-d"]).arg(&unpacked).args(MODULES))?;
+    let plan = shell::output(
+        modprobe.args(["-a", "--show-depends", "-S", version, "-d"]).arg(&unpacked).args(MODULES),
+    )?;
     let mut order = String::new();
     fs::create_dir_all(fresh.join("modules"))?;
     for file in plan.lines().filter_map(|line| line.strip_prefix("insmod ")?.split_inclusive(".ko").next()) {

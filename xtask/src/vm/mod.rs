@@ -4,9 +4,8 @@ mod guest;
 
 use std::fs;
 use std::path::Path;
-use std::process::Stdio;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 
 use crate::mpi::{self, Mpi};
@@ -67,9 +66,8 @@ pub struct Args {
 pub fn build(arguments: &str, profile: &str, programs: &Path) -> Result<()> {
     let mut cargo = shell::cargo();
     cargo.args(arguments.split(' ')).args(["--profile", profile, "--message-format=json-render-diagnostics"]);
-    let output = cargo.stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "cargo {arguments} failed");
-    for message in serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>() {
+    let messages = shell::output(&mut cargo)?;
+    for message in serde_json::Deserializer::from_str(&messages).into_iter::<serde_json::Value>() {
         let message = message?;
         let is_test = message["profile"]["test"] == true;
         if let (Some(file), Some(name)) = (message["executable"].as_str(), message["target"]["name"].as_str())

@@ -48,9 +48,8 @@ impl Flavour {
     pub fn install(self) -> Result<PathBuf> {
         let root = self.root();
         if !root.join("bin/mpiexec").exists() {
-            let mut create = Command::new("micromamba");
-            create.args(["create", "-qy", "-c", "conda-forge", "-p"]).arg(&root).args(self.packages());
-            shell::run(&mut create).context("the peers are installed with micromamba")?;
+            shell::install_from_conda(&root, self.packages())
+                .context("the peers are installed with micromamba")?;
         }
         Ok(root)
     }
