@@ -1,0 +1,151 @@
+//! Posting remote accesses, and opening memory to them.
+
+use weftline_proto::{AccessOptions, AtomicRequest, Place, RegionSpec, Request};
+use weftline_trace::{Op, is_on};
+
+use super::parts::{on_gpu, source, target};
+use super::{AtomicOp, Bytes, Datatype, Location, Post, Posted, Raw};
+use crate::runtime::Core;
+use crate::traced::{calls_for, end};
+use crate::{Fault, Key, Peer, Remote, Rights};
+
+/// How memory is opened to peers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Registration {
+    /// What peers may do.
+    pub rights: Rights,
+    /// Its key, if that is not to be random.
+    pub key: Option<Key>,
+    /// The offset by which peers name its first byte, such as its address.
+    pub base: u64,
+    /// A network card may run atomics on it. Those are not atomic against a processor's, and one
+    /// whose link breaks ends in [`Fault::OutcomeUnknown`].
+    pub native_atomics: bool,
+    /// Where the memory is.
+    pub location: Location,
+}
+
+impl Registration {
+    /// With these rights, a random key, and offsets from 0.
+    pub fn new(rights: Rights) -> Self {
+        Self { rights, key: None, base: 0, native_atomics: false, location: Location::Host }
+    }
+}
+
+impl Raw<'_> {
+    #[inline(always)]
+    fn access(
+        &mut self,
+        remote: Remote,
+        request: Request,
+        pieces: Option<&[[u64; 2]]>,
+        post: Post,
+    ) -> Result<Posted, Fault> {
+        let place = match pieces {
+            Some(pieces) if pieces.len() > crate::limits::MAX_PIECES => return Err(Fault::Invalid),
+            Some(pieces) => Place::List(
+                pieces.iter().map(|&[offset, len]| [offset.saturating_add(remote.offset), len]).collect(),
+            ),
+            None => remote.place(),
+        };
+        let options = AccessOptions {
+            inject: post.inject,
+            fence: post.fence,
+            ..remote.options(post.level, post.report())
+        };
+        let call = is_on().then(|| self.0.enter_access(calls_for(&request).1, remote, request.len()));
+        let posted = {
+            let Core { engine, links, .. } = &mut *self.0.runtime.enter();
+            engine.access(links, remote.peer, request, place, options)
+        };
+        end(call, posted)
+    }
+
+    /// Posts a put of the parts, end to end: at `to`, or into `pieces`, each an offset from there
+    /// and a length. With `notify`, the peer then gets a notification with that data.
+    ///
+    /// # Safety
+    /// See the [module](super).
+    #[inline]
+    pub unsafe fn put(
+        &mut self,
+        to: Remote,
+        pieces: Option<&[[u64; 2]]>,
+        parts: &[Bytes],
+        notify: Option<u64>,
+        post: Post,
+    ) -> Result<Posted, Fault> {
+        // SAFETY: as the caller says.
+        self.access(to, Request::Put(unsafe { source(self.0.drivers, parts, post) }?, notify), pieces, post)
+    }
+
+    /// Posts a get, with `pieces` as for [`Raw::put`].
+    ///
+    /// # Safety
+    /// See the [module](super).
+    #[inline]
+    pub unsafe fn get(
+        &mut self,
+        from: Remote,
+        pieces: Option<&[[u64; 2]]>,
+        parts: &[Bytes],
+        post: Post,
+    ) -> Result<Posted, Fault> {
+        // SAFETY: as the caller says.
+        self.access(from, Request::Get(unsafe { target(self.0.drivers, parts, post) }?), pieces, post)
+    }
+
+    /// Posts an atomic operation on each of `count` elements, of up to
+    /// [`MAX_ATOMIC_BYTES`](crate::limits::MAX_ATOMIC_BYTES) in all. `operands` holds every operand
+    /// and then every value to compare, and is copied. `old` gets what the elements were.
+    ///
+    /// # Safety
+    /// See the [module](super).
+    pub unsafe fn atomic(
+        &mut self,
+        at: Remote,
+        (op, datatype, count): (AtomicOp, Datatype, usize),
+        operands: &[u8],
+        old: Option<&[Bytes]>,
+        post: Post,
+    ) -> Result<Posted, Fault> {
+        if operands.len() > 2 * crate::limits::MAX_ATOMIC_BYTES {
+            return Err(Fault::Invalid);
+        }
+        // SAFETY: as the caller says.
+        let old = old.map(|parts| unsafe { target(self.0.drivers, parts, post) }).transpose()?;
+        self.access(
+            at,
+            Request::Atomic(AtomicRequest { op, datatype, count, operands: operands.into(), old }),
+            None,
+            post,
+        )
+    }
+
+    /// Posts a [`flush`](crate::Endpoint::flush).
+    pub fn flush(&mut self, peer: Peer, post: Post) -> Result<Posted, Fault> {
+        self.access(Remote::whole(peer), Request::Flush, None, post)
+    }
+
+    /// Opens memory to peers, and returns its key.
+    ///
+    /// # Safety
+    /// The memory stays valid, and writable if the rights need it, until [`Raw::revoke`] or the
+    /// endpoint's close. It may be touched at any time, by another thread too.
+    pub unsafe fn register(&mut self, bytes: Bytes, registration: Registration) -> crate::Result<Key> {
+        let Registration { rights, key, base, native_atomics, location } = registration;
+        // SAFETY: as the caller says.
+        let gpu = unsafe { on_gpu(self.0.drivers, &[bytes], location, None) }?.map(|memory| memory.drivers());
+        // SAFETY: as the caller says.
+        let bytes = unsafe { bytes.span_mut() };
+        self.0.register_spec(key, RegionSpec { bytes, base, rights, native_atomics, backing: None }, gpu)
+    }
+
+    /// Closes the region with this key. Accesses under way fail, and nothing touches it afterwards.
+    pub fn revoke(&mut self, key: Key) {
+        let _call = is_on().then(|| self.0.enter(Op::Revoke, [0; 2]));
+        let Core { engine, links, .. } = &mut *self.0.runtime.enter();
+        engine.revoke(links, key.to_bits());
+    }
+}
