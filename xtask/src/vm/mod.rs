@@ -4,6 +4,7 @@ mod guest;
 
 use std::fs;
 use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
