@@ -1,6 +1,6 @@
 //! Weftline as an external libfabric provider, `libweftline_fi.so`.
 //!
-//! Start with [`domain::State`], which holds every object of a domain, and [`endpoint::Endpoint`],
+//! Start with `domain::State`, which holds every object of a domain, and `endpoint::Endpoint`,
 //! which turns libfabric's transfers into those of Weftline's raw layer. The handles that C sees are
 //! indices into that state.
 

@@ -3,7 +3,7 @@
 mod guest;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
