@@ -11,7 +11,7 @@ use crate::{shell, vm};
 
 const MOST_BYTES: u64 = 50 << 20;
 /// The variable keeps the Python module from linking to this machine's `libpython`.
-const BUILD: &str = "build --workspace --features weftline-py/python \
+const BUILD: &str = "build --workspace --lib --bin weftline --features weftline-py/python \
                      --config env.PYO3_BUILD_EXTENSION_MODULE='1'";
 
 #[derive(clap::Args)]
