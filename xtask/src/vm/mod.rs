@@ -4,7 +4,6 @@ mod guest;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
