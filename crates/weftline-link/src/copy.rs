@@ -8,6 +8,7 @@ use crate::{Span, SpanMut};
 /// From about here, the C library copies with `rep movsb`.
 const LEAST_VECTORED: usize = 2 << 10;
 /// Longer copies are not steps of a pipeline, and the C library knows best.
+#[cfg(target_arch = "x86_64")]
 const MOST_VECTORED: usize = 64 << 10;
 /// Whether [`stream`] is any different from a plain copy.
 pub(crate) const CAN_STREAM: bool = cfg!(target_arch = "x86_64");

@@ -149,7 +149,7 @@ pub const TABLE: &[Entry] = &[
         stats,
         |text| values::SWITCH.parse(text),
         |on| values::SWITCH.show(on),
-        "`yes` prints an endpoint's counters to stderr as it closes."
+        "`yes` prints an endpoint's counters to stderr as it closes, or at exit."
     ),
     entry!(
         "WEFTLINE_VERBS_DEVICES",
