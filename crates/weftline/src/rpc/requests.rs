@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use weftline_link::Span;
+use weftline_link::{Link, Span};
 
 use super::BACKLOG;
 use super::message::{Contents, Shape};
@@ -110,6 +110,14 @@ impl State {
     fn give_receipt(&mut self, peer: Peer, shape: Shape) {
         if shape.receipt {
             self.tell(peer, Kind::Receipt, 0, shape.port.into());
+        }
+    }
+
+    /// Sends the replies that a link holds back, unless requests wait whose replies could join them.
+    #[inline(always)]
+    pub(super) fn end_burst_of_replies(&mut self) {
+        if self.seat.is_disturbed() && self.calls.servers.values().all(VecDeque::is_empty) {
+            self.endpoint.runtime.enter().links.flush();
         }
     }
 

@@ -204,10 +204,12 @@ impl Request {
         ) {
             Ok(operation) => {
                 self.answered = true;
+                state.end_burst_of_replies();
                 Pending::new(&self.endpoint, state, operation, OnDrop::GoOn)
             }
             Err((body, sent)) => {
                 self.answered = sent.is_ok();
+                state.end_burst_of_replies();
                 Pending::over(body, sent.map(|()| None))
             }
         }
@@ -230,7 +232,9 @@ impl Request {
             return Ok(());
         }
         let mut state = self.endpoint.lock();
-        state.post(self.peer, label, bytes).map_err(|fault| state.explain(self.peer, fault))
+        state.post(self.peer, label, bytes).map_err(|fault| state.explain(self.peer, fault))?;
+        state.end_burst_of_replies();
+        Ok(())
     }
 }
 

@@ -114,6 +114,12 @@ impl Seat {
         (self.disturbed, self.has_errands) = (true, true);
     }
 
+    /// Whether more has been done with the lock than to write to a ring.
+    #[inline(always)]
+    pub fn is_disturbed(&self) -> bool {
+        self.disturbed
+    }
+
     /// Has all who wait for `topic` look again.
     #[inline]
     pub fn wake(&mut self, topic: Topic) {
