@@ -27,7 +27,9 @@ impl Config {
         let Some(file) = Self::from_vars(named)?.site_file else { return Self::from_vars(vars) };
         let refusal =
             |problem| ConfigError { variable: VARIABLE, value: file.display().to_string(), problem };
-        let text = read(&file).map_err(|error| refusal(BadValue::new(format!("cannot read it: {error}"))))?;
+        let text = read(&file).map_err(|error| {
+            refusal(BadValue::new(format!("cannot read it: {}", weftline_link::explain(&error))))
+        })?;
         let mut lines = parse(&text).map_err(refusal)?;
         let place = |line: &Line| format!("{}, line {}", file.display(), line.number);
 

@@ -64,6 +64,9 @@ pub struct Plan {
     lead_settings: Vec<(&'static str, &'static str)>,
 }
 
+/// A lead that is making progress says this, so that a slow machine is not taken for a hang.
+pub const BUSY: &str = "busy";
+
 impl Plan {
     pub fn of(processes: usize) -> Self {
         Self { processes, links: links(), cross_copies: &["auto"], settings: vec![], lead_settings: vec![] }
@@ -127,7 +130,10 @@ impl Plan {
                 command.envs(self.settings.iter().chain(&self.lead_settings).copied());
                 let mut lead =
                     Actor::start(&format!("lead on {link} (cross copy {cross_copy})"), &mut command);
-                assert_eq!(lead.hear(), "passed");
+                assert_eq!(
+                    std::iter::repeat_with(|| lead.hear()).find(|line| line != BUSY).unwrap(),
+                    "passed"
+                );
                 lead.finish();
             }
         }

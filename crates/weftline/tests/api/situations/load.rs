@@ -103,6 +103,7 @@ fn clients_by_the_thousand_pass_through_64_descriptors_and_leave_nothing() {
                 assert!(matches!(a.next_event(), Some(Event::Gone { peer, .. }) if peer == client));
                 while a.next_path_change().is_some() {}
                 first.get_or_insert(client);
+                weftline_testkit::tell(crate::job::BUSY);
                 if number == SETTLED {
                     job.meet();
                     settled = Some((open_descriptors(), heap::bytes()));

@@ -38,7 +38,10 @@ fn cuts_lose_nothing(link: Setting) {
             job.until("the loss of a path", |status| status.paths == 1);
         }
         rails.for_each(|rail| rig.heal(rail));
-        status = job.until("new paths", |status| status.paths == 2 && (!both || status.paths_lost > lost));
+        // The kernel limits the rate of ICMP errors, so to udp a short reset may be mere loss.
+        let must_lose = both && link == TCP;
+        status =
+            job.until("new paths", |status| status.paths == 2 && (!must_lose || status.paths_lost > lost));
     }
     let (lost, failovers, rounds) = (status.paths_lost, status.failovers, status.rounds);
     println!("{}, {cuts} cuts: {lost} paths lost, {failovers} failovers, {rounds} rounds verified", link.1);
