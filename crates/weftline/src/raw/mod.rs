@@ -43,7 +43,7 @@ pub struct Post {
     /// An access starts only once every earlier access to the peer has completed. Without it, only
     /// atomics, and puts and gets of up to 8 KiB, keep their order.
     pub fence: bool,
-    /// When a put completes. A send's level is in its [`Header`].
+    /// When a put completes. A send's level is in its [`Header`](crate::Header).
     pub level: Level,
     /// Where the parts are. An atomic's operands are always on the host.
     pub location: Location,
