@@ -40,15 +40,19 @@ static void callbacks_print_their_arguments_and_can_be_switched(pair *p) {
     REQUIRE(!strcmp(h.lines[2], ">mark(\"<b>\\xff\\n\")"));
 }
 
-static void keep_latest(const weftline_trace_record *const *records, size_t count, void *user) {
-    for (size_t i = 0; i < count; i++) ((weftline_trace_record *)user)[records[i]->op] = *records[i];
+/* A send may also wait, which is a further call under the same pushed id. */
+static void keep_first(const weftline_trace_record *const *records, size_t count, void *user) {
+    for (size_t i = 0; i < count; i++) {
+        weftline_trace_record *kept = (weftline_trace_record *)user + records[i]->op;
+        if (!kept->size) *kept = *records[i];
+    }
 }
 
 static void records_tie_calls_to_their_work(pair *p) {
-    weftline_trace_record latest[64] = {{.size = 0}};
+    weftline_trace_record first[64] = {{.size = 0}};
     weftline_trace_tool *tool;
     char room[8];
-    OK(weftline_trace_collect(WEFTLINE_TRACE_ALL, keep_latest, latest, &tool));
+    OK(weftline_trace_collect(WEFTLINE_TRACE_ALL, keep_first, first, &tool));
     uint64_t range = weftline_trace_start_range("free");
     REQUIRE(weftline_trace_push_range("outer") == 0 && weftline_trace_push_range(NULL) == 1);
     weftline_trace_push_id(5);
@@ -59,12 +63,12 @@ static void records_tie_calls_to_their_work(pair *p) {
     weftline_trace_stop_range(range);
     weftline_trace_tool_free(tool);
 
-    const weftline_trace_record *call = &latest[WEFTLINE_TRACE_OP_START_SEND], *sent = &latest[WEFTLINE_TRACE_OP_SENT];
+    const weftline_trace_record *call = &first[WEFTLINE_TRACE_OP_START_SEND], *sent = &first[WEFTLINE_TRACE_OP_SENT];
     REQUIRE(call->correlation && call->correlation == sent->correlation && call->begin_ns < call->end_ns);
-    REQUIRE(latest[WEFTLINE_TRACE_OP_EXTERNAL].correlation == call->correlation);
-    REQUIRE(latest[WEFTLINE_TRACE_OP_EXTERNAL].values[0] == 5 && latest[WEFTLINE_TRACE_OP_STOP].values[0] == range);
+    REQUIRE(first[WEFTLINE_TRACE_OP_EXTERNAL].correlation == call->correlation);
+    REQUIRE(first[WEFTLINE_TRACE_OP_EXTERNAL].values[0] == 5 && first[WEFTLINE_TRACE_OP_STOP].values[0] == range);
     REQUIRE(!strcmp(weftline_trace_arg_name(WEFTLINE_TRACE_OP_RECEIVED, 5), "tag"));
-    REQUIRE(latest[WEFTLINE_TRACE_OP_RECEIVED].values[5] == 9 && weftline_trace_dropped() == 0);
+    REQUIRE(first[WEFTLINE_TRACE_OP_RECEIVED].values[5] == 9 && weftline_trace_dropped() == 0);
 }
 
 int main(void) {
