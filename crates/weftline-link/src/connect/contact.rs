@@ -105,6 +105,8 @@ pub(super) struct Contact {
     pub process: Option<usize>,
     /// When to report it gone, or to forget it if it is still not wanted.
     pub ends_at: Option<Instant>,
+    /// When next to report it busy, if it leaves shared memory half set up.
+    pub busy_at: Option<Instant>,
 }
 
 impl Contact {
@@ -123,6 +125,7 @@ impl Contact {
             listeners: Vec::new(),
             process: None,
             ends_at: None,
+            busy_at: None,
         }
     }
 
@@ -195,6 +198,10 @@ impl Contact {
         self.paths.iter().any(|live| !live.stalled)
     }
 
+    pub fn is_setting_up_locally(&self) -> bool {
+        self.paths.iter().any(|live| !live.up && live.target == Target::LOCAL)
+    }
+
     pub fn covers(&self, target: Target) -> bool {
         self.paths.iter().any(|live| !live.stalled && live.target.same_rail(target))
     }
@@ -221,7 +228,7 @@ impl Contact {
 
     pub fn next_due(&self) -> Option<Instant> {
         let routes = self.routes.iter().filter(|route| self.needs(route));
-        routes.filter_map(|route| route.due).chain(self.ends_at).min()
+        routes.filter_map(|route| route.due).chain(self.ends_at).chain(self.busy_at).min()
     }
 
     /// A dial of `target` is over, with this failure if it had one.
@@ -279,8 +286,10 @@ impl Contact {
             (None, None) => Some(format!("{}: no answer yet", route.target)),
             _ => None,
         });
-        let mut account: Vec<_> = tried.collect();
-        if self.routes.len() == 1 {
+        let starting = self.paths.iter().filter(|live| !live.up);
+        let starting = starting.map(|live| format!("{}: it answered, and then fell silent", live.target));
+        let mut account: Vec<_> = tried.chain(starting).collect();
+        if self.routes.len() == 1 && (self.local != Local::Shared || account.is_empty()) {
             let ours = own.card.link_names();
             account.push(match &self.card {
                 Some(card) => {

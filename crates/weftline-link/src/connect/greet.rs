@@ -224,7 +224,8 @@ impl Connector {
                     );
                 }
                 let contact = &self.contacts[&id];
-                if contact.covers(target) || self.is_proving(id, target) {
+                let is_adopting = self.adoptions(id).any(|other| other.target.same_rail(target));
+                if contact.covers(target) || is_adopting || self.is_proving(id, target) {
                     self.greetings.remove(index);
                     self.ended(id, target, None, now);
                 } else {
@@ -276,6 +277,14 @@ impl Connector {
         Ok(())
     }
 
+    /// The peer's calls that have ended well, and that their links have yet to make paths of.
+    fn adoptions(&self, id: EndpointId) -> impl Iterator<Item = &Candidate> {
+        self.orders.iter().filter_map(move |order| match order {
+            Order::Adopt(candidate, _) if candidate.peer == id => Some(candidate),
+            _ => None,
+        })
+    }
+
     /// Whether a call of ours to the peer, on the rail of `target`, may already be a path there.
     fn is_proving(&self, id: EndpointId, target: Target) -> bool {
         self.greetings.iter().any(|(_, greeting)| {
@@ -292,6 +301,7 @@ impl Connector {
         let rival =
             |target: Target| (target == Target::LOCAL) == local && (!local || self.own.card.has(LinkId::SHM));
         contact.paths.iter().any(|live| live.dialed && !live.stalled && rival(live.target))
+            || self.adoptions(id).any(|candidate| candidate.dialed && rival(candidate.target))
             || self.greetings.iter().any(|(_, greeting)| {
                 greeting.attempt.has_proved()
                     && matches!(greeting.role, Role::Dial(peer, target) if peer == id && rival(target))

@@ -12,6 +12,8 @@ mod greet;
 mod handshake;
 mod os;
 mod own;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::collections::VecDeque;
 use std::io;
@@ -313,7 +315,13 @@ impl Connector {
         {
             self.dial(id, target, failures, now);
         }
-        let Some(contact) = self.contacts.get(&id) else { return };
+        let Some(contact) = self.contacts.get_mut(&id) else { return };
+        // Had its process ended, the kernel would have closed the local socket.
+        if contact.busy_at.take_if(|at| *at <= now).is_some() && contact.is_setting_up_locally() {
+            self.orders.push_back(Order::Alive(contact.address));
+        }
+        let next = contact.busy_at.unwrap_or(now + self.patience_when_pathless);
+        contact.busy_at = contact.is_setting_up_locally().then_some(next);
         if contact.ends_at.is_some_and(|end| end <= now) {
             self.lose(id, Some("its process ended"));
         } else if contact.is_hopeless(&self.own) {
@@ -349,6 +357,7 @@ impl Connector {
             (Ok(path), Some(contact)) => {
                 contact.paths.push(Live { path, target, from, dialed, born: now, up: false, stalled: false });
                 self.peer_of.insert(path, peer);
+                self.restless.insert(peer);
             }
             (Ok(path), None) => self.orders.push_back(Order::Retire(path)),
             (Err(error), _) => self.start_failed(peer, target, crate::explain(&error), now),
