@@ -223,8 +223,9 @@ impl Link for Tcp {
         }
     }
 
-    fn limits(&mut self, _path: PathId) -> Limits {
-        Limits { eager_bytes: 64 << 10, push_bytes: 512 << 10 }
+    fn limits(&mut self, path: PathId) -> Limits {
+        let push_bytes = self.connection(path.slot()).map_or(0, |connection| connection.outbox.bulk_bytes());
+        Limits { eager_bytes: 32 << 10, push_bytes }
     }
 
     fn pace(&mut self, path: PathId) -> Option<Pace> {
@@ -251,8 +252,9 @@ impl Link for Tcp {
 impl Driver for Tcp {
     fn adopt(&mut self, greeted: Greeted) -> io::Result<PathId> {
         os::configure(&greeted.socket, self.probe_idle)?;
-        if greeted.ends().is_some_and(|(ours, theirs)| ours.ip() == theirs.ip()) {
-            os::stop_pacing(&greeted.socket);
+        let on_host = greeted.ends().is_some_and(|(ours, theirs)| ours.ip() == theirs.ip());
+        if on_host {
+            os::configure_on_host(&greeted.socket)?;
         }
         let info =
             PathInfo { durable: false, latency_ns: 10_000 + greeted.distance_ns(), route: greeted.route() };
@@ -260,7 +262,7 @@ impl Driver for Tcp {
         self.connections.insert(Some(Connection {
             socket: self.poller.watch(greeted.socket, slot as u32, Interest::Read)?,
             inbox: Inbox::default(),
-            outbox: Outbox::default(),
+            outbox: Outbox::new(on_host),
             listed: false,
             outstanding_since: None,
             stalled: false,

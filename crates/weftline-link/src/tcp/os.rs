@@ -12,6 +12,8 @@ use crate::{MAX_PARTS, Span, SpanMut};
 
 /// Unsent bytes beyond this wait with us, where a small message can still overtake them.
 const UNSENT_BYTES: u32 = 512 << 10;
+/// Within one host they drain at once, and a writer that is never refused is a fifth faster.
+const UNSENT_BYTES_ON_HOST: u32 = 8 << 20;
 
 /// `probe_idle` is how long the connection may be silent before the kernel tests it.
 pub(super) fn configure(socket: &Socket, probe_idle: Duration) -> io::Result<()> {
@@ -23,9 +25,10 @@ pub(super) fn configure(socket: &Socket, probe_idle: Duration) -> io::Result<()>
 }
 
 /// For a connection within one host, where nothing is congested and BBR's timers only cost time.
-pub(super) fn stop_pacing(socket: &Socket) {
+pub(super) fn configure_on_host(socket: &Socket) -> io::Result<()> {
     // A site may forbid the choice.
     let _ = socket.set_tcp_congestion(b"reno");
+    socket.set_tcp_notsent_lowat(UNSENT_BYTES_ON_HOST)
 }
 
 /// Where a would-block means no bytes. An interruption is treated alike: the next poll tries again.

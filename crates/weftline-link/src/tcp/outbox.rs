@@ -19,9 +19,11 @@ const BURST_BYTES: usize = 120 << 10;
 const FULL_BYTES: usize = 256 << 10;
 /// The kernel may take only part of a piece of bulk, and the rest is then copied. This bounds that.
 const BULK_BYTES: usize = 512 << 10;
+const BULK_BYTES_ON_HOST: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Outbox {
+    on_host: bool,
     bytes: Vec<u8>,
     /// How many of them the kernel has taken.
     taken: usize,
@@ -39,6 +41,10 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
+    pub fn new(on_host: bool) -> Self {
+        Self { on_host, ..Self::default() }
+    }
+
     pub fn waiting(&self) -> usize {
         self.bytes.len() - self.taken
     }
@@ -72,8 +78,13 @@ impl Outbox {
         Ok(true)
     }
 
+    /// The most bulk in one write.
+    pub fn bulk_bytes(&self) -> usize {
+        if self.on_host { BULK_BYTES_ON_HOST } else { BULK_BYTES }
+    }
+
     pub fn bulk_room(&self) -> usize {
-        if self.blocked { 0 } else { BULK_BYTES }
+        if self.blocked { 0 } else { self.bulk_bytes() }
     }
 
     pub fn send_bulk(
