@@ -384,7 +384,7 @@ impl Link for Shm {
 
     fn limits(&mut self, path: PathId) -> Limits {
         match path_mut(&mut self.slots, path.slot()).is_some_and(|path| path.pair.peer_advises_fetch()) {
-            true => Limits { eager_bytes: 4 << 10, push_bytes: 0 },
+            true => Limits { eager_bytes: 32 << 10, push_bytes: 0 },
             false => Limits { eager_bytes: 64 << 10, push_bytes: 4 * bulk::CHUNK_BYTES },
         }
     }

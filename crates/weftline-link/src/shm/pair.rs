@@ -23,8 +23,10 @@ use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathId, Reader, Sink, Span, SpanMut,
 const MAX_INLINE: usize = 232;
 /// The step of a pair that has no bulk area, and sends bulk through its ring.
 const RING_CHUNK_BYTES: usize = 4 << 10;
-/// Shorter copies are too quick to time.
+/// Shorter copies say little about the pipeline's speed, so the reader does not time them.
 const LEAST_TIMED: usize = 4 << 10;
+/// Shorter ones gain nothing from streaming stores, so the writer does not time them.
+const LEAST_STREAMED: usize = 1 << 10;
 /// One copy is timed for every this many bytes.
 const BYTES_PER_SAMPLE: u64 = 96 << 10;
 /// A look at the baton takes its line from a peer that is about to answer in it, so the first waits this
@@ -34,8 +36,8 @@ const SPINS_AFTER_BATON: u32 = 3;
 const FRAMES_PER_POLL: u32 = 64;
 
 /// Whether the copy that took a cursor from `before` to `after` is one of those that are timed.
-fn is_sampled(before: BulkCursor, after: BulkCursor) -> bool {
-    after.total - before.total >= LEAST_TIMED as u64
+fn is_sampled(before: BulkCursor, after: BulkCursor, least: usize) -> bool {
+    after.total - before.total >= least as u64
         && before.total / BYTES_PER_SAMPLE != after.total / BYTES_PER_SAMPLE
 }
 
@@ -167,9 +169,9 @@ impl Pair {
         let parts = self.segment.parts();
         let (before, marked) = (self.bulk_written, self.bulk_written.mark(len, self.long_laps));
         let (offset, _) = self.bulk_written.advance(marked);
-        let started = is_sampled(before, self.bulk_written).then(Instant::now);
+        let started = is_sampled(before, self.bulk_written, LEAST_STREAMED).then(Instant::now);
         let room = parts.outgoing_bulk.skip(offset).take(len);
-        let streamed = len >= LEAST_TIMED && self.stores.streams(started.is_some());
+        let streamed = len >= LEAST_STREAMED && self.stores.streams(started.is_some());
         if streamed {
             copy::stream(room, payload)
         } else {
@@ -362,7 +364,7 @@ fn deliver_large<S: Sink + ?Sized>(
         Payload::Inline(bytes) => (bytes, None),
         Payload::Apart(marked) => {
             let (before, (offset, len)) = (*cursor, cursor.advance(marked));
-            let sampled = is_sampled(before, *cursor);
+            let sampled = is_sampled(before, *cursor, LEAST_TIMED);
             (area.get(offset, len).ok_or(Corrupt(len as u64))?, sampled.then(Instant::now))
         }
     };
