@@ -66,6 +66,17 @@ impl Reader {
         self.queue == queue && self.room > 0
     }
 
+    #[inline(always)]
+    pub fn written(&self) -> usize {
+        self.written
+    }
+
+    /// Whether this is a read that has found nothing so far.
+    #[inline(always)]
+    pub fn is_untouched(&self) -> bool {
+        self.written == 0 && self.room > 0
+    }
+
     /// Stops writing for `queue`, whose backlog is about to get an entry.
     pub fn pass(&mut self, queue: usize) {
         if self.queue == queue {

@@ -63,6 +63,8 @@ pub struct Port {
     /// Dropped first, so that nothing writes to `mailbox` once that is freed.
     pub inner: weftline::Endpoint,
     pub name: Name,
+    /// No helper thread makes progress for it.
+    pub is_manual: bool,
     door: Option<Listener>,
     mailbox: Vec<u8>,
     report: Option<Report>,
@@ -89,8 +91,16 @@ impl Port {
         let mut config = Config::from_env().map_err(|error| explain(error.into()))?;
         // An injected send has no entry to fail in, so a job that loses a peer could hang in silence.
         config.log.get_or_insert(Log::Warn);
+        let is_manual = config.progress == weftline::Progress::Manual;
         let (inner, report) = (weftline::Endpoint::with_config(config).map_err(explain)?, Report::start());
-        Ok(Self { name: Name::Native(inner.address()), inner, door: None, mailbox: Vec::new(), report })
+        Ok(Self {
+            name: Name::Native(inner.address()),
+            inner,
+            is_manual,
+            door: None,
+            mailbox: Vec::new(),
+            report,
+        })
     }
 
     /// Lets in peers that hold the user's key at `at`, and takes that for its name.

@@ -247,6 +247,15 @@ impl Queue {
         }
         Some(completion)
     }
+
+    #[inline(always)]
+    fn pop_while(&mut self, mut take: impl FnMut(&Completion) -> bool) {
+        self.taken += self.items[self.taken..].iter().take_while(|completion| take(completion)).count();
+        if self.taken == self.items.len() {
+            self.items.clear();
+            self.taken = 0;
+        }
+    }
 }
 
 #[derive(Default)]
@@ -278,6 +287,13 @@ impl Completions {
     #[inline(always)]
     pub fn pop(&mut self, lane: Lane) -> Option<Completion> {
         self.0.get_mut(lane as usize)?.pop()
+    }
+
+    #[inline(always)]
+    pub fn pop_while(&mut self, lane: Lane, take: impl FnMut(&Completion) -> bool) {
+        if let Some(queue) = self.0.get_mut(lane as usize) {
+            queue.pop_while(take);
+        }
     }
 
     #[inline(always)]

@@ -247,6 +247,12 @@ impl Engine {
         self.common.completions.pop(lane)
     }
 
+    /// Shows a lane's completions to `take`, and removes each until it declines one.
+    #[inline(always)]
+    pub fn take_completions(&mut self, lane: Lane, take: impl FnMut(&Completion) -> bool) {
+        self.common.completions.pop_while(lane, take);
+    }
+
     /// Whether a lane has a completion.
     #[inline(always)]
     pub fn has_completion(&self, lane: Lane) -> bool {

@@ -83,6 +83,8 @@ impl Endpoint {
             open_accesses: 0,
             attentive: kind == FI_EP_MSG || is_socket_format(info.format),
             polls: 0,
+            has_sent: false,
+            reply_wait: Default::default(),
             info,
         })
     }

@@ -53,6 +53,11 @@ impl Endpoint {
         if self.open_accesses > 0 && self.info.tx.msg_order & (FI_ORDER_SAR | FI_ORDER_SAW) != 0 {
             return Err(Errno(FI_EAGAIN));
         }
+        // An MPI may next wait outside libfabric, where nothing would send our copy.
+        if self.port.is_manual && flags & FI_INJECT != 0 && !self.port.inner.raw().connect(peer)? {
+            self.port.inner.raw().progress();
+            return Err(Errno(FI_EAGAIN));
+        }
         let mut header =
             Header::tag(message.tag.unwrap_or(0)).space(space).level(level(flags).unwrap_or(Level::Buffered));
         if flags & FI_REMOTE_CQ_DATA != 0 {
@@ -62,6 +67,7 @@ impl Endpoint {
         let post = unsafe { self.post_of(&message, kind | FI_SEND, flags) };
         // SAFETY: promised by the caller.
         let posted = unsafe { self.port.inner.raw().send(peer, header, message.parts, post) }?;
+        self.has_sent = true;
         self.settle(bound, post, posted)
     }
 

@@ -12,6 +12,7 @@ mod datagram;
 mod messages;
 mod peers;
 mod pool;
+mod reply_wait;
 
 pub use access::query_atomic;
 pub use active::Active;
@@ -20,6 +21,7 @@ pub use connection::{connection_data, connection_option};
 pub use control::open;
 use datagram::Datagrams;
 pub use pool::{Pool, open_pool};
+use reply_wait::ReplyWait;
 use weftline::raw::{Bytes, Completion, Kind, Location, Post, Posted};
 use weftline::{Event, Fault, Level, Peer};
 
@@ -50,6 +52,9 @@ pub struct Endpoint {
     /// Whether it has more to look after than completions on every poll, rather than now and then.
     attentive: bool,
     polls: u8,
+    /// Whether it has sent a message since the last poll.
+    has_sent: bool,
+    reply_wait: ReplyWait,
 }
 
 /// The handle of an endpoint.
@@ -170,7 +175,10 @@ impl Endpoint {
     /// Makes progress, and delivers what has completed.
     #[inline(always)]
     pub fn progress(&mut self, bound: &mut Bound, reader: &mut Reader) {
-        let any = self.port.inner.raw().progress();
+        let mut any = self.port.inner.raw().progress();
+        if std::mem::take(&mut self.has_sent) && !any && reader.is_untouched() {
+            any = self.reply_wait.run(|| self.port.inner.raw().progress());
+        }
         // Ahead of completions, since a message often announces the write before it.
         if self.info.caps & FI_REMOTE_WRITE != 0 {
             while let Some(notification) = self.port.inner.raw().take_notification() {
@@ -188,28 +196,35 @@ impl Endpoint {
 
     #[inline(always)]
     fn deliver_ready(&mut self, bound: &mut Bound, reader: &mut Reader) {
-        while let Some(completion) = self.port.inner.raw().take() {
-            let label = u64::from(completion.label);
-            let queue = if label & FI_RECV != 0 { self.own.rx.queue } else { self.own.tx.queue };
-            let plain = label & (FI_COMPLETION | FI_RMA | FI_ATOMIC | self.own.counted) == FI_COMPLETION;
-            match queue {
-                Some(queue) if plain && completion.fault.is_none() && reader.has_room_for(queue) => {
-                    reader.write(entry_of(&completion));
-                    // The rest would only wait in this queue's backlog, so they may as well stay put.
-                    if !reader.has_room_for(queue)
-                        && self.own.tx.queue == self.own.rx.queue
-                        && !self.attentive
-                    {
-                        return;
+        let (rx, tx, counted) = (self.own.rx.queue, self.own.tx.queue, self.own.counted);
+        loop {
+            let (mut declined, written) = (false, reader.written());
+            self.port.inner.raw().take_while(
+                #[inline(always)]
+                |completion| {
+                    let label = u64::from(completion.label);
+                    let queue = if label & FI_RECV != 0 { rx } else { tx };
+                    let plain = label & (FI_COMPLETION | FI_RMA | FI_ATOMIC | counted) == FI_COMPLETION;
+                    let fits = queue.is_some_and(|queue| reader.has_room_for(queue));
+                    declined = !(plain && fits && completion.fault.is_none());
+                    if !declined {
+                        reader.write(entry_of(completion));
                     }
-                }
-                _ => self.deliver(bound, reader, &completion),
+                    !declined
+                },
+            );
+            // The rest would only wait in this queue's backlog, so they may as well stay put.
+            let filled = reader.written() > written && rx.is_some_and(|queue| !reader.has_room_for(queue));
+            if !declined || (filled && tx == rx && !self.attentive) {
+                return;
             }
+            self.deliver_next(bound, reader);
         }
     }
 
     #[inline(never)]
-    fn deliver(&mut self, bound: &mut Bound, reader: &mut Reader, completion: &Completion) {
+    fn deliver_next(&mut self, bound: &mut Bound, reader: &mut Reader) {
+        let Some(completion) = &self.port.inner.raw().take() else { return };
         if completion.label == NOTE_LABEL {
             return self.read_note(completion);
         }

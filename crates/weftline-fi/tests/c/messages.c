@@ -231,3 +231,20 @@ TEST(threads_share_a_thread_safe_endpoint) {
     for (long i = 0; i < THREADS; i++) OK(pthread_join(threads[i], NULL));
     close_side(&shared);
 }
+
+// A program may go on to wait outside libfabric, as MPICH does while it starts.
+TEST(with_no_helper_an_inject_that_has_been_accepted_needs_no_later_call) {
+    struct side a = {0}, b = {0};
+    OK(setenv("WEFTLINE_PROGRESS", "manual", 1));
+    open_pair(&a, &b, hints_for(FI_EP_RDM, FI_MSG));
+    OK(unsetenv("WEFTLINE_PROGRESS"));
+    char in[3];
+    for (size_t i = 0; i < COUNT(in); i++) POST(fi_inject(a.ep, "x", 1, a.peer));
+    for (size_t i = 0; i < COUNT(in); i++) {
+        struct fi_cq_tagged_entry entry;
+        OK(fi_recv(b.ep, &in[i], 1, NULL, FI_ADDR_UNSPEC, &in[i]));
+        EQUAL(fi_cq_sread(b.cq, &entry, 1, NULL, PATIENCE_MS), 1);
+        CHECK(entry.op_context == &in[i] && in[i] == 'x');
+    }
+    close_side(&a), close_side(&b);
+}

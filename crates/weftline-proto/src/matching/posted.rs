@@ -76,7 +76,8 @@ impl<T> PostedReceives<T> {
     pub fn push_if_room(&mut self, pattern: Pattern, serial: u64, item: impl FnOnce() -> T) -> bool {
         let has_room = self.fresh.len() < self.fresh.capacity();
         if has_room {
-            self.fresh.push_back(Entry { pattern, serial, item: item() });
+            // `push_back` is not inlined, and so would copy it from the stack.
+            self.fresh.extend(std::iter::once_with(move || Entry { pattern, serial, item: item() }));
         }
         has_room
     }

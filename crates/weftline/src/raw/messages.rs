@@ -1,5 +1,6 @@
 //! Posting sends and receives.
 
+use weftline_link::Link;
 use weftline_proto::Room;
 use weftline_trace::{Op, is_on};
 
@@ -70,14 +71,16 @@ impl Raw<'_> {
         parts: &[Bytes],
         post: Post,
     ) -> Result<Posted, Fault> {
+        // With no helper, what is kept here for later might never leave.
+        let is_alone = !self.0.runtime.has_helper();
         let Core { engine, links, .. } = &mut *self.0.runtime.enter();
         // SAFETY: as the caller says.
-        engine.send(
-            links,
-            to,
-            unsafe { source(self.0.drivers, parts, post) }?,
-            header.options(post.inject, post.report()),
-        )
+        let source = unsafe { source(self.0.drivers, parts, post) }?;
+        let posted = engine.send(links, to, source, header.options(post.inject, post.report()))?;
+        if is_alone && posted == Posted::Done {
+            links.flush();
+        }
+        Ok(posted)
     }
 
     /// Posts a receive. It always has a completion, even if the message was waiting.

@@ -77,6 +77,14 @@ impl Endpoint {
 }
 
 impl Raw<'_> {
+    /// Starts to connect to a peer, unless that has been done, and returns whether it has answered.
+    /// Until then, injected operations wait here as copies.
+    pub fn connect(&mut self, peer: Peer) -> Result<bool, Fault> {
+        let Core { engine, links, .. } = &mut *self.0.runtime.enter();
+        engine.connect(links, peer)?;
+        Ok(engine.is_connected(peer) == Some(true))
+    }
+
     /// An operation with this context that could still be cancelled. It looks at all that are pending.
     pub fn find(&mut self, context: u64) -> Option<OpId> {
         self.0.runtime.enter().engine.find(Lane::Raw, context)
@@ -101,6 +109,13 @@ impl Raw<'_> {
     #[inline(always)]
     pub fn take(&mut self) -> Option<Completion> {
         self.0.runtime.enter().engine.next_completion(Lane::Raw)
+    }
+
+    /// Shows `take` the completions that are ready, with no copy, until it returns `false`. That one
+    /// stays next. It makes no progress itself.
+    #[inline(always)]
+    pub fn take_while(&mut self, take: impl FnMut(&Completion) -> bool) {
+        self.0.runtime.enter().engine.take_completions(Lane::Raw, take);
     }
 
     /// The next completion, making progress if none is ready. A caller may spin on it: it yields a

@@ -169,24 +169,32 @@ impl Runtime {
 
     /// One step for a caller that spins by itself, and so cannot be put to sleep.
     #[inline]
-    pub fn poll<T>(&mut self, look: impl FnOnce(&mut Core) -> Option<T>) -> Option<T> {
-        if self.glance() != Glance::More {
-            return look(&mut self.enter());
+    pub fn poll<T>(&mut self, mut look: impl FnMut(&mut Core) -> Option<T>) -> Option<T> {
+        let mut may_idle = true;
+        loop {
+            let (found, moved) = match self.glance() {
+                Glance::More => self.step(&mut look),
+                glanced => (look(&mut self.enter()), glanced != Glance::Nothing),
+            };
+            if moved || found.is_some() {
+                self.pacer.reset();
+                return found;
+            }
+            // After a yield, look again: an MPI yields too when we find nothing, which would waste this turn.
+            if !(std::mem::take(&mut may_idle) && self.idle()) {
+                return None;
+            }
         }
-        let (found, moved) = self.step(look);
-        if moved || found.is_some() {
-            self.pacer.reset()
-        } else {
-            self.idle()
-        }
-        found
     }
 
+    /// Returns whether it may have given up the core.
     #[inline(always)]
-    fn idle(&mut self) {
-        if self.pacer.relax(false).is_some_and(|idle| idle >= PATIENCE) {
+    fn idle(&mut self) -> bool {
+        let idle = self.pacer.relax(false);
+        if idle.is_some_and(|idle| idle >= PATIENCE) {
             self.enter().chores_if_stale();
         }
+        idle.is_some()
     }
 
     /// Takes the short messages that receives expect. `Glance::More` calls for a `poll`.
@@ -198,17 +206,10 @@ impl Runtime {
         if !engine.is_calm() || chores_are_due(&self.shared, self.helper.is_some(), &mut self.polls) {
             return Glance::More;
         }
-        let found = links.glance(
+        links.glance(
             #[inline(always)]
             |path, reader| engine.take_expected(path, reader),
-        );
-        drop(core);
-        match found {
-            Glance::Taken(()) => self.pacer.reset(),
-            Glance::Nothing => self.idle(),
-            Glance::More => {}
-        }
-        found
+        )
     }
 
     /// Receives a short message with no receive posted, if one is next and comes within a moment.
@@ -248,8 +249,10 @@ impl Runtime {
                 if let found @ Some(_) = look(&mut self.enter()) {
                     return found;
                 }
-                if self.glance() == Glance::More {
-                    break;
+                match self.glance() {
+                    Glance::Taken(()) => self.pacer.reset(),
+                    Glance::Nothing => _ = self.idle(),
+                    Glance::More => break,
                 }
             }
         }

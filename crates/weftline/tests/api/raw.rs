@@ -57,6 +57,40 @@ fn finish(endpoint: &mut Endpoint, posted: Result<Posted, Fault>) {
 }
 
 #[test]
+fn with_no_helper_a_burst_to_a_connected_peer_needs_no_later_call() {
+    Plan::of(2).manual_lead().run(
+        |mut a, job| {
+            while !a.raw().connect(job.peer).unwrap() {
+                a.raw().progress();
+            }
+            (0..20).for_each(|tag| assert_eq!(inject(&mut a, job.peer, tag, b"x"), Ok(Posted::Done)));
+            job.meet();
+        },
+        |mut b, job| {
+            (0..20).for_each(|tag| assert_eq!(b.recv(Filter::ANY, &mut [0]).unwrap().tag, tag));
+            job.meet();
+        },
+    );
+}
+
+#[test]
+fn take_while_leaves_the_completion_that_is_declined() {
+    let mut endpoint = crate::job::open();
+    for context in 0..3 {
+        let (op, _) = recv(&mut endpoint, 1, 0, Post::new(context));
+        endpoint.raw().abandon(op);
+    }
+    let mut seen = Vec::new();
+    endpoint.raw().take_while(|completion| {
+        seen.push(completion.context);
+        completion.context < 1
+    });
+    assert_eq!((seen, next(&mut endpoint).context), (vec![0, 1], 1));
+    endpoint.raw().take_while(|completion| completion.context == 2);
+    assert_eq!(endpoint.raw().take(), None);
+}
+
+#[test]
 fn completion_describes_its_operation() {
     pair(
         |mut a, job| {
