@@ -21,6 +21,7 @@ const SUITES: &[(&str, &[&str])] = &[
     ),
     ("simulator", &["test", "--workspace", "--profile=quick", "--test=sim", "--", LOUD]),
     ("mpi", &["xtask", "mpi"]),
+    ("packages", &["xtask", "package", "--check"]),
     ("fuzz", &["xtask", "fuzz"]),
     ("soak", &["xtask", "soak"]),
 ];

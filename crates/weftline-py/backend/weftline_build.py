@@ -1,7 +1,8 @@
 """The build backend: maturin's, and then the command and the libraries that it loads.
 
 They install as a package of the system's would, so the command finds them by its own path.
-`pip wheel . -C profile=dev` chooses another Cargo profile than `release`.
+`pip wheel . -C profile=dev` chooses another Cargo profile than `release`, and `-C notices=FILE` adds that
+file to the wheel's licences.
 """
 
 import base64
@@ -35,15 +36,17 @@ def build_files(profile: str) -> list[Path]:
     return [next(path for path in built if path.name == name) for name in FILES]
 
 
-def add_files(wheel: Path, files: list[Path]) -> None:
+def add_files(wheel: Path, files: list[Path], notices: list[Path]) -> None:
     with zipfile.ZipFile(wheel) as archive:
         entries = [(entry, archive.read(entry)) for entry in archive.infolist()]
     record, listing = next(pair for pair in entries if pair[0].filename.endswith(".dist-info/RECORD"))
     data = record.filename.replace(".dist-info/RECORD", ".data")
     entries.remove((record, listing))
-    for file in files:
-        entry = zipfile.ZipInfo(f"{data}/{FILES[file.name][1]}/{file.name}", record.date_time)
-        entry.external_attr = 0o100755 << 16
+    places = [(file, f"{data}/{FILES[file.name][1]}", 0o100755) for file in files]
+    places += [(file, record.filename.replace("/RECORD", "/licenses"), 0o100644) for file in notices]
+    for file, folder, mode in places:
+        entry = zipfile.ZipInfo(f"{folder}/{file.name}", record.date_time)
+        entry.external_attr = mode << 16
         content = file.read_bytes()
         digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
         listing += f"{entry.filename},sha256={digest},{len(content)}\n".encode()
@@ -59,8 +62,10 @@ def build_wheel(
     config_settings: Mapping[str, Any] | None = None,
     metadata_directory: str | None = None,
 ) -> str:
-    profile = (config_settings or {}).get("profile", "release")
+    settings = config_settings or {}
+    profile = settings.get("profile", "release")
+    notices = [Path(settings["notices"])] if "notices" in settings else []
     arguments = [*maturin.get_maturin_pep517_args(config_settings), "--profile", profile]
     name: str = maturin.build_wheel(wheel_directory, {"maturin.build-args": arguments}, metadata_directory)
-    add_files(Path(wheel_directory, name), build_files(profile))
+    add_files(Path(wheel_directory, name), build_files(profile), notices)
     return name

@@ -6,9 +6,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::VERSION;
 use super::build::{GLIBC, Toolchain};
 use super::tree::{Contents, Layout, Tree, fill};
+use super::{VERSION, notices};
 use crate::shell;
 
 pub fn deb(contents: &Contents, scratch: &Path, out: &Path) -> Result<()> {
@@ -68,10 +68,13 @@ pub fn tar(contents: &Contents, scratch: &Path, out: &Path) -> Result<()> {
 }
 
 /// maturin refuses the tag if the module needs a later glibc.
-pub fn wheel(toolchain: &Toolchain, out: &Path) -> Result<()> {
+pub fn wheel(toolchain: &Toolchain, scratch: &Path, out: &Path) -> Result<()> {
+    let copyright = scratch.join("copyright");
+    std::fs::write(&copyright, notices::copyright(&notices::crates_of_wheel()?)?)?;
     let mut pip = Command::new("python3");
     pip.args(["-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir"]).arg(out).arg(shell::root());
     pip.arg(format!("--config-settings=profile={}", toolchain.profile));
+    pip.arg(format!("--config-settings=notices={}", copyright.display()));
     pip.arg(format!("--config-settings=build-args=--compatibility manylinux_{}", GLIBC.replace('.', "_")));
     shell::run(toolchain.apply(&mut pip))
 }

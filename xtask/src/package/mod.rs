@@ -7,6 +7,7 @@ mod settings;
 mod tree;
 
 use std::fs;
+use std::process::Command;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -25,6 +26,9 @@ pub struct Args {
     /// The Cargo profile that Weftline is built with
     #[arg(long, default_value = "release")]
     profile: String,
+    /// Then use every package as a site would. This installs the DEB on this host for some seconds
+    #[arg(long, conflicts_with = "formats")]
+    check: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -47,9 +51,12 @@ pub fn run(args: &Args) -> Result<()> {
             Format::Deb => formats::deb(&contents, scratch.path(), &out),
             Format::Rpm => formats::rpm(&contents, scratch.path(), &out),
             Format::Tar => formats::tar(&contents, scratch.path(), &out),
-            Format::Wheel => formats::wheel(&toolchain, &out),
+            Format::Wheel => formats::wheel(&toolchain, scratch.path(), &out),
         }?;
     }
     println!("The packages are in {}.", out.display());
+    if args.check {
+        shell::run(&mut Command::new(shell::root().join("packaging/check/run")))?;
+    }
     Ok(())
 }

@@ -5,12 +5,43 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use serde::Deserialize;
+
+use crate::shell;
 
 const OURS: &str =
     "Weftline is copyright The Weftline authors. You may use it under the MIT licence or the Apache
 licence, version 2.0: see LICENSE-MIT and LICENSE-APACHE. It holds parts of Rust's standard library, which is
 copyright The Rust Project Contributors, on the same terms. The crates that it is built with follow.
 ";
+
+#[derive(Deserialize)]
+struct Metadata {
+    packages: Vec<Package>,
+}
+
+#[derive(Deserialize)]
+struct Package {
+    name: String,
+    version: String,
+    manifest_path: PathBuf,
+}
+
+/// The folders of other people's crates that go into the wheel.
+pub fn crates_of_wheel() -> Result<BTreeSet<PathBuf>> {
+    let cargo = |arguments: &[&str]| {
+        shell::output(shell::cargo().args(arguments).args(["--locked", "--features=weftline-py/python"]))
+    };
+    let packages = ["-pweftline-py", "-pweftline-cli", "-pweftline-fi", "-pweftline-roctx"];
+    let tree = cargo(&[&["tree", "--edges=normal,no-proc-macro", "--prefix=none"], &packages[..]].concat())?;
+    // Our own crates' lines go on with their paths.
+    let is_used =
+        |package: &Package| tree.lines().any(|line| line == format!("{} v{}", package.name, package.version));
+    let metadata: Metadata =
+        serde_json::from_str(&cargo(&["metadata", "--format-version=1", "--filter-platform=host-tuple"])?)?;
+    let used = metadata.packages.into_iter().filter(is_used);
+    Ok(used.filter_map(|package| Some(package.manifest_path.parent()?.into())).collect())
+}
 
 /// Each distinct text once, under the names of its crates.
 pub fn copyright(crates: &BTreeSet<PathBuf>) -> Result<String> {
