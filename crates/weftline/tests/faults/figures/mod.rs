@@ -55,6 +55,8 @@ fn time_to_resume(link: Setting) {
         println!("{} {what}: {:.1} ms, worst {worst:.1} ms", link.1, median(pauses_ms));
     };
     let rig = Rig::new();
+    // Past its limit on ICMP errors the kernel reports nothing, and a reset would be timed as a silent drop.
+    rig.on_both("echo 0 >/proc/sys/net/ipv4/icmp_ratemask");
     let mut job = Job::start(&rig, &[link]);
     for traffic in sized(&["ping"][..], &["mix", "ping"]) {
         job.client.tell(traffic);
