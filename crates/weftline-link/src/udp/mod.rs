@@ -336,10 +336,10 @@ impl Link for Udp {
         self.transmit(path.slot(), self.now(), None);
         let Some(Path { token, stage }) = self.paths.try_remove(path.slot()) else { return };
         self.by_token.remove(&token);
-        if let Stage::Open(open) = stage {
+        if let Stage::Open(mut open) = stage {
             self.by_peer_token.remove(&open.peer_token);
             if let Some(socket) = &self.sockets[open.route.family()] {
-                open.framed.pipe.close(&mut socket.toward(open.route));
+                open.framed.pipe.close(self.now(), &mut socket.toward(open.route));
             }
         }
     }

@@ -53,6 +53,8 @@ pub(crate) struct Log {
     /// The block being filled. For each frame: a word of code, word count and length; its head; its
     /// payload, padded.
     open: Vec<u64>,
+    /// The short room that `open` has outgrown, for when the log is empty again.
+    outgrown: Vec<u64>,
     /// The blocks before it, each with the number of the frame after its last.
     full: VecDeque<(Vec<u64>, u64)>,
     full_words: usize,
@@ -99,12 +101,16 @@ impl Log {
     #[cold]
     fn make_room(&mut self, pool: &mut LogPool, words: usize) {
         let needed = self.open.len() + words;
-        let old = std::mem::replace(&mut self.open, pool.lend(needed));
+        let mut old = std::mem::replace(&mut self.open, pool.lend(needed));
         if needed > BLOCK_WORDS {
             self.full_words += old.len();
             self.full.push_back((old, self.next));
         } else {
             self.open.extend_from_slice(&old);
+            if old.capacity() <= IDLE_WORDS && self.open.capacity() > IDLE_WORDS {
+                old.clear();
+                std::mem::swap(&mut old, &mut self.outgrown);
+            }
             pool.take_back(old);
         }
     }
@@ -158,7 +164,7 @@ impl Log {
             self.oldest = number;
             self.open.clear();
             if self.open.capacity() > IDLE_WORDS {
-                pool.take_back(std::mem::take(&mut self.open));
+                pool.take_back(std::mem::replace(&mut self.open, std::mem::take(&mut self.outgrown)));
             }
         }
     }
@@ -167,6 +173,7 @@ impl Log {
     pub fn discard(self, pool: &mut LogPool) {
         self.full.into_iter().for_each(|(words, _)| pool.take_back(words));
         pool.take_back(self.open);
+        pool.take_back(self.outgrown);
     }
 
     pub fn next_number(&self) -> u64 {

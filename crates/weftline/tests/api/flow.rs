@@ -90,8 +90,7 @@ fn small_message_overtakes_a_large_put() {
     );
 }
 
-#[test]
-fn small_sends_and_receives_allocate_nothing() {
+fn allocate_nothing(plan: Plan) {
     // Buffers grow at first, and again after a pause that a busy machine may cause.
     const ROUNDS: usize = 12;
     let both = |mut endpoint: weftline::Endpoint, job: &mut crate::job::Job| {
@@ -107,5 +106,15 @@ fn small_sends_and_receives_allocate_nothing() {
         });
         assert!(allocations.contains(&0), "{allocations:?}");
     };
-    pair(both, both);
+    plan.run(both, both);
+}
+
+#[test]
+fn small_sends_and_receives_allocate_nothing() {
+    allocate_nothing(Plan::of(2));
+}
+
+#[test]
+fn small_messages_allocate_nothing_on_udp_whose_log_often_empties() {
+    allocate_nothing(Plan::of(2).links("udp"));
 }

@@ -286,7 +286,7 @@ impl Pipe {
     /// Sends whatever is due.
     pub fn transmit(&mut self, now: u64, wire: &mut impl Wire) {
         self.flight.settle(now, self.serial, &mut self.outbox, &mut self.congestion);
-        let all_sent = self.send_data(now, wire) && self.send_report(now, wire);
+        let all_sent = self.send_data(now, wire, false) && self.send_report(now, wire);
         self.blocked_until = if all_sent { 0 } else { now + BLOCKED_RETRY_NS };
         if let Some(bytes) = self.size_to_confirm.take() {
             let header = Header { number: (bytes as u32).into(), ..self.header(kind::SIZE_SEEN) };
@@ -302,7 +302,11 @@ impl Pipe {
     }
 
     /// Tells the peer, once, that this end is going. Unacknowledged bytes may never arrive.
-    pub fn close(&self, wire: &mut impl Wire) {
+    pub fn close(&mut self, now: u64, wire: &mut impl Wire) {
+        // The last bytes hold the answer that the peer's own close waits for, and get no later turn.
+        if self.outbox.unsent_bytes <= MIN_DATAGRAM_BYTES {
+            self.send_data(now, wire, true);
+        }
         wire.send(self.header(kind::CLOSE).as_bytes(), HEADER_BYTES);
     }
 
@@ -315,10 +319,10 @@ impl Pipe {
             && self.outbox.sent_bytes + MAX_DATAGRAM_BYTES <= WINDOW_BYTES
     }
 
-    fn send_data(&mut self, now: u64, wire: &mut impl Wire) -> bool {
+    fn send_data(&mut self, now: u64, wire: &mut impl Wire, is_last: bool) -> bool {
         loop {
-            let room = self.congestion.room(self.flight.bytes);
-            if room == 0 || now < self.congestion.send_at() {
+            let room = if is_last { usize::MAX } else { self.congestion.room(self.flight.bytes) };
+            if room == 0 || (now < self.congestion.send_at() && !is_last) {
                 return true;
             }
             let lost = self.flight.next_lost(&self.outbox, wire.max_run());

@@ -268,3 +268,15 @@ fn a_data_datagram_has_this_form() {
         b"\x01\x01\x03\0\x07\0\0\0\0\0\0\0\x9c\xff\xff\xff\x9c\xff\xff\xff\x9c\xff\xff\xff\x9b\xff\xff\xffhi";
     assert_eq!(lane.in_transit.first_key_value().unwrap().1, expected);
 }
+
+#[test]
+fn closing_sends_the_last_bytes_though_the_congestion_window_is_full() {
+    let Pair { ends: [End { mut pipe, mut lane, .. }, _], mut pool, .. } = Pair::new(Lane::fast());
+    while pipe.unsent_bytes() == 0 {
+        pipe.write([7; 100][..].into(), &mut pool);
+        pipe.transmit(0, &mut lane);
+    }
+    let sent = lane.sent;
+    pipe.close(0, &mut lane);
+    assert_eq!((pipe.unsent_bytes(), lane.sent), (0, sent + 2));
+}

@@ -224,7 +224,7 @@ impl Network {
         if let Some(mut pipe) = self.ends[end].pipe.take() {
             let mut outgoing = Outgoing::default();
             pipe.pipe.transmit(self.now, &mut outgoing);
-            pipe.pipe.close(&mut outgoing);
+            pipe.pipe.close(self.now, &mut outgoing);
             self.launch(end, outgoing);
         } else {
             self.start_carrying(end);

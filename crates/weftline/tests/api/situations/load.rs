@@ -86,8 +86,9 @@ fn visit(client: &mut Endpoint, at: &str, number: u64) {
 
 #[test]
 fn clients_by_the_thousand_pass_through_64_descriptors_and_leave_nothing() {
-    const SETTLED: usize = limits::PAST_PEERS + 80;
-    let clients = SETTLED + sized(150, 4000);
+    // A hash table whose entries come and go doubles once, some thousands of clients in.
+    let settled_at = limits::PAST_PEERS + sized(80, 6000);
+    let clients = settled_at + sized(150, 6000);
     Plan::of(2).links("shm,tcp").run(
         |mut a, job| {
             limit_descriptors();
@@ -104,7 +105,7 @@ fn clients_by_the_thousand_pass_through_64_descriptors_and_leave_nothing() {
                 while a.next_path_change().is_some() {}
                 first.get_or_insert(client);
                 weftline_testkit::tell(crate::job::BUSY);
-                if number == SETTLED {
+                if number == settled_at {
                     job.meet();
                     settled = Some((open_descriptors(), heap::bytes()));
                     job.meet();
@@ -131,7 +132,7 @@ fn clients_by_the_thousand_pass_through_64_descriptors_and_leave_nothing() {
                 let region = weftline::Remote::new(client.peer(&job.addresses[0]), key);
                 assert_eq!(client.fetch_add(region, 1u64).unwrap(), number as u64);
                 drop(client);
-                if number == SETTLED {
+                if number == settled_at {
                     job.meet();
                     job.meet();
                 }
