@@ -368,6 +368,18 @@ mod tests {
     }
 
     #[test]
+    fn udp_delivers_what_waits_behind_its_window_at_close() {
+        let options = Options { udp: true, interfaces: vec!["lo".into()], ..Options::default() };
+        let mut joined = Joined::new([0, 1].map(|_| Links::open(&options).unwrap()), LinkId::UDP);
+        let frames = (0..).map(|number| frame(number, MAX_PAYLOAD));
+        let sent: Vec<_> = frames.take_while(|frame| joined.try_send(0, frame)).collect();
+        let address = *joined.links[1].address();
+        joined.links[0].forget(&address);
+        joined.links[0].close(joined.paths[0]);
+        joined.expect(1, &sent);
+    }
+
+    #[test]
     fn tcp_conforms() {
         run(LinkId::TCP, &Options { tcp: true, interfaces: vec!["lo".into()], ..Options::default() });
     }

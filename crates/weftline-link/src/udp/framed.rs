@@ -13,12 +13,20 @@ const FRAME_QUEUE_BYTES: usize = BULK_QUEUE_BYTES + (64 << 10);
 const MIN_BULK_BYTES: usize = 16 << 10;
 /// A path that has never been answered gives up after this long: something filters UDP.
 const FIRST_ANSWER_NS: u64 = 3_000_000_000;
+/// How long a closed path goes on delivering what it has taken, as the kernel does for TCP.
+const LINGER_NS: u64 = 200_000_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
-    Unanswered { since: u64 },
+    Unanswered {
+        since: u64,
+    },
     Up,
     Stalled,
+    /// Its user has closed it, and hears no more of it.
+    Lingering {
+        until: u64,
+    },
     Down,
 }
 
@@ -52,9 +60,18 @@ impl FramedPipe {
         }
     }
 
-    /// Whether it has reported [`PathEvent::Down`].
+    /// Whether it has reported [`PathEvent::Down`], or has finished lingering.
     pub fn is_down(&self) -> bool {
         self.state == State::Down
+    }
+
+    /// Goes on sending in silence, if a peer that answers has yet to get some bytes. Returns whether so.
+    pub fn linger(&mut self, now: u64) -> bool {
+        let lingers = self.state == State::Up && self.pipe.backlog_bytes() > 0;
+        if lingers {
+            self.state = State::Lingering { until: now + LINGER_NS };
+        }
+        lingers
     }
 
     /// Queues a frame, if there is room.
@@ -96,6 +113,9 @@ impl FramedPipe {
         if self.is_down() {
             return;
         }
+        if let State::Lingering { .. } = self.state {
+            return self.pipe.receive(datagram, now, pool, |_| {});
+        }
         if let Some(info) = self.info.take() {
             self.state = State::Up;
             sink.event(self.path, PathEvent::Up(info));
@@ -125,6 +145,9 @@ impl FramedPipe {
             (State::Unanswered { since }, true) if now > since + FIRST_ANSWER_NS => {
                 return self.fail("no datagram came from the peer; does a firewall block UDP?".into(), sink);
             }
+            (State::Lingering { until }, _) if now >= until || self.pipe.backlog_bytes() == 0 => {
+                return self.state = State::Down;
+            }
             (State::Up, true) => (State::Stalled, PathEvent::Stalled),
             (State::Stalled, false) => (State::Up, PathEvent::Healed),
             _ => return,
@@ -135,7 +158,7 @@ impl FramedPipe {
 
     /// Ends the path, unless it has ended.
     pub fn fail(&mut self, reason: String, sink: &mut dyn Sink) {
-        if std::mem::replace(&mut self.state, State::Down) != State::Down {
+        if !matches!(std::mem::replace(&mut self.state, State::Down), State::Down | State::Lingering { .. }) {
             sink.event(self.path, PathEvent::Down(reason));
         }
     }

@@ -3,6 +3,7 @@
 //! [`pipe`] makes a stream of datagrams and [`FramedPipe`] cuts it into frames, both without I/O.
 //! This file gives them the socket and the clock.
 
+mod closing;
 mod framed;
 mod offer;
 mod os;
@@ -77,6 +78,8 @@ pub(crate) struct Udp {
     timers: BinaryHeap<Reverse<(u64, usize)>>,
     /// Paths that have taken frames or datagrams since they last transmitted.
     touched: Vec<usize>,
+    /// Paths that have been closed, and still send.
+    lingering: Vec<usize>,
     pool: Pool,
     arrivals: Vec<u8>,
     /// An ICMP error may be queued.
@@ -104,6 +107,7 @@ impl Udp {
             by_peer_token: HashMap::new(),
             timers: BinaryHeap::new(),
             touched: Vec::new(),
+            lingering: Vec::new(),
             pool: Pool::default(),
             arrivals: Vec::new(),
             bounced: false,
@@ -333,15 +337,7 @@ impl Link for Udp {
     }
 
     fn close(&mut self, path: PathId) {
-        self.transmit(path.slot(), self.now(), None);
-        let Some(Path { token, stage }) = self.paths.try_remove(path.slot()) else { return };
-        self.by_token.remove(&token);
-        if let Stage::Open(mut open) = stage {
-            self.by_peer_token.remove(&open.peer_token);
-            if let Some(socket) = &self.sockets[open.route.family()] {
-                open.framed.pipe.close(self.now(), &mut socket.toward(open.route));
-            }
-        }
+        self.close_slot(path.slot());
     }
 }
 
@@ -377,6 +373,7 @@ impl Driver for Udp {
         if due && self.bounced {
             self.take_bounces(sink);
         }
+        self.reap();
         filled > 0 || due
     }
 
@@ -385,6 +382,7 @@ impl Driver for Udp {
             self.advance_exchange(token as usize, sink);
         } else if !self.poll(sink) {
             self.take_bounces(sink);
+            self.reap();
         }
         true
     }
@@ -396,6 +394,7 @@ impl Driver for Udp {
             self.poll(sink);
             self.expire_timers(now);
             self.transmit_touched(Some(sink));
+            self.reap();
         }
         self.timers.peek().map(|timer| self.epoch + Duration::from_nanos(timer.0.0))
     }
@@ -407,15 +406,6 @@ impl Driver for Udp {
             if let Some(open) = open_path(&mut self.paths, slot) {
                 open.framed.pipe.hurry();
             }
-        }
-    }
-}
-
-impl Drop for Udp {
-    fn drop(&mut self) {
-        let slots: Vec<_> = self.paths.iter().map(|(slot, _)| slot).collect();
-        for slot in slots {
-            self.close(PathId::new(LinkId::UDP, slot));
         }
     }
 }

@@ -1,0 +1,82 @@
+//! The end of a path. Its last bytes hold the answer that the peer's own close waits for, so it lingers
+//! until they have arrived.
+
+use std::time::{Duration, Instant};
+
+use super::{Path, Stage, Udp, open_path};
+use crate::{Chunk, Driver, Flow, Head, PathEvent, PathId, Sink, Span, SpanMut};
+
+/// The pause between polls of a link that is being dropped.
+const NAP: Duration = Duration::from_micros(100);
+
+impl Udp {
+    pub(super) fn close_slot(&mut self, slot: usize) {
+        let now = self.now();
+        self.transmit(slot, now, None);
+        if open_path(&mut self.paths, slot).is_some_and(|open| open.framed.linger(now)) {
+            self.lingering.push(slot);
+        } else {
+            self.remove(slot);
+        }
+    }
+
+    /// Removes the paths that have finished lingering.
+    pub(super) fn reap(&mut self) {
+        for index in (0..self.lingering.len()).rev() {
+            if open_path(&mut self.paths, self.lingering[index]).is_none_or(|open| open.framed.is_down()) {
+                let slot = self.lingering.swap_remove(index);
+                self.remove(slot);
+            }
+        }
+    }
+
+    fn remove(&mut self, slot: usize) {
+        let Some(Path { token, stage }) = self.paths.try_remove(slot) else { return };
+        self.by_token.remove(&token);
+        if let Stage::Open(mut open) = stage {
+            self.by_peer_token.remove(&open.peer_token);
+            if let Some(socket) = &self.sockets[open.route.family()] {
+                open.framed.pipe.close(self.now(), &mut socket.toward(open.route));
+            }
+        }
+    }
+}
+
+impl Drop for Udp {
+    fn drop(&mut self) {
+        let slots = self.paths.iter().map(|(slot, _)| slot).filter(|slot| !self.lingering.contains(slot));
+        Vec::from_iter(slots).into_iter().for_each(|slot| self.close_slot(slot));
+        while !self.lingering.is_empty() {
+            if !self.poll(&mut Nobody) {
+                std::thread::sleep(NAP);
+            }
+            // A socket that is never empty must not put the timers off for ever.
+            self.tick(Instant::now(), &mut Nobody);
+        }
+    }
+}
+
+/// Lingering paths have nothing to report.
+struct Nobody;
+
+impl Sink for Nobody {
+    fn frame(&mut self, _: PathId, _: Head<'_>, _: Span<'_>) -> Flow {
+        Flow::Continue
+    }
+
+    fn bulk(&mut self, _: PathId, _: Chunk, _: Span<'_>) -> Flow {
+        Flow::Continue
+    }
+
+    fn land(
+        &mut self,
+        _: PathId,
+        _: Chunk,
+        _: usize,
+        _: &mut dyn FnMut(&[SpanMut<'_>]) -> usize,
+    ) -> Option<Flow> {
+        None
+    }
+
+    fn event(&mut self, _: PathId, _: PathEvent) {}
+}
