@@ -236,8 +236,10 @@ TEST(threads_share_a_thread_safe_endpoint) {
 TEST(with_no_helper_an_inject_that_has_been_accepted_needs_no_later_call) {
     struct side a = {0}, b = {0};
     OK(setenv("WEFTLINE_PROGRESS", "manual", 1));
+    OK(setenv("WEFTLINE_CLOSE_TIMEOUT", "0", 1));  // Nothing drives one side while the other closes.
     open_pair(&a, &b, hints_for(FI_EP_RDM, FI_MSG));
     OK(unsetenv("WEFTLINE_PROGRESS"));
+    OK(unsetenv("WEFTLINE_CLOSE_TIMEOUT"));
     char in[3];
     for (size_t i = 0; i < COUNT(in); i++) POST(fi_inject(a.ep, "x", 1, a.peer));
     for (size_t i = 0; i < COUNT(in); i++) {
