@@ -172,9 +172,20 @@ impl Engine {
     #[inline(always)]
     pub fn take_expected(&mut self, path: PathId, reader: &mut Reader<'_>) -> Glance<()> {
         match self.take_run(Mode::Given, path, reader) {
-            Glance::More if is_on() => self.take_run(Mode::Traced, path, reader),
+            Glance::More if is_on() => {
+                // A copy, so that the reader above can stay in registers.
+                let mut copy = reader.clone();
+                let found = self.take_traced_run(path, &mut copy);
+                *reader = copy;
+                found
+            }
             found => found,
         }
+    }
+
+    #[inline(never)]
+    fn take_traced_run(&mut self, path: PathId, reader: &mut Reader<'_>) -> Glance<()> {
+        self.take_run(Mode::Traced, path, reader)
     }
 
     /// The same, for receives of one mode. That test is made anyway, so tracing that is off costs none.

@@ -36,6 +36,7 @@ pub enum Glance<T> {
 }
 
 /// One polled ring, lent for a glance.
+#[derive(Clone)]
 pub struct Reader<'a> {
     pub(super) cursor: Cursor<'a>,
     pub(super) bulk: Span<'a>,

@@ -254,6 +254,7 @@ impl Duplex {
 }
 
 /// Where the next frame will be.
+#[derive(Clone)]
 pub(super) struct Cursor<'a> {
     incoming: NonNull<AtomicU64>,
     baton: NonNull<AtomicU64>,

@@ -168,7 +168,7 @@ impl Runtime {
     }
 
     /// One step for a caller that spins by itself, and so cannot be put to sleep.
-    #[inline]
+    #[inline(always)]
     pub fn poll<T>(&mut self, mut look: impl FnMut(&mut Core) -> Option<T>) -> Option<T> {
         let mut may_idle = true;
         loop {
