@@ -224,8 +224,11 @@ impl Link for Tcp {
     }
 
     fn limits(&mut self, path: PathId) -> Limits {
-        let push_bytes = self.connection(path.slot()).map_or(0, |connection| connection.outbox.bulk_bytes());
-        Limits { eager_bytes: 32 << 10, push_bytes }
+        // Within one host a round trip costs less than the copies that an eager message needs.
+        match self.connection(path.slot()).is_some_and(|connection| connection.outbox.on_host) {
+            true => Limits { eager_bytes: 32 << 10, push_bytes: 1 << 20 },
+            false => Limits { eager_bytes: 64 << 10, push_bytes: 512 << 10 },
+        }
     }
 
     fn pace(&mut self, path: PathId) -> Option<Pace> {

@@ -23,7 +23,7 @@ const BULK_BYTES_ON_HOST: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    on_host: bool,
+    pub on_host: bool,
     bytes: Vec<u8>,
     /// How many of them the kernel has taken.
     taken: usize,
@@ -78,13 +78,12 @@ impl Outbox {
         Ok(true)
     }
 
-    /// The most bulk in one write.
-    pub fn bulk_bytes(&self) -> usize {
-        if self.on_host { BULK_BYTES_ON_HOST } else { BULK_BYTES }
-    }
-
     pub fn bulk_room(&self) -> usize {
-        if self.blocked { 0 } else { self.bulk_bytes() }
+        match (self.blocked, self.on_host) {
+            (true, _) => 0,
+            (false, true) => BULK_BYTES_ON_HOST,
+            (false, false) => BULK_BYTES,
+        }
     }
 
     pub fn send_bulk(
