@@ -38,15 +38,15 @@ pub fn draw(results: &Results, file: &Path) -> Result<()> {
     page.fill(&WHITE)?;
     for (link, panels) in links.iter().zip(page.split_evenly((links.len(), 3)).chunks(3)) {
         let latency = contender_lines(results, link, "latency");
-        panel(
-            &panels[0],
-            &format!("{link}: one-way latency"),
-            &latency,
-            &|ns| tick(*ns, "ns"),
-            Some(SeriesLabelPosition::UpperLeft),
-        )?;
+        panel(&panels[0], &format!("{link}: one-way latency"), &latency, &|ns| tick(*ns, "ns"), None)?;
         let bandwidth = contender_lines(results, link, "bandwidth");
-        panel(&panels[1], &format!("{link}: bandwidth"), &bandwidth, &|mb| tick(*mb, "MB/s"), None)?;
+        panel(
+            &panels[1],
+            &format!("{link}: bandwidth"),
+            &bandwidth,
+            &|mb| tick(*mb, "MB/s"),
+            Some(SeriesLabelPosition::LowerRight),
+        )?;
         let title = format!("{link}: Weftline's speed over the best peer's");
         panel(
             &panels[2],
@@ -78,7 +78,8 @@ fn contender_lines(results: &Results, link: &str, test: &str) -> Vec<Line> {
         points: points(results, link, test, value),
     };
     let names = names(results, link, |role| matches!(role, Role::Ours | Role::Peer));
-    let others = names.iter().filter(|name| **name != WEFTLINE).zip(OTHERS.iter().cycle());
+    let is_drawn = |name: &str| !points(results, link, test, |row| row.named(name)?.median()).is_empty();
+    let others = names.iter().filter(|name| **name != WEFTLINE && is_drawn(name)).zip(OTHERS.iter().cycle());
     let mut lines: Vec<_> = others
         .map(|(name, colour)| line(name, colour.stroke_width(1), &|row| row.named(name)?.median()))
         .collect();
@@ -86,6 +87,7 @@ fn contender_lines(results: &Results, link: &str, test: &str) -> Vec<Line> {
         row.with_role(Role::Baseline).next()?.median()
     }));
     lines.push(line(WEFTLINE, OURS.stroke_width(2), &|row| row.named(WEFTLINE)?.median()));
+    lines.retain(|line| !line.points.is_empty());
     lines
 }
 
@@ -148,7 +150,7 @@ fn panel(
         chart
             .configure_series_labels()
             .position(position)
-            .label_font((FONT, 14))
+            .label_font((FONT, 12))
             .background_style(WHITE.mix(0.8))
             .draw()?;
     }
