@@ -194,7 +194,9 @@ impl Channel {
                     let len: usize = parts.iter().map(|part| part.len()).sum();
                     if len > 0 {
                         let chunk = Chunk { transfer: id, offset };
-                        links.send_bulk(rail.path, chunk, parts, others_wait || len < range.len());
+                        // The rest may take another rail, and a tail held back on this one stalls BBR.
+                        let more = self.rails.len() == 1 && (others_wait || len < range.len());
+                        links.send_bulk(rail.path, chunk, parts, more);
                     }
                     len
                 });

@@ -139,7 +139,8 @@ impl Channel {
                 if !part.is_empty() {
                     let chunk = Chunk { transfer: id, offset: op.pull.start as u64 };
                     op.pull.start += part.len();
-                    links.send_bulk(rail.path, chunk, &[part.into()], !op.pull.is_empty());
+                    let more = self.rails.len() == 1 && !op.pull.is_empty();
+                    links.send_bulk(rail.path, chunk, &[part.into()], more);
                     self.traffic[rail.path.link().index()].bytes_sent += part.len() as u64;
                     (op.streamed, *budget) = (op.streamed + part.len(), *budget - part.len());
                 }
