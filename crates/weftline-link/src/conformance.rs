@@ -36,6 +36,8 @@ pub struct Recorder {
     pub events: Vec<(PathId, PathEvent)>,
     /// Whether to ask for a pause after everything.
     pub pauses: bool,
+    /// Whether the peer has been reported busy.
+    pub alive: bool,
 }
 
 impl Recorder {
@@ -97,6 +99,10 @@ impl Sink for Recorder {
 
 impl PeerSink for Recorder {
     fn introduce(&mut self, _: PathId, _: &Address, _: u8) {}
+
+    fn alive(&mut self, _: &Address) {
+        self.alive = true;
+    }
 
     fn knows(&self, path: PathId) -> bool {
         self.events.iter().any(|(known, _)| *known == path)

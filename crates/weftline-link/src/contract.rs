@@ -196,11 +196,13 @@ pub trait Sink {
     /// if the bytes have no such place: pass those to [`Sink::bulk`].
     fn land(
         &mut self,
-        path: PathId,
-        chunk: Chunk,
-        len: usize,
-        fill: &mut dyn FnMut(&[SpanMut<'_>]) -> usize,
-    ) -> Option<Flow>;
+        _path: PathId,
+        _chunk: Chunk,
+        _len: usize,
+        _fill: &mut dyn FnMut(&[SpanMut<'_>]) -> usize,
+    ) -> Option<Flow> {
+        None
+    }
 
     /// News of a path.
     fn event(&mut self, path: PathId, event: PathEvent);

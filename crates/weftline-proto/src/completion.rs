@@ -240,17 +240,18 @@ impl Queue {
     #[inline(always)]
     fn pop(&mut self) -> Option<Completion> {
         let completion = *self.items.get(self.taken)?;
-        self.taken += 1;
-        if self.taken == self.items.len() {
-            self.items.clear();
-            self.taken = 0;
-        }
+        self.pass(1);
         Some(completion)
     }
 
     #[inline(always)]
     fn pop_while(&mut self, mut take: impl FnMut(&Completion) -> bool) {
-        self.taken += self.items[self.taken..].iter().take_while(|completion| take(completion)).count();
+        self.pass(self.items[self.taken..].iter().take_while(|completion| take(completion)).count());
+    }
+
+    #[inline(always)]
+    fn pass(&mut self, count: usize) {
+        self.taken += count;
         if self.taken == self.items.len() {
             self.items.clear();
             self.taken = 0;

@@ -2,63 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{
-    Address, Chunk, Flow, Head, Links, Options, PathEvent, PathId, PeerSink, Sink, Span, SpanMut, Transport,
-};
+use crate::conformance::Recorder;
+use crate::{Links, Options, PathEvent, Transport};
 
 const PEER_TIMEOUT: Duration = Duration::from_millis(30);
 
-#[derive(Debug, Default, PartialEq)]
-struct News {
-    ups: usize,
-    downs: usize,
-    alive: bool,
-}
-
-impl Sink for News {
-    fn frame(&mut self, _: PathId, _: Head<'_>, _: Span<'_>) -> Flow {
-        Flow::Continue
-    }
-
-    fn bulk(&mut self, _: PathId, _: Chunk, _: Span<'_>) -> Flow {
-        Flow::Continue
-    }
-
-    fn land(
-        &mut self,
-        _: PathId,
-        _: Chunk,
-        _: usize,
-        _: &mut dyn FnMut(&[SpanMut<'_>]) -> usize,
-    ) -> Option<Flow> {
-        None
-    }
-
-    fn event(&mut self, _: PathId, event: PathEvent) {
-        self.ups += usize::from(matches!(event, PathEvent::Up(_)));
-        self.downs += usize::from(matches!(event, PathEvent::Down(_)));
-    }
-}
-
-impl PeerSink for News {
-    fn introduce(&mut self, _: PathId, _: &Address, _: u8) {}
-
-    fn alive(&mut self, _: &Address) {
-        self.alive = true;
-    }
-
-    fn knows(&self, _: PathId) -> bool {
-        self.ups > 0
-    }
-
-    fn lost(&mut self, _: &Address, reason: String) {
-        panic!("the peer was lost: {reason}");
-    }
-}
-
 struct Two {
     links: [Links; 2],
-    news: [News; 2],
+    news: [Recorder; 2],
     began: Instant,
 }
 
@@ -73,6 +24,15 @@ impl Two {
     fn dial_from(&mut self, side: usize) {
         let address = *self.links[1 - side].address();
         self.links[side].reach(&address);
+    }
+
+    /// How many of a side's paths have come up, and how many have gone down.
+    fn ups_and_downs(&self, side: usize) -> (usize, usize) {
+        let events = || self.news[side].events.iter().map(|(_, event)| event);
+        (
+            events().filter(|event| matches!(event, PathEvent::Up(_))).count(),
+            events().filter(|event| matches!(event, PathEvent::Down(_))).count(),
+        )
     }
 
     fn step(&mut self, side: usize) {
@@ -91,11 +51,11 @@ fn calls_that_cross_leave_one_path_and_close_none() {
         (0..lead).for_each(|step| two.step(step % 2));
         two.dial_from(1);
         (0..5).for_each(|step| two.step(turns >> step & 1));
-        while two.news.iter().any(|news| news.ups == 0) {
+        while (0..2).any(|side| two.ups_and_downs(side).0 == 0) {
             (0..2).for_each(|side| two.step(side));
         }
         (0..24).for_each(|step| two.step(step % 2));
-        let paths = two.news.each_ref().map(|news| (news.ups, news.downs));
+        let paths = [0, 1].map(|side| two.ups_and_downs(side));
         assert_eq!(paths, [(1, 0); 2], "shm: {shm}, lead: {lead}, turns: {turns:05b}");
     }
 }
@@ -108,7 +68,7 @@ fn a_peer_that_pauses_at_any_point_of_a_local_call_is_reported_busy() {
         (0..2 * answers).for_each(|step| two.step(step % 2));
         two.step(0);
         two.news[0].alive = false;
-        while two.news[0].ups == 0 && !two.news[0].alive {
+        while two.ups_and_downs(0).0 == 0 && !two.news[0].alive {
             std::thread::sleep(PEER_TIMEOUT / 10);
             two.step(0);
         }

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Path, Stage, Udp, open_path};
-use crate::{Chunk, Driver, Flow, Head, PathEvent, PathId, Sink, Span, SpanMut};
+use crate::{Chunk, Driver, Flow, Head, PathEvent, PathId, Sink, Span};
 
 /// The pause between polls of a link that is being dropped.
 const NAP: Duration = Duration::from_micros(100);
@@ -66,16 +66,6 @@ impl Sink for Nobody {
 
     fn bulk(&mut self, _: PathId, _: Chunk, _: Span<'_>) -> Flow {
         Flow::Continue
-    }
-
-    fn land(
-        &mut self,
-        _: PathId,
-        _: Chunk,
-        _: usize,
-        _: &mut dyn FnMut(&[SpanMut<'_>]) -> usize,
-    ) -> Option<Flow> {
-        None
     }
 
     fn event(&mut self, _: PathId, _: PathEvent) {}

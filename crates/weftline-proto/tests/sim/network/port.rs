@@ -3,7 +3,7 @@
 use weftline_link::udp::pipe::Wire;
 use weftline_link::{
     Access, Address, Chunk, Direct, Exposure, Fetch, Flow, Head, Limits, Link, Pace, PathEvent, PathId,
-    PeerSink, Share, Sink, Span, SpanMut, Transport, stream,
+    PeerSink, Share, Sink, Span, Transport, stream,
 };
 use weftline_proto::Engine;
 
@@ -65,16 +65,6 @@ impl Sink for Tap<'_> {
             }
         }
         self.engine.bulk(path, chunk, bytes)
-    }
-
-    fn land(
-        &mut self,
-        _: PathId,
-        _: Chunk,
-        _: usize,
-        _: &mut dyn FnMut(&[SpanMut<'_>]) -> usize,
-    ) -> Option<Flow> {
-        None
     }
 
     fn event(&mut self, path: PathId, event: PathEvent) {
