@@ -1,5 +1,6 @@
 //! Gives rings to threads, and empties them into the file and to tools.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::sync::{Mutex, OnceLock};
@@ -9,7 +10,8 @@ use std::time::Duration;
 use crate::clock::{Reading, Scale};
 use crate::file::{Packer, Writer};
 use crate::lock::lock;
-use crate::record::Raw;
+use crate::paired::GAP;
+use crate::record::{Head, Raw};
 use crate::ring::{HEADER_WORDS, Ring};
 use crate::settings::Settings;
 use crate::warn::warn;
@@ -28,9 +30,17 @@ pub(crate) struct Collector {
     started: OnceLock<Started>,
     rings: Mutex<Vec<Ring>>,
     /// Held while rings are emptied, and so while tools run. No recording thread takes it.
-    scratch: Mutex<(Vec<u64>, Packer)>,
+    scratch: Mutex<Scratch>,
     /// Records of threads that could get no ring.
     unplaced: AtomicU64,
+}
+
+#[derive(Default)]
+struct Scratch {
+    words: Vec<u64>,
+    packer: Packer,
+    /// The rings whose latest records the file did not take.
+    gaps: BTreeSet<usize>,
 }
 
 struct Started {
@@ -110,7 +120,7 @@ impl Collector {
 
     fn empty_rings(&self) {
         let Some(started) = self.started.get() else { return };
-        let (words, packer) = &mut *lock(&self.scratch);
+        let Scratch { words, packer, gaps } = &mut *lock(&self.scratch);
         let rings = lock(&self.rings).clone();
         for (number, ring) in rings.iter().enumerate() {
             let (mut taken, written) = (ring.taken(), ring.written());
@@ -118,25 +128,34 @@ impl Collector {
                 ring.copy_out(taken, BATCH_WORDS.min((written - taken) as usize), words);
                 let (reading, thread) = (Reading::now(), ring.thread());
                 let mut rest = &words[..];
-                let (records, mut count) = (std::iter::from_fn(|| Raw::take(&mut rest)), 0);
+                let mut count = 0;
                 packer.clear();
-                records
-                    .inspect(|_| count += 1)
-                    .filter(|_| started.file.is_some())
-                    .for_each(|raw| packer.push(raw));
+                if gaps.remove(&number) {
+                    packer.push(Raw { numbers: &[Head::new(GAP, 0, 0).0, 0, 0, 0], text: &[] });
+                }
+                loop {
+                    let repeats = packer.push_repeats(rest);
+                    (rest, count) = (&rest[repeats..], count + repeats as u64);
+                    let Some(raw) = Raw::take(&mut rest) else { break };
+                    count += 1;
+                    if started.file.is_some() {
+                        packer.push(raw);
+                    }
+                }
                 // Nothing is whole only if something else has written to the file.
                 taken = if count == 0 { written } else { taken + (words.len() - rest.len()) as u64 };
                 if let Some(file) = &started.file
                     && !lock(file).append(number, taken, thread, reading, packer.bytes())
                 {
                     ring.count_dropped(count);
+                    gaps.insert(number);
                 }
                 ring.free_up_to(taken);
 
                 let (scale, mut rest) = (Scale::new(started.first_reading, reading), &words[..]);
                 let records = std::iter::from_fn(move || Raw::take(&mut rest));
                 registry::deliver(
-                    records.filter_map(|raw| raw.decode(thread[0] as u32, &scale)),
+                    records.flat_map(|raw| raw.decode(thread[0] as u32, &scale)),
                     self.dropped(),
                 );
             }

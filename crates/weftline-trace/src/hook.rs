@@ -7,6 +7,7 @@ use crate::switches::SWITCHES;
 use crate::{Op, Ops, Phase, clock, control, local, registry};
 
 pub use crate::control::mirror;
+pub use crate::paired::Paired;
 pub use crate::settings::rank;
 pub use crate::switches::{Mirror, is_on};
 pub use crate::warn::warn;
@@ -104,7 +105,7 @@ pub fn record<const N: usize>(op: Op, origin: Origin, end: Ticks, values: [u64; 
     if is_recorded(op) {
         local::with(
             #[inline(always)]
-            |local| local.write(op, [origin.at.0, end.0, origin.correlation], values),
+            |local| local.write(op as u8, [origin.at.0, end.0, origin.correlation], values),
         );
     }
 }
@@ -113,7 +114,9 @@ pub fn record<const N: usize>(op: Op, origin: Origin, end: Ticks, values: [u64; 
 pub fn record_text<const N: usize>(op: Op, origin: Origin, end: Ticks, values: [u64; N], text: &[u8]) {
     debug_assert_eq!(op.args().len(), N, "{op:?}");
     if is_recorded(op) {
-        local::with(|local| local.write_slowly(op, [origin.at.0, end.0, origin.correlation], &values, text));
+        local::with(|local| {
+            local.write_slowly(op as u8, [origin.at.0, end.0, origin.correlation], &values, text)
+        });
     }
 }
 
@@ -157,7 +160,8 @@ impl<const N: usize> Call<N> {
                     local.correlation.set(local.next_id());
                     local.call_op.set(op);
                     // Most polls find nothing, so one is timed only from its first sign of work.
-                    local.call_began.set(if op == Op::Poll { 0 } else { clock::ticks() });
+                    let early = local.began_early.take();
+                    local.call_began.set(if op == Op::Poll || early != 0 { early } else { clock::ticks() });
                     local.call_ended.set(0);
                 }
                 is_outermost
@@ -185,11 +189,11 @@ impl<const N: usize> Drop for Call<N> {
                 if !self.is_idle && is_recorded(self.op) {
                     let ended =
                         Some(local.call_ended.get()).filter(|&at| at != 0).unwrap_or_else(clock::ticks);
-                    local.write(self.op, [began(), ended, correlation], self.values);
+                    local.write(self.op as u8, [began(), ended, correlation], self.values);
                 }
                 if let Some(id) = local.external.get().filter(|_| !self.is_idle && is_recorded(Op::External))
                 {
-                    local.write_slowly(Op::External, [began(), began(), correlation], &[id], &[]);
+                    local.write_slowly(Op::External as u8, [began(), began(), correlation], &[id], &[]);
                 }
                 correlation
             },

@@ -33,6 +33,7 @@ mod lock;
 #[doc(hidden)]
 pub mod log;
 mod markers;
+mod paired;
 mod record;
 mod recorder;
 mod registry;

@@ -5,16 +5,20 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::Op;
+use crate::paired::Recent;
 use crate::ring::Ring;
 
 /// A thread takes this many correlation ids at a time.
-const IDS_PER_BLOCK: u64 = 1 << 16;
+pub(crate) const IDS_PER_BLOCK: u64 = 1 << 16;
 
 /// It has no destructor, so that reaching it takes no test.
 pub(crate) struct Local {
     pub ring: Cell<Option<Ring>>,
     /// The total of words that may be written before `write_slowly` is due.
     pub limit: Cell<u64>,
+    /// Changes with the limit, and whenever a record is dropped.
+    pub lap: Cell<u64>,
+    pub recent: Recent,
     last_id: Cell<u64>,
     /// Of the call under way. It is 0 outside one.
     pub correlation: Cell<u64>,
@@ -23,6 +27,8 @@ pub(crate) struct Local {
     pub call_began: Cell<u64>,
     /// It is 0 unless a hook has read the clock as the call's last act.
     pub call_ended: Cell<u64>,
+    /// Unless it is 0, when the next call began.
+    pub began_early: Cell<u64>,
     pub external: Cell<Option<u64>>,
     /// A tool's code is running.
     pub in_tool: Cell<bool>,
@@ -33,11 +39,14 @@ thread_local! {
         Local {
             ring: Cell::new(None),
             limit: Cell::new(0),
+            lap: Cell::new(1),
+            recent: Recent::new(),
             last_id: Cell::new(0),
             correlation: Cell::new(0),
             call_op: Cell::new(Op::Open),
             call_began: Cell::new(0),
             call_ended: Cell::new(0),
+            began_early: Cell::new(0),
             external: Cell::new(None),
             in_tool: Cell::new(false),
         }
@@ -54,16 +63,21 @@ pub(crate) fn with<R>(work: impl FnOnce(&Local) -> R) -> R {
     work(unsafe { &*local })
 }
 
+/// The correlation id that follows `last`, or with 0 the first of a series.
+#[inline(always)]
+pub(crate) fn id_after(mut last: u64) -> u64 {
+    static BLOCKS: AtomicU64 = AtomicU64::new(0);
+    if last.is_multiple_of(IDS_PER_BLOCK) {
+        last = BLOCKS.fetch_add(IDS_PER_BLOCK, Relaxed);
+    }
+    last + 1
+}
+
 impl Local {
     #[inline(always)]
     pub fn next_id(&self) -> u64 {
-        static BLOCKS: AtomicU64 = AtomicU64::new(0);
-        let mut last = self.last_id.get();
-        if last.is_multiple_of(IDS_PER_BLOCK) {
-            last = BLOCKS.fetch_add(IDS_PER_BLOCK, Relaxed);
-        }
-        self.last_id.set(last + 1);
-        last + 1
+        self.last_id.set(id_after(self.last_id.get()));
+        self.last_id.get()
     }
 }
 

@@ -46,8 +46,15 @@ pub fn is_pending() -> bool {
 }
 
 /// Logs the lines that wait. The caller holds no lock.
-#[inline]
+#[inline(always)]
 pub fn flush() {
+    if is_pending() {
+        flush_pending();
+    }
+}
+
+#[cold]
+fn flush_pending() {
     // A subscriber that panicked once would now abort the process.
     while is_pending() && !std::thread::panicking() {
         let mut lines = lock(&LINES);

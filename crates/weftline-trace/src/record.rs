@@ -1,14 +1,14 @@
 //! A record as tools see it, and as the words that a ring holds.
 //!
 //! The words are a head (operation, count of values, length of text), begin, end, correlation id, the
-//! values, and the text padded to a whole word.
+//! values, and the text padded to a whole word. A [repeat](crate::paired) is one word.
 
 use std::fmt::{self, Write};
 
 use zerocopy::IntoBytes;
 
 use crate::clock::Scale;
-use crate::{Arg, Op};
+use crate::{Arg, Op, paired};
 
 /// The most values that an operation has.
 pub const MAX_ARGS: usize = 8;
@@ -87,8 +87,8 @@ pub(crate) struct Head(pub u64);
 
 impl Head {
     #[inline(always)]
-    pub fn new(op: Op, values: usize, text_len: usize) -> Self {
-        Self(op as u64 | (values as u64) << 8 | (text_len as u64) << 16)
+    pub fn new(op: u8, values: usize, text_len: usize) -> Self {
+        Self(u64::from(op) | (values as u64) << 8 | (text_len as u64) << 16)
     }
 
     #[inline(always)]
@@ -129,15 +129,28 @@ impl<'a> Raw<'a> {
     /// Takes a record off the front of `words`, if a whole one is there.
     #[inline(always)]
     pub fn take(words: &mut &'a [u64]) -> Option<Self> {
-        let head = Some(Head(*words.first()?)).filter(|head| head.is_possible())?;
+        let head = Head(*words.first()?);
+        if head.op_number() == paired::REPEAT {
+            return Some(Self { numbers: words.split_off(..1)?, text: &[] });
+        } else if !head.is_possible() {
+            return None;
+        }
         let (numbers, text) = words.split_off(..head.words())?.split_at(head.numbers());
         Some(Self { numbers, text: &text.as_bytes()[..head.text_len()] })
     }
 
-    /// `None` if the operation is one that a later release added.
-    pub fn decode(self, thread: u32, scale: &Scale) -> Option<Record<'a>> {
-        let (&[head, begin, end, correlation], given) = self.numbers.split_first_chunk()?;
-        let op = Op::from_number(Head(head).op_number())?;
+    /// The records that it stands for: none if its operation is one that a later release added.
+    pub fn decode(self, thread: u32, scale: &Scale) -> impl Iterator<Item = Record<'a>> + Clone + use<'a> {
+        let records = match self.numbers.first().map(|&head| Head(head).op_number()) {
+            Some(paired::SENDING) => self.decode_as(Op::Sent, thread, scale).map(paired::split),
+            Some(paired::RECEIVING) => self.decode_as(Op::Received, thread, scale).map(paired::split),
+            number => number.and_then(Op::from_number).map(|op| [self.decode_as(op, thread, scale), None]),
+        };
+        records.into_iter().flatten().flatten()
+    }
+
+    fn decode_as(self, op: Op, thread: u32, scale: &Scale) -> Option<Record<'a>> {
+        let (&[_, begin, end, correlation], given) = self.numbers.split_first_chunk()?;
         let values = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
         let [begin_ns, end_ns] = [begin, end].map(|time| if op == Op::Span { time } else { scale.ns(time) });
         Some(Record {

@@ -2,14 +2,19 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use weftline_sys::memory::prefetch_for_writing;
+
+use crate::MAX_TEXT;
 use crate::collector::Collector;
 use crate::local::{self, Local};
 use crate::record::Head;
 use crate::ring::Ring;
-use crate::{MAX_TEXT, Op};
 
 /// The collector is woken each time that one such share of a ring has been written.
 const WAKES_PER_LAP: u64 = 8;
+
+/// A ring outruns the cache, and a store that misses holds up those of the next message.
+const PREFETCH_WORDS: usize = 64;
 
 /// Gives the ring back as its thread ends.
 struct Holder;
@@ -27,7 +32,7 @@ thread_local! {
 impl Local {
     /// Writes a record, or counts it as dropped. `fixed` is its begin, end and correlation id.
     #[inline(always)]
-    pub fn write<const N: usize>(&self, op: Op, fixed: [u64; 3], values: [u64; N]) {
+    pub fn write<const N: usize>(&self, op: u8, fixed: [u64; 3], values: [u64; N]) {
         let head = Head::new(op, N, 0);
         if let Some(ring) = self.ring.get() {
             let (start, len) = (ring.written(), head.words());
@@ -37,6 +42,8 @@ impl Local {
                 words[0].store(head.0, Relaxed);
                 (0..3).for_each(|index| words[1 + index].store(fixed[index], Relaxed));
                 (0..N).for_each(|index| words[4 + index].store(values[index], Relaxed));
+                prefetch_for_writing(words.as_ptr().wrapping_add(PREFETCH_WORDS).cast());
+                prefetch_for_writing(words.as_ptr().wrapping_add(PREFETCH_WORDS + 8).cast());
                 return ring.publish(start + len as u64);
             }
         }
@@ -44,9 +51,23 @@ impl Local {
         self.write_slowly(op, fixed, &values, &[]);
     }
 
-    /// The same, for one that has text, wraps around, or is a thread's first.
+    /// Writes a record of one word, unless `write_slowly` is due. Returns whether it did.
+    #[inline(always)]
+    pub fn write_word(&self, word: u64) -> bool {
+        let Some(ring) = self.ring.get() else { return false };
+        let start = ring.written();
+        let Some(place) = ring.words.get(ring.index(start)).filter(|_| start < self.limit.get()) else {
+            return false;
+        };
+        place.store(word, Relaxed);
+        prefetch_for_writing(std::ptr::from_ref(place).wrapping_add(PREFETCH_WORDS).cast());
+        ring.publish(start + 1);
+        true
+    }
+
+    /// As `write`, for one that has text, wraps around, or is a thread's first.
     #[inline(never)]
-    pub fn write_slowly(&self, op: Op, fixed: [u64; 3], values: &[u64], text: &[u8]) {
+    pub fn write_slowly(&self, op: u8, fixed: [u64; 3], values: &[u64], text: &[u8]) {
         let Some(ring) = self.ring.get().or_else(|| self.hold_ring()) else {
             return Collector::get().count_unplaced();
         };
@@ -54,6 +75,7 @@ impl Local {
         let (head, start) = (Head::new(op, values.len(), text.len()), ring.written());
         let end = start + head.words() as u64;
         if end > self.limit.get() {
+            self.lap.set(self.lap.get() + 1);
             let capacity = ring.words.len() as u64;
             let room = ring.taken() + capacity;
             if end > room {

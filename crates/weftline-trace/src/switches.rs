@@ -13,6 +13,8 @@ pub(crate) struct Switches {
     /// It starts up, so that the first hook reads the environment and no constructor has to.
     pub on: AtomicBool,
     pub ready: AtomicBool,
+    /// Some tool collects records.
+    pub is_collected: AtomicBool,
     pub recorded: AtomicU64,
     pub called_back: AtomicU64,
     pub for_file: AtomicU64,
@@ -21,6 +23,7 @@ pub(crate) struct Switches {
 pub(crate) static SWITCHES: Switches = Switches {
     on: AtomicBool::new(true),
     ready: AtomicBool::new(false),
+    is_collected: AtomicBool::new(false),
     recorded: AtomicU64::new(0),
     called_back: AtomicU64::new(0),
     for_file: AtomicU64::new(0),
@@ -42,6 +45,7 @@ pub fn is_on() -> bool {
 /// Sets the switches for the file and for what the tools want.
 pub(crate) fn set(collected: Ops, called_back: Ops) {
     let recorded = collected.0 | SWITCHES.for_file.load(Relaxed);
+    SWITCHES.is_collected.store(collected != Ops::NONE, Relaxed);
     SWITCHES.recorded.store(recorded, Relaxed);
     SWITCHES.called_back.store(called_back.0, Relaxed);
     // Pairs with the Acquire in `hook::prepare`.

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use weftline_trace::file::{ReadError, Recording};
-use weftline_trace::{self as trace, Op, Ops};
+use weftline_trace::hook::Paired;
+use weftline_trace::{self as trace, Arg, Op, Ops};
 
 const SCRIPT: &str = "WEFTLINE_TEST_SCRIPT";
 
@@ -12,9 +13,28 @@ fn numbers(range: std::ops::Range<u32>) -> Vec<String> {
     range.map(|number| number.to_string()).collect()
 }
 
+/// The call, tag and length of each of many messages. Most are like one just before.
+fn messages() -> impl Iterator<Item = (Op, u64, u64)> {
+    (0..30_000).map(|number| match number % 1000 {
+        ..900 => ([Op::Send, Op::Recv][number as usize % 2], number / 2 % 3, 8),
+        _ => (Op::Send, number, number % 7),
+    })
+}
+
 #[test]
 fn child() {
     let Ok(script) = std::env::var(SCRIPT) else { return };
+    if script.starts_with("messages") {
+        trace::select_for_file(Ops::ALL);
+        for (number, (call, tag, len)) in (0..).zip(messages()) {
+            if number % 500 == 0 && script == "messages" {
+                trace::flush();
+            }
+            Paired::begin(call).unwrap().end([1, 2, 3, 0, 4, tag, len, number], u64::MAX);
+        }
+        // SAFETY: it only ends this process.
+        unsafe { libc::raise(libc::SIGKILL) };
+    }
     // Several laps of the smallest ring. The last marks are in nothing else.
     for some in numbers(0..5000).chunks(500) {
         trace::flush();
@@ -66,6 +86,38 @@ fn every_record_is_there_once_however_the_process_ends() {
 }
 
 #[test]
+fn a_paired_record_is_read_as_its_call_and_its_message_though_others_are_dropped() {
+    for script in ["messages", "messages that overrun the ring"] {
+        let (directory, expected) = (tempfile::tempdir().unwrap(), Vec::from_iter(messages()));
+        let (mut found, path) = (Vec::new(), run(script, directory.path(), "64k").1.remove(0));
+        assert!(
+            Recording::open(&path).unwrap().for_each(|_, record| found.push(record.with_text(&[]))).unwrap()
+        );
+        assert!(found.len() == 2 * expected.len() || (script != "messages" && !found.is_empty()));
+        for [message, call] in found.as_chunks().0 {
+            let (op, tag, len) = expected[message.get(Arg::Number).unwrap() as usize];
+            assert_eq!(message.op, if op == Op::Send { Op::Sent } else { Op::Received });
+            assert_eq!(message.values[..7], [1, 2, 3, 0, 4, tag, len]);
+            assert_eq!((call.op, call.get(Arg::Tag), call.correlation), (op, Some(tag), message.correlation));
+        }
+        for [earlier, later] in Vec::from_iter(found.iter().skip(1).step_by(2)).array_windows() {
+            assert!(earlier.end_ns <= later.begin_ns && earlier.correlation < later.correlation);
+        }
+    }
+}
+
+#[test]
+fn a_file_of_version_1_is_read_whole() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = run("killed", directory.path(), "64k").1.remove(0);
+    // The versions differ only in records that this file has none of.
+    let mut bytes = std::fs::read(&path).unwrap();
+    bytes[8] = 1;
+    std::fs::write(&path, bytes).unwrap();
+    assert_eq!(marks(&path).unwrap(), (numbers(0..5000), true));
+}
+
+#[test]
 fn a_forked_child_has_a_file_of_its_own() {
     let directory = tempfile::tempdir().unwrap();
     let (_, files) = run("forks", directory.path(), "64 KiB");
@@ -96,8 +148,8 @@ fn a_cut_file_gives_what_it_holds_and_a_damaged_one_never_panics() {
         std::fs::write(&path, damaged).unwrap();
         assert!(marks(&path).map_or(true, |(found, _)| found.len() < 2 * all.len()), "damage at {at}");
     }
-    std::fs::write(&path, b"WLTRACE\n\x02\0\0\0\0\0\0\0").unwrap();
-    assert!(matches!(marks(&path), Err(ReadError::Version(2))));
+    std::fs::write(&path, b"WLTRACE\n\x03\0\0\0\0\0\0\0").unwrap();
+    assert!(matches!(marks(&path), Err(ReadError::Version(3))));
 }
 
 #[test]

@@ -18,8 +18,8 @@ pub(crate) use self::write::Writer;
 pub const EXTENSION: &str = "wltrace";
 /// What they begin with.
 pub const MAGIC: [u8; 8] = *b"WLTRACE\n";
-/// The version of the format that is written, and the only one that is read.
-pub const VERSION: u64 = 1;
+/// The version of the format that is written. Version 1, which has no paired records, is read too.
+pub const VERSION: u64 = 2;
 
 /// A ring starts at a multiple of this, so that it can be mapped whatever the size of a page.
 const RING_ALIGNMENT: u64 = 1 << 16;

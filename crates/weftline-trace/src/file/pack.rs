@@ -1,9 +1,11 @@
 //! Records as differences, which makes them a tenth as long.
 //!
 //! Each is its operation's number; a varint with a bit for each word before the text that differs from
-//! the chunk's last record of that operation; those differences, as zigzag varints; and its text.
+//! the chunk's last record of that operation; those differences, as zigzag varints; and its text. A repeat
+//! stays as it is.
 
 use crate::MAX_ARGS;
+use crate::paired::REPEAT;
 use crate::record::{FIXED_WORDS, Head, Raw};
 
 const WORDS: usize = FIXED_WORDS + MAX_ARGS;
@@ -29,6 +31,20 @@ impl Packer {
     pub fn clear(&mut self) {
         self.latest.as_flattened_mut().fill(0);
         self.len = 0;
+    }
+
+    /// Adds the repeats at the start of `words`, and returns how many there were.
+    #[inline(always)]
+    pub fn push_repeats(&mut self, words: &[u64]) -> usize {
+        let count = words.iter().take_while(|&&word| Head(word).op_number() == REPEAT).count();
+        let end = self.len + 8 * count;
+        if self.bytes.len() < end {
+            self.bytes.resize(2 * end, 0);
+        }
+        let room = self.bytes[self.len..end].as_chunks_mut().0;
+        room.iter_mut().zip(words).for_each(|(bytes, word)| *bytes = word.to_le_bytes());
+        self.len = end;
+        count
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -80,7 +96,13 @@ fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
 /// Visits each record. `None` if the bytes end in the middle of one, or are damaged.
 pub(crate) fn unpack(mut bytes: &[u8], mut visit: impl FnMut(Raw<'_>)) -> Option<()> {
     let mut latest: Latest = [[0; WORDS]; 64];
-    while let Some(&op) = bytes.split_off_first() {
+    while let Some(&op) = bytes.first() {
+        if op == REPEAT {
+            let word = u64::from_le_bytes(*bytes.split_off(..8)?.first_chunk()?);
+            visit(Raw { numbers: &[word], text: &[] });
+            continue;
+        }
+        bytes = &bytes[1..];
         let (words, mut changed) = (latest.get_mut(usize::from(op))?, take_varint(&mut bytes)?);
         while changed != 0 {
             let (word, zigzag) =
@@ -103,7 +125,7 @@ mod tests {
     fn packed_form_is_pinned() {
         let mut packer = Packer::default();
         for (time, text) in [(100, b"a"), (99, b"b")] {
-            packer.push(Raw { numbers: &[Head::new(Op::Mark, 0, 1).0, time, time, 0], text });
+            packer.push(Raw { numbers: &[Head::new(Op::Mark as u8, 0, 1).0, time, time, 0], text });
         }
         assert_eq!(packer.bytes(), b"\x38\x87\x00\xf0\x80\x08\xc8\x01\xc8\x01a\x38\x86\x00\x01\x01b");
     }
@@ -115,7 +137,7 @@ mod tests {
                 let (mut packer, mut packed, mut unpacked) = (Packer::default(), Vec::new(), Vec::new());
                 for (choice, mut words, text) in all.iter().cloned() {
                     let op = Op::ALL[usize::from(choice) % Op::ALL.len()];
-                    words[0] = Head::new(op, op.args().len(), text.len()).0;
+                    words[0] = Head::new(op as u8, op.args().len(), text.len()).0;
                     let numbers = &words[..Head(words[0]).numbers()];
                     packer.push(Raw { numbers, text: &text });
                     packed.push((numbers.to_vec(), text));

@@ -11,6 +11,7 @@ use zerocopy::little_endian::U64;
 
 use super::{MAGIC, ProcessHead, RING_ALIGNMENT, RecordsHead, VERSION, kind, pack};
 use crate::clock::{Reading, Scale};
+use crate::paired::Repeats;
 use crate::record::Raw;
 use crate::ring::{DROPPED, HEADER_WORDS, TAKEN, THREAD, WRITTEN};
 use crate::{Record, printable};
@@ -29,7 +30,7 @@ pub enum ReadError {
     #[error("it is not a file of Weftline's trace records")]
     Foreign,
     /// Another release wrote it.
-    #[error("it has format version {0}, and this release reads version {VERSION}")]
+    #[error("it has format version {0}, and this release reads versions 1 to {VERSION}")]
     Version(u64),
     /// It ends too soon to hold any.
     #[error("it is cut short before its first record")]
@@ -121,7 +122,7 @@ impl Recording {
             return Err(ReadError::Foreign);
         }
         let len = match read_words(&file, 8..32)?[..] {
-            [version, ..] if version != VERSION => return Err(ReadError::Version(version)),
+            [version, ..] if !(1..=VERSION).contains(&version) => return Err(ReadError::Version(version)),
             [_, kind::PROCESS, len @ ..MAX_CHUNK_BYTES] => len,
             [_, _, _] => return Err(ReadError::Foreign),
             _ => return Err(ReadError::Empty),
@@ -227,15 +228,22 @@ impl Recording {
     /// Visits every record, each thread's in order. Returns `false` if the file is cut short or damaged.
     pub fn for_each(&self, mut visit: impl FnMut(&Thread, Record<'_>)) -> io::Result<bool> {
         let (file, scale) = (File::open(&self.path)?, Scale::new(self.readings[0], self.readings[1]));
-        let mut visit = |thread: &Thread, raw: Raw<'_>| {
-            raw.decode(thread.id, &scale).into_iter().for_each(|record| visit(thread, record))
+        let mut repeats = BTreeMap::<u64, Repeats>::new();
+        let mut visit = |thread: &Thread, repeats: &mut Repeats, raw: Raw<'_>| {
+            if let Some(raw) = repeats.spell_out(raw) {
+                raw.decode(thread.id, &scale).for_each(|record| visit(thread, record));
+            }
         };
         let mut is_whole = !self.is_cut;
         for chunk in &self.chunks {
             let body = read(&file, chunk.clone())?;
             let unpacked = RecordsHead::ref_from_prefix(&body).ok().and_then(|(head, packed)| {
                 let thread = Thread::new(head.thread.map(U64::get));
-                pack::unpack(packed, |raw| visit(&thread, raw))
+                let repeats = repeats.entry(head.ring.get()).or_default();
+                pack::unpack(packed, |raw| visit(&thread, repeats, raw)).or_else(|| {
+                    *repeats = Repeats::default();
+                    None
+                })
             });
             is_whole &= unpacked.is_some();
         }
@@ -244,7 +252,12 @@ impl Recording {
             let words = ring.read(&file, from)?;
             let (thread, mut rest) =
                 (Thread::new(std::array::from_fn(|i| ring.header[THREAD + i])), &words[..]);
-            std::iter::from_fn(|| Raw::take(&mut rest)).for_each(|raw| visit(&thread, raw));
+            // After a cut, what the ring's repeats name may be missing.
+            let mut repeats = repeats
+                .remove(number)
+                .filter(|_| self.taken.get(number).is_none_or(|&taken| taken == from))
+                .unwrap_or_default();
+            std::iter::from_fn(|| Raw::take(&mut rest)).for_each(|raw| visit(&thread, &mut repeats, raw));
             is_whole &= rest.is_empty();
         }
         Ok(is_whole)
