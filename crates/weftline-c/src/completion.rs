@@ -119,15 +119,54 @@ pub unsafe extern "C" fn weftline_wait(
     completion: *mut weftline_completion,
 ) -> weftline_status {
     // SAFETY: the contract.
+    unsafe {
+        let (Some(this), Some(room)) = (endpoint.as_ref(), NonNull::new(completion)) else {
+            return wait_any(endpoint, timeout_ms, completion);
+        };
+        attempt(|| pop(this, false, room)).unwrap_or_else(|| wait_in_place(this, timeout_ms, room))
+    }
+}
+
+type Room = NonNull<weftline_completion>;
+
+/// # Safety
+/// The room is valid. So for those below.
+#[inline(always)]
+unsafe fn pop(endpoint: &weftline_endpoint, look_ahead: bool, room: Room) -> Option<()> {
+    endpoint.raw().pop_in_place(
+        look_ahead,
+        // SAFETY: as the caller says.
+        #[inline(always)]
+        |done| unsafe { room.write(weftline_completion::of(done, WEFTLINE_OK)) },
+    )
+}
+
+/// Apart from `weftline_wait`, which then needs few registers.
+#[inline(never)]
+unsafe extern "C" fn wait_in_place(
+    endpoint: &weftline_endpoint,
+    timeout_ms: c_int,
+    room: Room,
+) -> weftline_status {
+    // SAFETY: as the caller says.
+    unsafe { attempt(|| pop(endpoint, true, room)).unwrap_or_else(|| wait_soon(endpoint, timeout_ms, room)) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn wait_soon(
+    endpoint: &weftline_endpoint,
+    timeout_ms: c_int,
+    room: Room,
+) -> weftline_status {
+    // SAFETY: as the caller says.
     let taken = attempt(|| unsafe {
-        let (endpoint, completion) = (endpoint.as_ref()?, NonNull::new(completion)?);
-        endpoint.raw().pop_in_place(
-            #[inline(always)]
-            |done| completion.write(weftline_completion::of(done, WEFTLINE_OK)),
-        )
+        endpoint.raw().match_soon(timeout(timeout_ms));
+        pop(endpoint, false, room)
     });
-    // SAFETY: the contract.
-    taken.unwrap_or_else(|| unsafe { wait_any(endpoint, timeout_ms, completion) })
+    // SAFETY: as the caller says.
+    taken.unwrap_or_else(|| unsafe {
+        wait_any(std::ptr::from_ref(endpoint).cast_mut(), timeout_ms, room.as_ptr())
+    })
 }
 
 #[inline(never)]
@@ -140,7 +179,7 @@ unsafe extern "C" fn wait_any(
         // SAFETY: the contract.
         let (mut raw, completion) =
             unsafe { (given(endpoint, "endpoint")?.raw(), out(completion, "completion")?) };
-        let done = raw.wait_slowly(timeout(timeout_ms)).ok_or(Error::TimedOut)?;
+        let done = raw.wait_in_loop(timeout(timeout_ms)).ok_or(Error::TimedOut)?;
         let status = raw.check(done).map_or_else(|error| status::report(&error), |()| WEFTLINE_OK);
         completion.write(weftline_completion::of(&done, status));
         Ok(())

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{NonNull, null};
 
-use weftline::raw::{Bytes, Posted};
+use weftline::raw::{Bytes, Post, Posted, Reach};
 use weftline::{Filter, Header, Result};
 
 use crate::address::{one_peer, peer_or_any, weftline_peer};
@@ -109,23 +109,32 @@ unsafe extern "C" fn send_plainly(
     _: *const weftline_options,
 ) -> weftline_status {
     // SAFETY: the contract.
-    let sent = attempt(|| unsafe { send_in_place(endpoint, to, tag, Bytes::new(buffer.cast(), len), None) });
+    let sent = attempt(|| unsafe {
+        send_now(Reach::Line, endpoint, (to, tag), Bytes::new(buffer.cast(), len), None)
+    });
     // SAFETY: the contract.
-    sent.unwrap_or_else(|| unsafe { send_any(endpoint, to, tag, buffer, len, null()) })
+    sent.unwrap_or_else(|| unsafe { send_frame(endpoint, to, tag, buffer, len, null()) })
 }
 
 #[inline(always)]
-unsafe fn send_in_place(
+unsafe fn send_now(
+    reach: Reach,
     endpoint: *mut weftline_endpoint,
-    to: weftline_peer,
-    tag: u64,
+    (to, tag): (weftline_peer, u64),
     bytes: Bytes,
     context: Option<u64>,
 ) -> Option<()> {
     NonNull::new(bytes.start)?;
     // SAFETY: the contract. A length that cannot be is too long to be read in place.
-    unsafe { endpoint.as_ref()?.raw().send_in_place(peer_or_any(to)?, Header::tag(tag), bytes, context) }
-        .then_some(())
+    unsafe {
+        endpoint.as_ref()?.raw().send_now(
+            reach,
+            (peer_or_any(to)?, Header::tag(tag)),
+            bytes,
+            context.map(Post::new),
+        )
+    }
+    .then_some(())
 }
 
 #[inline(never)]
@@ -140,13 +149,32 @@ unsafe extern "C" fn start_send(
     // SAFETY: the contract.
     let sent = attempt(|| unsafe {
         let context = weftline_options::if_only_async(options)?.context;
-        send_in_place(endpoint, to, tag, Bytes::new(buffer.cast(), len), Some(context))
+        send_now(Reach::Line, endpoint, (to, tag), Bytes::new(buffer.cast(), len), Some(context))
+    });
+    // SAFETY: the contract.
+    sent.unwrap_or_else(|| unsafe { send_frame(endpoint, to, tag, buffer, len, options) })
+}
+
+/// It cannot unwind, so the call to it is a jump.
+#[inline(never)]
+unsafe extern "C" fn send_frame(
+    endpoint: *mut weftline_endpoint,
+    to: weftline_peer,
+    tag: u64,
+    buffer: *const c_void,
+    len: usize,
+    options: *const weftline_options,
+) -> weftline_status {
+    // SAFETY: the contract.
+    let sent = attempt(|| unsafe {
+        let context =
+            if options.is_null() { None } else { Some(weftline_options::if_only_async(options)?.context) };
+        send_now(Reach::Frame, endpoint, (to, tag), Bytes::new(buffer.cast(), len), context)
     });
     // SAFETY: the contract.
     sent.unwrap_or_else(|| unsafe { send_any(endpoint, to, tag, buffer, len, options) })
 }
 
-/// It cannot unwind, so the call to it is a jump.
 #[inline(never)]
 unsafe extern "C" fn send_any(
     endpoint: *mut weftline_endpoint,
@@ -214,6 +242,25 @@ unsafe extern "C" fn recv_plainly(
         endpoint.as_ref()?.raw().recv_in_place(filter, room).map(|message| offer(envelope, message.into()))
     });
     // SAFETY: the contract.
+    received.unwrap_or_else(|| unsafe { recv_frame(endpoint, from, tag, buffer, len, null(), envelope) })
+}
+
+#[inline(never)]
+unsafe extern "C" fn recv_frame(
+    endpoint: *mut weftline_endpoint,
+    from: weftline_peer,
+    tag: u64,
+    buffer: *mut c_void,
+    len: usize,
+    _: *const weftline_options,
+    envelope: *mut weftline_envelope,
+) -> weftline_status {
+    // SAFETY: the contract.
+    let received = attempt(|| unsafe {
+        let (this, filter, room) = (endpoint.as_ref()?, filter(from, tag, 0), plain_bytes(buffer, len)?);
+        this.raw().recv_now(filter, room, this.timeout()).map(|message| offer(envelope, message.into()))
+    });
+    // SAFETY: the contract.
     received.unwrap_or_else(|| unsafe { recv_any(endpoint, from, tag, buffer, len, null(), envelope) })
 }
 
@@ -233,7 +280,7 @@ unsafe extern "C" fn start_recv(
         endpoint
             .as_ref()?
             .raw()
-            .post_in_place(filter(from, tag, options.ignore), room, options.context)
+            .post_in_place(filter(from, tag, options.ignore), room, Post::new(options.context))
             .then_some(())
     });
     // SAFETY: the contract.
@@ -251,16 +298,7 @@ unsafe extern "C" fn recv_any(
     envelope: *mut weftline_envelope,
 ) -> weftline_status {
     // SAFETY: the contract.
-    call(|| unsafe {
-        let (room, this) = (bytes(buffer, len, "buffer")?, given(endpoint, "endpoint")?);
-        if options.is_null()
-            && let Some(message) = this.raw().recv_soon(filter(from, tag, 0), room, this.timeout())
-        {
-            offer(envelope, message.into());
-            return Ok(());
-        }
-        recv(endpoint, from, tag, &[room], options, envelope)
-    })
+    call(|| unsafe { recv(endpoint, from, tag, &[bytes(buffer, len, "buffer")?], options, envelope) })
 }
 
 /// As `weftline_recv`, filling each part before the next.

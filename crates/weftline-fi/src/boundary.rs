@@ -39,6 +39,12 @@ pub fn count(call: impl FnOnce() -> Result<usize>) -> isize {
     }
 }
 
+/// Tries a call's work in place. Without an answer nothing was done, and the call goes on the general way.
+#[inline(always)]
+pub fn attempt(call: impl FnOnce() -> Option<usize>) -> Option<isize> {
+    catch_unwind(AssertUnwindSafe(call)).map_or(Some(-(FI_EOTHER as isize)), |count| Some(count? as isize))
+}
+
 /// Runs a call that returns zero or a negated error number.
 #[inline(always)]
 pub fn status(call: impl FnOnce() -> Result<()>) -> c_int {

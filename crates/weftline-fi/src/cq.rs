@@ -136,11 +136,11 @@ impl Queue {
         !self.backlog.is_empty()
     }
 
-    /// Counts a read that the backlog has filled. One in sixteen still makes progress, for the peers' sake.
+    /// Counts a read that needs no progress. One in 64 still makes progress, for the peers' sake.
     #[inline(always)]
     pub fn may_skip_progress(&mut self) -> bool {
         self.full_reads = self.full_reads.wrapping_add(1);
-        !self.full_reads.is_multiple_of(16)
+        !self.full_reads.is_multiple_of(64)
     }
 
     #[inline]

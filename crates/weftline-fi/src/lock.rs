@@ -24,6 +24,13 @@ impl<T> OptionalLock<T> {
         self.enabled.store(true, Relaxed);
     }
 
+    /// As [`OptionalLock::with`], if that takes no mutex.
+    #[inline(always)]
+    pub fn try_unlocked<R>(&self, action: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+        // SAFETY: the promise of `unlocked` still stands.
+        if self.enabled.load(Relaxed) { None } else { action(unsafe { &mut *self.value.get() }) }
+    }
+
     #[inline(always)]
     pub fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
         let _held = self.enabled.load(Relaxed).then(|| lock(&self.mutex));

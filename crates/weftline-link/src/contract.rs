@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use weftline_mem::device::Block;
 
-use crate::{Address, Greeted, SharedMemory, Span, SpanMut};
+use crate::{Address, Greeted, InPlace, SharedMemory, Span, SpanMut};
 
 /// The most words in a frame's head.
 pub const MAX_HEAD_WORDS: usize = 7;
@@ -31,7 +31,7 @@ impl LinkId {
     pub const SELF: Self = Self(0);
     /// Shared memory.
     pub const SHM: Self = Self(1);
-    /// The one whose frames are [built](Link::send_in_place) and [taken](Link::take_in_place) in place.
+    /// The one whose frames are [built](Link::send_in_place) and [read](Link::in_place) in place.
     pub const IN_PLACE: Self = Self::SHM;
     /// RDMA verbs.
     pub const VERBS: Self = Self(2);
@@ -356,10 +356,10 @@ pub enum Access<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(usize)]
 pub enum Reach {
-    /// It is copied with no call. With its head, it fills one cache line.
-    Line = 48,
-    /// It travels in its frame, which then fills four.
-    Frame = 232,
+    /// It is copied with no call. With its head, it fills a pair of cache lines, which travel together.
+    Line = 112,
+    /// Every link sends this much eagerly, in one frame.
+    Frame = 4096,
 }
 
 /// What the engine asks of a link. Calls on a path that is down are harmless.
@@ -377,17 +377,9 @@ pub trait Link {
     /// A frame is awaited on `path`, so the next poll might look there first.
     fn expect(&mut self, _path: PathId) {}
 
-    /// Shows `take` the small frame that the next poll would deliver first, if that poll would have nothing
-    /// else to do and the link can reach the frame with no further call. It is gone if `take` makes something
-    /// of it.
-    fn take_in_place<T>(
-        &mut self,
-        _reach: Reach,
-        _take: impl FnOnce(PathId, Head<'_>, Span<'_>) -> Option<T>,
-    ) -> Option<T>
-    where
-        Self: Sized,
-    {
+    /// The frames that the next poll would deliver first, if that poll would have nothing else to do and
+    /// they can be read with no further call.
+    fn in_place(&mut self) -> Option<InPlace<'_>> {
         None
     }
 

@@ -4,6 +4,7 @@
 //! and [`Links`] is every link of an endpoint as one. This crate is internal to Weftline.
 
 mod address;
+mod burst;
 
 pub mod conformance;
 mod connect;
@@ -41,6 +42,7 @@ pub use options::Options;
 pub use plugin::Plugin;
 pub use poller::{Poller, Watched};
 pub use shared_memory::SharedMemory;
+pub use shm::InPlace;
 pub use span::{Span, SpanMut};
 pub use weftline_sys::poll::Interest;
 

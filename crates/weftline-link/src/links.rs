@@ -11,8 +11,8 @@ use crate::shm::Shm;
 use crate::tcp::Tcp;
 use crate::udp::Udp;
 use crate::{
-    Access, Address, Chunk, Direct, Driver, Exposure, Fetch, Flow, Head, Limits, Link, LinkId, Notice, Pace,
-    PathEvent, PathId, PathInfo, PeerSink, Poller, Rails, Reach, Secret, Share, Sink, Span, SpanMut,
+    Access, Address, Chunk, Direct, Driver, Exposure, Fetch, Flow, Head, InPlace, Limits, Link, LinkId,
+    Notice, Pace, PathEvent, PathId, PathInfo, PeerSink, Poller, Rails, Secret, Share, Sink, Span, SpanMut,
     Transport, Window,
 };
 
@@ -416,11 +416,7 @@ impl Link for Links {
     }
 
     #[inline(always)]
-    fn take_in_place<T>(
-        &mut self,
-        reach: Reach,
-        take: impl FnOnce(PathId, Head<'_>, Span<'_>) -> Option<T>,
-    ) -> Option<T> {
+    fn in_place(&mut self) -> Option<InPlace<'_>> {
         let is_due;
         (self.skips_left, is_due) = self.skips_left.overflowing_sub(1);
         if is_due {
@@ -428,7 +424,7 @@ impl Link for Links {
             self.skips_left = 0;
             return None;
         }
-        self.shm.take_in_place(reach, take)
+        self.shm.in_place()
     }
 
     fn bulk_room(&mut self, path: PathId) -> usize {

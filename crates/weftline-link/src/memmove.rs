@@ -27,6 +27,8 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         if len.wrapping_sub(8) <= 8 {
             both_ends::<Bytes<8>>(from, to, len)
+        } else if len > 128 {
+            if len < LEAST_VECTORED { ptr::copy(from, to, len) } else { copy_long(from, to, len) }
         } else if len < 8 {
             if len >= 4 {
                 both_ends::<Bytes<4>>(from, to, len)
@@ -39,10 +41,8 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             both_ends::<Bytes<16>>(from, to, len)
         } else if len <= 64 {
             both_ends::<Bytes<32>>(from, to, len)
-        } else if len < LEAST_VECTORED {
-            ptr::copy(from, to, len)
         } else {
-            copy_long(from, to, len)
+            both_ends::<Bytes<64>>(from, to, len)
         }
     }
 }
@@ -50,7 +50,10 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len <= MOST_VECTORED && from.addr().abs_diff(to.addr()) >= len && x86::prefers_vectors() {
+    if (len <= MOST_VECTORED || x86::is_awkward(from, to))
+        && from.addr().abs_diff(to.addr()) >= len
+        && x86::prefers_vectors()
+    {
         // SAFETY: the processor has AVX2, and the caller's two ranges are apart and long enough.
         return unsafe { x86::copy_vectors(from, to, len) };
     }
@@ -68,6 +71,11 @@ mod x86 {
         static PREFERS: LazyLock<bool> =
             LazyLock::new(|| is_x86_feature_detected!("avx2") && __cpuid(0).ebx.to_le_bytes() == *b"Auth");
         *PREFERS
+    }
+
+    /// There it also takes twenty times as long for bytes that land just a little further into their page.
+    pub fn is_awkward(from: *const u8, to: *const u8) -> bool {
+        (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
     }
 
     /// # Safety

@@ -67,7 +67,11 @@ impl<'a> Span<'a> {
     /// Exactly `len` bytes from `offset`, if they lie inside.
     #[inline]
     pub fn get(self, offset: usize, len: usize) -> Option<Self> {
-        (offset.checked_add(len)? <= self.len).then(|| self.skip(offset).take(len))
+        (offset.checked_add(len)? <= self.len).then(|| Self {
+            start: self.start.wrapping_add(offset),
+            len,
+            ..self
+        })
     }
 
     /// Copies the bytes to the end of `out`.
@@ -163,6 +167,7 @@ impl<'a> SpanMut<'a> {
     }
 
     /// Copies `parts` end to end, as far as they fit.
+    #[inline(always)]
     pub fn gather(mut self, parts: &[Span<'_>]) {
         for part in parts {
             self = self.skip(self.copy_from(*part));

@@ -1,12 +1,14 @@
 //! Frames and bulk as a stream of bytes, for links that carry one.
 //!
 //! Each starts with a little-endian prefix word: the code in bits 0..16, the count of head words in
-//! 16..24, zeros in 24..32 and the payload's length in 32..64. The head words and the payload follow.
-//! Bulk has the code `u16::MAX` and two words: the transfer and the offset.
+//! 16..24, the length of the padding in 24..32 and the payload's in 32..64. The head words, the padding and the
+//! payload follow. Bulk has the code `u16::MAX` and two words: the transfer and the offset. Only it is padded.
 
 use crate::{Chunk, Flow, Head, MAX_HEAD_WORDS, MAX_PAYLOAD, PathId, Sink, Span};
 
 pub(crate) const BULK_CODE: u16 = u16::MAX;
+/// What goes before bulk, but for its padding.
+pub(crate) const BULK_HEAD_BYTES: usize = 24;
 /// The longest encoded frame.
 pub(crate) const MAX_FRAME_BYTES: usize = 8 + 8 * MAX_HEAD_WORDS + MAX_PAYLOAD;
 
@@ -38,6 +40,14 @@ pub fn encode_bulk_head(chunk: Chunk, len: usize, out: &mut Vec<u8>) {
     encode_head(Head { code: BULK_CODE, words: &[chunk.transfer, chunk.offset] }, len, out);
 }
 
+/// The same, with this much padding.
+pub(crate) fn encode_padded_bulk_head(chunk: Chunk, len: usize, padding: u8, out: &mut Vec<u8>) {
+    let start = out.len();
+    encode_bulk_head(chunk, len, out);
+    out[start + 3] = padding;
+    out.resize(out.len() + usize::from(padding), 0);
+}
+
 /// Turns a stream back into frames and bulk.
 #[derive(Debug, Default)]
 pub struct Decoder {
@@ -64,14 +74,16 @@ impl Decoder {
             }
             let Some((prefix, body)) = rest.split_first_chunk() else { break };
             let prefix = u64::from_le_bytes(*prefix);
-            let (code, count, len) =
-                (prefix as u16, usize::from((prefix >> 16) as u16), (prefix >> 32) as usize);
-            let valid =
-                if code == BULK_CODE { count == 2 } else { count <= MAX_HEAD_WORDS && len <= MAX_PAYLOAD };
+            let (code, len) = (prefix as u16, (prefix >> 32) as usize);
+            let [count, padding] = [16, 24].map(|shift| usize::from((prefix >> shift) as u8));
+            let valid = match code {
+                BULK_CODE => count == 2,
+                _ => count <= MAX_HEAD_WORDS && padding == 0 && len <= MAX_PAYLOAD,
+            };
             if !valid {
                 return Err(Malformed(prefix));
             }
-            let Some((head, body)) = body.split_at_checked(8 * count) else { break };
+            let Some((head, body)) = body.split_at_checked(8 * count + padding) else { break };
             let mut words = [0; MAX_HEAD_WORDS];
             for (word, bytes) in words.iter_mut().zip(head.as_chunks().0) {
                 *word = u64::from_le_bytes(*bytes);
@@ -113,13 +125,13 @@ mod tests {
     use crate::conformance::{Arrival, Recorder};
 
     const WIRE: &[u8] = b"\x02\x01\x01\0\x02\0\0\0\x09\0\0\0\0\0\0\0hi\
-        \xff\xff\x02\0\x03\0\0\0\x05\0\0\0\0\0\0\0\x40\0\0\0\0\0\0\0abc";
+        \xff\xff\x02\x02\x03\0\0\0\x05\0\0\0\0\0\0\0\x40\0\0\0\0\0\0\0\0\0abc";
 
     #[test]
     fn encoding_is_pinned() {
         let mut out = Vec::new();
         encode(Head { code: 0x102, words: &[9] }, b"hi"[..].into(), &mut out);
-        encode_bulk_head(Chunk { transfer: 5, offset: 64 }, 3, &mut out);
+        encode_padded_bulk_head(Chunk { transfer: 5, offset: 64 }, 3, 2, &mut out);
         out.extend(b"abc");
         assert_eq!(out, WIRE);
     }

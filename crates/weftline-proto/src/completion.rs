@@ -202,6 +202,8 @@ pub struct Completion {
     pub has_data: bool,
     /// Why it failed, if it did.
     pub fault: Option<Fault>,
+    /// With it, the last fields are written by one store.
+    pub(crate) filler: u8,
 }
 
 impl Completion {
@@ -222,6 +224,7 @@ impl Completion {
             kind,
             has_data: false,
             fault: None,
+            filler: 0,
         }
     }
 }

@@ -1,8 +1,10 @@
 //! Tagged messages.
 
+use std::time::Duration;
+
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use weftline::raw::Bytes;
+use weftline::raw::{Bytes, Reach};
 use weftline::{Filter, Header, Level};
 
 use crate::errors::invalid;
@@ -38,7 +40,7 @@ pub fn filter(site: &Site, tag: Option<u64>, source: Option<&Peer>, mask: Option
 pub fn send_in_place(site: &Site, to: weftline::Peer, header: Header, memory: &Memory) -> bool {
     let bytes = memory.as_slice();
     // SAFETY: they are a slice's bytes.
-    unsafe { site.raw().send_in_place(to, header, Bytes::new(bytes.as_ptr(), bytes.len()), None) }
+    unsafe { site.raw().send_now(Reach::Frame, (to, header), Bytes::new(bytes.as_ptr(), bytes.len()), None) }
 }
 
 /// Receives into host memory, if the message has come and that takes no operation.
@@ -46,7 +48,7 @@ pub fn send_in_place(site: &Site, to: weftline::Peer, header: Header, memory: &M
 pub fn recv_in_place(site: &Site, filter: Filter, memory: &mut Memory) -> Option<weftline::Envelope> {
     let room = memory.as_mut_slice();
     // SAFETY: they are a slice's bytes.
-    unsafe { site.raw().recv_in_place(filter, Bytes::new(room.as_mut_ptr(), room.len())) }
+    unsafe { site.raw().recv_now(filter, Bytes::new(room.as_mut_ptr(), room.len()), Some(Duration::ZERO)) }
 }
 
 pub async fn send(

@@ -1,5 +1,6 @@
 //! The bytes that a non-blocking operation owns until it has finished.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use weftline_link::{Span, SpanMut};
@@ -29,6 +30,25 @@ pub enum Buffer {
     Foreign(Foreign),
 }
 
+/// Moves a vector word by word. Wider loads would wait for the stores that have just written it.
+#[inline(always)]
+pub(crate) fn take_vector(bytes: &mut Vec<u8>) -> Vec<u8> {
+    let (start, len, capacity) = (bytes.as_mut_ptr(), bytes.len(), bytes.capacity());
+    // SAFETY: the parts are those of a vector, which is overwritten without being dropped.
+    unsafe {
+        std::ptr::write(bytes, Vec::new());
+        Vec::from_raw_parts(start, len, capacity)
+    }
+}
+
+/// Passes a value to or from a call that is seldom made, by way of memory of its own. The code that spares
+/// that call can then keep the value in registers.
+#[inline(always)]
+pub(crate) fn aside<T>(value: T) -> T {
+    std::hint::cold_path();
+    std::hint::black_box(&mut Some(value)).take().expect("it was just put there")
+}
+
 impl Buffer {
     pub(crate) const NONE: Self = Self::Vec(Vec::new());
 
@@ -41,6 +61,25 @@ impl Buffer {
             Self::Device(buffer) => buffer.len(),
             Self::Foreign(bytes) => bytes.len(),
         }
+    }
+
+    /// Lets `start` take its bytes, if they are one vector. If that makes nothing of them, `otherwise` gets it.
+    #[inline(always)]
+    pub(crate) fn start_with<T>(
+        self,
+        start: impl FnOnce(&mut Vec<u8>) -> Option<T>,
+        otherwise: impl FnOnce(Self) -> T,
+    ) -> T {
+        // With nothing to drop on any way out, it can stay in registers.
+        let mut this = ManuallyDrop::new(self);
+        if let Self::Vec(bytes) = &mut *this {
+            let mut bytes = ManuallyDrop::new(take_vector(bytes));
+            return match start(&mut bytes) {
+                Some(started) => started,
+                None => otherwise(aside(Self::Vec(take_vector(&mut bytes)))),
+            };
+        }
+        otherwise(aside(ManuallyDrop::into_inner(this)))
     }
 
     /// Checks that it could be spent.
@@ -61,10 +100,14 @@ impl Buffer {
     /// They are on a GPU whose driver has failed. [`Buffer::into_device`] never panics.
     #[inline(always)]
     pub fn into_vec(self) -> Vec<u8> {
-        if let Self::Vec(bytes) = self { bytes } else { self.copy_to_vec() }
+        match self {
+            Self::Vec(mut bytes) => take_vector(&mut bytes),
+            other => take_vector(&mut aside(other).copy_to_vec()),
+        }
     }
 
     #[cold]
+    #[inline(never)]
     fn copy_to_vec(self) -> Vec<u8> {
         match self {
             Self::Vec(bytes) => bytes,

@@ -20,12 +20,20 @@ pub struct Foreign {
     start: usize,
     len: usize,
     gpu: Option<Arc<OnGpu>>,
-    is_spent: bool,
+    state: State,
+}
+
+/// A whole word, so that a buffer has no padding to copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
+enum State {
+    Fresh,
+    Spent,
 }
 
 impl Clone for Foreign {
     fn clone(&self) -> Self {
-        Self { gpu: self.gpu.clone(), is_spent: true, ..*self }
+        Self { gpu: self.gpu.clone(), state: State::Spent, ..*self }
     }
 }
 
@@ -64,20 +72,20 @@ impl Foreign {
             && len > 0
             && (location == Location::Device
                 || matches!(drivers.locate(start), Ok(Place::Device(_)) | Err(_)));
-        Self { start, len, gpu: is_gpu.then(|| Arc::new(OnGpu { drivers, after })), is_spent: false }
+        Self { start, len, gpu: is_gpu.then(|| Arc::new(OnGpu { drivers, after })), state: State::Fresh }
     }
 
     #[inline(always)]
     pub(crate) fn check_unspent(&self) -> Result<()> {
         let spent =
             || Error::Invalid("this foreign buffer has been used, or is a clone: make a new one".into());
-        if self.is_spent { Err(spent()) } else { Ok(()) }
+        if self.state == State::Spent { Err(spent()) } else { Ok(()) }
     }
 
     /// Begins its one loan.
     #[inline(always)]
     pub(crate) fn spend(&mut self) -> Result<()> {
-        self.check_unspent().map(|()| self.is_spent = true)
+        self.check_unspent().map(|()| self.state = State::Spent)
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -1,5 +1,6 @@
 //! What describes a tagged message, and which messages a receive takes.
 
+use weftline_link::Reach;
 use weftline_proto::{ClaimId, Envelope, Expectation, Label, Level, Pattern, Peer, Report, SendOptions};
 use weftline_trace::Arg;
 
@@ -53,9 +54,10 @@ impl Header {
         Self { expectation, ..self }
     }
 
+    /// Whether a send of this length could be done at once, by a call that has this reach.
     #[inline(always)]
-    pub(crate) fn is_buffered(self) -> bool {
-        self.level == Level::Buffered
+    pub(crate) fn suits(self, reach: Reach, len: usize) -> bool {
+        self.level == Level::Buffered && len <= reach as usize
     }
 
     #[inline(always)]
@@ -91,7 +93,7 @@ impl From<u64> for Header {
 pub struct Filter {
     pub(crate) source: Option<Peer>,
     tag: u64,
-    mask: u64,
+    pub(crate) mask: u64,
     pub(crate) context: u16,
 }
 

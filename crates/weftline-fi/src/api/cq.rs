@@ -27,7 +27,7 @@ impl Private for Cq {
 
 const OPS: &fi_ops_cq = &fi_ops_cq {
     size: size_of::<fi_ops_cq>(),
-    read,
+    read: read_any,
     readfrom,
     readerr,
     sread,
@@ -35,6 +35,9 @@ const OPS: &fi_ops_cq = &fi_ops_cq {
     signal,
     strerror: failure::describe,
 };
+
+/// An MPI reads entries of this format.
+const TAGGED_OPS: &fi_ops_cq = &fi_ops_cq { read: read_tagged, ..*OPS };
 
 impl Cq {
     /// Prepares to sleep, and says whether there is nothing to read.
@@ -51,6 +54,28 @@ impl Cq {
             state.drive(index, &mut Reader::NONE.clone());
             state.bound.queues[index].has_backlog()
         })
+    }
+
+    /// Takes tagged entries from the queue's one endpoint, if nothing is ahead of them. Returns how many.
+    ///
+    /// # Safety
+    /// As for [`Self::reader`].
+    #[inline(always)]
+    unsafe fn read_plainly(&self, buffer: *mut c_void, room: usize) -> Option<usize> {
+        self.member.domain.state.try_unlocked(
+            #[inline(always)]
+            |state| {
+                let queue = state.bound.queues.get_mut(self.member.index)?;
+                let &[endpoint] = &queue.endpoints[..] else { return None };
+                if room == 0 || queue.has_backlog() || !queue.may_skip_progress() {
+                    return None;
+                }
+                // SAFETY: promised by the caller.
+                let mut reader = unsafe { Reader::new(self.member.index, FI_CQ_FORMAT_TAGGED, buffer, room) };
+                state.endpoints.get_mut(endpoint)?.reliable()?.read_plainly(&mut reader);
+                Some(reader.written()).filter(|&written| written > 0)
+            },
+        )
     }
 
     /// # Safety
@@ -85,7 +110,8 @@ pub unsafe extern "C" fn open(
             waiter: waiter.clone(),
             signalled: AtomicBool::new(false),
         };
-        *opened = cq.publish(fid_cq { fid: Cq::fid(context), ops: OPS });
+        let ops = if attributes.format == FI_CQ_FORMAT_TAGGED { TAGGED_OPS } else { OPS };
+        *opened = cq.publish(fid_cq { fid: Cq::fid(context), ops });
         wait::join(waiter.as_deref(), *opened);
         Ok(())
     })
@@ -108,7 +134,15 @@ unsafe extern "C" fn control(cq: *mut fid, command: c_int, argument: *mut c_void
     status(|| unsafe { wait::control(Cq::of(cq).waiter.as_deref(), command, argument) })
 }
 
-unsafe extern "C" fn read(cq: *mut fid_cq, buffer: *mut c_void, room: usize) -> isize {
+unsafe extern "C" fn read_tagged(cq: *mut fid_cq, buffer: *mut c_void, room: usize) -> isize {
+    // SAFETY: the caller's contract.
+    let entries = attempt(|| unsafe { Cq::of(cq).read_plainly(buffer, room) });
+    // SAFETY: the caller's contract.
+    entries.unwrap_or_else(|| unsafe { read_any(cq, buffer, room) })
+}
+
+#[inline(never)]
+unsafe extern "C" fn read_any(cq: *mut fid_cq, buffer: *mut c_void, room: usize) -> isize {
     // SAFETY: the caller's contract.
     let (cq, mut reader) = unsafe { (Cq::of(cq), Cq::of(cq).reader(buffer, room)) };
     count(|| {

@@ -27,7 +27,7 @@ pub struct Message<'a> {
 
 impl Message<'_> {
     #[inline(always)]
-    fn kind_and_space(&self) -> (u64, u8) {
+    pub(super) fn kind_and_space(&self) -> (u64, u8) {
         if self.tag.is_some() { (FI_TAGGED, TAGGED_SPACE) } else { (FI_MSG, UNTAGGED_SPACE) }
     }
 }

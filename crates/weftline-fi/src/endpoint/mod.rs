@@ -9,6 +9,7 @@ mod connection;
 mod datagram;
 mod messages;
 mod peers;
+mod plain;
 mod reply_wait;
 
 pub use access::{Access, Atomic, Elements, Family, operation};
@@ -46,6 +47,8 @@ pub struct Endpoint {
     open_accesses: usize,
     /// Whether it has more to look after than completions on every poll, rather than now and then.
     attentive: bool,
+    /// Its completions need only be written to the reader: see [`plain`].
+    is_plain: bool,
     polls: u8,
     /// Whether it has sent a message since the last poll.
     has_sent: bool,
@@ -137,6 +140,7 @@ impl Endpoint {
             claims: Default::default(),
             open_accesses: 0,
             attentive: kind == FI_EP_MSG || is_socket_format(info.format),
+            is_plain: false,
             polls: 0,
             has_sent: false,
             reply_wait: Default::default(),
@@ -149,6 +153,7 @@ impl Endpoint {
             return Ok(());
         }
         self.own.enable(self.info.endpoint.r#type)?;
+        self.is_plain = self.may_be_plain();
         if self.attentive { self.port.expect_note() } else { Ok(()) }
     }
 

@@ -28,6 +28,12 @@ pub struct Directory {
 }
 
 impl Directory {
+    /// The peer at `address`, if it has been looked up.
+    #[inline(always)]
+    pub fn known(&self, address: fi_addr_t) -> Option<Peer> {
+        *self.peers.get(address as usize)?
+    }
+
     pub fn learn(&mut self, at: SocketAddr, peer: Peer) {
         if let Some(replaced) = self.by_socket.insert(at, peer).filter(|&replaced| replaced != peer) {
             self.drop_cached(replaced);
@@ -52,10 +58,7 @@ impl Endpoint {
     /// The peer that a transfer means by `address`.
     #[inline(always)]
     pub(super) fn peer(&mut self, bound: &Bound, address: fi_addr_t) -> Result<Peer> {
-        match self.directory.peers.get(address as usize) {
-            Some(&Some(peer)) => Ok(peer),
-            _ => self.look_up(bound, address),
-        }
+        self.directory.known(address).map_or_else(|| self.look_up(bound, address), Ok)
     }
 
     #[inline(never)]

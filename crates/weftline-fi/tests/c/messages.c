@@ -233,7 +233,7 @@ TEST(threads_share_a_thread_safe_endpoint) {
 }
 
 // A program may go on to wait outside libfabric, as MPICH does while it starts.
-TEST(with_no_helper_an_inject_that_has_been_accepted_needs_no_later_call) {
+TEST(with_no_thread_an_inject_that_has_been_accepted_needs_no_later_call) {
     struct side a = {0}, b = {0};
     OK(setenv("WEFTLINE_PROGRESS", "manual", 1));
     OK(setenv("WEFTLINE_CLOSE_TIMEOUT", "0", 1));  // Nothing drives one side while the other closes.

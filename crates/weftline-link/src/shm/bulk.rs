@@ -33,7 +33,7 @@ impl BulkCursor {
     #[inline]
     pub fn advance(&mut self, marked: usize) -> (usize, usize) {
         let (offset, len) = (if marked & NEW_LAP == 0 { self.offset } else { 0 }, marked & !NEW_LAP);
-        let taken = len.next_multiple_of(64);
+        let taken = (len + 63) & !63;
         *self = Self { total: self.total + taken as u64, offset: offset + taken };
         (offset, len)
     }

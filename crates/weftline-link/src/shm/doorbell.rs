@@ -38,9 +38,9 @@ pub(super) fn must_ring(polled: &AtomicU64, heavy_fences: bool) -> bool {
 
 /// Whether [`must_ring`] has to be asked. `fence_mask` is zero without heavy fences, and else all ones.
 #[inline(always)]
-pub(super) fn may_have_to_ring(polled: &AtomicU64, fence_mask: u64) -> bool {
+pub(super) fn may_have_to_ring(polled: &AtomicU64, fence_mask: &u64) -> bool {
     light_fence();
-    polled.load(Relaxed) & fence_mask == 0
+    polled.load(Relaxed) & *fence_mask == 0
 }
 
 impl Doorbell {
@@ -106,7 +106,7 @@ mod tests {
                 let shared = shared.clone();
                 move || {
                     assert!(push_number(&mut writer, 7));
-                    may_have_to_ring(&shared.1, u64::MAX)
+                    may_have_to_ring(&shared.1, &u64::MAX)
                         && must_ring(&shared.1, true)
                         && shared.0.ring(5).is_some()
                 }

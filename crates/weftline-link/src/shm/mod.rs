@@ -24,11 +24,12 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use slab::Slab;
 
+pub use self::polling::InPlace;
 use self::{direct::DirectAccess, notice::Notice, pair::Found, pair::Pair, region::MappedRegion};
 use self::{segment::MappedDoorbell, setup::Own, setup::Setup, setup::Step};
 use crate::{
     Chunk, Direct, Driver, Exposure, Fetch, Greeted, Head, Interest, Limits, Link, LinkId, PathEvent, PathId,
-    PathInfo, Poller, Reach, Share, Sink, Span, Window, explain, sync,
+    PathInfo, Poller, Share, Sink, Span, Window, explain, sync,
 };
 
 /// This many pairs get their outgoing bulk areas at the first use, and keep them while idle.
@@ -141,12 +142,18 @@ impl Shm {
     }
 
     /// The pair of `id`, given a bulk area if it has earned one.
+    #[inline(always)]
     fn pair_for_bulk(&mut self, id: PathId) -> Option<&mut Pair> {
-        let most_long = MAX_LONG_LAPS[usize::from(self.slots.len() > FEW_PEERS)];
-        let Path { pair, swept_bulk_use, .. } = self.paths.get(id)?;
-        if pair.long_laps {
-            return Some(pair);
+        if !self.paths.get(id)?.pair.long_laps {
+            self.review_bulk_area(id);
         }
+        Some(&mut self.paths.get(id)?.pair)
+    }
+
+    #[inline(never)]
+    fn review_bulk_area(&mut self, id: PathId) {
+        let most_long = MAX_LONG_LAPS[usize::from(self.slots.len() > FEW_PEERS)];
+        let Some(Path { pair, swept_bulk_use, .. }) = self.paths.get(id) else { return };
         if !pair.has_bulk {
             pair.has_bulk =
                 self.bulk_holders.len() < FREE_BULK_AREAS || pair.bulk_missed >= BYTES_FOR_BULK_AREA;
@@ -161,7 +168,6 @@ impl Shm {
                 self.bulk_wanted = true;
             }
         }
-        Some(pair)
     }
 
     /// Takes bulk areas from the pairs that have stopped using them, if the memory is needed.
@@ -268,14 +274,17 @@ impl Shm {
 impl Link for Shm {
     #[inline(always)]
     fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, _more: bool) -> bool {
-        if Pair::wants_bulk_area(payload) {
-            return self.pair_for_bulk(path).is_some_and(|pair| pair.send_large(head, payload));
-        }
         self.send_in_place(path, head, payload)
     }
 
     #[inline(always)]
     fn send_in_place(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> bool {
+        if Pair::wants_bulk_area(payload) {
+            return self.pair_for_bulk(path).is_some_and(
+                #[inline(always)]
+                |pair| pair.send_large(head, payload),
+            );
+        }
         self.paths.get(path).is_some_and(
             #[inline(always)]
             |path| path.pair.send_inline(head, payload),
@@ -288,23 +297,12 @@ impl Link for Shm {
     }
 
     #[inline(always)]
-    fn take_in_place<T>(
-        &mut self,
-        reach: Reach,
-        take: impl FnOnce(PathId, Head<'_>, Span<'_>) -> Option<T>,
-    ) -> Option<T> {
-        let id = self.first;
+    fn in_place(&mut self) -> Option<InPlace<'_>> {
         if self.doorbell.has_rung() {
             return None;
         }
-        let path = self.paths.get(id)?;
-        let taken = path.pair.take_brief(
-            reach,
-            #[inline(always)]
-            |head, payload| take(id, head, payload),
-        )?;
-        self.first = path.next;
-        Some(taken)
+        let Path { pair, next, .. } = self.paths.get(self.first)?;
+        Some(InPlace { id: self.first, pair, next, first: &mut self.first })
     }
 
     fn bulk_room(&mut self, path: PathId) -> usize {

@@ -14,25 +14,28 @@ use super::notice::Notice;
 use super::ring::{Corrupt, Payload, RING_BYTES};
 use super::segment::{MappedDoorbell, Segment};
 use super::stores::Stores;
-use crate::copy;
 use crate::stream::BULK_CODE;
 use crate::sync::{fence, light_fence};
 use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathId, Reach, Sink, Span, SpanMut, Watched};
 
 /// Longer payloads go through the bulk area, so that the ring stays deep.
-const MAX_INLINE: usize = Reach::Frame as usize;
+const MAX_INLINE: usize = 232;
 /// The step of a pair that has no bulk area, and sends bulk through its ring.
 const RING_CHUNK_BYTES: usize = 4 << 10;
 /// Shorter copies say little about the pipeline's speed, so the reader does not time them.
 const LEAST_TIMED: usize = 4 << 10;
 /// Shorter ones gain nothing from streaming stores, so the writer does not time them.
 const LEAST_STREAMED: usize = 1 << 10;
+/// After a payload up to this long, the writer asks for the lines this far ahead (`weftline bench bandwidth`).
+const MOST_PREFETCHED: usize = 4 << 10;
+const BULK_PREFETCH_BYTES: usize = 1 << 10;
 /// One copy is timed for every this many bytes.
-const BYTES_PER_SAMPLE: u64 = 96 << 10;
+const BYTES_PER_SAMPLE: u64 = 128 << 10;
 /// So that a stream of frames leaves time for other peers, and for the caller.
 const FRAMES_PER_POLL: u32 = 64;
 
 /// Whether the copy that took a cursor from `before` to `after` is one of those that are timed.
+#[inline(always)]
 fn is_sampled(before: BulkCursor, after: BulkCursor, least: usize) -> bool {
     after.total - before.total >= least as u64
         && before.total / BYTES_PER_SAMPLE != after.total / BYTES_PER_SAMPLE
@@ -106,6 +109,7 @@ impl Pair {
         }
     }
 
+    #[inline(always)]
     pub fn wants_bulk_area(payload: Span<'_>) -> bool {
         payload.len() > MAX_INLINE
     }
@@ -159,8 +163,9 @@ impl Pair {
         }
     }
 
+    #[inline(always)]
     fn bulk_fits(&mut self, len: usize) -> bool {
-        let end = self.bulk_written.total + len.next_multiple_of(64) as u64;
+        let end = self.bulk_written.total + ((len + 63) & !63) as u64;
         let fits = |consumed: u64| end.wrapping_sub(consumed) <= MOST_UNREAD;
         fits(self.bulk_consumed) || {
             // Pairs with the Release in `publish`.
@@ -171,22 +176,21 @@ impl Pair {
 
     #[inline(always)]
     fn write_apart(&mut self, head: Head<'_>, len: usize, payload: &[Span<'_>]) {
-        let parts = self.segment.parts();
         let (before, marked) = (self.bulk_written, self.bulk_written.mark(len, self.long_laps));
         let (offset, _) = self.bulk_written.advance(marked);
-        let started = is_sampled(before, self.bulk_written, LEAST_STREAMED).then(Instant::now);
-        let room = parts.outgoing_bulk.skip(offset).take(len);
-        let streamed = len >= LEAST_STREAMED && self.stores.streams(started.is_some());
-        if streamed {
-            copy::stream(room, payload)
+        let is_timed = is_sampled(before, self.bulk_written, LEAST_STREAMED);
+        let parts = self.segment.parts();
+        let room = parts.outgoing_bulk.get(offset, len).expect("a lap ends before the area does");
+        if len >= LEAST_STREAMED && (is_timed || self.stores.is_streaming()) {
+            self.stores.copy(room, payload, is_timed);
         } else {
-            room.gather(payload)
+            room.gather(payload);
         }
         parts.duplex.push(head, Payload::Apart(marked));
-        if let Some(started) = started {
-            // Until the stores have left the core, their cost has not been paid.
-            fence(SeqCst);
-            self.stores.record(streamed, len, started.elapsed());
+        if len <= MOST_PREFETCHED && !self.stores.is_streaming() {
+            let ahead = room.as_ptr().wrapping_add(BULK_PREFETCH_BYTES);
+            (0..len.div_ceil(64))
+                .for_each(|line| memory::prefetch_for_writing(ahead.wrapping_add(64 * line)));
         }
         self.announce();
     }
@@ -199,7 +203,7 @@ impl Pair {
 
     #[inline(always)]
     fn announce(&mut self) {
-        if may_have_to_ring(&self.segment.parts().outgoing.advice.polled, self.fence_mask) {
+        if may_have_to_ring(&self.segment.parts().outgoing.advice.polled, &self.fence_mask) {
             self.ring_doorbell();
         }
     }
@@ -230,22 +234,53 @@ impl Pair {
     }
 
     #[inline(always)]
+    pub fn prefetch_slot(&self) {
+        self.segment.duplex.prefetch_slot();
+    }
+
+    #[inline(always)]
     pub fn awaits_slot(&self) -> bool {
         self.segment.duplex.awaits_slot()
     }
 
-    /// Shows `take` the next frame, if it has the commonest shape. It is gone if that makes something of it.
+    /// Shows `take` the next frame, if it is within `reach`. It is gone if that makes something of it.
     #[inline(always)]
-    pub fn take_brief<T>(
-        &mut self,
-        reach: Reach,
-        take: impl FnOnce(Head<'_>, Span<'_>) -> Option<T>,
-    ) -> Option<T> {
-        let taken = self.segment.duplex.pop_brief(reach, take)?;
-        if self.ring_room_is_due() {
-            self.offer_room();
+    pub fn take<T>(&mut self, reach: Reach, take: impl FnOnce(Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
+        if reach == Reach::Line {
+            let taken = self.segment.duplex.pop_brief(take)?;
+            if self.ring_room_is_due() {
+                self.offer_room();
+            }
+            return Some(taken);
         }
+        let (parts, mut bulk_read) = (self.segment.parts(), self.bulk_read);
+        let taken = parts.duplex.pop(
+            #[inline(always)]
+            |head, payload| {
+                let bytes = match payload {
+                    Payload::Inline(bytes) => bytes,
+                    Payload::Apart(marked) => {
+                        let (offset, len) = bulk_read.advance(marked);
+                        parts.incoming_bulk.span().get(offset, len)?
+                    }
+                };
+                if head.code == BULK_CODE || bytes.len() > reach as usize { None } else { take(head, bytes) }
+            },
+        );
+        let taken = taken.ok()??;
+        self.bulk_read = bulk_read;
+        self.offer_room_if_due();
         Some(taken)
+    }
+
+    /// The same for frame after frame, until `take` declines one or pauses.
+    #[inline(always)]
+    pub fn take_all(&mut self, mut take: impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) {
+        let mut flow = self.segment.duplex.pop_briefs(&mut take);
+        while flow == Flow::Continue && self.has_news() {
+            flow = self.take(Reach::Frame, &mut take).unwrap_or(Flow::Pause);
+        }
+        self.offer_room_if_due();
     }
 
     /// Delivers some of the frames that have come.
@@ -257,15 +292,17 @@ impl Pair {
             let (bulk_read, cost) = (&mut self.bulk_read, &mut self.chooser.pipeline);
             let delivered = parts.duplex.pop(
                 #[inline(always)]
-                |head, payload| match payload {
-                    Payload::Inline(bytes) if head.code != BULK_CODE => Ok(sink.frame(path, head, bytes)),
-                    _ => deliver_large(
-                        path,
-                        head,
-                        payload,
-                        (parts.incoming_bulk.span(), bulk_read, cost),
-                        sink,
-                    ),
+                |head, payload| {
+                    Some(match payload {
+                        Payload::Inline(bytes) if head.code != BULK_CODE => Ok(sink.frame(path, head, bytes)),
+                        _ => deliver_large(
+                            path,
+                            head,
+                            payload,
+                            (parts.incoming_bulk.span(), bulk_read, cost),
+                            sink,
+                        ),
+                    })
                 },
             );
             let Some(flow) = delivered?.transpose()? else {

@@ -3,10 +3,10 @@
 //! The ring on which a frame is expected comes first. Busy rings are polled in turn, a few in each poll, so
 //! that a poll costs the same with any number of peers. The writer of any other ring rings the doorbell.
 
-use super::pair::Found;
+use super::pair::{Found, Pair};
 use super::ring::CELL_BYTES;
 use super::{NO_PATH, Path, Shm, doorbell, path_in};
-use crate::{Flow, PathId, Reach, Sink, sync};
+use crate::{Flow, Head, Link, PathId, Reach, Sink, Span, sync};
 
 /// How many busy rings one poll reads, beside the first. Each costs a few nanoseconds.
 const RINGS_PER_POLL: usize = 8;
@@ -18,6 +18,42 @@ const BYTES_TO_BE_POLLED: u32 = 8 * CELL_BYTES;
 /// long. It is fixed, since two sides that each adapt to the other drift upwards.
 const SPINS_BEFORE_REPLY: u32 = 3;
 
+/// The frames of one path, where they have landed.
+pub struct InPlace<'a> {
+    pub(super) id: PathId,
+    pub(super) pair: &'a mut Pair,
+    /// Once it has given a frame, the path whose turn follows is read first.
+    pub(super) next: &'a PathId,
+    pub(super) first: &'a mut PathId,
+}
+
+impl InPlace<'_> {
+    /// Which path.
+    #[inline(always)]
+    pub fn path(&self) -> PathId {
+        self.id
+    }
+
+    /// Shows `take` the next frame, if it has come and is within `reach`. It is gone if that makes something
+    /// of it.
+    #[inline(always)]
+    pub fn take<T>(&mut self, reach: Reach, take: impl FnOnce(Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
+        let taken = self.pair.take(reach, take)?;
+        *self.first = *self.next;
+        Some(taken)
+    }
+
+    /// Shows `take` frame after frame, until it declines one or takes one and pauses.
+    #[inline(always)]
+    pub fn take_all(&mut self, take: impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) {
+        let before = self.pair.read_position();
+        self.pair.take_all(take);
+        if self.pair.read_position() != before {
+            *self.first = *self.next;
+        }
+    }
+}
+
 impl Shm {
     /// Whether some ring is busy, so that slower links should be polled less.
     pub fn is_busy(&self) -> bool {
@@ -27,24 +63,18 @@ impl Shm {
     /// [`Driver::poll`](crate::Driver::poll), without its virtual calls.
     #[inline(always)]
     pub fn poll_into<S: Sink + ?Sized>(&mut self, sink: &mut S) -> bool {
-        let id = self.first;
-        if !self.doorbell.has_rung()
-            && let Some(path) = self.paths.get(id)
-        {
-            match path.pair.take_brief(
-                Reach::Line,
-                #[inline(always)]
-                |head, payload| Some(sink.frame(id, head, payload)),
-            ) {
-                Some(Flow::Pause) => {
-                    self.first = path.next;
-                    return true;
-                }
-                Some(Flow::Continue) => return self.read_in_turn(sink) | true,
-                None => {}
-            }
-        }
-        self.read_in_turn(sink)
+        let flow = self.in_place().and_then(
+            #[inline(always)]
+            |mut frames| {
+                let id = frames.path();
+                frames.take(
+                    Reach::Line,
+                    #[inline(always)]
+                    |head, payload| Some(sink.frame(id, head, payload)),
+                )
+            },
+        );
+        flow == Some(Flow::Pause) || self.read_in_turn(sink) | flow.is_some()
     }
 
     /// Spins until a frame has come, if only one ring is busy. Returns whether one has.
@@ -53,9 +83,14 @@ impl Shm {
         let &[id] = &self.polled[..] else { return false };
         let Some(path) = self.paths.get(id) else { return false };
         self.first = id;
-        let pauses = (0..SPINS_BEFORE_REPLY.min(spins)).take_while(|_| path.pair.awaits_slot());
-        pauses.for_each(|_| std::hint::spin_loop());
+        for _ in 0..SPINS_BEFORE_REPLY.min(spins) {
+            if !path.pair.awaits_slot() {
+                break;
+            }
+            std::hint::spin_loop();
+        }
         for _ in 0..spins {
+            path.pair.prefetch_slot();
             if path.pair.has_news() {
                 return true;
             } else if self.doorbell.has_rung() {

@@ -4,23 +4,25 @@
 //! position, so flag, head and a small payload share a cache line. A frame near the end runs on into
 //! slack, so none is ever split.
 //!
-//! There is also one line, the *reply slot*, that the two sides write in turn: whoever last read a frame
+//! There is also a pair of lines, the *reply slot*, that the two sides write in turn: whoever last read a frame
 //! from it may put the next small frame there in place of its cell. A reply then travels in the line
 //! that the request came in, which takes 30% off a round trip (`weftline bench latency`).
 
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use weftline_sys::memory::prefetch_for_writing;
+
 use crate::sync::AtomicU64;
-use crate::{Head, MAX_HEAD_WORDS, MAX_PAYLOAD, Reach, Span, SpanMut};
+use crate::{Flow, Head, MAX_HEAD_WORDS, MAX_PAYLOAD, Reach, Span, SpanMut};
 
 pub(super) const CELLS: u32 = if cfg!(loom) { 4 } else { 512 };
 pub(super) const CELL_BYTES: u32 = 32;
 pub(super) const RING_BYTES: u32 = CELLS * CELL_BYTES;
-pub(super) const SLOT_WORDS: usize = 8;
+pub(super) const SLOT_WORDS: usize = 16;
 const MAX_INLINE: usize = if cfg!(loom) { 0 } else { MAX_PAYLOAD };
 /// With a head of one word, a payload of this length fills the reply slot.
-const MAX_BRIEF: u64 = if cfg!(loom) { 0 } else { 48 };
+const MAX_BRIEF: u64 = if cfg!(loom) { 0 } else { Reach::Line as u64 };
 /// The writer asks for the line this far ahead, which the reader still holds from the last lap.
 const PREFETCH_BYTES: usize = 256;
 /// One ring with its slack.
@@ -37,6 +39,7 @@ struct FirstWord(u64);
 
 impl FirstWord {
     const APART: u64 = 1 << 18;
+    const TWO_WORDS: u64 = (2 ^ 1) << 19;
 
     #[inline(always)]
     fn new(position: u32, head: Head<'_>, payload: Payload<'_>) -> Self {
@@ -128,15 +131,6 @@ pub(super) struct Duplex {
 // SAFETY: the pointers lead to shared memory, which any thread may use.
 unsafe impl Send for Duplex {}
 
-#[inline(always)]
-fn prefetch_for_writing(_line: *const AtomicU64) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: it is a hint, which touches no memory and never faults.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
-    }
-}
-
 /// The word `index` places after `start`.
 ///
 /// # Safety
@@ -217,7 +211,9 @@ impl Duplex {
             next.store(0, Relaxed);
         }
 
-        prefetch_for_writing(std::ptr::from_ref(next).wrapping_byte_add(PREFETCH_BYTES));
+        let ahead = std::ptr::from_ref(next).cast::<u8>().wrapping_add(PREFETCH_BYTES);
+        let lines = if inline.len() <= MAX_BRIEF as usize { 2 } else { stride as usize / 64 + 1 };
+        (0..lines).for_each(|line| prefetch_for_writing(ahead.wrapping_add(64 * line)));
         for (index, &value) in head.words.iter().enumerate() {
             // SAFETY: the frame fits the reply slot, or by the assertion the ring and its slack.
             unsafe { word(frame, 1 + index) }.store(value, Relaxed);
@@ -255,38 +251,73 @@ impl Duplex {
         !self.holds_slot && !in_ring().is_at(self.read)
     }
 
+    /// Asks for the reply slot's second line, so that it comes together with the first. It costs nothing unless
+    /// the peer has written that line.
+    #[inline(always)]
+    pub fn prefetch_slot(&self) {
+        if !self.holds_slot {
+            // SAFETY: it is a word of the slot.
+            std::hint::black_box(unsafe { word(self.reply_slot, SLOT_WORDS / 2) }.load(Relaxed));
+        }
+    }
+
     /// Whether `pop` would find something.
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
         self.peek().is_some()
     }
 
-    /// Shows `take` the next frame, if it has come and has the commonest shape. It is gone if that makes
-    /// something of it.
+    /// Shows `take` the next frame, if it has come, has a head of one word or two, and would fit the reply
+    /// slot. It is gone if that makes something of it.
     #[inline(always)]
-    pub fn pop_brief<T>(
-        &mut self,
-        reach: Reach,
-        take: impl FnOnce(Head<'_>, Span<'_>) -> Option<T>,
-    ) -> Option<T> {
+    pub fn pop_brief<T>(&mut self, take: impl FnOnce(Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
         let (frame, first, holds_slot) = self.peek()?;
-        let fits_slot = first.shape() <= MAX_BRIEF;
-        if first.shape() > (reach as usize).min(MAX_INLINE) as u64 || (!fits_slot && frame == self.reply_slot)
-        {
-            return None;
-        }
-        let len = first.shape() as usize;
-        // SAFETY: the length was checked against the slot or the slack. The borrow keeps it mapped.
-        let (word, payload) =
-            unsafe { (word(frame, 1).load(Relaxed), Span::from_raw(frame.add(2).as_ptr().cast(), len)) };
-        let taken = take(Head { code: first.code(), words: &[word] }, payload)?;
-        (self.read, self.holds_slot) = (self.read.wrapping_add(stride(1, len)), holds_slot);
+        // SAFETY: each use follows a check of the length against the slot, which is less than the slack.
+        let load = |index: usize| unsafe { word(frame, 1 + index) }.load(Relaxed);
+        // SAFETY: as above. The borrow keeps it mapped.
+        let payload = |words: usize, len: u64| unsafe {
+            Span::from_raw(frame.add(1 + words).as_ptr().cast(), len as usize)
+        };
+        let (taken, stride) = if first.shape() <= MAX_BRIEF {
+            let len = first.shape();
+            (take(Head { code: first.code(), words: &[load(0)] }, payload(1, len))?, stride(1, len as usize))
+        } else {
+            std::hint::cold_path();
+            let len = Some(first.shape() ^ FirstWord::TWO_WORDS).filter(|&len| len + 8 <= MAX_BRIEF)?;
+            let words = [load(0), load(1)];
+            (take(Head { code: first.code(), words: &words }, payload(2, len))?, stride(2, len as usize))
+        };
+        (self.read, self.holds_slot) = (self.read.wrapping_add(stride), holds_slot);
         Some(taken)
     }
 
-    /// Passes the next frame to `deliver`, if it has come.
+    /// The same for frame after frame, until `take` declines one or pauses, which this then does too.
     #[inline(always)]
-    pub fn pop<R>(&mut self, deliver: impl FnOnce(Head<'_>, Payload<'_>) -> R) -> Result<Option<R>, Corrupt> {
+    pub fn pop_briefs(&mut self, take: &mut impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) -> Flow {
+        // A copy, which can live in registers.
+        let (mut copy, mut flow) = (Self { ..*self }, Flow::Continue);
+        while flow == Flow::Continue
+            && copy
+                .pop_brief(
+                    #[inline(always)]
+                    |head, payload| {
+                        let taken = take(head, payload);
+                        flow = taken.unwrap_or(Flow::Pause);
+                        taken
+                    },
+                )
+                .is_some()
+        {}
+        (self.read, self.holds_slot) = (copy.read, copy.holds_slot);
+        flow
+    }
+
+    /// The same for a frame of any shape.
+    #[inline(always)]
+    pub fn pop<T>(
+        &mut self,
+        take: impl FnOnce(Head<'_>, Payload<'_>) -> Option<T>,
+    ) -> Result<Option<T>, Corrupt> {
         let Some((frame, first, holds_slot)) = self.peek() else { return Ok(None) };
         let (count, len) = (first.word_count(), first.len());
         let inline = if first.is_apart() { 0 } else { len };
@@ -300,8 +331,8 @@ impl Duplex {
         // SAFETY: the first two lie in the cell; the rest were checked against the slot or the slack.
         let load = |index: usize| unsafe { word(frame, 1 + index) }.load(Relaxed);
         (words[0], words[1]) = (load(0), load(1));
-        for (index, value) in words.iter_mut().enumerate().take(count).skip(2) {
-            *value = load(index);
+        if count > 2 {
+            (2..count).for_each(|index| words[index] = load(index));
         }
         let payload = if first.is_apart() {
             Payload::Apart(len)
@@ -309,8 +340,11 @@ impl Duplex {
             // SAFETY: the length was checked above, and the borrow of `self` keeps it mapped.
             Payload::Inline(unsafe { Span::from_raw(frame.add(1 + count).as_ptr().cast(), len) })
         };
-        (self.read, self.holds_slot) = (self.read.wrapping_add(stride), holds_slot);
-        Ok(Some(deliver(Head { code: first.code(), words: &words[..count] }, payload)))
+        let taken = take(Head { code: first.code(), words: &words[..count] }, payload);
+        if taken.is_some() {
+            (self.read, self.holds_slot) = (self.read.wrapping_add(stride), holds_slot);
+        }
+        Ok(taken)
     }
 
     /// Grows by the bytes of the ring that each frame took. It wraps.
@@ -349,7 +383,7 @@ pub(super) mod tests {
     }
 
     pub fn pop_number(end: &mut Duplex) -> Option<u64> {
-        end.pop_brief(Reach::Frame, |head, _| Some(head.words[0]))
+        end.pop_brief(|head, _| Some(head.words[0]))
     }
 
     #[cfg(not(loom))]
@@ -374,12 +408,15 @@ pub(super) mod tests {
                             assert!(!model[side].is_empty(), "an empty ring refused a frame");
                         }
                     } else {
-                        let brief = ends[side].pop_brief(Reach::Frame, |head, payload| {
-                            Some((head.code, head.words[0], payload.to_vec()))
-                        });
-                        let got = match brief.map(|(code, word, bytes)| (code, vec![word], bytes)) {
+                        let copy = |head: Head<'_>, bytes: Span<'_>| {
+                            Some((head.code, head.words.to_vec(), bytes.to_vec()))
+                        };
+                        // A frame that is declined stays.
+                        assert_eq!(ends[side].pop_brief(|_, _| None::<()>), None);
+                        assert_eq!(ends[side].pop(|_, _| None::<()>), Ok(None));
+                        let got = match ends[side].pop_brief(copy) {
                             None => ends[side].pop(|head, payload| match payload {
-                                Payload::Inline(bytes) => (head.code, head.words.to_vec(), bytes.to_vec()),
+                                Payload::Inline(bytes) => copy(head, bytes),
                                 Payload::Apart(_) => unreachable!(),
                             }),
                             brief => Ok(brief),
@@ -399,7 +436,7 @@ pub(super) mod tests {
         // The payload's last word starts cell 2, and looks like the frame due there one lap later.
         let forged = u64::from(first_position(CELLS + 2, 0)).to_le_bytes().repeat(8);
         assert!(writer.push(Head { code: 1, words: &[] }, Payload::Inline(forged[..].into())));
-        assert_eq!(reader.pop(|_, _| ()), Ok(Some(())));
+        assert_eq!(reader.pop(|_, _| Some(())), Ok(Some(())));
         for number in 0..2 * u64::from(CELLS) {
             reader.publish_consumed();
             assert!(push_number(&mut writer, number));
@@ -415,7 +452,7 @@ pub(super) mod tests {
         let first = u64::from(first_position(0, 0)) | (MAX_PAYLOAD as u64 + 1) << 32;
         // SAFETY: it is the ring's first word.
         unsafe { word(writer.outgoing, 0) }.store(first, Relaxed);
-        assert_eq!(reader.pop(|_, _| ()), Err(Corrupt(first)));
+        assert_eq!(reader.pop(|_, _| Some(())), Err(Corrupt(first)));
     }
 
     #[cfg(loom)]

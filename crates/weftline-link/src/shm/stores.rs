@@ -4,10 +4,13 @@
 //! Streaming stores take nothing, and double the pipeline's speed there. Between cores that share a
 //! cache they halve it, because the reader then has to go to memory.
 
-use std::time::Duration;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use super::chooser::Cost;
-use crate::copy::CAN_STREAM;
+use crate::copy::{self, CAN_STREAM};
+use crate::sync::fence;
+use crate::{Span, SpanMut};
 
 /// One timed copy in this many is a trial of the other way, and more at first.
 const SAMPLES_PER_TRIAL: u64 = 16;
@@ -21,15 +24,35 @@ pub(super) struct Stores {
 }
 
 impl Stores {
-    /// Whether to stream the next copy, which is `timed` or not.
     #[inline(always)]
-    pub fn streams(&self, timed: bool) -> bool {
+    pub fn is_streaming(&self) -> bool {
+        self.streaming
+    }
+
+    /// Fills `room`, and measures that if it is to be `timed`.
+    #[inline(never)]
+    pub fn copy(&mut self, room: SpanMut<'_>, payload: &[Span<'_>], timed: bool) {
+        let (streamed, started) = (self.streams(timed), timed.then(Instant::now));
+        if streamed {
+            copy::stream(room, payload)
+        } else {
+            room.gather(payload)
+        }
+        if let Some(started) = started {
+            // Until the stores have left the core, their cost has not been paid.
+            fence(SeqCst);
+            self.record(streamed, room.len(), started.elapsed());
+        }
+    }
+
+    /// Whether to stream the next copy, which is `timed` or not.
+    fn streams(&self, timed: bool) -> bool {
         let is_trial =
             || matches!(self.samples, 2 | 4 | 8) || self.samples % SAMPLES_PER_TRIAL == SAMPLES_PER_TRIAL - 1;
         CAN_STREAM && self.streaming != (timed && is_trial())
     }
 
-    pub fn record(&mut self, streamed: bool, bytes: usize, took: Duration) {
+    fn record(&mut self, streamed: bool, bytes: usize, took: Duration) {
         (if streamed { &mut self.streamed } else { &mut self.cached }).record(bytes, took);
         self.samples += 1;
         // Streaming has to win by enough to pay for what it costs the reader.

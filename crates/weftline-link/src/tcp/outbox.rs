@@ -1,18 +1,14 @@
 //! A connection's way out: a lone frame goes at once, and a burst in one system call.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use weftline_sys::net::Socket;
 
 use super::socket;
+use crate::burst::Burst;
 use crate::{Chunk, Head, Span, stream};
 
-/// A frame this soon after a write, with no poll between them, is part of a burst.
-const BURST: Duration = Duration::from_micros(50);
-/// After a burst of this many frames another is likely, so its first frame waits for the rest. Within
-/// one, the clock is read only this often.
-const LONG_BURST: u32 = 8;
 /// A burst is written when it reaches this size: just under two full segments on loopback.
 const BURST_BYTES: usize = 120 << 10;
 /// With this much refused by the kernel, the outbox is full.
@@ -27,11 +23,7 @@ pub(super) struct Outbox {
     bytes: Vec<u8>,
     /// How many of them the kernel has taken.
     taken: usize,
-    /// When the last write ended, unless there has been a poll since.
-    burst_began: Option<Instant>,
-    /// Frames since the last poll, and when the last long burst ended.
-    burst_frames: u32,
-    long_burst_ended: Option<Instant>,
+    burst: Burst,
     /// The kernel refused some of the last write.
     pub blocked: bool,
     /// The last write told the kernel to wait for more.
@@ -63,17 +55,10 @@ impl Outbox {
         if self.waiting() >= FULL_BYTES {
             return Ok(false);
         }
-        let was_holding = !self.is_empty();
         stream::encode(head, payload, &mut self.bytes);
-        self.burst_frames = self.burst_frames.saturating_add(1);
-        let unchecked = self.burst_frames > LONG_BURST && !self.burst_frames.is_multiple_of(LONG_BURST);
-        let in_burst = || {
-            (unchecked && was_holding)
-                || self.burst_began.or(self.long_burst_ended).is_some_and(|then| then.elapsed() < BURST)
-        };
-        if !self.blocked && (self.waiting() >= BURST_BYTES || !(more || in_burst())) {
+        let may_wait = more || self.burst.may_hold(Instant::now);
+        if !self.blocked && (self.waiting() >= BURST_BYTES || !may_wait) {
             self.write(socket, &[], false)?;
-            self.burst_began = Some(Instant::now());
         }
         Ok(true)
     }
@@ -93,28 +78,37 @@ impl Outbox {
         parts: &[Span<'_>],
         more: bool,
     ) -> io::Result<()> {
-        stream::encode_bulk_head(chunk, parts.iter().map(|part| part.len()).sum(), &mut self.bytes);
+        let (len, start) =
+            (parts.iter().map(|part| part.len()).sum(), parts.first().map_or(0, |it| it.as_ptr().addr()));
+        // The kernel copies a write to the start of a page. On AMD's processors that takes twenty times as long
+        // if the bytes land 1 to 31 bytes further into their page than they came from.
+        let padding = start.wrapping_sub(self.waiting() + stream::BULK_HEAD_BYTES) % 64;
+        stream::encode_padded_bulk_head(chunk, len, padding as u8, &mut self.bytes);
         self.write(socket, parts, more)
     }
 
     /// Writes what waits, and ends the burst.
     pub fn flush(&mut self, socket: &Socket) -> io::Result<()> {
-        self.burst_began = None;
-        let frames = std::mem::take(&mut self.burst_frames);
-        if !self.is_empty() {
-            self.write(socket, &[], false)?;
-        } else if std::mem::take(&mut self.corked) {
-            // Setting it pushes what the kernel holds.
-            socket.set_no_delay()?;
-        }
-        if frames > 0 {
-            self.long_burst_ended = (frames >= LONG_BURST).then(Instant::now);
-        }
-        Ok(())
+        let mut burst = std::mem::take(&mut self.burst);
+        let flushed = burst.end(Instant::now, || {
+            if !self.is_empty() {
+                self.write(socket, &[], false)
+            } else if std::mem::take(&mut self.corked) {
+                // Setting it pushes what the kernel holds.
+                socket.set_no_delay()
+            } else {
+                Ok(())
+            }
+        });
+        self.burst = burst;
+        flushed
     }
 
     fn write(&mut self, socket: &Socket, parts: &[Span<'_>], more: bool) -> io::Result<()> {
         let written = socket::write(socket, &self.bytes[self.taken..], parts, more)?;
+        if self.burst.is_open() {
+            self.burst.note_write(Instant::now());
+        }
         let mut of_parts = written.saturating_sub(self.waiting());
         self.taken += written - of_parts;
         if self.taken >= self.waiting() {

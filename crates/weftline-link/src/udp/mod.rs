@@ -25,6 +25,7 @@ use self::offer::{Exchange, route_of};
 use self::pipe::header::{HEADER_BYTES, Header, kind};
 use self::pipe::{ACK_DELAY_NS, Pool, Terms, Wire};
 use self::socket::{BATCH, Route, SLOT_BYTES, SharedSocket};
+use crate::burst::Burst;
 use crate::{
     Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, Pace, PathEvent, PathId, PathInfo, Poller,
     Sink, Span, Watched,
@@ -39,7 +40,6 @@ const KEEPALIVES_PER_SECOND: u64 = 50;
 const LATENCY_NS: u32 = 30_000;
 /// Frames held for a burst leave anyway once they fill an offloaded run.
 const HOLD_BYTES: usize = 60 << 10;
-const BURST_NS: u64 = 100_000;
 /// About as many short datagrams as the socket holds.
 const BATCHES_BEFORE_TIMERS: usize = 2048;
 
@@ -59,8 +59,7 @@ struct Open {
     timer_at: u64,
     /// It is listed in `Udp::touched`.
     touched: bool,
-    /// After which poll, and when, it last sent a frame at once.
-    last_sent: (u64, u64),
+    burst: Burst,
 }
 
 struct Path {
@@ -86,7 +85,8 @@ pub(crate) struct Udp {
     arrivals: Vec<u8>,
     /// An ICMP error may be queued.
     bounced: bool,
-    polls: u64,
+    /// The paths with a burst under way.
+    bursting: Vec<usize>,
     epoch: Instant,
 }
 
@@ -113,7 +113,7 @@ impl Udp {
             pool: Pool::default(),
             arrivals: Vec::new(),
             bounced: false,
-            polls: 0,
+            bursting: Vec::new(),
             epoch: Instant::now(),
         }
     }
@@ -157,7 +157,7 @@ impl Udp {
             error: None,
             timer_at: u64::MAX,
             touched: false,
-            last_sent: (0, 0),
+            burst: Burst::default(),
         };
         *stage = Stage::Open(Box::new(open));
         self.by_peer_token.insert(peer_token, slot);
@@ -299,14 +299,17 @@ impl Link for Udp {
         if !open.framed.send(head, payload, &mut self.pool) {
             return false;
         }
-        // A lone frame leaves at once. Those that follow it closely, with no poll between, are a burst.
-        let now = self.epoch.elapsed().as_nanos() as u64;
-        let in_burst = open.last_sent.0 == self.polls && now < open.last_sent.1 + BURST_NS;
-        if (more || in_burst) && open.framed.pipe.unsent_bytes() < HOLD_BYTES {
+        if !more && !open.burst.is_open() {
+            self.bursting.push(path.slot());
+        }
+        let may_wait = more || open.burst.may_hold(Instant::now);
+        if may_wait && open.framed.pipe.unsent_bytes() < HOLD_BYTES {
             self.touch(path.slot());
         } else {
-            open.last_sent = (self.polls, now);
-            self.transmit(path.slot(), now, None);
+            self.transmit(path.slot(), self.now(), None);
+            if let Some(open) = open_path(&mut self.paths, path.slot()) {
+                open.burst.note_write(Instant::now());
+            }
         }
         true
     }
@@ -326,6 +329,11 @@ impl Link for Udp {
     }
 
     fn flush(&mut self) {
+        while let Some(slot) = self.bursting.pop() {
+            if let Some(open) = open_path(&mut self.paths, slot) {
+                open.burst.end(Instant::now, || ());
+            }
+        }
         self.transmit_touched(None);
     }
 
@@ -368,7 +376,6 @@ impl Driver for Udp {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        self.polls += 1;
         let filled = self.receive(0, sink).max(self.receive(1, sink));
         // Timers and errors wait until the socket is empty: the answer that they miss may lie in it.
         let mut due = false;

@@ -135,6 +135,18 @@ impl Credit {
         freed < self.grant_at
     }
 
+    /// The cost whose freeing makes a grant due.
+    #[inline(always)]
+    pub fn until_grant(&self) -> u64 {
+        self.grant_at.saturating_sub(self.freed)
+    }
+
+    /// Frees less than that.
+    #[inline(always)]
+    pub fn free_before_grant(&mut self, cost: u64) {
+        self.freed += cost;
+    }
+
     /// The limit to tell the peer.
     pub fn grant(&self, budget: usize) -> u64 {
         self.freed + budget as u64

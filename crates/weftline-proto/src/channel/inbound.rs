@@ -1,14 +1,14 @@
 //! Arriving messages: each goes to the oldest receive for it, or waits for one.
 
 use hashbrown::HashMap;
-use weftline_link::{Flow, Head, LinkId, PathId, Span, SpanMut};
+use weftline_link::{Flow, Head, InPlace, LinkId, PathId, Span, SpanMut};
 use weftline_trace::is_on;
 
 use super::{Channel, Phase, Violation, checked_ticket};
 use crate::common::Common;
 use crate::completion::{Fault, Level};
 use crate::frame::{Frame, Label, SERVED};
-use crate::limits::{MAX_EAGER, MAX_WAITING_HEADERS};
+use crate::limits::{MAX_EAGER, MAX_WAITING_HEADERS, eager_cost};
 use crate::matching::Pattern;
 use crate::memory::device_fault;
 use crate::message::{Body, Envelope, Incoming, Message, Receive, describe};
@@ -58,33 +58,64 @@ impl Channel {
         }
     }
 
-    /// Gives a whole message to the receive in front, if that is its own, has plain room for it and is
-    /// `wanted`. Returns the receive, which is on no list and has yet to be described, and whether it was the last in its queue. It
-    /// declines when credit is due, which [`Self::on_short`] sends.
+    /// Gives a whole message, which is in place, to the only receive in its queue, if that has plain room for
+    /// it and is `wanted`. The receive is then on no list, and has yet to be described. It declines when credit
+    /// is due, which [`Self::on_short`] sends.
     #[inline(always)]
-    pub fn match_in_front(
+    pub fn match_only<W>(
         &mut self,
         common: &mut Common,
-        (link, label, payload): (LinkId, Label, Span<'_>),
-        wanted: impl FnOnce(RequestId, &Record) -> bool,
-    ) -> Option<(RequestId, bool)> {
+        label: Label,
+        payload: Span<'_>,
+        wanted: impl FnOnce(RequestId, &Record) -> Option<W>,
+    ) -> Option<(RequestId, W)> {
         let Common { inbox, requests, .. } = common;
-        let request = inbox.posted.find_in_front(requests, self.receives, label.context, label.tag)?;
-        let room = requests[request].room().filter(|room| room.len() >= payload.len())?;
-        if self.is_mid_message()
-            || !wanted(request, &requests[request])
-            || !self.credit.free_quietly(payload.len())
-        {
+        let queue = inbox.posted.front_queue(requests, self.receives)?;
+        let request = requests.only(queue)?;
+        let room = inbox.posted.room_for(&requests[request], label, payload.len())?;
+        let wanted = wanted(request, &requests[request])?;
+        if self.is_mid_message() || !self.credit.free_quietly(payload.len()) {
             return None;
         }
-        self.count_received(link, payload.len());
-        let was_last = inbox.posted.remove_fresh(requests, request);
+        self.count_received(LinkId::IN_PLACE, payload.len());
+        inbox.posted.remove_only(requests, queue);
         room.copy_from(payload);
-        Some((request, was_last))
+        Some((request, wanted))
     }
 
-    /// Copies a whole message, which is in place, to a receive that has not been posted, if it fits that one and no posted
-    /// receive wants it. It too declines when credit is due.
+    /// The same for a run of messages, and of receives from the front of the queue, which complete. Returns
+    /// whether there were any.
+    #[inline(always)]
+    pub fn match_run(&mut self, common: &mut Common, frames: &mut InPlace<'_>) -> bool {
+        let (Common { inbox, requests, .. }, peer) = (common, self.peer);
+        let queue = inbox.posted.front_queue(requests, self.receives).filter(|_| !self.is_mid_message());
+        let Some(mut run) = queue.and_then(|queue| requests.start_run(queue)) else { return false };
+        let (credit, mut cost, mut count) = (self.credit.until_grant(), 0, 0);
+        frames.take_all(
+            #[inline(always)]
+            |head, payload| {
+                let (label, record) = (Label::of_short(head)?, run.next(requests)?);
+                let room = inbox.posted.room_for(record, label, payload.len())?;
+                if cost + eager_cost(payload.len()) >= credit {
+                    return None;
+                }
+                (cost, count) = (cost + eager_cost(payload.len()), count + 1);
+                describe(&mut record.completion, peer, label, payload.len());
+                let goes_on = run.advance(requests);
+                room.copy_from(payload);
+                Some(if goes_on { Flow::Continue } else { Flow::Pause })
+            },
+        );
+        let traffic = &mut self.traffic[LinkId::IN_PLACE.index()];
+        traffic.messages_received += count;
+        traffic.bytes_received += cost - count * eager_cost(0);
+        self.credit.free_before_grant(cost);
+        inbox.posted.complete_run(requests, run, count as usize);
+        count > 0
+    }
+
+    /// Copies a whole message, which is in place, to a receive that has not been posted, if it fits that one
+    /// and no posted receive wants it. It too declines when credit is due.
     #[inline(always)]
     pub fn take_unwanted(
         &mut self,
@@ -122,10 +153,13 @@ impl Channel {
         payload: Span<'_>,
     ) -> Result<Flow, Violation> {
         let Common { inbox, requests, .. } = common;
-        if let Some(request) =
+        let Some(request) =
             inbox.posted.find(requests, (self.peer, Some(self.receives)), label.context, label.tag)
-            && let Some(room) = requests[request].room().filter(|room| room.len() >= payload.len())
-        {
+        else {
+            let incoming = self.admit(common, path, (label, payload.len() as u64, 0))?;
+            return Ok(self.keep_whole(common, incoming, payload));
+        };
+        if let Some(room) = requests[request].room().filter(|room| room.len() >= payload.len()) {
             let was_last = inbox.posted.remove(requests, request);
             if weftline_trace::is_on() {
                 let record = &requests[request];
@@ -201,6 +235,7 @@ impl Channel {
         if used { Err(Violation("gave an operation an impossible number")) } else { Ok(id) }
     }
 
+    #[inline(always)]
     fn incoming(&self, common: &mut Common, label: Label, len: u64, id: u64) -> Result<Incoming, Violation> {
         if id != 0 && self.inbound.waiting.len() >= MAX_WAITING_HEADERS {
             return Err(Violation("sent more headers than may wait"));
@@ -233,6 +268,31 @@ impl Channel {
         Ok(Flow::Continue)
     }
 
+    /// Charges an eager message, which may have to wait, to the peer's credit.
+    #[inline(always)]
+    fn admit(
+        &mut self,
+        common: &mut Common,
+        path: PathId,
+        (label, len, id): (Label, u64, u64),
+    ) -> Result<Incoming, Violation> {
+        let incoming = self.incoming(common, label, len, id)?;
+        if incoming.len > MAX_EAGER || !self.credit.hold(incoming.len, common.settings.eager_budget) {
+            return Err(Violation("sent more than its credit allows"));
+        }
+        self.count_message(common, path, &incoming, incoming.len);
+        Ok(incoming)
+    }
+
+    /// Has a message wait that has come in one frame.
+    #[inline(always)]
+    fn keep_whole(&mut self, common: &mut Common, incoming: Incoming, payload: Span<'_>) -> Flow {
+        let body = common.inbox.store(payload);
+        self.keep(common, Message { incoming, body });
+        // The layer above may be about to read the next where it lies.
+        if common.drained_context == Some(incoming.label.context) { Flow::Pause } else { Flow::Continue }
+    }
+
     #[inline(never)]
     pub(super) fn on_eager(
         &mut self,
@@ -243,11 +303,7 @@ impl Channel {
     ) -> Result<Flow, Violation> {
         let (label, len, id, level) = head;
         let (matched, confirm) = if level == Level::Matched { (self.check_new(id)?, 0) } else { (0, id) };
-        let incoming = self.incoming(common, label, len, matched)?;
-        if incoming.len > MAX_EAGER || !self.credit.hold(incoming.len, common.settings.eager_budget) {
-            return Err(Violation("sent more than its credit allows"));
-        }
-        self.count_message(common, path, &incoming, incoming.len);
+        let incoming = self.admit(common, path, (label, len, matched))?;
         let into = match common.inbox.find_receive(&mut common.requests, Some(self.receives), &incoming) {
             Some(receive)
                 if (payload.len() == incoming.len || receive.target.len() >= incoming.len)
@@ -256,15 +312,9 @@ impl Channel {
                 Arrival::Posted(receive)
             }
             None if payload.len() == incoming.len => {
-                let body = common.inbox.store(payload);
-                self.keep(common, Message { incoming, body });
+                let flow = self.keep_whole(common, incoming, payload);
                 self.confirm(common, confirm);
-                // The layer above may be about to read the next where it lies.
-                return Ok(if common.drained_context == Some(label.context) {
-                    Flow::Pause
-                } else {
-                    Flow::Continue
-                });
+                return Ok(flow);
             }
             // Staged whole, in case the receive is given up and another wants all of it.
             receive => Arrival::Staged(common.inbox.buffer(incoming.len), receive),
@@ -331,6 +381,7 @@ impl Channel {
     }
 
     /// A receive has taken an eager message.
+    #[inline]
     pub fn consumed(&mut self, common: &mut Common, incoming: &Incoming) {
         self.free_held(common, incoming.len);
         if incoming.id != 0 {
@@ -347,6 +398,7 @@ impl Channel {
     }
 
     /// Has a message wait.
+    #[inline(always)]
     fn keep(&mut self, common: &mut Common, message: Message) {
         let Incoming { label, id, .. } = message.incoming;
         let slot = common.inbox.insert_waiting(message);

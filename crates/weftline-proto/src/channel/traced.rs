@@ -43,10 +43,23 @@ impl Channel {
         self.traffic.iter().map(|traffic| traffic.messages_received).sum()
     }
 
+    /// The values of the record of a message that has just been moved in place, and counted.
+    #[inline(always)]
+    pub fn moved_values(&self, common: &Common, op: Op, label: Label, len: usize) -> [u64; 8] {
+        let count = if op == Op::Sent { self.messages_sent() } else { self.messages_received() };
+        let names = [common.inbox.tracer.name, self.name];
+        tracer::message_values(names, self.peer, LinkId::IN_PLACE, label, len, count - 1)
+    }
+
+    #[inline(always)]
+    fn messages_sent(&self) -> u64 {
+        self.traffic.iter().map(|traffic| traffic.messages_sent).sum()
+    }
+
     /// A message has just been counted as sent.
     #[inline(always)]
     pub fn trace_sent(&self, common: &Common, (origin, end): (Origin, Ticks), label: Label, len: usize) {
-        let number = self.traffic.iter().map(|traffic| traffic.messages_sent).sum::<u64>() - 1;
+        let number = self.messages_sent() - 1;
         let names = [common.inbox.tracer.name, self.name];
         hook::record(
             Op::Sent,

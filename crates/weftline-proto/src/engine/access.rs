@@ -90,4 +90,10 @@ impl Engine {
         }
         Some(notification)
     }
+
+    /// Whether there is one.
+    #[inline(always)]
+    pub fn has_notification(&self) -> bool {
+        !self.common.notifications.is_empty()
+    }
 }

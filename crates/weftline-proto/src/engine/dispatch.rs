@@ -115,6 +115,12 @@ impl Engine {
         self.common.inbox.has_waiting(context)
     }
 
+    /// Whether one waits in the [drained](Engine::drain_context) context.
+    #[inline(always)]
+    pub fn has_drained_waiting(&self) -> bool {
+        self.common.drained_context.is_some_and(|context| self.has_waiting(context))
+    }
+
     /// Takes the oldest message that waits in `context`. Its bytes replace those of `bytes`, unless they
     /// are still at the sender: then it is claimed.
     pub fn take_oldest(
@@ -152,6 +158,13 @@ impl Engine {
     pub fn standing(&self, request: RequestId) -> Standing {
         let record = &self.common.requests[request];
         Standing { context: record.context_id, arrival: record.arrival }
+    }
+
+    /// The standing that the message which [`Engine::take_next`] would now give will have.
+    pub fn next_standing(&mut self, context: u16, pattern: Pattern) -> Standing {
+        let inbox = &mut self.common.inbox;
+        let waiting = inbox.find_waiting(context, pattern).map(|slot| inbox.waiting(context, slot).incoming);
+        Standing { context, arrival: waiting.map_or_else(|| self.common.next_serial(), |it| it.arrival) }
     }
 
     /// Undoes a receive: its message goes to another, or waits ahead of all that came after it.

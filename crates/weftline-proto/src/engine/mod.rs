@@ -15,7 +15,7 @@ mod tests;
 use std::time::Instant;
 
 use weftline_link::{Address, EndpointId, LinkId, PathId, Span, Transport};
-use weftline_trace::{hook, is_on};
+use weftline_trace::{Op, hook, is_on};
 
 use self::channels::Channels;
 pub use self::dispatch::{Intercept, Standing};
@@ -23,7 +23,7 @@ pub use self::pending::Pending;
 use crate::channel::Channel;
 use crate::common::{Common, Settings};
 use crate::completion::{Completion, Fault, Lane};
-use crate::frame::Frame;
+use crate::frame::{Frame, Label};
 use crate::matching::ReceiveQueue;
 use crate::peer::Peer;
 use crate::peers::{Peers, Traffic};
@@ -140,6 +140,7 @@ impl Engine {
     }
 
     /// Changes whenever a message starts waiting, or a notification or an event comes.
+    #[inline(always)]
     pub fn news(&self) -> u64 {
         self.common.news
     }
@@ -216,6 +217,13 @@ impl Engine {
     /// Tells it the endpoint's public name, which its records bear.
     pub fn set_name(&mut self, name: EndpointId) {
         self.common.inbox.tracer.name = name.to_bits();
+    }
+
+    /// The values of the record of a message that has just been sent or received in place.
+    #[inline(always)]
+    pub fn moved_values(&mut self, op: Op, peer: Peer, label: Label, len: usize) -> [u64; 8] {
+        let Some(channel) = self.channels.get_mut(peer) else { return [0; 8] };
+        channel.moved_values(&self.common, op, label, len)
     }
 
     /// Samples the queues as they are now, however lately that was done.

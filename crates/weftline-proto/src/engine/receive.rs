@@ -1,6 +1,6 @@
 //! Posting receives, probing and claiming.
 
-use weftline_link::{Link, LinkId, Reach, SpanMut, Transport};
+use weftline_link::{Link, Reach, SpanMut, Transport};
 use weftline_trace::is_on;
 
 use super::Engine;
@@ -11,12 +11,13 @@ use crate::inbox::carve;
 use crate::limits::CONTEXTS;
 use crate::matching::Pattern;
 use crate::memory::Target;
-use crate::message::{ClaimId, Envelope, Message, Mode, Receive, Room, describe};
+use crate::message::{Body, ClaimId, Envelope, Message, Mode, Receive, Room, describe};
 use crate::request::{Record, RequestId, Stage};
 
 impl Engine {
     /// Gives a caller who would post a receive and wait the very message that this would get, if it is the
-    /// next frame and the link has it in place. The caller sees to tracing.
+    /// next frame and the link has it in place. With [`Reach::Frame`] it may also be one that waits here,
+    /// which can make the engine [alert](Engine::is_alert). The caller sees to tracing.
     #[inline(always)]
     pub fn take_next(
         &mut self,
@@ -27,58 +28,86 @@ impl Engine {
         room: SpanMut<'_>,
     ) -> Option<Envelope> {
         if self.common.inbox.has_waiting(context) {
-            return None;
+            if reach == Reach::Line {
+                return None;
+            } else if let Some(slot) = self.common.inbox.find_waiting(context, pattern) {
+                return self.copy_waiting(context, slot, room);
+            }
         }
-        let Some(peer) = pattern.source() else {
-            return links.take_in_place(
-                reach,
-                #[inline(always)]
-                |path, head, payload| {
-                    let (channel, common) = self.unnumbered_channel(path)?;
-                    channel.take_unwanted(common, (context, pattern, room), head, payload)
-                },
-            );
-        };
-        let Self { channels, common, .. } = self;
-        let channel = channels.get_mut(peer)?;
-        channel.expect_message(links);
-        links.take_in_place(
+        let (channel, common, mut frames);
+        if let Some(peer) = pattern.source() {
+            (channel, common) = (self.channels.get_mut(peer)?, &mut self.common);
+            channel.expect_message(links);
+            frames = links.in_place()?;
+            common.paths.get(frames.path().index()).filter(|state| state.unnumbered_peer == Some(peer))?;
+        } else {
+            frames = links.in_place()?;
+            (channel, common) = self.unnumbered_channel(frames.path())?;
+        }
+        frames.take(
             reach,
             #[inline(always)]
-            |path, head, payload| {
-                common.paths.get(path.index()).filter(|state| state.unnumbered_peer == Some(peer))?;
-                channel.take_unwanted(common, (context, pattern, room), head, payload)
-            },
+            |head, payload| channel.take_unwanted(common, (context, pattern, room), head, payload),
         )
     }
 
+    /// Receives a waiting message, if its bytes are here and fit.
+    #[inline(never)]
+    fn copy_waiting(&mut self, context: u16, slot: usize, room: SpanMut<'_>) -> Option<Envelope> {
+        let Message { incoming, body } = self.common.inbox.waiting(context, slot);
+        let bytes = match body {
+            Body::Inline(bytes) => &bytes[..incoming.len],
+            Body::Stored(bytes) => bytes,
+            Body::Returned(_) | Body::Remote(_) => return None,
+        };
+        room.get(0, bytes.len())?.copy_from(bytes.into());
+        let Message { incoming, body } = self.take_waiting(context, slot);
+        if let Body::Stored(bytes) = body {
+            self.common.inbox.recycle(bytes);
+        }
+        if let Some(channel) = self.channels.get_mut(incoming.peer) {
+            channel.consumed(&mut self.common, &incoming);
+        }
+        Some(incoming.envelope())
+    }
+
     /// Does what a poll would, if the link has the next frame in place and that completes a receive which is
-    /// `wanted`. `take` is shown its record and its end, and it is released. The caller sees to tracing.
+    /// `wanted`, and alone in its queue. `take` is given what `wanted` made of it and shown its end, and it is
+    /// released. The caller sees to tracing.
     #[inline(always)]
-    pub fn finish_next<T>(
+    pub fn finish_next<W, T>(
         &mut self,
-        reach: Reach,
         links: &mut impl Link,
-        wanted: impl FnOnce(RequestId, &Record) -> bool,
-        take: impl FnOnce(&Record, &Completion) -> T,
+        wanted: impl FnOnce(RequestId, &Record) -> Option<W>,
+        take: impl FnOnce(W, &Completion) -> T,
     ) -> Option<T> {
-        links.take_in_place(
-            reach,
+        let mut frames = links.in_place()?;
+        let path = frames.path();
+        frames.take(
+            Reach::Line,
             #[inline(always)]
-            |path, head, payload| {
+            |head, payload| {
                 let label = Label::of_short(head)?;
                 let (channel, common) = self.unnumbered_channel(path)?;
-                let (request, _) =
-                    channel.match_in_front(common, (LinkId::IN_PLACE, label, payload), wanted)?;
+                let (request, wanted) = channel.match_only(common, label, payload, wanted)?;
                 let record = &common.requests[request];
                 // A copy, of which only what `take` reads is made. Kind and fault are as they were.
                 let mut completion = Completion { kind: Kind::Receive, fault: None, ..record.completion };
                 describe(&mut completion, channel.peer(), label, payload.len());
-                let taken = take(record, &completion);
+                let taken = take(wanted, &completion);
                 common.requests.recycle(request);
                 Some(taken)
             },
         )
+    }
+
+    /// Does what a poll would, as far as the frames that the link has in place complete the receives at the
+    /// front of a queue. Returns whether any did. The caller sees to tracing.
+    #[inline(never)]
+    pub fn match_in_place(&mut self, links: &mut impl Link) -> bool {
+        let Some(mut frames) = links.in_place() else { return false };
+        self.unnumbered_channel(frames.path())
+            .is_some_and(|(channel, common)| channel.match_run(common, &mut frames))
     }
 
     /// Posts a receive as [`Engine::receive`] would, if that takes no call: no message waits in its
@@ -156,6 +185,7 @@ impl Engine {
         Ok(request)
     }
 
+    #[inline(always)]
     pub(super) fn take_waiting(&mut self, context: u16, slot: usize) -> Message {
         let message = self.common.inbox.remove_waiting(context, slot);
         if is_on() {

@@ -5,11 +5,12 @@ use weftline_trace::hook::Origin;
 use weftline_trace::is_on;
 
 use super::Engine;
-use crate::completion::{Fault, Level, Posted};
+use crate::completion::{Fault, Kind, Level, Posted, Report};
 use crate::frame::Label;
 use crate::limits::{ALWAYS_EAGER, CONTEXTS, MAX_INJECT};
 use crate::memory::Source;
 use crate::peer::Peer;
+use crate::request::RequestId;
 use crate::send::SendOptions;
 
 impl Engine {
@@ -34,6 +35,24 @@ impl Engine {
                 #[inline(always)]
                 |_, path, head| links.send_in_place(path, head, bytes),
             )
+    }
+
+    /// The same, with a request that is complete, if the pool has one to spare.
+    #[inline(always)]
+    pub fn send_and_report(
+        &mut self,
+        reach: Reach,
+        links: &mut impl Link,
+        (peer, label): (Peer, Label),
+        bytes: Span<'_>,
+        report: Report,
+    ) -> Option<RequestId> {
+        if !self.common.requests.has_spare() || !self.send_in_place(reach, links, peer, label, bytes) {
+            return None;
+        }
+        // SAFETY: the send has not touched the pool.
+        unsafe { std::hint::assert_unchecked(self.common.requests.has_spare()) };
+        Some(self.common.requests.report(report, Kind::Send, Some(peer), Ok(0)))
     }
 
     /// Completes such a send if it fits one frame, and the link has room now. Returns whether it did.

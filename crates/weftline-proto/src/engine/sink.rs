@@ -6,7 +6,6 @@ use super::Engine;
 use crate::channel::{Channel, Violation};
 use crate::common::{Common, PathState};
 use crate::frame::{Frame, Label};
-use crate::message::describe;
 use crate::peers::Past;
 use crate::tracer;
 
@@ -94,16 +93,6 @@ impl Sink for Engine {
             std::hint::cold_path();
             return head.copied(|head| self.on_other_frame(path, head, payload));
         };
-        if !weftline_trace::is_on()
-            && let Some((channel, common)) = self.unnumbered_channel(path)
-            && let Some((request, was_last)) =
-                channel.match_in_front(common, (path.link(), label, payload), |_, _| true)
-        {
-            describe(&mut common.requests[request].completion, channel.peer(), label, payload.len());
-            common.requests.complete(request);
-            return if was_last { Flow::Pause } else { Flow::Continue };
-        }
-        std::hint::cold_path();
         self.on_short(path, label, payload)
     }
 

@@ -62,15 +62,18 @@ impl Inbox {
     }
 
     /// The slot of the oldest waiting message that `pattern` accepts.
+    #[inline(always)]
     pub fn find_waiting(&mut self, context: u16, pattern: Pattern) -> Option<usize> {
         self.waiting.get_mut(usize::from(context)).filter(|waiting| !waiting.is_empty())?.find(pattern)
     }
 
+    #[inline(always)]
     pub fn waiting(&self, context: u16, slot: usize) -> &Message {
         self.waiting[usize::from(context)].get(slot)
     }
 
     /// Has a message wait, in its place in the order of arrival. Returns its slot.
+    #[inline(always)]
     pub fn insert_waiting(&mut self, message: Message) -> usize {
         let Incoming { peer, label, arrival, .. } = message.incoming;
         let context = usize::from(label.context);
@@ -81,6 +84,7 @@ impl Inbox {
         self.waiting[context].insert(peer, label.tag, arrival, message)
     }
 
+    #[inline(always)]
     pub fn remove_waiting(&mut self, context: u16, slot: usize) -> Message {
         self.waiting_count -= 1;
         self.waiting[usize::from(context)].remove(slot)
@@ -94,6 +98,7 @@ impl Inbox {
         }
     }
 
+    #[inline(always)]
     pub fn store(&mut self, bytes: Span<'_>) -> Body {
         if bytes.len() <= INLINE_BYTES {
             let mut inline = [0; INLINE_BYTES];

@@ -10,8 +10,9 @@ use weftline_link::SpanMut;
 use super::chains::Chains;
 use super::{Class, Pattern};
 use crate::completion::{Completion, Kind, Report};
+use crate::frame::Label;
 use crate::peer::Peer;
-use crate::request::{List, Record, RequestId, Requests, Stage};
+use crate::request::{List, Record, RequestId, Requests, Run, Stage};
 
 /// The receives from one source, or from anyone.
 #[derive(Clone, Copy, Debug)]
@@ -172,26 +173,38 @@ impl PostedReceives {
         }
     }
 
-    /// What [`Self::find`] would, if a look at the front of one queue settles that.
+    /// The queue at whose front [`Self::find`] would look, unless there are two. It may be empty.
     #[inline(always)]
-    pub fn find_in_front(
-        &self,
-        requests: &Requests,
-        source: ReceiveQueue,
-        context: u16,
-        tag: u64,
-    ) -> Option<RequestId> {
-        if self.may_be_indexed(tag) {
+    pub fn front_queue(&self, requests: &Requests, source: ReceiveQueue) -> Option<List> {
+        if requests.front(self.from_anyone.fresh).is_none() {
+            return Some(source.fresh);
+        }
+        std::hint::cold_path();
+        requests.front(source.fresh).is_none().then_some(self.from_anyone.fresh)
+    }
+
+    /// The room of the receive at the front of that queue, if `find` would give it this message, and the room
+    /// is plain and long enough.
+    #[inline(always)]
+    pub fn room_for(&self, front: &Record, label: Label, len: usize) -> Option<SpanMut<'static>> {
+        if self.may_be_indexed(label.tag) || !front.accepts(label.context, label.tag) {
             return None;
         }
-        let request = match requests.front(self.from_anyone.fresh) {
-            None => requests.front(source.fresh)?,
-            Some(request) => {
-                std::hint::cold_path();
-                requests.front(source.fresh).is_none().then_some(request)?
-            }
-        };
-        requests[request].accepts(context, tag).then_some(request)
+        front.room().filter(|room| room.len() >= len)
+    }
+
+    /// Takes out the only receive of that queue.
+    #[inline(always)]
+    pub fn remove_only(&mut self, requests: &mut Requests, queue: List) {
+        self.len -= 1;
+        requests.clear(queue);
+    }
+
+    /// Takes out a run of `count` receives, and completes them.
+    #[inline(always)]
+    pub fn complete_run(&mut self, requests: &mut Requests, run: Run, count: usize) {
+        self.len -= count;
+        requests.complete_run(run);
     }
 
     /// The oldest receive that accepts such a message. A source whose channel has ended has no queue.
@@ -257,20 +270,14 @@ impl PostedReceives {
         }
     }
 
-    /// Takes out a receive that is not in the index. Returns whether none is left behind it in its queue.
-    #[inline(always)]
-    pub fn remove_fresh(&mut self, requests: &mut Requests, request: RequestId) -> bool {
-        self.len -= 1;
-        requests.unlink(request)
-    }
-
     /// Takes out any receive. Returns whether it was the last of its kind in its queue.
     #[inline(always)]
     pub fn remove(&mut self, requests: &mut Requests, request: RequestId) -> bool {
         if requests[request].stage == Stage::Indexed {
             self.unindex(requests, request);
         }
-        self.remove_fresh(requests, request)
+        self.len -= 1;
+        requests.unlink(request)
     }
 
     #[inline(never)]

@@ -4,6 +4,7 @@
 //! move, and the lists that they are on run through them, so nothing here copies, searches or allocates.
 
 mod pool;
+mod run;
 #[cfg(test)]
 mod tests;
 
@@ -15,6 +16,7 @@ use weftline_link::SpanMut;
 
 pub(crate) use self::pool::List;
 pub use self::pool::Requests;
+pub(crate) use self::run::Run;
 use crate::completion::{Completion, Fault, Kind, Lane, OpId, Report};
 use crate::memory::Target;
 use crate::peer::Peer;

@@ -7,6 +7,7 @@ use std::task::Waker;
 
 use super::{Record, RequestId, Stage};
 use crate::completion::{Completion, Fault, Kind, Lane, OpId, Report};
+use crate::limits::CONTEXTS;
 use crate::peer::Peer;
 
 /// The pool starts with this many records, and doubles up to the second number at a time.
@@ -14,7 +15,7 @@ pub(super) const BLOCK_RECORDS: [usize; 2] = [16, 1024];
 
 /// A list of requests: a record of the pool that stands for its two ends, so that no step has a branch.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct List(RequestId);
+pub(crate) struct List(pub(super) RequestId);
 
 /// Every request of an engine, and the lanes on which the complete ones wait.
 pub struct Requests {
@@ -104,6 +105,7 @@ impl Requests {
     }
 
     /// One more than the highest slot.
+    #[inline(always)]
     pub fn slots(&self) -> usize {
         self.records.len()
     }
@@ -159,7 +161,8 @@ impl Requests {
 
     pub(crate) fn new_list(&mut self) -> List {
         let ends = self.allocate();
-        (self[ends].next, self[ends].previous) = (Some(ends), ends);
+        self.join(ends, ends);
+        self[ends].context_id = CONTEXTS;
         List(ends)
     }
 
@@ -170,7 +173,7 @@ impl Requests {
     }
 
     #[inline(always)]
-    fn after(&self, request: RequestId) -> RequestId {
+    pub(super) fn after(&self, request: RequestId) -> RequestId {
         debug_assert!(self[request].next.is_some());
         // SAFETY: only a free record has no next, and those are on no list.
         unsafe { self[request].next.unwrap_unchecked() }
@@ -179,6 +182,24 @@ impl Requests {
     #[inline(always)]
     pub(crate) fn front(&self, list: List) -> Option<RequestId> {
         Some(self.after(list.0)).filter(|&first| first != list.0)
+    }
+
+    /// A list's request, unless it has several. An empty list gives a record that accepts no message.
+    #[inline(always)]
+    pub(crate) fn only(&self, list: List) -> Option<RequestId> {
+        Some(self.after(list.0)).filter(|&first| first == self[list.0].previous)
+    }
+
+    /// Has a list forget its requests.
+    #[inline(always)]
+    pub(crate) fn clear(&mut self, list: List) {
+        self.join(list.0, list.0);
+    }
+
+    #[inline(always)]
+    pub(super) fn join(&mut self, previous: RequestId, next: RequestId) {
+        self[previous].next = Some(next);
+        self[next].previous = previous;
     }
 
     /// A list's requests, oldest first.
@@ -198,8 +219,7 @@ impl Requests {
     #[inline(always)]
     pub(crate) fn unlink(&mut self, request: RequestId) -> bool {
         let (previous, next) = (self[request].previous, self.after(request));
-        self[previous].next = Some(next);
-        self[next].previous = previous;
+        self.join(previous, next);
         previous == next
     }
 
@@ -270,7 +290,7 @@ impl Requests {
     }
 
     #[inline(always)]
-    fn list(&self, lane: Lane) -> List {
+    pub(super) fn list(&self, lane: Lane) -> List {
         self.lanes[lane as usize % self.lanes.len()]
     }
 
@@ -282,6 +302,7 @@ impl Requests {
     }
 
     /// Changes when a request joins such a lane.
+    #[inline(always)]
     pub fn newest(&self, lane: Lane) -> Option<OpId> {
         self.first(lane).map(|_| self[self[self.list(lane).0].previous].id())
     }
@@ -349,6 +370,13 @@ impl Requests {
     pub fn resolve(&self, op: OpId) -> Option<RequestId> {
         let request = *self.records.get(op.slot as usize)?;
         (self[request].serial == op.serial && self[request].stage != Stage::Free).then_some(request)
+    }
+
+    /// The same, if it is complete.
+    #[inline(always)]
+    pub fn resolve_complete(&self, op: OpId) -> Option<RequestId> {
+        let request = *self.records.get(op.slot as usize)?;
+        (self[request].stage == Stage::Complete && self[request].serial == op.serial).then_some(request)
     }
 
     /// Lets [`Requests::find`] know of a request on a raw lane.

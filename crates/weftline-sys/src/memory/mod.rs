@@ -17,3 +17,13 @@ pub use words::{leak_file_words, leak_words};
 pub fn page_size() -> usize {
     rustix::param::page_size()
 }
+
+/// Asks for the cache line of an address, which need not be valid, so that a later store to it does not wait.
+#[inline(always)]
+pub fn prefetch_for_writing(_at: *const u8) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: it is a hint, which touches no memory and never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _at, options(nostack, preserves_flags, readonly));
+    }
+}

@@ -3,7 +3,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::time::Duration;
 
-use weftline_link::{Reach, SpanMut};
+use weftline_link::SpanMut;
 use weftline_proto::{Completion, Engine, Envelope, Peer, Room, Source};
 use weftline_trace::Op;
 
@@ -23,10 +23,18 @@ fn received(completion: Option<Completion>) -> (Envelope, Completion) {
 impl Endpoint {
     /// Sends a message, connecting first if need be. It returns once the buffer is free, which for
     /// a long message, or when the peer has too many waiting, is once it has been received.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, to: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<()> {
         let header = header.into();
-        if self.caller().send_in_place(Reach::Line, to, header, bytes.into(), None) {
+        if self.caller().send_in_place(to, header, bytes.into(), None) {
+            return Ok(());
+        }
+        self.send_bytes(to, header, bytes)
+    }
+
+    #[inline(never)]
+    fn send_bytes(&mut self, to: Peer, header: Header, bytes: &[u8]) -> Result<()> {
+        if self.caller().send_now(Op::Send, to, header, bytes.into(), None) {
             return Ok(());
         }
         // SAFETY: `block` ends the loan before it returns.
@@ -58,10 +66,10 @@ impl Endpoint {
     ///
     /// # Errors
     /// [`Error::Truncated`] tells the true length of a message that did not fit.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&mut self, filter: impl Into<Filter>, buffer: &mut [u8]) -> Result<Envelope> {
         let filter = filter.into();
-        match self.caller().receive_in_place(Reach::Line, filter, buffer.into()) {
+        match self.caller().receive_in_place(filter, buffer.into()) {
             Some(envelope) => Ok(envelope),
             // SAFETY: `block` ends the loan before it returns.
             None => self.receive_into(filter, unsafe { lend::span_mut(buffer) }),
@@ -70,9 +78,19 @@ impl Endpoint {
 
     #[inline(never)]
     fn receive_into(&mut self, filter: Filter, room: SpanMut<'static>) -> Result<Envelope> {
-        if let Some(envelope) = self.caller().receive_soon(filter, room, self.timeout) {
-            return Ok(envelope);
+        let caller = self.caller();
+        let received = match weftline_trace::is_on() {
+            true => caller.receive_traced(filter, room, self.timeout),
+            false => caller.receive_now(filter, room, self.timeout),
+        };
+        match received {
+            Some(envelope) => Ok(envelope),
+            None => self.post_and_wait(filter, room),
         }
+    }
+
+    #[inline(never)]
+    fn post_and_wait(&mut self, filter: Filter, room: SpanMut<'static>) -> Result<Envelope> {
         let call = self.worker().enter_call(Op::Recv, filter.values(room.len()));
         let post = |core: &mut Core| core.receive_into(filter, room, BLOCKING).map(Some);
         end(call, self.caller().block(filter.source, self.timeout, post).map(|done| received(done).0))

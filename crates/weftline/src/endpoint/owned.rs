@@ -1,10 +1,11 @@
 //! Non-blocking operations. The endpoint keeps each one's buffer, so no handle need be kept alive.
 
+use weftline_link::Reach;
 use weftline_proto::{Envelope, Lane, Peer, Record, RequestId};
 use weftline_trace::Op;
 
 use super::Endpoint;
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, aside};
 use crate::error::{Error, Result};
 use crate::finished::{Finished, Operation};
 use crate::header::{Claim, Filter, Header};
@@ -26,11 +27,14 @@ fn resolve(core: &mut Core, operation: Operation) -> Result<RequestId> {
         .ok_or_else(unknown)
 }
 
-/// The request of this operation, or else of the oldest that has ended.
+/// The request of this operation if it has ended, or else of the oldest that has.
 #[inline(always)]
-fn find(core: &mut Core, operation: Option<Operation>) -> Option<RequestId> {
+fn find_complete(core: &mut Core, operation: Option<Operation>) -> Option<RequestId> {
     let requests = core.engine.requests();
-    operation.map_or_else(|| requests.first(Lane::Owned), |operation| requests.resolve(operation.0))
+    match operation {
+        Some(operation) => requests.resolve_complete(operation.0),
+        None => requests.first(Lane::Owned),
+    }
 }
 
 #[inline(always)]
@@ -42,7 +46,7 @@ fn take_any(core: &mut Core) -> Option<Finished> {
 impl Endpoint {
     /// In a forked child nothing starts, and waiting for it says why.
     #[inline(always)]
-    fn start(&mut self, start: impl FnOnce(&mut Core) -> RequestId) -> Operation {
+    fn start(&self, start: impl FnOnce(&mut Core) -> RequestId) -> Operation {
         let Some(mut guard) = self.caller().try_lock() else { return Operation::NONE };
         let core = &mut guard.state().core;
         let request = start(core);
@@ -58,20 +62,29 @@ impl Endpoint {
         header: impl Into<Header>,
         buffer: impl Into<Buffer>,
     ) -> Operation {
-        let (header, mut buffer) = (header.into(), buffer.into());
+        let (header, this) = (header.into(), &*self);
+        buffer.into().start_with(
+            #[inline(always)]
+            |bytes| this.caller().start_send_in_place(Reach::Line, to, header, bytes),
+            #[inline(always)]
+            |buffer| this.start_longer_send(to, aside(header), buffer),
+        )
+    }
+
+    #[inline(never)]
+    fn start_longer_send(&self, to: Peer, header: Header, mut buffer: Buffer) -> Operation {
         if let Buffer::Vec(bytes) = &mut buffer
-            && let Some(operation) = self.caller().start_send_in_place(to, header, bytes)
+            && let Some(operation) = self.caller().start_send_in_place(Reach::Frame, to, header, bytes)
         {
             // It holds an empty vector.
             std::mem::forget(buffer);
             return operation;
         }
-        // From a place of its own, so that the code above can keep the vector in registers. So below too.
-        self.start_any_send(to, header, std::hint::black_box(buffer))
+        self.start_any_send(to, header, buffer)
     }
 
     #[inline(never)]
-    fn start_any_send(&mut self, to: Peer, header: Header, buffer: Buffer) -> Operation {
+    fn start_any_send(&self, to: Peer, header: Header, buffer: Buffer) -> Operation {
         let _call = self.worker().enter_call(Op::StartSend, header.values(to, buffer.len()));
         self.start(|core| core.start_send(Lane::Owned, to, header, buffer))
     }
@@ -79,16 +92,13 @@ impl Endpoint {
     /// Starts a [`recv`](Endpoint::recv).
     #[inline(always)]
     pub fn start_recv(&mut self, filter: impl Into<Filter>, buffer: impl Into<Buffer>) -> Operation {
-        let (filter, mut buffer) = (filter.into(), buffer.into());
-        if let Buffer::Vec(bytes) = &mut buffer
-            && let Some(operation) =
-                self.caller().start_receive_in_place((Lane::Owned, filter), bytes, |_, _, it| it)
-        {
-            // It holds an empty vector.
-            std::mem::forget(buffer);
-            return operation;
-        }
-        self.start_any_receive(filter, std::hint::black_box(buffer), None)
+        let (filter, this) = (filter.into(), &*self);
+        buffer.into().start_with(
+            #[inline(always)]
+            |bytes| this.caller().start_receive_in_place((Lane::Owned, filter), bytes, |_, _, it| it),
+            #[inline(always)]
+            |buffer| this.start_any_receive(aside(filter), buffer, None),
+        )
     }
 
     /// Starts a [`recv_vec`](Endpoint::recv_vec).
@@ -97,7 +107,7 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn start_any_receive(&mut self, filter: Filter, buffer: Buffer, max_len: Option<usize>) -> Operation {
+    fn start_any_receive(&self, filter: Filter, buffer: Buffer, max_len: Option<usize>) -> Operation {
         let _call = self.worker().enter_call(Op::StartRecv, filter.values(buffer.len()));
         self.start(|core| core.start_receive(Lane::Owned, filter, buffer, max_len))
     }
@@ -165,39 +175,51 @@ impl Endpoint {
     /// Waits for an operation to finish. After [`Error::TimedOut`] it is still going on.
     #[inline(always)]
     pub fn wait(&mut self, operation: Operation) -> Result<Finished> {
+        #[inline(never)]
+        fn soon(endpoint: &mut Endpoint, operation: Operation) -> Result<Finished> {
+            endpoint.wait_soon(Some(operation))
+        }
         match self.take_in_place(Some(operation)) {
             Some(finished) => Ok(finished),
-            // Into a place of its own, so that the arm above need not build its result in memory.
-            None => std::hint::black_box(self.wait_slowly(Some(operation))),
+            None => aside(soon(self, operation)),
         }
     }
 
     /// Waits for the next operation to finish, whichever it is.
-    #[inline]
+    #[inline(always)]
     pub fn wait_any(&mut self) -> Result<Finished> {
+        #[inline(never)]
+        fn soon(endpoint: &mut Endpoint) -> Result<Finished> {
+            endpoint.wait_soon(None)
+        }
         match self.take_in_place(None) {
             Some(finished) => Ok(finished),
-            None => self.wait_slowly(None),
+            None => aside(soon(self)),
         }
     }
 
     /// The success of this operation, or else of any.
     #[inline(always)]
     fn take_in_place(&mut self, operation: Option<Operation>) -> Option<Finished> {
-        let is_wanted =
-            |record: &Record| operation.map_or(record.lane() == Lane::Owned, |it| record.is(it.0));
-        self.caller().take_in_place(|core| find(core, operation), is_wanted)
+        self.caller().take_in_place(
+            #[inline(always)]
+            move |core| find_complete(core, operation),
+            #[inline(always)]
+            move |record: &Record| operation.map_or(record.lane() == Lane::Owned, |it| record.is(it.0)),
+        )
+    }
+
+    #[inline(always)]
+    fn wait_soon(&mut self, operation: Option<Operation>) -> Result<Finished> {
+        self.caller().match_soon(self.timeout, |core| find_complete(core, operation).is_none());
+        match self.take_in_place(operation) {
+            Some(finished) => Ok(finished),
+            None => self.wait_in_loop(operation),
+        }
     }
 
     #[inline(never)]
-    fn wait_slowly(&mut self, operation: Option<Operation>) -> Result<Finished> {
-        let must_wait =
-            |core: &mut Core| !find(core, operation).is_some_and(|request| core.is_complete(request));
-        if self.caller().await_in_place(self.timeout, must_wait)
-            && let Some(finished) = self.take_in_place(operation)
-        {
-            return Ok(finished);
-        }
+    fn wait_in_loop(&mut self, operation: Option<Operation>) -> Result<Finished> {
         let call = self.worker().enter_call(Op::Wait, [0; 2]);
         let finished = self.caller().lock().and_then(|mut guard| {
             let core = &mut guard.state().core;

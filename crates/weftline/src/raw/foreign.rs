@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use weftline_link::Reach;
-use weftline_proto::{Completion, Envelope, Fault, Peer, Posted};
+use weftline_proto::{Completion, Envelope, Fault, Lane, Peer, Posted};
 use weftline_trace::Op;
 
 use super::{Ending, Post, Raw};
@@ -25,26 +25,25 @@ impl Post {
 
 #[doc(hidden)]
 impl Raw<'_> {
-    /// Completes a send of host memory, if that takes no call. With a context, it has a completion.
+    /// Completes a send of host memory that is within `reach`, if it can at once. With a post, it has a
+    /// completion.
     ///
     /// # Safety
     /// The bytes can be read.
     #[inline(always)]
-    pub unsafe fn send_in_place(
+    pub unsafe fn send_now(
         &mut self,
-        to: Peer,
-        header: Header,
+        reach: Reach,
+        (to, header): (Peer, Header),
         bytes: Bytes,
-        context: Option<u64>,
+        post: Option<Post>,
     ) -> bool {
         // SAFETY: as the caller says.
-        self.0.send_in_place(
-            Reach::Line,
-            to,
-            header,
-            unsafe { bytes.span() },
-            context.map(|context| Post::new(context).report()),
-        )
+        let (bytes, report) = (unsafe { bytes.span() }, post.map(Post::report));
+        match reach {
+            Reach::Line => self.0.send_in_place(to, header, bytes, report),
+            Reach::Frame => self.0.send_now(Op::StartSend, to, header, bytes, report),
+        }
     }
 
     /// Posts a receive into host memory, if that takes no call.
@@ -52,9 +51,9 @@ impl Raw<'_> {
     /// # Safety
     /// See the [module](super).
     #[inline(always)]
-    pub unsafe fn post_in_place(&mut self, filter: Filter, room: Bytes, context: u64) -> bool {
+    pub unsafe fn post_in_place(&mut self, filter: Filter, room: Bytes, post: Post) -> bool {
         // SAFETY: as the caller says.
-        self.0.post_in_place(filter, unsafe { room.span_mut() }, Post::new(context).report()).is_some()
+        self.0.post_in_place(filter, unsafe { room.span_mut() }, post.report()).is_some()
     }
 
     /// Receives into host memory, if the message has come and that takes no call.
@@ -64,28 +63,46 @@ impl Raw<'_> {
     #[inline(always)]
     pub unsafe fn recv_in_place(&mut self, filter: Filter, room: Bytes) -> Option<Envelope> {
         // SAFETY: as the caller says.
-        self.0.receive_in_place(Reach::Line, filter, unsafe { room.span_mut() })
+        self.0.receive_in_place(filter, unsafe { room.span_mut() })
     }
 
-    /// The same, if the message comes within a moment.
+    /// The same for any message of one frame that waits, or comes next and within a moment.
     ///
     /// # Safety
     /// The room can be written.
     #[inline(always)]
-    pub unsafe fn recv_soon(
+    pub unsafe fn recv_now(
         &mut self,
         filter: Filter,
         room: Bytes,
         timeout: Option<Duration>,
     ) -> Option<Envelope> {
         // SAFETY: as the caller says.
-        self.0.receive_soon(filter, unsafe { room.span_mut() }, timeout)
+        self.0.receive_now(filter, unsafe { room.span_mut() }, timeout)
     }
 
-    /// Shows `take` the next completion and takes it, if it is a success and that takes no call.
+    /// Shows `take` the next completion and takes it, if it is a success. With `look_ahead`, it may be one that
+    /// the next frame brings with no call.
     #[inline(always)]
-    pub fn pop_in_place<T>(&mut self, take: impl FnMut(&Completion) -> T) -> Option<T> {
-        self.0.pop_in_place(Reach::Line, take)
+    pub fn pop_in_place<T>(&mut self, look_ahead: bool, take: impl FnMut(&Completion) -> T) -> Option<T> {
+        self.0.pop_in_place(look_ahead, None::<fn(u32) -> bool>, take)
+    }
+
+    /// The same, if its label is `wanted` and no notification waits.
+    #[inline(always)]
+    pub fn pop_labelled<T>(
+        &mut self,
+        look_ahead: bool,
+        wanted: impl Fn(u32) -> bool,
+        take: impl FnMut(&Completion) -> T,
+    ) -> Option<T> {
+        self.0.pop_in_place(look_ahead, Some(wanted), take)
+    }
+
+    /// Unless there is a completion, completes the receives whose messages are in place or come within a moment.
+    #[inline(always)]
+    pub fn match_soon(&mut self, timeout: Option<Duration>) {
+        self.0.match_soon(timeout, |core| !core.engine.has_completion(Lane::Raw));
     }
 
     /// Has `start` post one operation with the [`Post`] that it is given, and waits for it. On return

@@ -1,7 +1,7 @@
 //! Posting sends and receives.
 
-use weftline_link::Reach;
-use weftline_proto::{Engine, Envelope, Fault, Kind, Peer, Room};
+use weftline_link::Span;
+use weftline_proto::{Engine, Envelope, Fault, Kind, Peer, Report, Room};
 use weftline_trace::Op;
 
 use super::{Bytes, ClaimId, Ending, Location, OpId, Post, Posted, Raw, named, posted};
@@ -26,12 +26,18 @@ impl Raw<'_> {
         if let ([only], Location::Host) = (parts, post.location) {
             let report = (post.ending == Ending::AlwaysPolled).then(|| post.report());
             // SAFETY: as the caller says.
-            if self.0.send_in_place(Reach::Frame, to, header, unsafe { only.span() }, report) {
+            let bytes = unsafe { only.span() };
+            if self.0.send_in_place(to, header, bytes, report) || self.send_span(to, header, bytes, report) {
                 return Ok(Posted::Done);
             }
         }
         // SAFETY: as the caller says.
         unsafe { self.send_any(to, header, parts, post) }
+    }
+
+    #[inline(never)]
+    fn send_span(&mut self, to: Peer, header: Header, bytes: Span<'_>, report: Option<Report>) -> bool {
+        self.0.send_now(Op::StartSend, to, header, bytes, report)
     }
 
     #[inline(never)]

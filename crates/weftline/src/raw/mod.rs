@@ -12,7 +12,8 @@ mod remote;
 
 use std::time::Duration;
 
-use weftline_link::Reach;
+#[doc(hidden)]
+pub use weftline_link::Reach;
 pub use weftline_proto::{AtomicOp, ClaimId, Completion, Datatype, Kind, OpId, Posted};
 use weftline_proto::{Fault, Lane, Level, Notification, Peer, Report, RequestId};
 use weftline_trace::Op;
@@ -184,7 +185,7 @@ impl<'a> Raw<'a> {
     /// core that others need.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        if let completion @ Some(_) = self.0.pop_in_place(Reach::Frame, |completion| *completion) {
+        if let completion @ Some(_) = self.pop_in_place(true, |completion| *completion) {
             return completion;
         }
         self.progress().then(|| self.take())?
@@ -203,20 +204,21 @@ impl<'a> Raw<'a> {
     /// Waits for the next completion: spinning, and then asleep.
     #[inline(always)]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Option<Completion> {
-        if let completion @ Some(_) = self.0.pop_in_place(Reach::Frame, |completion| *completion) {
+        if let completion @ Some(_) = self.pop_in_place(true, |completion| *completion) {
             return completion;
         }
-        self.wait_slowly(timeout)
+        self.wait_briefly(timeout).or_else(|| self.wait_in_loop(timeout))
+    }
+
+    #[inline(never)]
+    fn wait_briefly(&mut self, timeout: Option<Duration>) -> Option<Completion> {
+        self.match_soon(timeout);
+        self.pop_in_place(false, |completion| *completion)
     }
 
     #[doc(hidden)]
     #[inline(never)]
-    pub fn wait_slowly(&mut self, timeout: Option<Duration>) -> Option<Completion> {
-        if self.0.await_in_place(timeout, |core| !core.engine.has_completion(Lane::Raw))
-            && let completion @ Some(_) = self.0.pop_in_place(Reach::Frame, |completion| *completion)
-        {
-            return completion;
-        }
+    pub fn wait_in_loop(&mut self, timeout: Option<Duration>) -> Option<Completion> {
         let op = if timeout == Some(Duration::ZERO) { Op::Poll } else { Op::Wait };
         let call = self.0.worker.enter_call(op, [0; 2]);
         let next = |state: &mut crate::worker::State| state.core.engine.next_completion(Lane::Raw);

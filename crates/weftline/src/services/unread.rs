@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use weftline_link::{Span, SpanMut};
+
 /// Shorter runs of bytes are copied together, and their buffers are not worth keeping.
 const SMALL_BYTES: usize = 16 << 10;
 /// The most that an endpoint keeps in spare buffers.
@@ -33,7 +35,7 @@ impl Pool {
     pub fn copy(&mut self, bytes: &[u8]) -> Vec<u8> {
         let mut copy = self.take(bytes.len());
         copy.clear();
-        copy.extend_from_slice(bytes);
+        Span::from(bytes).append_to(&mut copy);
         copy
     }
 
@@ -90,7 +92,7 @@ impl Unread {
             let is_last = self.runs.len() == 1;
             let run = &mut self.runs[0];
             let len = (run.len() - self.offset).min(wanted - done);
-            room[done..][..len].copy_from_slice(&run[self.offset..][..len]);
+            SpanMut::from(&mut room[done..][..len]).copy_from(run[self.offset..].into());
             (done, self.offset) = (done + len, self.offset + len);
             if self.offset == run.len() {
                 self.offset = 0;

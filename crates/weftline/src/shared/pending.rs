@@ -1,11 +1,11 @@
 //! Messages and remote access on a shared endpoint.
 
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use weftline_link::Reach;
-use weftline_proto::{Envelope, Lane, Peer, RequestId};
+use weftline_proto::{Envelope, Lane, Peer, RequestId, Standing};
 use weftline_trace::Op;
 
 use super::watch::{Wait, limit};
@@ -26,7 +26,8 @@ use crate::worker::{Access, Core, Guard, Lease, Topic};
 pub struct Pending {
     /// It has one while it has a request.
     lease: Option<Lease>,
-    stage: Stage,
+    /// Only [`Pending::give_up`] drops it, so that a future which has ended costs one test.
+    stage: ManuallyDrop<Stage>,
 }
 
 enum Stage {
@@ -34,8 +35,17 @@ enum Stage {
     Started(RequestId, OnDrop, bool),
     /// It succeeded at once, and has nothing to tell.
     Done(Buffer),
+    Received(Received),
     Over(Box<Finished>),
     Taken,
+}
+
+/// A message that had come before its receive. The endpoint is to have it back if nobody takes it.
+struct Received {
+    bytes: Vec<u8>,
+    envelope: Envelope,
+    standing: Standing,
+    endpoint: SharedEndpoint,
 }
 
 #[derive(Clone, Copy)]
@@ -64,6 +74,11 @@ fn put_back(core: &mut Core, request: RequestId) -> Finished {
 }
 
 impl Pending {
+    #[inline(always)]
+    fn at(stage: Stage, lease: Option<Lease>) -> Self {
+        Self { lease, stage: ManuallyDrop::new(stage) }
+    }
+
     /// For an operation that has just been started on [`Lane::Caller`].
     #[inline(always)]
     pub(crate) fn new(mut guard: Guard<'_>, request: RequestId, on_drop: OnDrop) -> Self {
@@ -75,8 +90,7 @@ impl Pending {
         {
             return Self::ended(finished);
         }
-        let pending =
-            Self { lease: Some(guard.lease()), stage: Stage::Started(request, on_drop, is_complete) };
+        let pending = Self::at(Stage::Started(request, on_drop, is_complete), Some(guard.lease()));
         // First, so that if a waker or a logger panics, the operation is given up with the lock free.
         drop(guard);
         pending
@@ -94,19 +108,19 @@ impl Pending {
             Finished { result: Ok(None), buffer, .. } => Stage::Done(buffer),
             finished => Stage::Over(Box::new(finished)),
         };
-        Self { lease: None, stage }
+        Self::at(stage, None)
     }
 
     /// Whether it was over as soon as it had started, so that waiting for it costs nothing.
     #[doc(hidden)]
     #[inline(always)]
     pub fn is_over(&self) -> bool {
-        !matches!(self.stage, Stage::Started(_, _, false))
+        !matches!(*self.stage, Stage::Started(_, _, false))
     }
 
     /// Asks it to end early; see [`Endpoint::cancel`](crate::Endpoint::cancel). It still has to be awaited.
     pub fn cancel(&self) {
-        if let (Some(lease), &Stage::Started(request, ..)) = (&self.lease, &self.stage) {
+        if let (Some(lease), &Stage::Started(request, ..)) = (&self.lease, &*self.stage) {
             let _call = lease.this_thread().worker.enter_call(Op::Cancel, [0; 2]);
             if let Some(mut core) = lease.this_thread().try_lock() {
                 core.cancel(request);
@@ -130,8 +144,10 @@ impl Pending {
 
     /// Lets it go on with nobody waiting. Its buffer is freed when it ends.
     pub fn detach(mut self) {
-        if let Stage::Started(_, on_drop, _) = &mut self.stage {
+        if let Stage::Started(_, on_drop, _) = &mut *self.stage {
             *on_drop = OnDrop::GoOn;
+        } else {
+            *self.stage = Stage::Taken;
         }
     }
 
@@ -140,8 +156,8 @@ impl Pending {
         &mut self,
         wait: impl FnOnce(&mut Guard<'_>, RequestId, OnDrop) -> Option<Finished>,
     ) -> Option<Finished> {
-        if let Stage::Started(request, on_drop, _) = self.stage {
-            let stage = &mut self.stage;
+        if let Stage::Started(request, on_drop, _) = *self.stage {
+            let stage = &mut *self.stage;
             return Lease::end_if(
                 &mut self.lease,
                 #[inline(always)]
@@ -156,8 +172,11 @@ impl Pending {
                 },
             );
         }
-        Some(match std::mem::replace(&mut self.stage, Stage::Taken) {
+        Some(match std::mem::replace(&mut *self.stage, Stage::Taken) {
             Stage::Done(buffer) => Finished::unnamed(buffer, Ok(None)),
+            Stage::Received(Received { bytes, envelope, .. }) => {
+                Finished::unnamed(bytes.into(), Ok(Some(envelope)))
+            }
             Stage::Over(finished) => *finished,
             _ => Finished::unnamed(Buffer::NONE, Err(spent())),
         })
@@ -165,6 +184,15 @@ impl Pending {
 
     #[inline(never)]
     fn give_up(&mut self) {
+        if self.lease.is_none() {
+            if let Stage::Received(mut received) = std::mem::replace(&mut *self.stage, Stage::Taken)
+                && let Some(mut core) = received.endpoint.try_lock()
+            {
+                received.bytes.truncate(received.envelope.len);
+                core.engine.put_back(received.standing, received.envelope, received.bytes);
+            }
+            return;
+        }
         // The buffer, if it comes back, is freed with the lock let go.
         let _finished = self.take(|core, request, on_drop| {
             Some(match on_drop {
@@ -231,7 +259,7 @@ impl Wait for Pending {
 impl Drop for Pending {
     #[inline]
     fn drop(&mut self) {
-        if self.lease.is_some() {
+        if !matches!(*self.stage, Stage::Taken) {
             self.give_up();
         }
     }
@@ -273,9 +301,9 @@ impl SharedEndpoint {
         let (header, buffer) = (header.into(), buffer.into());
         if let Buffer::Vec(bytes) = &buffer
             && header.context < crate::limits::BODY_SPACE.into()
-            && self.this_thread().send_in_place(Reach::Line, to, header, bytes[..].into(), None)
+            && self.this_thread().send_in_place(to, header, bytes[..].into(), None)
         {
-            return Pending { lease: None, stage: Stage::Done(buffer) };
+            return Pending::at(Stage::Done(buffer), None);
         }
         self.start_send(to, header, buffer)
     }
@@ -284,6 +312,10 @@ impl SharedEndpoint {
     fn start_send(&self, to: Peer, header: Header, buffer: Buffer) -> Pending {
         if let Err(error) = check_context(header.context) {
             return Pending::over(buffer, Err(error));
+        } else if let Buffer::Vec(bytes) = &buffer
+            && self.this_thread().send_now(Op::StartSend, to, header, bytes[..].into(), None)
+        {
+            return Pending::at(Stage::Done(buffer), None);
         }
         let _call = self.worker().enter_call(Op::StartSend, header.values(to, buffer.len()));
         self.start(buffer, OnDrop::Cancel, |core, buffer| core.start_send(Lane::Caller, to, header, buffer))
@@ -292,23 +324,24 @@ impl SharedEndpoint {
     /// See [`Endpoint::start_recv`](crate::Endpoint::start_recv).
     #[inline(always)]
     pub fn recv(&self, filter: impl Into<Filter>, buffer: impl Into<Buffer>) -> Pending {
-        let (filter, mut buffer) = (filter.into(), buffer.into());
-        if let Buffer::Vec(bytes) = &mut buffer
-            && filter.context < crate::limits::BODY_SPACE.into()
-        {
-            let pending = |guard: &mut Guard<'_>, request, _| Pending {
-                lease: Some(guard.lease()),
-                stage: Stage::Started(request, OnDrop::PutBack, false),
-            };
-            if let Some(pending) =
-                self.this_thread().start_receive_in_place((Lane::Caller, filter), bytes, pending)
-            {
-                // It holds an empty vector.
-                std::mem::forget(buffer);
-                return pending;
-            }
-        }
-        self.start_receive(filter, buffer, None)
+        let filter = filter.into();
+        buffer.into().start_with(
+            #[inline(always)]
+            |bytes| {
+                if filter.context >= crate::limits::BODY_SPACE.into() {
+                    return None;
+                }
+                self.this_thread().start_receive_in_place(
+                    (Lane::Caller, filter),
+                    bytes,
+                    |guard, request, _| {
+                        Pending::at(Stage::Started(request, OnDrop::PutBack, false), Some(guard.lease()))
+                    },
+                )
+            },
+            #[inline(always)]
+            |buffer| self.start_receive(filter, buffer, None),
+        )
     }
 
     /// See [`Endpoint::start_recv_vec`](crate::Endpoint::start_recv_vec).
@@ -317,14 +350,25 @@ impl SharedEndpoint {
     }
 
     #[inline(never)]
-    fn start_receive(&self, filter: Filter, buffer: Buffer, max_len: Option<usize>) -> Pending {
-        if let Err(error) = check_context(filter.context) {
-            return Pending::over(buffer, Err(error));
+    fn start_receive(&self, filter: Filter, mut buffer: Buffer, max_len: Option<usize>) -> Pending {
+        let call = self.worker().enter_call(Op::StartRecv, filter.values(buffer.len()));
+        let mut guard = match check_context(filter.context).and_then(|()| self.this_thread().lock_open()) {
+            Ok(guard) => guard,
+            Err(error) => return Pending::over(buffer, Err(error)),
+        };
+        // This spares threads that share the lock a second hold of it.
+        if let (Buffer::Vec(bytes), None, None) = (&mut buffer, max_len, &call) {
+            let standing = guard.state().core.engine.next_standing(filter.context, filter.pattern());
+            if let Some(envelope) = guard.receive_now(filter, bytes[..].as_mut().into()) {
+                let received =
+                    Received { bytes: buffer.into_vec(), envelope, standing, endpoint: self.clone() };
+                let pending = Pending::at(Stage::Received(received), None);
+                drop(guard);
+                return pending;
+            }
         }
-        let _call = self.worker().enter_call(Op::StartRecv, filter.values(buffer.len()));
-        self.start(buffer, OnDrop::PutBack, |core, buffer| {
-            core.start_receive(Lane::Caller, filter, buffer, max_len)
-        })
+        let request = guard.state().core.start_receive(Lane::Caller, filter, buffer, max_len);
+        Pending::new(guard, request, OnDrop::PutBack)
     }
 
     /// See [`Endpoint::start_recv_claimed`](crate::Endpoint::start_recv_claimed). If it is dropped, the message waits for any receive again.

@@ -1,7 +1,8 @@
 //! Sending and receiving, and calls that borrow their memory until they return.
 //!
-//! Each call first tries its work in place: on the biased lock, with no call and nothing to settle. What
-//! that turns away goes to a function that is never inlined, and that ends in the same steps of the engine.
+//! Each call first tries its work *in place*: on the biased lock, with no call and nothing to settle. What
+//! that turns away goes to a function that is never inlined. There the same steps of the engine finish any
+//! message of one frame *now*, however the lock is held. Only the rest need a request to wait on.
 
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use weftline_proto::{
     AccessOptions, Completion, Engine, Envelope, Fault, Kind, Lane, OpId, Pattern, Peer, Place, Posted,
     Report, Request, RequestId, Room, Source,
 };
-use weftline_trace::is_on;
+use weftline_trace::{Op, is_on};
 
 use super::core::Core;
 use super::waiters::Topic;
@@ -54,9 +55,9 @@ impl Core {
     #[inline(always)]
     pub fn send_now(&mut self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
         let (Self { engine, links, .. }, label) = (&mut *self, header.label());
-        if !header.is_buffered() {
+        if !header.suits(Reach::Frame, bytes.len()) {
             return false;
-        } else if !is_on() && engine.send_in_place(Reach::Line, links, to, label, bytes) {
+        } else if !is_on() && engine.send_in_place(Reach::Frame, links, to, label, bytes) {
             return true;
         }
         let sent = engine.send_now(links, to, label, bytes);
@@ -76,8 +77,6 @@ impl Core {
             || filter.source.is_some_and(|peer| self.engine.is_connected(peer) != Some(true))
         {
             self.disturb();
-        } else {
-            self.flags |= super::core::UNSETTLED;
         }
         request
     }
@@ -128,24 +127,37 @@ impl Core {
 impl<'a> Caller<'a> {
     /// Completes a send in place, if it can, with a completion on the raw lane if there is a `report`.
     #[inline(always)]
-    pub fn send_in_place(
-        self,
-        reach: Reach,
-        to: Peer,
-        header: Header,
-        bytes: Span<'_>,
-        report: Option<Report>,
-    ) -> bool {
-        let Some(mut entered) = header.is_buffered().then(|| self.enter_untraced()).flatten() else {
+    pub fn send_in_place(self, to: Peer, header: Header, bytes: Span<'_>, report: Option<Report>) -> bool {
+        let Some(mut entered) =
+            header.suits(Reach::Line, bytes.len()).then(|| self.enter_untraced()).flatten()
+        else {
             return false;
         };
         let Core { engine, links, .. } = entered.core();
-        let sent = (report.is_none() || engine.requests().has_spare())
-            && engine.send_in_place(reach, links, to, header.label(), bytes);
-        if let Some(report) = report.filter(|_| sent) {
-            engine.requests().report(report, Kind::Send, Some(to), Ok(0));
-        }
+        let sent = match report {
+            Some(report) => {
+                engine.send_and_report(Reach::Line, links, (to, header.label()), bytes, report).is_some()
+            }
+            None => engine.send_in_place(Reach::Line, links, to, header.label(), bytes),
+        };
         entered.leave();
+        sent
+    }
+
+    /// The same for any message of one frame. In a trace it is the call `op`.
+    #[inline(always)]
+    pub fn send_now(self, op: Op, to: Peer, header: Header, bytes: Span<'_>, report: Option<Report>) -> bool {
+        if !header.suits(Reach::Frame, bytes.len()) {
+            return false;
+        } else if is_on() {
+            return self.send_traced(op, (to, header), bytes, report);
+        }
+        let Some(mut guard) = self.try_lock() else { return false };
+        let core = &mut guard.state().core;
+        let sent = core.send_now(to, header, bytes);
+        if let Some(report) = report.filter(|_| sent) {
+            core.engine.requests().report(report, Kind::Send, Some(to), Ok(0));
+        }
         sent
     }
 
@@ -166,76 +178,78 @@ impl<'a> Caller<'a> {
 
     /// Receives the next message in place, if it has come and nothing else wants it.
     #[inline(always)]
-    pub fn receive_in_place(self, reach: Reach, filter: Filter, room: SpanMut<'_>) -> Option<Envelope> {
+    pub fn receive_in_place(self, filter: Filter, room: SpanMut<'_>) -> Option<Envelope> {
         let mut entered = self.enter_untraced()?;
         let Core { engine, links, .. } = entered.core();
         let mut taken = None;
         if self.worker.signals.get() == 0 {
-            taken = engine.take_next(reach, links, filter.context, filter.pattern(), room);
+            taken = engine.take_next(Reach::Line, links, filter.context, filter.pattern(), room);
         }
         entered.leave();
         taken
     }
 
-    /// The same, if the message comes within a moment.
-    #[inline(never)]
-    pub fn receive_soon(
+    /// The same for any message of one frame that waits, or comes next and within a moment.
+    #[inline(always)]
+    pub fn receive_now(
         self,
         filter: Filter,
         room: SpanMut<'_>,
         timeout: Option<Duration>,
     ) -> Option<Envelope> {
+        let mut guard = (!is_on()).then(|| self.try_lock())??;
         // A longer message should find its receive posted.
-        self.await_in_place(timeout, |core| {
-            room.len() <= Reach::Frame as usize && !core.engine.has_waiting(filter.context)
-        })
-        .then(|| self.receive_in_place(Reach::Frame, filter, room))?
+        if room.len() <= Reach::Frame as usize && !guard.engine.has_waiting(filter.context) {
+            guard.await_frame(timeout);
+        }
+        guard.receive_now(filter, room)
     }
 
-    /// Spins for a moment until a frame is in place, if the caller `must_wait` and nothing else is to be
-    /// done. Returns whether one is. A message that is then taken in place is answered sooner than one that
-    /// comes through the wait loop.
+    /// Completes the receives whose messages are in place, if the caller `must_wait`, spinning for a moment
+    /// for the first.
     #[inline(always)]
-    pub fn await_in_place(
-        self,
-        timeout: Option<Duration>,
-        must_wait: impl FnOnce(&mut Core) -> bool,
-    ) -> bool {
-        let Some(mut entered) = self.enter_untraced() else { return false };
-        let (spins, core) = (entered.0.spins(), entered.core());
-        let has_come = timeout != Some(Duration::ZERO)
-            && !self.worker.needs_more_than_poll(core)
-            && must_wait(core)
-            && core.links.await_in_place(spins);
+    pub fn match_soon(self, timeout: Option<Duration>, must_wait: impl FnOnce(&mut Core) -> bool) {
+        let Some(mut entered) = self.enter_untraced() else { return };
+        if self.worker.signals.get() == 0 && must_wait(entered.core()) {
+            entered.0.await_frame(timeout);
+            let Core { engine, links, .. } = entered.core();
+            engine.match_in_place(links);
+        }
         entered.leave();
-        has_come
     }
 
-    /// Shows `take` the oldest raw completion and takes it, if it is a success and is there, or the next frame
-    /// brings it in place.
+    /// Shows `take` the oldest raw completion and takes it, if it is a success. With `look_ahead`, it may be one
+    /// that the next frame brings in place. A caller that says which labels are `wanted` gets none ahead of a
+    /// notification.
     #[inline(always)]
-    pub fn pop_in_place<T>(self, reach: Reach, mut take: impl FnMut(&Completion) -> T) -> Option<T> {
+    pub fn pop_in_place<T>(
+        self,
+        look_ahead: bool,
+        wanted: Option<impl Fn(u32) -> bool>,
+        mut take: impl FnMut(&Completion) -> T,
+    ) -> Option<T> {
         let mut entered = self.enter_untraced()?;
         let Core { engine, links, .. } = entered.core();
-        let mut taken = None;
-        if engine.has_completion(Lane::Raw) {
+        let (mut taken, is_wanted) = (None, |label| wanted.as_ref().is_none_or(|wanted| wanted(label)));
+        if wanted.is_some() && engine.has_notification() {
+            std::hint::cold_path();
+        } else if engine.has_completion(Lane::Raw) {
             taken = engine.requests().pop(
                 Lane::Raw,
                 #[inline(always)]
                 |done| {
-                    done.fault.is_none().then(
+                    (done.fault.is_none() && is_wanted(done.label)).then(
                         #[inline(always)]
                         || take(done),
                     )
                 },
             );
-        } else if self.worker.signals.get() == 0 {
+        } else if look_ahead && self.worker.signals.get() == 0 {
             taken = engine.finish_next(
-                reach,
                 links,
-                |_, record| record.lane() == Lane::Raw,
+                |_, record| (record.lane() == Lane::Raw && is_wanted(record.label())).then_some(()),
                 #[inline(always)]
-                |_, done| take(done),
+                |(), done| take(done),
             );
         }
         entered.leave();
@@ -257,6 +271,35 @@ impl<'a> Caller<'a> {
             Ok(None) => Ok(None),
             Err(fault) => Err(Error::of_fault(&guard.engine, peer, fault)),
         }
+    }
+}
+
+impl Guard<'_> {
+    /// Spins for a moment until a frame is in place, if nothing else is to be done. A message that is then
+    /// taken in place is answered sooner than one that comes through the wait loop.
+    #[inline(always)]
+    pub(super) fn await_frame(&mut self, timeout: Option<Duration>) {
+        if self.flags == 0 && timeout != Some(Duration::ZERO) && !self.worker().needs_more_than_poll(self) {
+            let spins = self.spins();
+            self.state().core.links.await_in_place(spins);
+        }
+    }
+
+    /// Receives a message of one frame that waits, or comes next. The caller sees to tracing.
+    #[inline(always)]
+    pub fn receive_now(&mut self, filter: Filter, room: SpanMut<'_>) -> Option<Envelope> {
+        let (worker, state) = (self.worker(), self.state());
+        let Core { engine, links, .. } = &mut state.core;
+        // Housekeeping that is due is left to the wait loop.
+        if worker.signals.get() != 0 && !engine.has_waiting(filter.context) {
+            return None;
+        }
+        let taken = engine.take_next(Reach::Frame, links, filter.context, filter.pattern(), room);
+        if engine.is_alert() {
+            state.core.disturb();
+            state.follow_up();
+        }
+        taken
     }
 }
 

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use weftline_link::{Address, Links, Notice};
 use weftline_proto::{Engine, Fault, Peer};
+use weftline_trace::is_on;
 
+use super::buffers::Buffers;
 use super::waiters::{Errand, Topic, Waiters};
-use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::status::Responder;
 
@@ -65,9 +66,7 @@ pub(crate) struct Core {
     pub engine: Engine,
     /// Dropped before the buffers, so that nothing touches those when they are freed.
     pub links: Links,
-    /// By the slot of its request, the buffer that each operation owns, and how many do.
-    pub(super) buffers: Vec<Buffer>,
-    pub(super) buffers_held: usize,
+    pub(super) buffers: Buffers,
     /// By slot, why an operation was refused before the engine saw it.
     pub(super) refusals: HashMap<usize, Error>,
     pub waiters: Waiters,
@@ -98,8 +97,7 @@ impl Core {
             responder: Responder::open(&links),
             engine,
             links,
-            buffers: Vec::new(),
-            buffers_held: 0,
+            buffers: Buffers::default(),
             refusals: HashMap::new(),
             waiters: Waiters::default(),
             closed: false,
@@ -202,6 +200,7 @@ impl Core {
     }
 
     /// Changes whenever there is something new that is no completion.
+    #[inline(always)]
     pub(super) fn news(&self) -> u64 {
         self.engine.news() + self.notices
     }
@@ -281,7 +280,8 @@ impl Core {
     /// Delivers what has come on busy paths.
     #[inline(never)]
     pub(super) fn poll_links(&mut self) -> bool {
-        self.links.poll(&mut self.engine)
+        // A run ends where a poll would have paused.
+        (!is_on() && self.engine.match_in_place(&mut self.links)) || self.links.poll(&mut self.engine)
     }
 
     /// Makes whatever happens next show on the links' descriptor, and looks one last time. Unless something
@@ -307,6 +307,7 @@ impl Core {
     }
 
     /// Counts a call that came by the mutex. A run of them sends the progress thread back to keeping time.
+    #[inline(always)]
     pub(super) fn note_call(&mut self) {
         if self.waiters.note_call() && !self.engine.requests().has_wakers() {
             self.dismiss_progress_thread();

@@ -91,6 +91,7 @@ fn light_fence() {
 }
 
 /// Acts as a full fence in every thread. A model has no such thing, and puts one on each side.
+#[cold]
 fn heavy_fence() {
     if cfg!(loom) {
         light_fence();
@@ -101,6 +102,7 @@ fn heavy_fence() {
 }
 
 /// One step of a wait for the owner to leave.
+#[cold]
 fn pause(_count: u32) {
     #[cfg(loom)]
     loom::thread::yield_now();
@@ -194,17 +196,22 @@ impl BiasedLock {
     ///
     /// # Panics
     /// The caller has entered already.
+    #[inline(always)]
     pub fn lock(&self, caller: Option<Token>) -> Held<'_> {
         let is_inside = caller.is_some_and(|caller| self.owner.load(Relaxed) == caller.word() + INSIDE);
         assert!(!is_inside, "an endpoint was called from within one of its own calls");
         let (history, is_counted) = match self.history.try_lock() {
             Ok(history) => (history, false),
-            Err(_) => {
-                self.wanted.fetch_add(1, Relaxed);
-                (self.history.lock().unwrap_or_else(PoisonError::into_inner), true)
-            }
+            Err(_) => (self.await_mutex(), true),
         };
         self.exclude_owner(Held { history, caller }, is_counted, u32::MAX).expect("it has no limit")
+    }
+
+    /// Counts itself among those who want the lock, and takes the mutex.
+    #[cold]
+    fn await_mutex(&self) -> MutexGuard<'_, History> {
+        self.wanted.fetch_add(1, Relaxed);
+        self.history.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The same for a visitor that may have interrupted the holder, and so must give up in the end.
@@ -220,6 +227,7 @@ impl BiasedLock {
     }
 
     /// Revokes the bias, and waits up to `patience` steps for the owner to leave.
+    #[inline(always)]
     fn exclude_owner<'a>(&self, mut held: Held<'a>, mut is_counted: bool, patience: u32) -> Option<Held<'a>> {
         let Held { history, caller } = &mut held;
         let is_owner = caller.is_some_and(|caller| self.owner.load(Relaxed) == caller.word());
@@ -260,6 +268,7 @@ impl BiasedLock {
     }
 
     /// Ends a hold. If `may_bias`, a caller that has earned the bias gets it.
+    #[inline(always)]
     pub fn unlock(&self, held: Held<'_>, may_bias: bool) {
         let History { streak, needed, .. } = *held.history;
         if let Some(caller) =

@@ -5,6 +5,7 @@
 //! [settles](Guard::leave_slowly): it passes on what the call did to those who wait.
 
 mod blocking;
+mod buffers;
 mod core;
 mod event_loop;
 mod exit;
@@ -12,6 +13,7 @@ mod lock;
 mod operations;
 mod owner;
 mod pace;
+mod paired;
 mod state;
 mod thread;
 mod wait;
@@ -26,7 +28,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{OnceLock, Weak};
 
-use weftline_link::{Address, Poller};
+use weftline_link::{Address, Link, Poller};
 use weftline_mem::device::Drivers;
 use weftline_sys::event::Event;
 use weftline_sys::fork::Origin;
@@ -148,6 +150,7 @@ impl Worker {
         (!self.is_inherited()).then(|| self.lock.lock(None)).and_then(|held| self.guard(held))
     }
 
+    #[inline(always)]
     fn guard<'a>(&'a self, held: Held<'a>) -> Option<Guard<'a>> {
         if self.is_destroyed.load(Relaxed) {
             return None;
@@ -216,7 +219,7 @@ impl<'a> Caller<'a> {
         self.lock().and_then(|guard| guard.check_open().map(|()| guard))
     }
 
-    #[cold]
+    #[inline(never)]
     fn lock_slowly(self) -> Option<Guard<'a>> {
         let worker = self.worker;
         if worker.is_inherited() {
@@ -269,6 +272,7 @@ impl<'a> Guard<'a> {
         unsafe { &mut *self.worker().state.get() }
     }
 
+    #[inline(always)]
     fn hold(&mut self) -> &mut Hold {
         // SAFETY: as in `state`.
         unsafe { &mut *self.worker().hold.get() }
@@ -322,11 +326,13 @@ impl<'a> Guard<'a> {
     }
 
     /// Passes on what has been done to those who wait, and lets go of the lock.
+    #[inline(always)]
     fn unlock(&mut self) -> waiters::Errands {
         let (worker, held) = (self.worker(), self.hold().mutex.take());
         /// Lets go even if a bug panics below.
         struct Unlock<'a>(&'a Worker, Option<Held<'a>>, bool);
         impl Drop for Unlock<'_> {
+            #[inline(always)]
             fn drop(&mut self) {
                 match (self.1.take(), self.2) {
                     (Some(held), may_bias) => self.0.lock.unlock(held, may_bias),
@@ -343,7 +349,9 @@ impl<'a> Guard<'a> {
         if is_caller {
             core.note_call();
         }
-        worker.send_held_frames_soon(core);
+        if core.links.holds_frames() {
+            worker.send_held_frames_soon(core);
+        }
         worker.signal(core);
         core.flags = 0;
         unlock.2 = core.waiters.is_empty();

@@ -12,7 +12,7 @@ use weftline_trace::Op;
 
 use super::core::{Core, UNSETTLED};
 use super::{Caller, Guard};
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, take_vector};
 use crate::error::{Error, Result};
 use crate::finished::{Finished, Operation};
 use crate::header::{Filter, Header};
@@ -102,17 +102,6 @@ impl From<Fault> for Refusal {
     }
 }
 
-/// Moves a vector word by word. Wider loads would wait for the stores that have just written it.
-#[inline(always)]
-fn take_vector(bytes: &mut Vec<u8>) -> Vec<u8> {
-    let (start, len, capacity) = (bytes.as_mut_ptr(), bytes.len(), bytes.capacity());
-    // SAFETY: the parts are those of a vector, which is overwritten without being dropped.
-    unsafe {
-        std::ptr::write(bytes, Vec::new());
-        Vec::from_raw_parts(start, len, capacity)
-    }
-}
-
 /// The parts of a [`Finished`] that has one vector and no error, which the compiler can keep in registers.
 struct Success(Operation, Option<Envelope>, Vec<u8>);
 
@@ -131,29 +120,17 @@ impl Guard<'_> {
             return None;
         }
         let wanted = |next, record: &Record| next == request && record.lane() == Lane::Caller;
-        self.state().core.finish_next(Reach::Line, wanted).map(Success::into_finished)
+        self.state().core.finish_next(wanted).map(Success::into_finished)
     }
 }
 
 impl Core {
-    /// Whether any request that the pool has could be given a buffer without growing the table.
-    #[inline(always)]
-    fn has_buffer_slots(&mut self) -> bool {
-        self.buffers.len() == self.engine.requests().slots()
-    }
-
-    /// The place for a new request's buffer. One that is not in use holds an empty vector.
-    #[inline(always)]
-    fn hold_buffer(&mut self, request: RequestId) -> &mut Buffer {
-        self.buffers_held += 1;
-        &mut self.buffers[self.engine.requests()[request].slot()]
-    }
-
     #[inline(always)]
     fn keep_vector(&mut self, request: RequestId, bytes: &mut Vec<u8>) -> Operation {
-        let Buffer::Vec(place) = self.hold_buffer(request) else { unreachable!() };
-        std::mem::forget(std::mem::replace(place, take_vector(bytes)));
-        Operation(self.engine.requests()[request].id())
+        let record = &self.engine.requests()[request];
+        let operation = Operation(record.id());
+        self.buffers.put(record.slot(), Buffer::Vec(take_vector(bytes)));
+        operation
     }
 
     /// Starts an operation, which always gets a request. `post` may lend the buffer, which is kept, unused,
@@ -173,11 +150,14 @@ impl Core {
             Ok(None) => self.engine.requests().report(report, kind, peer, Ok(0)),
             Err(refusal) => self.refuse(report, kind, peer, refusal),
         };
-        if !self.has_buffer_slots() {
-            self.buffers.resize_with(self.engine.requests().slots(), Buffer::default);
+        let requests = self.engine.requests();
+        if !self.buffers.covers(requests) {
+            self.buffers.cover(requests);
         }
-        *self.hold_buffer(request) = ManuallyDrop::into_inner(buffer);
-        self.flags |= UNSETTLED;
+        self.buffers.put(requests[request].slot(), ManuallyDrop::into_inner(buffer));
+        if self.engine.is_alert() {
+            self.flags |= UNSETTLED;
+        }
         request
     }
 
@@ -188,7 +168,7 @@ impl Core {
             let posted = core.send(to, header, source, false, report)?;
             Ok(core.request_of(posted))
         });
-        self.buffers[self.engine.requests()[request].slot()] = ManuallyDrop::into_inner(buffer);
+        self.buffers.replace(self.engine.requests()[request].slot(), ManuallyDrop::into_inner(buffer));
         request
     }
 
@@ -266,7 +246,7 @@ impl Core {
     /// How many operations have been started, and not taken.
     #[inline(always)]
     pub fn operations(&self) -> usize {
-        self.buffers_held
+        self.buffers.held()
     }
 
     /// An operation's outcome, if it has one. Its request is then released.
@@ -286,36 +266,27 @@ impl Core {
         if completion.fault.is_some() || completion.label & ALLOCATES != 0 || record.lane() == Lane::Woken {
             return None;
         }
-        let Buffer::Vec(bytes) = self.buffers.get_mut(record.slot())? else { return None };
-        let envelope = Envelope::of(completion).filter(|_| completion.kind == Kind::Receive);
-        let success = Success(Operation(record.id()), envelope, take_vector(bytes));
+        let vector = self.buffers.vector(record.slot())?;
+        let envelope = if completion.kind == Kind::Receive { Envelope::of(completion) } else { None };
+        let operation = Operation(record.id());
         self.engine.requests().release(request);
-        self.buffers_held -= 1;
-        Some(success)
+        Some(Success(operation, envelope, vector.take()))
     }
 
     /// The success of an operation of this module that is `wanted`, if the next frame brings it in place.
     #[inline(always)]
-    fn finish_next(
-        &mut self,
-        reach: Reach,
-        wanted: impl FnOnce(RequestId, &Record) -> bool,
-    ) -> Option<Success> {
+    fn finish_next(&mut self, wanted: impl FnOnce(RequestId, &Record) -> bool) -> Option<Success> {
         let Self { engine, links, buffers, .. } = self;
-        let wanted = |request, record: &Record| {
-            wanted(request, record) && matches!(buffers.get(record.slot()), Some(Buffer::Vec(_)))
-        };
-        let (slot, operation, envelope) = engine.finish_next(
-            reach,
+        engine.finish_next(
             links,
-            wanted,
             #[inline(always)]
-            |record, done| (record.slot(), Operation(record.id()), Envelope::of(done)),
-        )?;
-        let Some(Buffer::Vec(bytes)) = buffers.get_mut(slot) else { unreachable!() };
-        let success = Success(operation, envelope, take_vector(bytes));
-        self.buffers_held -= 1;
-        Some(success)
+            |request, record| {
+                let vector = buffers.vector(record.slot()).filter(|_| wanted(request, record))?;
+                Some((Operation(record.id()), vector))
+            },
+            #[inline(always)]
+            |(operation, vector), done| Success(operation, Envelope::of(done), vector.take()),
+        )
     }
 
     #[inline(never)]
@@ -325,8 +296,7 @@ impl Core {
         let (operation, slot) = (Operation(record.id()), record.slot());
         let completion = *record.completion().expect("only a complete request is taken");
         self.engine.requests().release(request);
-        self.buffers_held -= 1;
-        let mut buffer = std::mem::take(&mut self.buffers[slot]);
+        let mut buffer = self.buffers.take(slot);
         if completion.label & ALLOCATES != 0 {
             buffer = self.engine.take_allocated(&completion).into();
         }
@@ -372,8 +342,8 @@ impl Core {
 }
 
 impl Caller<'_> {
-    /// The success of the request that `find` gives, or else of the receive that is `wanted`, if that takes
-    /// no call.
+    /// The success of the complete request that `find` gives, or else of the receive that is `wanted`, if
+    /// that takes no call.
     #[inline(always)]
     pub fn take_in_place(
         self,
@@ -382,11 +352,12 @@ impl Caller<'_> {
     ) -> Option<Finished> {
         let mut entered = self.enter_untraced()?;
         let core = entered.core();
-        let taken = match find(core).filter(|&request| core.is_complete(request)) {
+        let taken = match find(core) {
             Some(request) => core.take_success(request),
-            None if self.worker.signals.get() == 0 => {
-                core.finish_next(Reach::Frame, |_, record| wanted(record))
-            }
+            None if self.worker.signals.get() == 0 => core.finish_next(
+                #[inline(always)]
+                |_, record| wanted(record),
+            ),
             None => None,
         };
         entered.leave();
@@ -395,16 +366,21 @@ impl Caller<'_> {
 
     /// Completes a send in place, if it can, and then takes the vector.
     #[inline(always)]
-    pub fn start_send_in_place(self, to: Peer, header: Header, bytes: &mut Vec<u8>) -> Option<Operation> {
-        let mut entered = header.is_buffered().then(|| self.enter_untraced())??;
+    pub fn start_send_in_place(
+        self,
+        reach: Reach,
+        to: Peer,
+        header: Header,
+        bytes: &mut Vec<u8>,
+    ) -> Option<Operation> {
+        let mut entered = header.suits(reach, bytes.len()).then(|| self.enter_untraced())??;
         let core = entered.core();
         let mut operation = None;
-        if core.has_buffer_slots()
-            && core.engine.requests().has_spare()
-            && core.engine.send_in_place(Reach::Frame, &mut core.links, to, header.label(), bytes[..].into())
+        let (Core { engine, links, buffers, .. }, report) = (&mut *core, Report::new(Lane::Owned, 0));
+        if buffers.covers(engine.requests())
+            && let Some(request) =
+                engine.send_and_report(reach, links, (to, header.label()), bytes[..].into(), report)
         {
-            let request =
-                core.engine.requests().report(Report::new(Lane::Owned, 0), Kind::Send, Some(to), Ok(0));
             operation = Some(core.keep_vector(request, bytes));
         }
         entered.leave();
@@ -423,7 +399,7 @@ impl Caller<'_> {
         // SAFETY: as in `start`.
         let (room, core) = (unsafe { lend::span_mut(bytes) }, entered.core());
         let (report, mut outcome) = (Report::new(lane, 0), None);
-        if core.has_buffer_slots()
+        if core.buffers.covers(core.engine.requests())
             && !core.closed
             && let Some(request) =
                 core.engine.post_in_place(&mut core.links, filter.context, filter.pattern(), room, report)

@@ -1,5 +1,6 @@
 //! How hard to spin: flat out on a core of our own, and hardly at all on one that others need.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use weftline_sys::thread::involuntary_switches as switches;
@@ -15,14 +16,17 @@ const CROWDED_YIELDS: u8 = 8;
 /// How many waits a hog is remembered for.
 const HOGGED_WAITS: u8 = 32;
 
-#[derive(Debug, Default)]
+thread_local! {
+    /// How often this thread had lost its core. A yield's length cannot tell: on some machines one that runs
+    /// nobody takes as long as a switch does on others.
+    static SWITCHES: Cell<u64> = const { Cell::new(0) };
+}
+
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Pacer {
     idle_polls: u32,
     /// The yields left until the next check, or zero on a core of our own.
     crowded: u8,
-    /// How often this thread had lost its core. A yield's length cannot tell: on some machines one that runs
-    /// nobody takes as long as a switch does on others.
-    switches: u64,
     hogged: u8,
     /// Good only while `idle_polls` is past its first check.
     idle_since: Option<Instant>,
@@ -39,6 +43,11 @@ impl Pacer {
     #[inline(always)]
     pub fn spins(&self) -> u32 {
         if self.crowded == 0 { POLLS_PER_CHECK - 1 } else { 0 }
+    }
+
+    /// Whether others want the core.
+    pub fn is_crowded(&self) -> bool {
+        self.crowded > 0
     }
 
     /// Nothing happened. Returns whether it is time for a [check](Self::check).
@@ -77,7 +86,7 @@ impl Pacer {
             return Duration::MAX;
         }
         if self.crowded == 0 {
-            self.switches = switches();
+            SWITCHES.set(switches());
         }
         std::thread::yield_now();
         let took = now.elapsed();
@@ -87,8 +96,8 @@ impl Pacer {
         } else if self.crowded > 1 {
             self.crowded -= 1;
         } else {
-            let before = std::mem::replace(&mut self.switches, switches());
-            self.crowded = if self.switches == before { 0 } else { CROWDED_YIELDS };
+            let before = SWITCHES.replace(switches());
+            self.crowded = if SWITCHES.get() == before { 0 } else { CROWDED_YIELDS };
         }
         idle + took
     }

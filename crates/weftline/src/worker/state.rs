@@ -65,7 +65,7 @@ impl State {
     }
 
     /// Passes on all that the engine has done. Returns whether there was anything.
-    #[inline]
+    #[inline(always)]
     pub(super) fn dispatch(&mut self) -> bool {
         let core = &mut self.core;
         let newest = [Lane::Raw, Lane::Owned].map(|lane| core.engine.requests().newest(lane));

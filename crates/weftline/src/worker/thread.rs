@@ -105,10 +105,9 @@ impl Worker {
     }
 
     /// Sees that what a link holds back is sent, even if the caller makes no further call.
+    #[inline(never)]
     pub(super) fn send_held_frames_soon(&self, core: &mut Core) {
-        if !core.links.holds_frames() {
-            return;
-        } else if self.thread.is_absent() {
+        if self.thread.is_absent() {
             return core.links.flush();
         }
         let ProgressThread { holding_calls, is_hurrying, .. } = &self.thread;

@@ -15,7 +15,7 @@ use weftline_proto::{Envelope, Lane, RequestId};
 use weftline_sys::poll::wait_readable;
 
 use super::core::{Core, DISTURBED, HELD_SLOWLY, Signals, UNSETTLED};
-use super::pace::{PATIENCE, Pacer};
+use super::pace::PATIENCE;
 use super::state::State;
 use super::waiters::{Errand, Topic};
 use super::{Guard, Worker};
@@ -64,6 +64,11 @@ impl Stay {
         self.deadline().is_some_and(|deadline| Instant::now() >= deadline)
     }
 
+    fn has_lasted_a_spin(&mut self) -> bool {
+        let lasted = self.began.get_or_insert_with(Instant::now).elapsed();
+        self.has_spun(lasted)
+    }
+
     fn has_spun(&self, idle: Duration) -> bool {
         !self.fresh || idle >= self.spin
     }
@@ -93,6 +98,7 @@ impl Core {
 
 impl Worker {
     /// Tells the sleeper and the event loop, if they need to look again.
+    #[inline(always)]
     pub(super) fn signal(&self, core: &mut Core) {
         let (disturbed, waiters) = (core.flags & DISTURBED != 0, &mut core.waiters);
         core.flags &= !DISTURBED;
@@ -187,7 +193,7 @@ impl Guard<'_> {
     /// would waste this turn.
     #[cold]
     fn idle(&mut self) {
-        let mut pacer = std::mem::take(&mut self.state().core.waiters.pacer);
+        let mut pacer = self.waiters.pacer;
         let idle = if self.flags & HELD_SLOWLY != 0 {
             self.unlocked(|| pacer.check(false))
         } else {
@@ -248,6 +254,7 @@ impl Guard<'_> {
     }
 
     /// How many polls are worth spinning for: few, if others need the core.
+    #[inline(always)]
     pub fn spins(&self) -> u32 {
         if self.worker().config.spin.is_zero() { 0 } else { self.waiters.pacer.spins() }
     }
@@ -327,7 +334,10 @@ impl Guard<'_> {
                 look(self)
             };
         }
-        if self.flags & HELD_SLOWLY != 0 || self.waiters.has_tasks {
+        // The service must claim a long message before the next poll brings its bytes.
+        if self.engine.has_drained_waiting() && self.state().dispatch() && look(self) {
+            return true;
+        } else if self.flags & HELD_SLOWLY != 0 || self.waiters.has_tasks {
             note_return();
         }
         let mut stay = Stay::new(topic, timeout, self.worker().config.spin);
@@ -336,7 +346,7 @@ impl Guard<'_> {
             done = look(self);
             if done || stay.is_over() {
                 break;
-            } else if self.waiters.is_on_offer() {
+            } else if self.waiters.is_on_offer() || self.may_take_turns(&mut stay) {
                 done = self.lead(&mut stay, look);
             } else {
                 self.follow(&mut stay);
@@ -348,6 +358,12 @@ impl Guard<'_> {
         done
     }
 
+    /// Whether a thread that has lost the lead should take it back. On a crowded core the leader is seldom
+    /// running, so each polls for itself while it has time to spin.
+    fn may_take_turns(&self, stay: &mut Stay) -> bool {
+        self.waiters.pacer.is_crowded() && !self.waiters.asleep && !stay.has_lasted_a_spin()
+    }
+
     /// Sees that someone leads, if others depend on that.
     #[cold]
     fn pass_the_lead(&mut self) {
@@ -357,7 +373,8 @@ impl Guard<'_> {
         }
         let waiters = &mut core.waiters;
         let needed = waiters.asleep || waiters.has_tasks || waiters.has_followers();
-        waiters.reserved = !worker.thread.is_absent() && (!needed || RETURNS.get() >= QUICK_RETURNS);
+        let comes_back = RETURNS.get() >= QUICK_RETURNS && !waiters.pacer.is_crowded();
+        waiters.reserved = !worker.thread.is_absent() && (!needed || comes_back);
         if !waiters.reserved && !waiters.offer() && waiters.has_tasks && worker.alarms.get().is_none() {
             worker.thread.summon(core);
         }
@@ -439,7 +456,7 @@ impl Guard<'_> {
         let worker = self.worker();
         let mut idle = Duration::ZERO;
         if checks && !moved && !stay.has_spun(idle) {
-            let mut pacer = std::mem::take(&mut self.state().core.waiters.pacer);
+            let mut pacer = self.waiters.pacer;
             // A yield with the mutex held would keep out the very thread that gets the core.
             let is_shared = self.flags & HELD_SLOWLY != 0 && pacer.may_yield();
             idle = if is_shared { self.unlocked(|| pacer.check(true)) } else { pacer.check(true) };
@@ -531,8 +548,9 @@ impl Guard<'_> {
         if let Topic::Request(request) = stay.topic {
             core.wake_on_completion(request, &follower.clone().into());
         }
+        let mut pacer = core.waiters.pacer;
+        pacer.reset();
         self.unlocked(|| {
-            let mut pacer = Pacer::default();
             while stay.fresh && !follower.is_woken() {
                 stay.fresh = !pacer.spin() || !(stay.has_spun(pacer.check(true)) || stay.is_over());
             }
@@ -556,6 +574,9 @@ impl Core {
         spins: u32,
         take: &mut dyn FnMut(Envelope, Span<'_>) -> bool,
     ) {
+        if self.flags == 0 {
+            self.links.await_in_place(spins);
+        }
         for spin in 0..=spins {
             if self.links.poll(&mut self.engine.intercept(take))
                 || spin == spins

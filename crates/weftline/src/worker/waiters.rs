@@ -39,18 +39,24 @@ pub(crate) enum Errand {
 }
 
 #[must_use]
-pub(super) struct Errands(SmallVec<[Errand; 4]>);
+pub(super) struct Errands(Option<SmallVec<[Errand; 4]>>);
 
 impl Errands {
-    #[inline]
+    #[inline(always)]
     pub fn run(self) {
-        for errand in self.0 {
-            match errand {
-                Errand::Wake(waker) => waker.wake(),
-                Errand::Forget(waker) => drop(waker),
-                Errand::Free(buffer) => drop(buffer),
-                Errand::Unpark(thread) => thread.unpark(),
+        #[inline(never)]
+        fn run_all(errands: SmallVec<[Errand; 4]>) {
+            for errand in errands {
+                match errand {
+                    Errand::Wake(waker) => waker.wake(),
+                    Errand::Forget(waker) => drop(waker),
+                    Errand::Free(buffer) => drop(buffer),
+                    Errand::Unpark(thread) => thread.unpark(),
+                }
             }
+        }
+        if let Some(errands) = self.0 {
+            run_all(errands);
         }
         weftline_trace::log::flush();
     }
@@ -133,6 +139,7 @@ pub(crate) struct Waiters {
 
 impl Waiters {
     /// Whether no thread and no event loop needs to hear of what a caller does.
+    #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
         self.leader.is_none() && (self.roused || !self.asleep) && !self.watched && self.followers.is_empty()
     }
@@ -141,12 +148,14 @@ impl Waiters {
         self.errands.push(errand);
     }
 
+    #[inline(always)]
     pub(super) fn has_errands(&self) -> bool {
         !self.errands.is_empty()
     }
 
+    #[inline(always)]
     pub(super) fn take_errands(&mut self) -> Errands {
-        Errands(if self.errands.is_empty() { SmallVec::new() } else { self.errands.drain(..).collect() })
+        Errands(self.has_errands().then(|| self.errands.drain(..).collect()))
     }
 
     /// Wakes every task that waits for `topic`, and up to this many threads. Returns whether anyone is to
@@ -241,6 +250,7 @@ impl Waiters {
     }
 
     /// Counts a call, and returns whether the leader should now be dismissed, unless a request has a waker.
+    #[inline(always)]
     pub(super) fn note_call(&mut self) -> bool {
         self.calls = self.calls.saturating_add(1);
         self.calls >= CALLS_TO_DISMISS && self.leader_awaits(Topic::Nothing) && self.tasks.is_empty()

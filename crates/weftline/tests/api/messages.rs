@@ -54,6 +54,50 @@ fn every_size_arrives_unexpected_and_is_taken_in_any_order() {
 }
 
 #[test]
+fn windows_of_mixed_short_messages_fill_their_receives_in_order() {
+    // Enough to use up the first credit several times. Some carry data, and some pass over a receive.
+    const WINDOWS: usize = 400;
+    let len_of = |number: usize| [8, 8, 0, 8, 104, 105, 112, 113, 8, 3000][number % 10];
+    let data_of = |number: usize| number.is_multiple_of(7).then_some(number as u64);
+    let tag_of = |number: usize| u64::from(number % 61 == 5);
+    let window = |index: usize| 64 * index..64 * (index + 1);
+    pair(
+        |mut a, job| {
+            for index in 0..WINDOWS {
+                a.recv(9, &mut []).unwrap();
+                for number in window(index) {
+                    let header = Header::tag(tag_of(number));
+                    let header = data_of(number).map_or(header, |data| header.data(data));
+                    a.send(job.peer, header, &pattern(len_of(number), number)).unwrap();
+                }
+            }
+        },
+        |mut b, job| {
+            for index in 0..WINDOWS {
+                let mut numbers = Vec::from_iter(window(index));
+                numbers.sort_by_key(|&number| tag_of(number) * (index as u64 % 2));
+                let filter = |number| Filter::tag(tag_of(number)).peer(job.peer);
+                let receives =
+                    Vec::from_iter(numbers.iter().map(|&it| b.start_recv(filter(it), vec![0; 3000])));
+                b.send(job.peer, 9, b"").unwrap();
+                for (number, receive) in numbers.into_iter().zip(receives) {
+                    let finished = b.wait(receive).unwrap();
+                    let envelope = finished.result.unwrap().unwrap();
+                    assert_eq!((envelope.len, envelope.data), (len_of(number), data_of(number)));
+                    assert_same(&finished.buffer.into_vec()[..envelope.len], &pattern(envelope.len, number));
+                }
+            }
+            let bytes: usize = (0..64 * WINDOWS).map(len_of).sum();
+            let traffic = traffic(&mut b, job.peer);
+            assert_eq!(
+                (traffic.messages_received, traffic.bytes_received),
+                (64 * WINDOWS as u64, bytes as u64)
+            );
+        },
+    );
+}
+
+#[test]
 fn every_size_streams_both_ways_at_once_in_order() {
     let both = |mut endpoint: weftline::Endpoint, job: &mut crate::job::Job| {
         let receives: Vec<_> = sizes().into_iter().map(|len| endpoint.start_recv(5, vec![0; len])).collect();

@@ -109,12 +109,12 @@ fn burst_leaves_though_its_sender_makes_no_further_call(plan: Plan) {
     plan.run(
         |mut a, job| {
             exchange(&mut a, job.peer);
-            (0..50).for_each(|tag| a.send(job.peer, tag, b"burst").unwrap());
+            (0..200).for_each(|tag| a.send(job.peer, tag, b"burst").unwrap());
             job.meet();
         },
         |mut b, job| {
             exchange(&mut b, job.peer);
-            (0..50).for_each(|tag| assert_eq!(b.recv(Filter::ANY, &mut [0; 5]).unwrap().tag, tag));
+            (0..200).for_each(|tag| assert_eq!(b.recv(Filter::ANY, &mut [0; 5]).unwrap().tag, tag));
             job.meet();
         },
     );

@@ -57,7 +57,7 @@ fn finish(endpoint: &mut Endpoint, posted: Result<Posted, Fault>) {
 }
 
 #[test]
-fn with_no_helper_a_burst_to_a_connected_peer_needs_no_later_call() {
+fn with_no_thread_a_burst_to_a_connected_peer_needs_no_later_call() {
     Plan::of(2).manual_lead().run(
         |mut a, job| {
             while !a.raw().connect(job.peer).unwrap() {

@@ -119,6 +119,28 @@ fn dropped_receives_lose_nothing_and_keep_the_order() {
 }
 
 #[test]
+fn receives_dropped_with_their_messages_give_them_back_in_order() {
+    sharing(
+        |endpoint, job| {
+            bytes_of(endpoint.recv(2, Buffer::default()));
+            for order in [[0, 1, 2], [2, 1, 0], [1, 2, 0]] {
+                let mut receives = [(); 3].map(|()| Some(endpoint.recv(1, vec![0; 100])));
+                order.into_iter().for_each(|index| receives[index] = None);
+            }
+            for len in 1..=4 {
+                assert_same(&bytes_of(endpoint.recv_vec(1, 100)), &pattern(len, len));
+            }
+            job.meet();
+        },
+        |endpoint, job| {
+            (1..=4).for_each(|len| _ = bytes_of(endpoint.send(job.peer, 1, pattern(len, len))));
+            bytes_of(endpoint.send(job.peer, 2, Buffer::default()));
+            job.meet();
+        },
+    );
+}
+
+#[test]
 fn dropped_send_is_received_whole_or_not_at_all() {
     sharing(
         |endpoint, job| {

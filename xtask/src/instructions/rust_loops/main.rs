@@ -90,10 +90,10 @@ impl Vectors {
 
     /// Keeps the buffer of an operation that succeeded.
     #[inline(always)]
-    fn keep(place: &mut Vec<u8>, finished: Finished) {
-        finished.result.unwrap();
+    fn keep(place: &mut Vec<u8>, Finished { result, buffer, .. }: Finished) {
+        result.unwrap();
         // What `take` left holds no memory, and the test for that is not the library's work.
-        std::mem::forget(std::mem::replace(place, finished.buffer.into_vec()));
+        std::mem::forget(std::mem::replace(place, buffer.into_vec()));
     }
 
     #[inline(always)]

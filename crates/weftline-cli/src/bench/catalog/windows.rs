@@ -1,9 +1,10 @@
 //! Windows of tagged messages through the safe API, whose non-blocking calls own their buffers.
 
+use std::mem::take;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use weftline::{Endpoint, Filter, Operation};
+use weftline::{Filter, Finished};
 
 use super::{KIB, MIB, window};
 use crate::bench::pattern::{check_pattern, check_stamp, patterned, stamp};
@@ -11,14 +12,19 @@ use crate::bench::side::Side;
 use crate::bench::timing::Timing;
 use crate::bench::wire::tag;
 
-/// Two receives cannot share a vector. All that are posted hold about this much, so that they stay in a
-/// core's own cache, as the one buffer of the OSU benchmarks does.
-const POSTED_BYTES: usize = 256 * KIB;
+/// Operations cannot share a vector, as those of the OSU benchmarks share their one buffer. So only as many are
+/// in flight as stay in the cache that it does: the first level for short messages, and else the second.
+fn depth(size: usize) -> usize {
+    let bytes = if size <= SHORT_BYTES { 16 * KIB } else { 256 * KIB };
+    (bytes / size.max(1)).clamp(2, window(size))
+}
+
+const SHORT_BYTES: usize = 4 * KIB;
 
 pub fn stream(side: &mut Side) -> Result<Timing> {
     let size = side.job.size;
     match side.leads() {
-        true if size * window(size) <= POSTED_BYTES => send_vectors(side),
+        true if size <= SHORT_BYTES => send_vectors(side),
         true => send_shared(side),
         false if size < MIB => receive_posted(side),
         false => receive_blocking(side),
@@ -26,23 +32,27 @@ pub fn stream(side: &mut Side) -> Result<Timing> {
 }
 
 #[inline(always)]
-pub fn take_back(endpoint: &mut Endpoint, operation: Operation) -> Result<Vec<u8>> {
-    let finished = endpoint.wait(operation)?;
-    finished.result?;
-    Ok(finished.buffer.into_vec())
+pub fn vector_of(Finished { result, buffer, .. }: Finished) -> Result<Vec<u8>> {
+    result?;
+    Ok(buffer.into_vec())
 }
 
 fn send_vectors(side: &mut Side) -> Result<Timing> {
     let (size, peer) = (side.job.size, side.peer());
-    let (mut vectors, mut sends, mut turn) = (vec![patterned(size); window(size)], Vec::new(), 0);
+    let (mut vectors, mut turn) = (vec![patterned(size); depth(size)], 0);
     side.time(|wire| {
         turn += 1;
-        for mut bytes in vectors.drain(..) {
-            stamp(&mut bytes, turn);
-            sends.push(wire.endpoint.start_send(peer, tag::DATA, bytes));
+        vectors.iter_mut().for_each(|bytes| stamp(bytes, turn));
+        let endpoint = &mut wire.endpoint;
+        for bytes in &mut vectors {
+            endpoint.start_send(peer, tag::DATA, take(bytes));
         }
-        for send in sends.drain(..) {
-            vectors.push(take_back(&mut wire.endpoint, send)?);
+        for _ in vectors.len()..window(size) {
+            let bytes = vector_of(endpoint.wait_any()?)?;
+            endpoint.start_send(peer, tag::DATA, bytes);
+        }
+        for bytes in &mut vectors {
+            *bytes = vector_of(endpoint.wait_any()?)?;
         }
         wire.await_signal(peer, tag::WINDOW)
     })
@@ -64,23 +74,22 @@ fn send_shared(side: &mut Side) -> Result<Timing> {
 
 fn receive_posted(side: &mut Side) -> Result<Timing> {
     let (size, peer) = (side.job.size, side.peer());
-    let (filter, depth) =
-        (Filter::tag(tag::DATA).peer(peer), (POSTED_BYTES / size.max(1)).clamp(2, window(size)));
-    let (mut vectors, mut receives, mut turn) = (vec![vec![0; size]; depth], Vec::new(), 0);
+    let (filter, depth) = (Filter::tag(tag::DATA).peer(peer), depth(size));
+    let (mut vectors, mut turn) = (vec![vec![0; size]; depth], 0);
     let timing = side.time(|wire| {
         turn += 1;
         let endpoint = &mut wire.endpoint;
-        receives.clear();
-        receives.extend(vectors.drain(..).map(|room| endpoint.start_recv(filter, room)));
-        for index in 0..window(size) {
-            let arrived = take_back(endpoint, receives[index])?;
-            check_stamp(&arrived, turn)?;
-            if receives.len() < window(size) {
-                receives.push(endpoint.start_recv(filter, arrived));
-            } else {
-                vectors.push(arrived);
-            }
+        for room in &mut vectors {
+            endpoint.start_recv(filter, take(room));
         }
+        for _ in depth..window(size) {
+            let room = vector_of(endpoint.wait_any()?)?;
+            endpoint.start_recv(filter, room);
+        }
+        for arrived in &mut vectors {
+            *arrived = vector_of(endpoint.wait_any()?)?;
+        }
+        check_stamp(&vectors[depth - 1], turn)?;
         wire.signal(peer, tag::WINDOW)
     })?;
     vectors.iter().try_for_each(|arrived| check_pattern(arrived))?;

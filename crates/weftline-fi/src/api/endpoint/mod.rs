@@ -51,6 +51,15 @@ impl Ep {
         })
     }
 
+    /// The same, if that takes no lock.
+    #[inline(always)]
+    fn with_unlocked(&self, action: impl FnOnce(&mut Endpoint) -> Option<()>) -> Option<()> {
+        self.0.domain.state.try_unlocked(
+            #[inline(always)]
+            |state| action(state.endpoints.get_mut(self.0.index)?.reliable()?),
+        )
+    }
+
     /// For the calls that are only in a datagram endpoint's tables.
     fn with_datagrams<R>(&self, action: impl FnOnce(&mut Datagrams, &mut Bound) -> R) -> R {
         self.with_any(|endpoint, bound| match endpoint {

@@ -8,7 +8,9 @@ use crate::abi::*;
 use crate::boundary::*;
 use crate::endpoint::Descriptors::{List, One};
 use crate::endpoint::Flags::{Default, Given, Inject};
-use crate::endpoint::{Access, Atomic, Descriptors, Elements, Family, Flags, Message, operation, total_len};
+use crate::endpoint::{
+    Access, Atomic, Descriptors, Elements, Endpoint, Family, Flags, Message, operation, total_len,
+};
 
 type Pointer = *mut c_void;
 type Constant = *const c_void;
@@ -22,12 +24,39 @@ const DATA: u64 = FI_REMOTE_CQ_DATA;
 
 /// Defines C functions that take an endpoint's handle and then these arguments, and call its method.
 macro_rules! transfers {
-    ($with:ident: $($name:ident($($argument:tt: $type:ty),*) => $method:ident($($value:expr),*);)*) => {$(
+    ($with:ident: $($(#[$attribute:meta])? $name:ident($($argument:tt: $type:ty),*) => $method:ident($($value:expr),*);)*) => {$(
+        $(#[$attribute])?
         unsafe extern "C" fn $name(handle: *mut fid_ep, $($argument: $type),*) -> isize {
             // SAFETY: the caller's contract, which is also all that the method and its arguments need.
             count(|| unsafe { Ep::of(handle).$with(|endpoint, bound| endpoint.$method(bound, $($value),*)) }.map(|()| 0))
         }
     )*};
+}
+
+/// The same for messages, which first try the method for [plain](crate::endpoint) ones.
+macro_rules! messages {
+    ($($name:ident($($argument:tt: $type:ty),*) => $method:ident($message:expr);)*) => {$(
+        unsafe extern "C" fn $name(handle: *mut fid_ep, $($argument: $type),*) -> isize {
+            transfers! { with: #[inline(never)] $name($($argument: $type),*) => $method($message); }
+            // SAFETY: as above.
+            let done = attempt(#[inline(always)] || unsafe {
+                Ep::of(handle)
+                    .with_unlocked(#[inline(always)] |endpoint| plainly!($method)(endpoint, $message))
+                    .map(|()| 0)
+            });
+            // SAFETY: as above.
+            done.unwrap_or_else(|| unsafe { $name(handle, $($argument),*) })
+        }
+    )*};
+}
+
+macro_rules! plainly {
+    (send) => {
+        Endpoint::send_plainly
+    };
+    (receive) => {
+        Endpoint::receive_plainly
+    };
 }
 
 #[inline(always)]
@@ -172,7 +201,7 @@ pub const MSG: &fi_ops_msg = &untagged_table!(with);
 pub const DATAGRAMS: &fi_ops_msg =
     &fi_ops_msg { senddata: absent7, injectdata: absent5, ..untagged_table!(with_datagrams) };
 
-transfers! { with:
+messages! {
     trecv(start: Pointer, len: usize, desc: Pointer, from: fi_addr_t, tag: u64, ignore: u64, context: Pointer)
         => receive(message((&one(start, len), One(desc)), from, Some(tag), ignore, context, Default(0)));
     trecvv(parts: Iov, descs: Pointers, count: usize, from: fi_addr_t, tag: u64, ignore: u64, context: Pointer)
@@ -191,7 +220,9 @@ transfers! { with:
         => send(message((&one(start, len), HOST), to, Some(tag), 0, NO_CONTEXT, Inject(0)));
     tinjectdata(start: Constant, len: usize, data: u64, to: fi_addr_t, tag: u64)
         => send(message((&one(start, len), HOST), to, Some(tag), data, NO_CONTEXT, Inject(DATA)));
+}
 
+transfers! { with:
     read(start: Pointer, len: usize, desc: Pointer, from: fi_addr_t, at: u64, key: u64, context: Pointer)
         => read(access(from, at, key, context, Default(0)), &one(start, len), One(desc));
     readv(parts: Iov, descs: Pointers, count: usize, from: fi_addr_t, at: u64, key: u64, context: Pointer)

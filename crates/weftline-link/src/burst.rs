@@ -1,0 +1,154 @@
+//! When a link that pays a system call for each write may hold a message back in the hope of more.
+//!
+//! A *burst* is a run of messages with no poll between them. What is held goes at the next poll. If the
+//! program computes instead, it waits for the progress thread, which may have to win a core first. So messages
+//! are held only for a program that has just been polling right after its bursts, or deep into a long one.
+
+use std::time::{Duration, Instant};
+
+/// A message this soon after another belongs to its burst.
+const GAP: Duration = Duration::from_micros(50);
+/// A poll this soon after a burst is prompt. The progress thread never comes so soon.
+const PROMPT: Duration = Duration::from_micros(20);
+/// How long a prompt poll is remembered. Rarer bursts gain little from being held.
+const TRUST: Duration = Duration::from_millis(1);
+/// After a burst this long another is likely, so its first message waits for the rest. While messages are
+/// held, the clock is read only this often.
+const LONG: u32 = 8;
+/// Writing this many singly takes longer than the progress thread does to come.
+const ENDLESS: u32 = 64;
+/// The most prompt polls in a row that a program must show, having computed with messages held.
+const MOST_PROOF: u32 = 64;
+
+#[derive(Debug, Default)]
+pub(crate) struct Burst {
+    messages: u32,
+    /// When the latest came, or had been written.
+    latest: Option<Instant>,
+    is_holding: bool,
+    /// When the last burst ended, if that was promptly, and whether it was long.
+    prompt_end: Option<(Instant, bool)>,
+    /// How many bursts in a row have ended promptly, and how many more than one must.
+    prompt_ends: u32,
+    proof: u32,
+}
+
+impl Burst {
+    /// Counts a message, and returns whether it may wait.
+    #[inline]
+    pub fn may_hold(&mut self, clock: impl FnOnce() -> Instant) -> bool {
+        self.messages = self.messages.wrapping_add(1).max(1);
+        if self.is_holding && self.messages > LONG && !self.messages.is_multiple_of(LONG) {
+            return true;
+        } else if self.messages == 1 && !matches!(self.prompt_end, Some((_, true))) {
+            return false;
+        }
+        let now = clock();
+        let since = self.latest.replace(now).map_or(Duration::MAX, |latest| now - latest);
+        if self.messages > 1 && since >= GAP {
+            self.note_lapse();
+            self.messages = 1;
+        }
+        let trusted = self.prompt_end.filter(|_| self.prompt_ends > self.proof);
+        self.is_holding |= match self.messages {
+            1 => trusted.is_some_and(|(ended, _)| now - ended < GAP),
+            count => count > ENDLESS || trusted.is_some_and(|(ended, _)| now - ended < TRUST),
+        };
+        self.is_holding
+    }
+
+    /// The link has written, which took a while.
+    pub fn note_write(&mut self, now: Instant) {
+        self.latest = Some(now);
+    }
+
+    /// Whether [`Self::end`] has anything to do.
+    pub fn is_open(&self) -> bool {
+        self.messages > 0
+    }
+
+    /// A poll has come, at which `flush` sends what is held.
+    pub fn end<T>(&mut self, clock: impl Fn() -> Instant, flush: impl FnOnce() -> T) -> T {
+        let messages = std::mem::take(&mut self.messages);
+        let is_burst = messages > 1 || self.is_holding;
+        let is_prompt = is_burst && self.latest.is_some_and(|latest| clock() - latest < PROMPT);
+        let flushed = flush();
+        if is_prompt {
+            self.prompt_ends = self.prompt_ends.saturating_add(1);
+            self.proof = if self.prompt_ends > 2 * MOST_PROOF { 0 } else { self.proof };
+            (self.prompt_end, self.is_holding) = (Some((clock(), messages >= LONG)), false);
+        } else if is_burst {
+            self.note_lapse();
+        } else if let (1, Some((_, was_long))) = (messages, &mut self.prompt_end) {
+            *was_long = false;
+        }
+        flushed
+    }
+
+    /// A burst has ended with no prompt poll.
+    fn note_lapse(&mut self) {
+        if std::mem::take(&mut self.is_holding) {
+            self.proof = (2 * self.proof + 1).min(MOST_PROOF);
+        }
+        (self.prompt_end, self.prompt_ends) = (None, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Program(Burst, Instant);
+
+    impl Program {
+        /// Sends a burst, computes for some microseconds, and polls. Returns how many messages were held.
+        fn step(&mut self, messages: usize, computes: u64) -> usize {
+            let Self(burst, now) = self;
+            let mut send = |_: &usize| {
+                let held = burst.may_hold(|| *now);
+                if !held {
+                    *now += Duration::from_micros(5);
+                    burst.note_write(*now);
+                }
+                held
+            };
+            let held = (0..messages).filter(&mut send).count();
+            *now += Duration::from_micros(computes);
+            burst.end(|| *now, || ());
+            held
+        }
+    }
+
+    fn program() -> Program {
+        Program(Burst::default(), Instant::now())
+    }
+
+    #[test]
+    fn program_that_computes_after_its_bursts_has_nothing_held() {
+        let mut program = program();
+        assert_eq!([(); 3].map(|()| program.step(16, 200)), [0; 3]);
+    }
+
+    #[test]
+    fn program_that_polls_after_its_bursts_has_them_held_from_the_second() {
+        let mut program = program();
+        assert_eq!([4, 4, 16, 16, 1, 1].map(|messages| program.step(messages, 1)), [0, 3, 15, 16, 1, 0]);
+        program.1 += TRUST;
+        assert_eq!(program.step(16, 1), 0);
+    }
+
+    #[test]
+    fn program_that_does_both_in_turn_is_caught_out_once() {
+        let mut program = program();
+        let round = |()| {
+            program.step(4, 1);
+            program.step(4, 200)
+        };
+        assert_eq!([(); 4].map(round), [3, 0, 0, 0]);
+    }
+
+    #[test]
+    fn long_burst_is_held_whatever_came_before() {
+        assert_eq!(program().step(1000, 200), 1000 - ENDLESS as usize);
+    }
+}

@@ -1,0 +1,58 @@
+//! Sending and receiving in place while calls are traced. Each leaves one [paired](Paired) record.
+
+use std::time::Duration;
+
+use weftline_link::{Reach, Span, SpanMut};
+use weftline_proto::{Envelope, Kind, Label, Peer, Report};
+use weftline_trace::Op;
+use weftline_trace::hook::Paired;
+
+use super::Caller;
+use super::core::Core;
+use crate::header::{Filter, Header};
+
+impl Caller<'_> {
+    /// As [`Caller::send_now`], as the call `op`.
+    #[inline(always)]
+    pub(super) fn send_traced(
+        self,
+        op: Op,
+        (to, header): (Peer, Header),
+        bytes: Span<'_>,
+        report: Option<Report>,
+    ) -> bool {
+        let Some(call) = Paired::begin(op) else { return false };
+        let Some(mut guard) = self.try_lock() else { return false };
+        let Core { engine, links, .. } = &mut guard.state().core;
+        if !engine.send_in_place(Reach::Frame, links, to, header.label(), bytes) {
+            return false;
+        } else if let Some(report) = report {
+            engine.requests().report(report, Kind::Send, Some(to), Ok(0));
+        }
+        call.end(engine.moved_values(Op::Sent, to, header.label(), bytes.len()), 0);
+        true
+    }
+
+    /// As [`Caller::receive_now`], as an [`Op::Recv`] that the caller enters if this finds nothing.
+    #[inline(always)]
+    pub fn receive_traced(
+        self,
+        filter: Filter,
+        room: SpanMut<'_>,
+        timeout: Option<Duration>,
+    ) -> Option<Envelope> {
+        let call = Paired::begin(Op::Recv)?;
+        // A message that has waited has a record of that.
+        let mut guard = self.try_lock().filter(|guard| !guard.engine.has_waiting(filter.context))?;
+        if room.len() <= Reach::Frame as usize {
+            guard.await_frame(timeout);
+        }
+        let Some(envelope @ Envelope { peer, tag, data, len, .. }) = guard.receive_now(filter, room) else {
+            call.hand_over();
+            return None;
+        };
+        let label = Label { context: filter.context, tag, data };
+        call.end(guard.state().core.engine.moved_values(Op::Received, peer, label, len), filter.mask);
+        Some(envelope)
+    }
+}
