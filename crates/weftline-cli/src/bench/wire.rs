@@ -217,7 +217,10 @@ impl Wire {
         if self.raw {
             self.post_send(to, tag, buffer)?;
         } else {
-            buffer.with_bytes(|bytes| self.endpoint.send(to, tag, bytes))??;
+            buffer.with_bytes(
+                #[inline(always)]
+                |bytes| self.endpoint.send(to, tag, bytes),
+            )??;
         }
         self.finish()
     }
@@ -227,7 +230,10 @@ impl Wire {
         if self.raw {
             self.post_receive(from, tag, buffer)?;
         } else {
-            buffer.with_bytes(|room| self.endpoint.recv(Filter::tag(tag).peer(from), room))??;
+            buffer.with_bytes(
+                #[inline(always)]
+                |room| self.endpoint.recv(Filter::tag(tag).peer(from), room),
+            )??;
         }
         self.finish()
     }

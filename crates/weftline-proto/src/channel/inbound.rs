@@ -143,6 +143,25 @@ impl Channel {
         Some(envelope)
     }
 
+    /// Offers `take` a whole message of `context`, which is in place. It too declines when credit is due.
+    #[inline(always)]
+    pub fn offer<T>(
+        &mut self,
+        context: u16,
+        head: Head<'_>,
+        payload: Span<'_>,
+        take: impl FnOnce(Envelope, Span<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let (label @ Label { tag, data, .. }, len) = (Label::of_short(head)?, payload.len());
+        if label.context != context || self.is_mid_message() || eager_cost(len) >= self.credit.until_grant() {
+            return None;
+        }
+        let taken = take(Envelope { peer: self.peer, tag, data, len }, payload)?;
+        self.credit.free_before_grant(eager_cost(len));
+        self.count_received(LinkId::IN_PLACE, len);
+        Some(taken)
+    }
+
     /// A whole message has come in one frame.
     #[inline(always)]
     pub fn on_short(

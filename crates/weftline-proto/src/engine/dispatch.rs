@@ -2,7 +2,7 @@
 //! after they have completed.
 
 use weftline_link::{
-    Address, Chunk, Flow, Head, PathEvent, PathId, PeerSink, Sink, Span, SpanMut, Transport,
+    Address, Chunk, Flow, Head, Link, PathEvent, PathId, PeerSink, Reach, Sink, Span, SpanMut, Transport,
 };
 use weftline_trace::{hook, is_on};
 
@@ -107,6 +107,24 @@ impl Engine {
     #[inline(always)]
     pub fn intercept<'a>(&'a mut self, take: &'a mut dyn FnMut(Envelope, Span<'_>) -> bool) -> Intercept<'a> {
         Intercept { engine: self, take }
+    }
+
+    /// Offers `take` the next frame, if it is such a message and the link has it in place. The caller sees to
+    /// tracing.
+    #[inline(always)]
+    pub fn intercept_in_place<T>(
+        &mut self,
+        links: &mut impl Link,
+        take: impl FnOnce(Envelope, Span<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let context = self.common.drained_context.filter(|&context| !self.has_waiting(context))?;
+        let mut frames = links.in_place()?;
+        let (channel, _) = self.unnumbered_channel(frames.path())?;
+        frames.take(
+            Reach::Line,
+            #[inline(always)]
+            |head, payload| channel.offer(context, head, payload, take),
+        )
     }
 
     /// Whether a message waits in `context`.

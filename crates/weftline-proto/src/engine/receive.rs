@@ -31,7 +31,9 @@ impl Engine {
             if reach == Reach::Line {
                 return None;
             } else if let Some(slot) = self.common.inbox.find_waiting(context, pattern) {
-                return self.copy_waiting(context, slot, room);
+                // Field by field, or the other way's envelope would go through memory too.
+                let Envelope { peer, tag, data, len } = self.copy_waiting(context, slot, room)?;
+                return Some(Envelope { peer, tag, data, len });
             }
         }
         let (channel, common, mut frames);

@@ -202,7 +202,7 @@ impl<'a> Caller<'a> {
         if room.len() <= Reach::Frame as usize && !guard.engine.has_waiting(filter.context) {
             guard.await_frame(timeout);
         }
-        guard.receive_now(filter, room)
+        guard.receive_awaited(filter, room)
     }
 
     /// Completes the receives whose messages are in place, if the caller `must_wait`, spinning for a moment
@@ -283,6 +283,20 @@ impl Guard<'_> {
             let spins = self.spins();
             self.state().core.links.await_in_place(spins);
         }
+    }
+
+    /// As [`Self::receive_now`], where a reply may hang on it.
+    #[inline(always)]
+    pub(super) fn receive_awaited(&mut self, filter: Filter, room: SpanMut<'_>) -> Option<Envelope> {
+        let (worker, Core { engine, links, .. }) = (self.worker(), &mut self.state().core);
+        if room.len() <= Reach::Line as usize
+            && worker.signals.get() == 0
+            && let taken @ Some(_) =
+                engine.take_next(Reach::Line, links, filter.context, filter.pattern(), room)
+        {
+            return taken;
+        }
+        self.receive_now(filter, room)
     }
 
     /// Receives a message of one frame that waits, or comes next. The caller sees to tracing.

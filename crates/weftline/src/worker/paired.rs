@@ -24,7 +24,11 @@ impl Caller<'_> {
         let Some(call) = Paired::begin(op) else { return false };
         let Some(mut guard) = self.try_lock() else { return false };
         let Core { engine, links, .. } = &mut guard.state().core;
-        if !engine.send_in_place(Reach::Frame, links, to, header.label(), bytes) {
+        let sent = match bytes.len() <= Reach::Line as usize {
+            true => engine.send_in_place(Reach::Line, links, to, header.label(), bytes),
+            false => engine.send_in_place(Reach::Frame, links, to, header.label(), bytes),
+        };
+        if !sent {
             return false;
         } else if let Some(report) = report {
             engine.requests().report(report, Kind::Send, Some(to), Ok(0));
@@ -47,7 +51,8 @@ impl Caller<'_> {
         if room.len() <= Reach::Frame as usize {
             guard.await_frame(timeout);
         }
-        let Some(envelope @ Envelope { peer, tag, data, len, .. }) = guard.receive_now(filter, room) else {
+        let Some(envelope @ Envelope { peer, tag, data, len, .. }) = guard.receive_awaited(filter, room)
+        else {
             call.hand_over();
             return None;
         };

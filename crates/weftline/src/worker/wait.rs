@@ -224,6 +224,20 @@ impl Guard<'_> {
             worker.send_held_frames_now(&mut state.core);
         }
         let (core, service) = state.with_service::<S>();
+        if core.flags == 0
+            && core.links.await_in_place(spins)
+            && !weftline_trace::is_on()
+            && !worker.needs_more_than_poll(core)
+        {
+            let taken = core.engine.intercept_in_place(
+                &mut core.links,
+                #[inline(always)]
+                |envelope, bytes| take(service, envelope, bytes),
+            );
+            if taken.is_some() {
+                return taken;
+            }
+        }
         let mut offer = |envelope, bytes: Span<'_>| {
             taken.is_none() && {
                 taken = take(service, envelope, bytes);
@@ -574,9 +588,6 @@ impl Core {
         spins: u32,
         take: &mut dyn FnMut(Envelope, Span<'_>) -> bool,
     ) {
-        if self.flags == 0 {
-            self.links.await_in_place(spins);
-        }
         for spin in 0..=spins {
             if self.links.poll(&mut self.engine.intercept(take))
                 || spin == spins

@@ -119,6 +119,7 @@ fn clients_by_the_thousand_pass_through_64_descriptors_and_leave_nothing() {
             assert_eq!((a.address_of(first.unwrap()), a.peers().count()), (None, limits::PAST_PEERS + 3));
             assert_gone(a.send(first.unwrap(), 1, b""), first.unwrap());
             assert_gone(a.probe(Filter::ANY.peer(first.unwrap())), first.unwrap());
+            job.meet();
             exchange(&mut a, job.peer);
         },
         |mut b, job| {
@@ -137,6 +138,8 @@ fn clients_by_the_thousand_pass_through_64_descriptors_and_leave_nothing() {
                     job.meet();
                 }
             }
+            // Its channel would count among the server's descriptors.
+            job.meet();
             exchange(&mut b, job.peer);
         },
     );
