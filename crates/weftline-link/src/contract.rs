@@ -503,6 +503,12 @@ pub trait Driver: Link + Send {
     /// later, and may use the socket to set the path up, to carry it, or both.
     fn adopt(&mut self, greeted: Greeted) -> std::io::Result<PathId>;
 
+    /// Whether `poll` only reads memory, with no system call. Such a link is polled far more often than quiet
+    /// sockets are.
+    fn polls_memory(&self) -> bool {
+        false
+    }
+
     /// Delivers what has come, without blocking. Returns whether anything happened.
     fn poll(&mut self, sink: &mut dyn Sink) -> bool;
 

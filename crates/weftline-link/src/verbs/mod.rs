@@ -317,6 +317,10 @@ impl Driver for Verbs {
         self.begin_path(greeted)
     }
 
+    fn polls_memory(&self) -> bool {
+        true
+    }
+
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         !self.paths.is_empty() && self.run(false, sink)
     }
