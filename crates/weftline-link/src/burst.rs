@@ -28,7 +28,8 @@ pub(crate) struct Burst {
     is_holding: bool,
     /// When the last burst ended, if that was promptly, and whether it was long.
     prompt_end: Option<(Instant, bool)>,
-    /// How many bursts in a row have ended promptly, and how many more than one must.
+    /// How many bursts in a row have ended promptly, and how many more than one must. A long one counts as
+    /// several: it has more to gain, and preemption causes lapses too.
     prompt_ends: u32,
     proof: u32,
 }
@@ -74,7 +75,7 @@ impl Burst {
         let is_prompt = is_burst && self.latest.is_some_and(|latest| clock() - latest < PROMPT);
         let flushed = flush();
         if is_prompt {
-            self.prompt_ends = self.prompt_ends.saturating_add(1);
+            self.prompt_ends = self.prompt_ends.saturating_add((messages / 4).clamp(1, 16));
             self.proof = if self.prompt_ends > 2 * MOST_PROOF { 0 } else { self.proof };
             (self.prompt_end, self.is_holding) = (Some((clock(), messages >= LONG)), false);
         } else if is_burst {
@@ -145,6 +146,15 @@ mod tests {
             program.step(4, 200)
         };
         assert_eq!([(); 4].map(round), [3, 0, 0, 0]);
+    }
+
+    #[test]
+    fn long_bursts_are_soon_held_again_however_often_they_were_interrupted() {
+        let mut program = program();
+        for _ in 0..10 {
+            assert!((0..6).any(|_| program.step(64, 1) > 0));
+            program.step(64, 200);
+        }
     }
 
     #[test]

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use weftline_mem::device::Block;
 
-use crate::{Address, Greeted, InPlace, SharedMemory, Span, SpanMut};
+use crate::{Address, Greeted, SharedMemory, Span, SpanMut};
 
 /// The most words in a frame's head.
 pub const MAX_HEAD_WORDS: usize = 7;
@@ -31,7 +31,7 @@ impl LinkId {
     pub const SELF: Self = Self(0);
     /// Shared memory.
     pub const SHM: Self = Self(1);
-    /// The one whose frames are [built](Link::send_in_place) and [read](Link::in_place) in place.
+    /// The one whose frames are [built](Link::send_in_place) and [read](crate::InPlaceLink) in place.
     pub const IN_PLACE: Self = Self::SHM;
     /// RDMA verbs.
     pub const VERBS: Self = Self(2);
@@ -376,12 +376,6 @@ pub trait Link {
 
     /// A frame is awaited on `path`, so the next poll might look there first.
     fn expect(&mut self, _path: PathId) {}
-
-    /// The frames that the next poll would deliver first, if that poll would have nothing else to do and
-    /// they can be read with no further call.
-    fn in_place(&mut self) -> Option<InPlace<'_>> {
-        None
-    }
 
     /// How many bulk bytes `send_bulk` would take now. With 0, it wakes a sleeper when there is room.
     fn bulk_room(&mut self, path: PathId) -> usize;

@@ -42,7 +42,7 @@ pub use options::Options;
 pub use plugin::Plugin;
 pub use poller::{Poller, Watched};
 pub use shared_memory::SharedMemory;
-pub use shm::InPlace;
+pub use shm::{InPlace, InPlaceLink};
 pub use span::{Span, SpanMut};
 pub use weftline_sys::poll::Interest;
 

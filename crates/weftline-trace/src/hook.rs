@@ -3,11 +3,11 @@
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use crate::switches::SWITCHES;
+use crate::switches::{SWITCHES, is_called_back};
 use crate::{Op, Ops, Phase, clock, control, local, registry};
 
 pub use crate::control::mirror;
-pub use crate::paired::Paired;
+pub use crate::pairing::Paired;
 pub use crate::settings::rank;
 pub use crate::switches::{Mirror, is_on};
 pub use crate::warn::warn;
@@ -28,11 +28,6 @@ fn prepare() {
 pub fn is_recorded(op: Op) -> bool {
     prepare();
     Ops(SWITCHES.recorded.load(Relaxed)).contains(op)
-}
-
-#[inline(always)]
-pub(crate) fn is_called_back(op: Op) -> bool {
-    Ops(SWITCHES.called_back.load(Relaxed)).contains(op)
 }
 
 /// A reading of the clock that records use.

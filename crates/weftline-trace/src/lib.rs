@@ -34,6 +34,7 @@ mod lock;
 pub mod log;
 mod markers;
 mod paired;
+mod pairing;
 mod record;
 mod recorder;
 mod registry;

@@ -19,7 +19,7 @@ fn note<const N: usize>(op: Op, values: [u64; N], name: &[u8]) {
     if is_on() {
         let origin = Origin::now();
         hook::record_text(op, origin, origin.at, values, name);
-        if hook::is_called_back(op) {
+        if crate::switches::is_called_back(op) {
             registry::call_back(Phase::Enter, op, origin.correlation, &values, name);
         }
     }

@@ -8,7 +8,7 @@ use std::fmt::{self, Write};
 use zerocopy::IntoBytes;
 
 use crate::clock::Scale;
-use crate::{Arg, Op, paired};
+use crate::{Arg, Op};
 
 /// The most values that an operation has.
 pub const MAX_ARGS: usize = 8;
@@ -16,6 +16,8 @@ pub const MAX_ARGS: usize = 8;
 pub const MAX_TEXT: usize = 4096;
 /// The words before the values.
 pub(crate) const FIXED_WORDS: usize = 4;
+/// The number, among the operations, of a record that is one word.
+pub(crate) const REPEAT: u8 = 61;
 
 /// One call, activity or marker. `Display` prints it as `send(peer=1, tag=7, …)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,7 +132,7 @@ impl<'a> Raw<'a> {
     #[inline(always)]
     pub fn take(words: &mut &'a [u64]) -> Option<Self> {
         let head = Head(*words.first()?);
-        if head.op_number() == paired::REPEAT {
+        if head.op_number() == REPEAT {
             return Some(Self { numbers: words.split_off(..1)?, text: &[] });
         } else if !head.is_possible() {
             return None;
@@ -139,17 +141,8 @@ impl<'a> Raw<'a> {
         Some(Self { numbers, text: &text.as_bytes()[..head.text_len()] })
     }
 
-    /// The records that it stands for: none if its operation is one that a later release added.
-    pub fn decode(self, thread: u32, scale: &Scale) -> impl Iterator<Item = Record<'a>> + Clone + use<'a> {
-        let records = match self.numbers.first().map(|&head| Head(head).op_number()) {
-            Some(paired::SENDING) => self.decode_as(Op::Sent, thread, scale).map(paired::split),
-            Some(paired::RECEIVING) => self.decode_as(Op::Received, thread, scale).map(paired::split),
-            number => number.and_then(Op::from_number).map(|op| [self.decode_as(op, thread, scale), None]),
-        };
-        records.into_iter().flatten().flatten()
-    }
-
-    fn decode_as(self, op: Op, thread: u32, scale: &Scale) -> Option<Record<'a>> {
+    /// The record, taken to be of this operation.
+    pub fn decode_as(self, op: Op, thread: u32, scale: &Scale) -> Option<Record<'a>> {
         let (&[_, begin, end, correlation], given) = self.numbers.split_first_chunk()?;
         let values = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
         let [begin_ns, end_ns] = [begin, end].map(|time| if op == Op::Span { time } else { scale.ns(time) });

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, Weak};
 
-use crate::Ops;
 use crate::lock::lock;
+use crate::{Op, Ops};
 
 /// On a cache line that nothing else writes.
 #[repr(align(128))]
@@ -18,6 +18,11 @@ pub(crate) struct Switches {
     pub recorded: AtomicU64,
     pub called_back: AtomicU64,
     pub for_file: AtomicU64,
+}
+
+#[inline(always)]
+pub(crate) fn is_called_back(op: Op) -> bool {
+    Ops(SWITCHES.called_back.load(Relaxed)).contains(op)
 }
 
 pub(crate) static SWITCHES: Switches = Switches {

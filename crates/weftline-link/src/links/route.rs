@@ -2,8 +2,8 @@
 
 use super::{Links, find};
 use crate::{
-    Access, Address, Chunk, Direct, Exposure, Fetch, Head, InPlace, Limits, Link, LinkId, Pace, PathId,
-    Share, Span, Transport, Window,
+    Access, Address, Chunk, Direct, Exposure, Fetch, Head, InPlace, InPlaceLink, Limits, Link, LinkId, Pace,
+    PathId, Share, Span, Transport, Window,
 };
 
 impl Links {
@@ -44,18 +44,6 @@ impl Link for Links {
     #[inline(always)]
     fn expect(&mut self, path: PathId) {
         self.shm.expect(path);
-    }
-
-    #[inline(always)]
-    fn in_place(&mut self) -> Option<InPlace<'_>> {
-        let is_due;
-        (self.skips_left, is_due) = self.skips_left.overflowing_sub(1);
-        if is_due {
-            std::hint::cold_path();
-            self.skips_left = 0;
-            return None;
-        }
-        self.shm.in_place()
     }
 
     fn bulk_room(&mut self, path: PathId) -> usize {
@@ -136,6 +124,20 @@ impl Link for Links {
     unsafe fn access(&mut self, path: PathId, key: u64, offset: u64, what: Access<'_>, token: u64) -> Direct {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.link(path.link()).access(path, key, offset, what, token) }
+    }
+}
+
+impl InPlaceLink for Links {
+    #[inline(always)]
+    fn in_place(&mut self) -> Option<InPlace<'_>> {
+        let is_due;
+        (self.skips_left, is_due) = self.skips_left.overflowing_sub(1);
+        if is_due {
+            std::hint::cold_path();
+            self.skips_left = 0;
+            return None;
+        }
+        self.shm.in_place()
     }
 }
 

@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use slab::Slab;
 
-pub use self::polling::InPlace;
+pub use self::polling::{InPlace, InPlaceLink};
 use self::{direct::DirectAccess, notice::Notice, pair::Found, pair::Pair, region::MappedRegion};
 use self::{segment::MappedDoorbell, setup::Own, setup::Setup, setup::Step};
 use crate::{
@@ -294,15 +294,6 @@ impl Link for Shm {
     #[inline(always)]
     fn expect(&mut self, path: PathId) {
         self.first = path;
-    }
-
-    #[inline(always)]
-    fn in_place(&mut self) -> Option<InPlace<'_>> {
-        if self.doorbell.has_rung() {
-            return None;
-        }
-        let Path { pair, next, .. } = self.paths.get(self.first)?;
-        Some(InPlace { id: self.first, pair, next, first: &mut self.first })
     }
 
     fn bulk_room(&mut self, path: PathId) -> usize {

@@ -18,13 +18,30 @@ const BYTES_TO_BE_POLLED: u32 = 8 * CELL_BYTES;
 /// long. It is fixed, since two sides that each adapt to the other drift upwards.
 const SPINS_BEFORE_REPLY: u32 = 3;
 
+/// A link whose frames can be read where they have landed, with no further call.
+pub trait InPlaceLink: Link {
+    /// The frames that the next poll would deliver first, if that poll would have nothing else to do.
+    fn in_place(&mut self) -> Option<InPlace<'_>>;
+}
+
+impl InPlaceLink for Shm {
+    #[inline(always)]
+    fn in_place(&mut self) -> Option<InPlace<'_>> {
+        if self.doorbell.has_rung() {
+            return None;
+        }
+        let Path { pair, next, .. } = self.paths.get(self.first)?;
+        Some(InPlace { id: self.first, pair, next, first: &mut self.first })
+    }
+}
+
 /// The frames of one path, where they have landed.
 pub struct InPlace<'a> {
-    pub(super) id: PathId,
-    pub(super) pair: &'a mut Pair,
+    id: PathId,
+    pair: &'a mut Pair,
     /// Once it has given a frame, the path whose turn follows is read first.
-    pub(super) next: &'a PathId,
-    pub(super) first: &'a mut PathId,
+    next: &'a PathId,
+    first: &'a mut PathId,
 }
 
 impl InPlace<'_> {

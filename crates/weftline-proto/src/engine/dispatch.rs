@@ -2,7 +2,8 @@
 //! after they have completed.
 
 use weftline_link::{
-    Address, Chunk, Flow, Head, Link, PathEvent, PathId, PeerSink, Reach, Sink, Span, SpanMut, Transport,
+    Address, Chunk, Flow, Head, InPlaceLink, PathEvent, PathId, PeerSink, Reach, Sink, Span, SpanMut,
+    Transport,
 };
 use weftline_trace::{hook, is_on};
 
@@ -114,7 +115,7 @@ impl Engine {
     #[inline(always)]
     pub fn intercept_in_place<T>(
         &mut self,
-        links: &mut impl Link,
+        links: &mut impl InPlaceLink,
         take: impl FnOnce(Envelope, Span<'_>) -> Option<T>,
     ) -> Option<T> {
         let context = self.common.drained_context.filter(|&context| !self.has_waiting(context))?;

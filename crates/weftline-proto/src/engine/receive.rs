@@ -1,6 +1,6 @@
 //! Posting receives, probing and claiming.
 
-use weftline_link::{Link, Reach, SpanMut, Transport};
+use weftline_link::{InPlaceLink, Link, Reach, SpanMut, Transport};
 use weftline_trace::is_on;
 
 use super::Engine;
@@ -22,7 +22,7 @@ impl Engine {
     pub fn take_next(
         &mut self,
         reach: Reach,
-        links: &mut impl Link,
+        links: &mut impl InPlaceLink,
         context: u16,
         pattern: Pattern,
         room: SpanMut<'_>,
@@ -79,7 +79,7 @@ impl Engine {
     #[inline(always)]
     pub fn finish_next<W, T>(
         &mut self,
-        links: &mut impl Link,
+        links: &mut impl InPlaceLink,
         wanted: impl FnOnce(RequestId, &Record) -> Option<W>,
         take: impl FnOnce(W, &Completion) -> T,
     ) -> Option<T> {
@@ -106,7 +106,7 @@ impl Engine {
     /// Does what a poll would, as far as the frames that the link has in place complete the receives at the
     /// front of a queue. Returns whether any did. The caller sees to tracing.
     #[inline(never)]
-    pub fn match_in_place(&mut self, links: &mut impl Link) -> bool {
+    pub fn match_in_place(&mut self, links: &mut impl InPlaceLink) -> bool {
         let Some(mut frames) = links.in_place() else { return false };
         self.unnumbered_channel(frames.path())
             .is_some_and(|(channel, common)| channel.match_run(common, &mut frames))

@@ -5,8 +5,7 @@
 //! stays as it is.
 
 use crate::MAX_ARGS;
-use crate::paired::REPEAT;
-use crate::record::{FIXED_WORDS, Head, Raw};
+use crate::record::{FIXED_WORDS, Head, REPEAT, Raw};
 
 const WORDS: usize = FIXED_WORDS + MAX_ARGS;
 /// The most that a record takes before its text.
