@@ -29,6 +29,9 @@ const LEAST_STREAMED: usize = 1 << 10;
 /// After a payload up to this long, the writer asks for the lines this far ahead (`weftline bench bandwidth`).
 const MOST_PREFETCHED: usize = 4 << 10;
 const BULK_PREFETCH_BYTES: usize = 1 << 10;
+/// The pipeline is judged only after this much. Its first laps are short or meet page faults, and once it has
+/// lost it takes many trials to get past those.
+const WARM_UP_BYTES: u64 = 3 * super::bulk::AREA_BYTES as u64;
 /// One copy is timed for every this many bytes.
 const BYTES_PER_SAMPLE: u64 = 128 << 10;
 /// So that a stream of frames leaves time for other peers, and for the caller.
@@ -377,7 +380,9 @@ impl Pair {
     /// Swaps measurements with the peer. `fetch` overrules the chooser.
     pub fn review(&mut self, now: Instant, fetch: Option<bool>) {
         let parts = self.segment.parts();
-        self.chooser.review(now, Cost(parts.incoming.writer.copy_cost.load(Relaxed)));
+        if self.bulk_read.total >= WARM_UP_BYTES {
+            self.chooser.review(now, Cost(parts.incoming.writer.copy_cost.load(Relaxed)));
+        }
         let advice = fetch.unwrap_or(self.chooser.advises_fetch()).into();
         // Storing what is there already would still take the line from the peer.
         for (word, value) in
