@@ -42,8 +42,8 @@ impl Local {
                 words[0].store(head.0, Relaxed);
                 (0..3).for_each(|index| words[1 + index].store(fixed[index], Relaxed));
                 (0..N).for_each(|index| words[4 + index].store(values[index], Relaxed));
-                prefetch_for_writing(words.as_ptr().wrapping_add(PREFETCH_WORDS).cast());
-                prefetch_for_writing(words.as_ptr().wrapping_add(PREFETCH_WORDS + 8).cast());
+                prefetch_for_writing::<{ 8 * PREFETCH_WORDS }>(words.as_ptr().cast());
+                prefetch_for_writing::<{ 8 * PREFETCH_WORDS + 64 }>(words.as_ptr().cast());
                 return ring.publish(start + len as u64);
             }
         }
@@ -60,7 +60,7 @@ impl Local {
             return false;
         };
         place.store(word, Relaxed);
-        prefetch_for_writing(std::ptr::from_ref(place).wrapping_add(PREFETCH_WORDS).cast());
+        prefetch_for_writing::<{ 8 * PREFETCH_WORDS }>(std::ptr::from_ref(place).cast());
         ring.publish(start + 1);
         true
     }

@@ -191,9 +191,9 @@ impl Pair {
         }
         parts.duplex.push(head, Payload::Apart(marked));
         if len <= MOST_PREFETCHED && !self.stores.is_streaming() {
-            let ahead = room.as_ptr().wrapping_add(BULK_PREFETCH_BYTES);
-            (0..len.div_ceil(64))
-                .for_each(|line| memory::prefetch_for_writing(ahead.wrapping_add(64 * line)));
+            for at in (0..len).step_by(64) {
+                memory::prefetch_for_writing::<BULK_PREFETCH_BYTES>(room.as_ptr().wrapping_add(at));
+            }
         }
         self.announce();
     }

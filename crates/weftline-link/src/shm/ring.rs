@@ -211,9 +211,11 @@ impl Duplex {
             next.store(0, Relaxed);
         }
 
-        let ahead = std::ptr::from_ref(next).cast::<u8>().wrapping_add(PREFETCH_BYTES);
-        let lines = if inline.len() <= MAX_BRIEF as usize { 2 } else { stride as usize / 64 + 1 };
-        (0..lines).for_each(|line| prefetch_for_writing(ahead.wrapping_add(64 * line)));
+        let end = std::ptr::from_ref(next).cast::<u8>();
+        prefetch_for_writing::<PREFETCH_BYTES>(end);
+        let lines = if inline.len() <= MAX_BRIEF as usize { 1 } else { stride as usize / 64 };
+        (0..lines)
+            .for_each(|line| prefetch_for_writing::<{ PREFETCH_BYTES + 64 }>(end.wrapping_add(64 * line)));
         for (index, &value) in head.words.iter().enumerate() {
             // SAFETY: the frame fits the reply slot, or by the assertion the ring and its slack.
             unsafe { word(frame, 1 + index) }.store(value, Relaxed);

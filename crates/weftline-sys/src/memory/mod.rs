@@ -18,12 +18,13 @@ pub fn page_size() -> usize {
     rustix::param::page_size()
 }
 
-/// Asks for the cache line of an address, which need not be valid, so that a later store to it does not wait.
+/// Asks for the cache line `AHEAD` bytes past an address, so that a later store to it does not wait. It need not
+/// be valid.
 #[inline(always)]
-pub fn prefetch_for_writing(_at: *const u8) {
+pub fn prefetch_for_writing<const AHEAD: usize>(_at: *const u8) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: it is a hint, which touches no memory and never faults.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _at, options(nostack, preserves_flags, readonly));
+        std::arch::asm!("prefetchw [{} + {}]", in(reg) _at, const AHEAD, options(nostack, preserves_flags, readonly));
     }
 }
