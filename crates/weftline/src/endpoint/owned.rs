@@ -72,15 +72,12 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn start_longer_send(&self, to: Peer, header: Header, mut buffer: Buffer) -> Operation {
-        if let Buffer::Vec(bytes) = &mut buffer
-            && let Some(operation) = self.caller().start_send_in_place(Reach::Frame, to, header, bytes)
-        {
-            // It holds an empty vector.
-            std::mem::forget(buffer);
-            return operation;
-        }
-        self.start_any_send(to, header, buffer)
+    fn start_longer_send(&self, to: Peer, header: Header, buffer: Buffer) -> Operation {
+        buffer.start_with(
+            #[inline(always)]
+            |bytes| self.caller().start_send_in_place(Reach::Frame, to, header, bytes),
+            |buffer| self.start_any_send(to, header, buffer),
+        )
     }
 
     #[inline(never)]

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use hashbrown::HashMap;
-use weftline_link::Link;
+use weftline_link::{Link, Reach};
 use weftline_proto::{Fault, Lane, Peer};
 
 use super::messages::{Kind, id_of};
@@ -23,7 +23,7 @@ pub const WINDOW_BYTES: usize = 2 << 20;
 pub const BACKLOG: usize = 4096;
 /// The most in one message, and in one that goes straight through a ring of shared memory.
 const CHUNK_BYTES: usize = 256 << 10;
-pub(crate) const BRIEF_BYTES: usize = 4096;
+pub(crate) const BRIEF_BYTES: usize = Reach::Frame as usize;
 /// The most messages of one stream that may wait here to be sent.
 const MOST_CHUNKS: usize = 64;
 

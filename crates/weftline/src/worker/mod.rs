@@ -14,6 +14,7 @@ mod operations;
 mod owner;
 mod pace;
 mod paired;
+mod progress;
 mod state;
 mod thread;
 mod wait;

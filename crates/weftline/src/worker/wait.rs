@@ -1,4 +1,4 @@
-//! Making progress, and the one loop in which every call waits.
+//! The one loop in which every call waits.
 //!
 //! The thread that began to wait last *leads*: it polls the links for everyone, and then sleeps on them.
 //! The others follow, each until its own topic comes up. A leader that leaves passes the lead on, unless it
@@ -10,18 +10,16 @@ use std::os::fd::AsFd;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
-use weftline_link::Span;
-use weftline_proto::{Envelope, Lane, RequestId};
+use weftline_proto::{Lane, RequestId};
 use weftline_sys::poll::wait_readable;
 
-use super::core::{Core, DISTURBED, HELD_SLOWLY, Signals, UNSETTLED};
+use super::core::{Core, DISTURBED, HELD_SLOWLY, UNSETTLED};
 use super::pace::PATIENCE;
+use super::progress::POLLS_PER_CLOCK;
 use super::state::State;
 use super::waiters::{Errand, Topic};
 use super::{Guard, Worker};
 
-/// With no progress thread to keep time, the clock is read once in this many polls.
-const POLLS_PER_CLOCK: u8 = 16;
 /// After this many absences in a row that were shorter than `PATIENCE`, the lead is kept for a thread.
 const QUICK_RETURNS: u8 = 4;
 /// How long a leader spins for a thread that wants the lock to take it, before it yields its core.
@@ -113,147 +111,11 @@ impl Worker {
             waiters.alarmed = true;
         }
     }
-
-    /// All that may follow a poll of the links. Returns whether anything moved.
-    #[inline(never)]
-    fn after_poll(&self, state: &mut State) -> bool {
-        let moved = state.core.engine.is_alert() && state.follow_up();
-        let signals = self.signals.get();
-        if signals & Signals::MANUAL != 0 {
-            let polls = &mut state.core.waiters.polls;
-            *polls = (*polls + 1) % POLLS_PER_CLOCK;
-            return (*polls == 0 && state.core.housekeeping_is_stale() && state.keep_house(true)) | moved;
-        } else if signals != 0 {
-            self.signals.set(0);
-            return state.keep_house(signals & Signals::DESCRIPTORS != 0) | moved;
-        }
-        moved
-    }
-
-    #[inline(always)]
-    pub(super) fn needs_more_than_poll(&self, core: &Core) -> bool {
-        self.signals.get() != 0 || core.engine.is_alert()
-    }
 }
 
 impl Guard<'_> {
-    /// One step of progress. Returns whether anything moved.
-    #[inline(always)]
-    fn step(&mut self) -> bool {
-        let (worker, state) = (self.worker(), self.state());
-        let moved = state.core.poll_links();
-        (worker.needs_more_than_poll(&state.core) && worker.after_poll(state)) | moved
-    }
-
-    /// One step of progress by a thread that does not wait. Returns whether anything moved.
-    #[inline(always)]
-    pub fn help(&mut self) -> bool {
-        if self.flags & HELD_SLOWLY != 0 {
-            self.announce_poll();
-        }
-        self.step()
-    }
-
-    /// Sees to those who wait, before a thread that does not lead polls.
     #[cold]
-    fn announce_poll(&mut self) {
-        let core = &mut self.state().core;
-        if core.waiters.may_dismiss_leader() {
-            core.dismiss_progress_thread();
-        }
-        // Whoever armed the links must do so again.
-        if core.waiters.asleep || core.waiters.watched {
-            core.disturb();
-        } else {
-            core.disarm();
-        }
-    }
-
-    /// What `look` finds, after one step of progress if need be. A caller may spin on it: it yields a core
-    /// that others need.
-    #[inline(always)]
-    pub fn test<T>(&mut self, mut look: impl FnMut(&mut State) -> Option<T>) -> Option<T> {
-        if let found @ Some(_) = look(self.state()) {
-            return found;
-        }
-        let moved = self.help();
-        let found = look(self.state());
-        let pacer = &mut self.state().core.waiters.pacer;
-        if moved || found.is_some() {
-            pacer.reset();
-            return found;
-        } else if !pacer.spin() {
-            return None;
-        }
-        self.idle();
-        look(self.state())
-    }
-
-    /// Gives up the core if others need it, and looks again: an MPI yields too when we find nothing, which
-    /// would waste this turn.
-    #[cold]
-    fn idle(&mut self) {
-        let mut pacer = self.waiters.pacer;
-        let idle = if self.flags & HELD_SLOWLY != 0 {
-            self.unlocked(|| pacer.check(false))
-        } else {
-            pacer.check(false)
-        };
-        let state = self.state();
-        state.core.waiters.pacer = pacer;
-        if idle >= PATIENCE && state.core.housekeeping_is_stale() {
-            state.keep_house(true);
-        }
-        self.help();
-    }
-
-    /// Polls, unless another thread leads, and offers `take` the next short message for the service where it
-    /// has landed. If `patient`, it goes on for a moment or until anything has moved.
-    #[inline(always)]
-    pub fn intercept<S: super::Service, T>(
-        &mut self,
-        patient: bool,
-        mut take: impl FnMut(&mut S, Envelope, Span<'_>) -> Option<T>,
-    ) -> Option<T> {
-        if self.flags & HELD_SLOWLY != 0 && !self.may_lead_briefly() {
-            return None;
-        }
-        let (worker, spins) = (self.worker(), if patient { self.spins() } else { 0 });
-        let (mut taken, state) = (None, self.state());
-        if state.core.flags != 0 {
-            worker.send_held_frames_now(&mut state.core);
-        }
-        let (core, service) = state.with_service::<S>();
-        if core.flags == 0
-            && core.links.await_in_place(spins)
-            && !weftline_trace::is_on()
-            && !worker.needs_more_than_poll(core)
-        {
-            let taken = core.engine.intercept_in_place(
-                &mut core.links,
-                #[inline(always)]
-                |envelope, bytes| take(service, envelope, bytes),
-            );
-            if taken.is_some() {
-                return taken;
-            }
-        }
-        let mut offer = |envelope, bytes: Span<'_>| {
-            taken.is_none() && {
-                taken = take(service, envelope, bytes);
-                taken.is_some()
-            }
-        };
-        core.poll_intercepting(worker, spins, &mut offer);
-        // Otherwise the caller goes on to wait, and may first have to tell the service what for.
-        if taken.is_some() && worker.needs_more_than_poll(core) {
-            worker.after_poll(state);
-        }
-        taken
-    }
-
-    #[cold]
-    fn may_lead_briefly(&mut self) -> bool {
+    pub(super) fn may_lead_briefly(&mut self) -> bool {
         if self.waiters.has_leader() && !self.waiters.may_dismiss_leader() {
             return false;
         }
@@ -576,31 +438,6 @@ impl Guard<'_> {
         core.waiters.remove_follower(follower);
         if let Topic::Request(request) = stay.topic {
             core.redirect(request, Lane::Caller);
-        }
-    }
-}
-
-impl Core {
-    #[inline(never)]
-    fn poll_intercepting(
-        &mut self,
-        worker: &Worker,
-        spins: u32,
-        take: &mut dyn FnMut(Envelope, Span<'_>) -> bool,
-    ) {
-        for spin in 0..=spins {
-            if self.links.poll(&mut self.engine.intercept(take))
-                || spin == spins
-                || self.engine.is_alert()
-                || worker.lock.is_wanted()
-            {
-                break;
-            }
-            std::hint::spin_loop();
-        }
-        if self.engine.is_alert() {
-            self.engine.pump(&mut self.links);
-            self.flags |= UNSETTLED;
         }
     }
 }
