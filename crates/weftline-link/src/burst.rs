@@ -20,8 +20,9 @@ const ENDLESS: u32 = 64;
 /// The most prompt polls in a row that a program must show, having computed with messages held.
 const MOST_PROOF: u32 = 64;
 
+/// The bursts on one path or stream.
 #[derive(Debug, Default)]
-pub(crate) struct Burst {
+pub struct Burst {
     messages: u32,
     /// When the latest came, or had been written.
     latest: Option<Instant>,

@@ -6,7 +6,7 @@ use crate::{Span, SpanMut};
 pub(crate) const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
 
 /// Copies `parts` end to end into `room`, past the cache where the processor can.
-pub(crate) fn stream(room: SpanMut<'_>, parts: &[Span<'_>]) {
+pub fn stream(room: SpanMut<'_>, parts: &[Span<'_>]) {
     #[cfg(target_arch = "x86_64")]
     x86::stream(room, parts);
     #[cfg(not(target_arch = "x86_64"))]
@@ -17,6 +17,7 @@ pub(crate) fn stream(room: SpanMut<'_>, parts: &[Span<'_>]) {
 mod x86 {
     use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
 
+    use crate::memmove::prefetch_ahead;
     use crate::{Span, SpanMut};
 
     pub fn stream(mut room: SpanMut<'_>, parts: &[Span<'_>]) {
@@ -25,6 +26,7 @@ mod x86 {
             let head = to.take(to.as_ptr().align_offset(64)).copy_from(from);
             let end = head + (to.len() - head) / 64 * 64;
             for line in (head..end).step_by(64) {
+                prefetch_ahead(from.as_ptr().wrapping_add(line));
                 for at in [0, 16, 32, 48].map(|quarter| line + quarter) {
                     // SAFETY: these 16 bytes lie in both spans, are aligned in `to`, and are fenced below.
                     unsafe {

@@ -34,15 +34,17 @@ pub mod verbs;
 
 pub use address::{Address, AddressError, EndpointId};
 
+pub use burst::Burst;
 pub use connect::{Notice, Rails, Secret, WIRE_VERSION};
 pub use contract::*;
+pub use copy::stream as copy_past_cache;
 pub use greeted::Greeted;
 pub use links::Links;
 pub use options::Options;
 pub use plugin::Plugin;
 pub use poller::{Poller, Watched};
 pub use shared_memory::SharedMemory;
-pub use shm::{InPlace, InPlaceLink};
+pub use shm::{Answer, InPlace, InPlaceLink};
 pub use span::{Span, SpanMut};
 pub use weftline_sys::poll::Interest;
 

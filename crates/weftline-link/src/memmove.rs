@@ -61,6 +61,16 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     unsafe { ptr::copy(from, to, len) }
 }
 
+/// Asks for what a copy that has come to `from` will soon read. The processor's own prefetching stops at every
+/// page's end.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn prefetch_ahead(from: *const u8) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(2048).cast()) }
+}
+
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::{__cpuid, _mm256_loadu_si256, _mm256_storeu_si256};
@@ -95,6 +105,7 @@ mod x86 {
         copy_line(0);
         let mut at = 64 - to.addr() % 64;
         while at + 64 < len {
+            super::prefetch_ahead(from.wrapping_add(at));
             copy_line(at);
             at += 64;
         }

@@ -3,7 +3,7 @@
 use std::io;
 
 use weftline_sys::limits;
-use weftline_sys::process::{ReadError, read_memory};
+use weftline_sys::process::{CopyError, read_memory};
 
 use crate::Unavailable;
 
@@ -61,7 +61,7 @@ fn copy_from_self() -> io::Result<()> {
     let remote = [from.as_ptr().expose_provenance(), from.len()];
     match read_memory(std::process::id() as i32, &mut [to.as_mut_slice().into()], &[remote]) {
         Ok(_) => Ok(()),
-        Err(ReadError::BadRange(error) | ReadError::Refused(error)) => Err(error),
+        Err(CopyError::BadRange(error) | CopyError::Refused(error)) => Err(error),
     }
 }
 

@@ -68,6 +68,8 @@ pub(crate) struct Common {
     pub endings: u64,
     /// The layer above takes each message of this context as soon as it has come.
     pub drained_context: Option<u16>,
+    /// Several threads call, and share cores.
+    pub callers_take_turns: bool,
     /// The channels to pump.
     pub marked: Vec<Peer>,
     /// The channels with timers. One that ends leaves a gap until the next tick.
@@ -94,6 +96,7 @@ impl Common {
             news: 0,
             endings: 0,
             drained_context: None,
+            callers_take_turns: false,
             marked: Vec::new(),
             timed: Vec::new(),
             retractions: Vec::new(),

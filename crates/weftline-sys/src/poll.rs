@@ -30,6 +30,12 @@ pub fn is_readable(descriptor: impl AsFd) -> bool {
     wait_readable([descriptor.as_fd()], Some(Duration::ZERO)).unwrap_or(false)
 }
 
+/// Whether the other end of a socket has closed, whatever is left to read.
+pub fn has_hung_up(socket: impl AsFd) -> bool {
+    let mut watched = [PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::empty())];
+    rustix::event::poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+}
+
 /// What makes a descriptor ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interest {

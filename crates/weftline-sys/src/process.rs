@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::process::{PidfdFlags, getpid, getuid, pidfd_open};
 
-use crate::IoVecMut;
+use crate::{IoVec, IoVecMut};
 
 /// Has `handler` run when the process exits, or before this code is unloaded. Handlers run last to first.
 pub fn run_at_exit(handler: extern "C" fn()) {
@@ -73,25 +73,35 @@ pub type RemoteBytes = [usize; 2];
 /// The most parts that each list of [`read_memory`] may have.
 pub const MAX_READ_PARTS: usize = 1024;
 
-/// Why [`read_memory`] copied nothing.
+/// Why a copy between processes copied nothing.
 #[derive(Debug)]
-pub enum ReadError {
-    /// These bytes cannot be read, though others may be.
+pub enum CopyError {
+    /// These bytes cannot be reached, though others may be.
     BadRange(io::Error),
     /// The kernel forbids the call, or the process has gone.
     Refused(io::Error),
 }
 
 /// Copies `from`, in process `pid`, to `into`, in order. Returns how many bytes came.
-pub fn read_memory(pid: i32, into: &mut [IoVecMut<'_>], from: &[RemoteBytes]) -> Result<usize, ReadError> {
+pub fn read_memory(pid: i32, into: &mut [IoVecMut<'_>], from: &[RemoteBytes]) -> Result<usize, CopyError> {
     let (local, remote) = (into.as_ptr().cast(), from.as_ptr().cast());
     // SAFETY: both lists are laid out as `iovec`s, and the kernel writes only to what `into` lends.
-    let read = unsafe { libc::process_vm_readv(pid, local, into.len() as _, remote, from.len() as _, 0) };
-    usize::try_from(read).map_err(|_| {
+    copied(unsafe { libc::process_vm_readv(pid, local, into.len() as _, remote, from.len() as _, 0) })
+}
+
+/// The same the other way.
+pub(crate) fn write_memory(pid: i32, from: &[IoVec<'_>], into: &[RemoteBytes]) -> Result<usize, CopyError> {
+    let (local, remote) = (from.as_ptr().cast(), into.as_ptr().cast());
+    // SAFETY: both lists are laid out as `iovec`s. The kernel only reads here, and writes in the other process.
+    copied(unsafe { libc::process_vm_writev(pid, local, from.len() as _, remote, into.len() as _, 0) })
+}
+
+fn copied(result: isize) -> Result<usize, CopyError> {
+    usize::try_from(result).map_err(|_| {
         let error = io::Error::last_os_error();
         match error.raw_os_error() {
-            Some(libc::EFAULT | libc::ENOMEM | libc::EINVAL) => ReadError::BadRange(error),
-            _ => ReadError::Refused(error),
+            Some(libc::EFAULT | libc::ENOMEM | libc::EINVAL) => CopyError::BadRange(error),
+            _ => CopyError::Refused(error),
         }
     })
 }

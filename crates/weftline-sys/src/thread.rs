@@ -66,6 +66,22 @@ pub fn token() -> NonZeroUsize {
     unsafe { NonZeroUsize::new_unchecked(address) }
 }
 
+/// Lets all that came before finish, and then spends about this many cycles. A pause instruction is too coarse
+/// for that, and its length differs tenfold between processors.
+#[inline(always)]
+pub fn delay(cycles: u32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE2 is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_lfence()
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    std::hint::spin_loop();
+    for _ in 0..std::hint::black_box(cycles) {
+        std::hint::black_box(());
+    }
+}
+
 /// The system's number for this thread.
 pub fn id() -> u32 {
     rustix::thread::gettid().as_raw_pid() as u32

@@ -7,7 +7,7 @@ use super::tap::Tap;
 use super::{CONNECTOR, Links, find};
 use crate::connect::Order;
 use crate::loopback::Loopback;
-use crate::{Driver, Link, LinkId, PathEvent, PathInfo, PeerSink, Sink};
+use crate::{Answer, Driver, Link, LinkId, PathEvent, PathInfo, PeerSink, Sink};
 
 /// While shared memory is busy and the other links are not, they wait up to this many polls.
 const MOST_SKIPS: u32 = 127;
@@ -24,8 +24,8 @@ impl Links {
     /// Spins, up to `spins` times, until a frame is in place. Returns whether one is. It does not wait while
     /// another path is busy.
     #[inline(always)]
-    pub fn await_in_place(&mut self, spins: u32) -> bool {
-        !self.slow_work && self.shm.await_frame(spins)
+    pub fn await_in_place(&mut self, spins: u32, answer: Answer) -> bool {
+        !self.slow_work && self.shm.await_frame(spins, answer)
     }
 
     /// Delivers what has come on busy paths. Returns whether anything happened.

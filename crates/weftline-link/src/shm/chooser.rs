@@ -5,71 +5,112 @@
 
 use std::time::{Duration, Instant};
 
+use crate::Chunk;
+
 /// Trials of the slower way get one part in this many of the time.
-const TRIAL_SHARE: u32 = 80;
+const TRIAL_SHARE: u32 = 50;
 const LEAST_TRIAL_GAP: Duration = Duration::from_millis(10);
-/// A trial of the pipeline moves the last bytes of a transfer, at most this many.
-const TRIAL_BYTES: u64 = 1 << 20;
+/// A trial moves this much, and only its second half counts: the first finds the bytes in the wrong caches.
+const TRIAL_BYTES: u64 = 4 << 20;
+/// The pipeline is timed over at least this much of one transfer.
+const SAMPLE_BYTES: u64 = 96 << 10;
+/// It is judged only after this much. Its first laps are short, or meet page faults.
+const WARM_UP_BYTES: u64 = 2 * super::bulk::AREA_BYTES as u64;
 
 /// A running estimate of nanoseconds a MiB. Zero is unknown.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Cost(pub u64);
 
 impl Cost {
-    pub fn record(&mut self, bytes: usize, took: Duration) {
-        let sample = ((took.as_nanos() as u64) << 20) / bytes.max(1) as u64;
-        // Page faults and preemption only ever add time, so the estimate falls fast and rises slowly.
-        self.0 = match self.0 {
-            0 => sample,
-            old if sample < old => (old + 3 * sample) / 4,
-            old => (3 * old + sample.min(2 * old)) / 4,
-        };
+    /// Follows the quicker samples, since page faults and preemption only ever add time.
+    pub fn record(&mut self, bytes: u64, took: Duration) {
+        let sample = Self::of(bytes, took);
+        if sample < self.0 { self.0 = (self.0 + 3 * sample) / 4 } else { self.average(bytes, took) }
+    }
+
+    /// Follows all samples, but for how slow the slowest are.
+    fn average(&mut self, bytes: u64, took: Duration) {
+        let sample = Self::of(bytes, took);
+        self.0 = if self.0 == 0 { sample } else { (7 * self.0 + sample.min(3 * self.0)) / 8 };
+    }
+
+    fn of(bytes: u64, took: Duration) -> u64 {
+        (took.as_nanos().min(1 << 32) as u64).wrapping_shl(20) / bytes.max(1)
     }
 }
 
 /// The reader's choice for one direction.
 #[derive(Debug, Default)]
 pub(super) struct Chooser {
-    /// The reader's side of the pipeline.
-    pub pipeline: Cost,
+    pipeline: Cost,
     fetch: Cost,
     fetch_is_best: bool,
-    trial_due: bool,
-    /// How much the latest trial moved.
-    trial_bytes: u64,
+    /// How much of the slower way's trial is still to come.
+    trial_left: u64,
     last_trial: Option<Instant>,
+    /// All that has come by the pipeline.
+    pipelined: u64,
+    /// The chunk that would come next, and the time and offset at which its sample began.
+    sample: Option<(Chunk, Instant, u64)>,
 }
 
 impl Chooser {
     /// Whether the writer should hold bytes back for a fetch.
     pub fn advises_fetch(&self) -> bool {
-        self.fetch_is_best || self.trial_due
+        self.fetch_is_best || self.trial_left > 0
     }
 
-    /// Whether to fetch the next part of a transfer that has `left` bytes to go.
-    pub fn takes_fetch(&mut self, left: u64) -> bool {
-        if !self.trial_due || (self.fetch_is_best && left > TRIAL_BYTES) {
+    /// Whether to fetch the next `len` bytes of a transfer that has `left` to go. If not, all of those take the
+    /// pipeline.
+    pub fn takes_fetch(&mut self, len: u64, left: u64) -> bool {
+        if self.trial_left == 0 || (self.fetch_is_best && left > TRIAL_BYTES) {
             return self.fetch_is_best;
         }
-        (self.trial_due, self.trial_bytes, self.last_trial) = (false, left.min(TRIAL_BYTES), None);
-        *(if self.fetch_is_best { &mut self.pipeline } else { &mut self.fetch }) = Cost::default();
+        let (cost, bytes) =
+            if self.fetch_is_best { (&mut self.pipeline, left) } else { (&mut self.fetch, len) };
+        if self.trial_left >= TRIAL_BYTES / 2 {
+            *cost = Cost::default();
+        }
+        (self.trial_left, self.last_trial) = (self.trial_left.saturating_sub(bytes), None);
         !self.fetch_is_best
     }
 
-    pub fn fetched(&mut self, bytes: usize, took: Duration) {
-        self.fetch.record(bytes, took);
+    pub fn fetched(&mut self, bytes: u64, took: Duration) {
+        self.fetch.average(bytes, took);
+        self.sample = None;
     }
 
-    /// Chooses again. The pipeline runs at the pace of its slower side.
+    /// `len` bytes have come by the pipeline. Its cost is the time between chunks, so waits for the writer count.
+    pub fn pipelined(&mut self, chunk: Chunk, len: u64, clock: impl FnOnce() -> Instant) {
+        let next = Chunk { offset: chunk.offset.wrapping_add(len), ..chunk };
+        self.pipelined += len;
+        self.sample = match self.sample.filter(|sample| sample.0 == chunk) {
+            Some((_, since, from)) if next.offset.wrapping_sub(from) < SAMPLE_BYTES => {
+                Some((next, since, from))
+            }
+            ended => {
+                let now = clock();
+                if let Some((_, since, from)) = ended.filter(|_| self.pipelined >= WARM_UP_BYTES) {
+                    self.pipeline.average(next.offset.wrapping_sub(from), now - since);
+                }
+                Some((next, now, next.offset))
+            }
+        };
+    }
+
+    /// Chooses again. The pipeline is no quicker than its `writer`, though a reader that has fallen behind finds it so.
     pub fn review(&mut self, now: Instant, writer: Cost) {
         let (pipeline, fetch) = (self.pipeline.0.max(writer.0.min(1 << 40)), self.fetch.0);
-        if self.pipeline.0 != 0 && fetch != 0 {
+        if self.pipeline.0 != 0 && fetch != 0 && matches!(self.trial_left, 0 | TRIAL_BYTES) {
             // The margin keeps a near tie from flapping.
             self.fetch_is_best = if self.fetch_is_best { pipeline > fetch } else { 7 * pipeline > 8 * fetch };
         }
-        let trial_time = Duration::from_nanos(pipeline.max(fetch).saturating_mul(self.trial_bytes) >> 20);
+        let trial_time = Duration::from_nanos((pipeline.max(fetch) * TRIAL_BYTES) >> 20);
         let gap = LEAST_TRIAL_GAP.max(trial_time * TRIAL_SHARE);
-        self.trial_due |= (fetch == 0 && pipeline != 0) || now >= *self.last_trial.get_or_insert(now) + gap;
+        let is_due = now >= *self.last_trial.get_or_insert(now) + gap;
+        if self.trial_left == 0 && (self.pipeline.0 != 0 || self.fetch_is_best) && (is_due || fetch == 0) {
+            self.trial_left = TRIAL_BYTES;
+        }
     }
 }
 
@@ -77,15 +118,24 @@ impl Chooser {
 mod tests {
     use super::*;
 
-    /// Moves 1 MiB a millisecond for a second at the given costs, and counts the fetches.
+    const MIB: u64 = 1 << 20;
+
+    /// Moves 1 MiB a thousand times at the given costs, and counts the fetches. The first two of a run of fetches
+    /// take twice as long.
     fn fetches(chooser: &mut Chooser, now: &mut Instant, pipeline_us: u64, fetch_us: u64) -> usize {
-        let fetched = |_: &usize| {
-            let fetch = chooser.takes_fetch(1 << 20);
-            match fetch {
-                true => chooser.fetched(1 << 20, Duration::from_micros(fetch_us)),
-                false => chooser.pipeline.record(1 << 20, Duration::from_micros(pipeline_us)),
+        let mut run = 0;
+        let fetched = |&transfer: &u64| {
+            let fetch = chooser.takes_fetch(MIB, MIB);
+            run = if fetch { run + 1 } else { 0 };
+            if fetch {
+                let took = Duration::from_micros(fetch_us * if run <= 2 { 2 } else { 1 });
+                *now += took;
+                chooser.fetched(MIB, took);
             }
-            *now += Duration::from_millis(1);
+            for offset in (0..MIB).step_by(32 << 10).filter(|_| !fetch) {
+                *now += Duration::from_micros(pipeline_us) / 32;
+                chooser.pipelined(Chunk { transfer, offset }, 32 << 10, || *now);
+            }
             chooser.review(*now, Cost::default());
             fetch
         };
@@ -95,8 +145,9 @@ mod tests {
     #[test]
     fn choice_follows_the_machine_both_ways() {
         let (mut chooser, mut now) = (Chooser::default(), Instant::now());
-        assert!((1..120).contains(&fetches(&mut chooser, &mut now, 30, 90)));
-        assert!((940..1000).contains(&fetches(&mut chooser, &mut now, 500, 90)));
-        assert!((1..160).contains(&fetches(&mut chooser, &mut now, 30, 90)));
+        assert!((1..30).contains(&fetches(&mut chooser, &mut now, 30, 60)));
+        assert!((970..1000).contains(&fetches(&mut chooser, &mut now, 110, 60)));
+        assert!((1..600).contains(&fetches(&mut chooser, &mut now, 30, 60)));
+        assert!((1..30).contains(&fetches(&mut chooser, &mut now, 30, 60)));
     }
 }

@@ -9,10 +9,11 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use slab::Slab;
 use weftline_sys::IoVecMut;
-use weftline_sys::process::{MAX_READ_PARTS, ReadError, RemoteBytes, read_memory};
+use weftline_sys::process::{CopyError, MAX_READ_PARTS, RemoteBytes, read_memory};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{Fetch, LinkId, Span};
+use super::grant::Wanted;
+use crate::{LinkId, PathId, Span, SpanMut};
 
 /// Bounds what a peer's ticket can make us allocate.
 const MAX_EXPOSED_PARTS: usize = 1 << 17;
@@ -21,7 +22,8 @@ const PARTS_PER_CALL: usize = MAX_READ_PARTS - 1;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Ticket {
+pub(super) struct Ticket {
+    exposure: u64,
     seal_address: usize,
     seal: u64,
     count: usize,
@@ -29,8 +31,23 @@ struct Ticket {
     part: RemoteBytes,
 }
 
+impl Ticket {
+    pub fn parse(ticket: &[u8]) -> Option<Self> {
+        Self::read_from_bytes(ticket.strip_prefix(&[LinkId::SHM.index() as u8])?).ok()
+    }
+
+    /// What the sender would write to fill `room` from `offset`, if its bytes are in one part.
+    pub fn wanted(&self, offset: u64, room: SpanMut<'_>) -> Option<Wanted> {
+        let (address, len) = (room.as_ptr().expose_provenance() as u64, room.len() as u64);
+        (self.count == 0).then_some(Wanted { exposure: self.exposure, seal: self.seal, offset, len, address })
+    }
+}
+
 struct Exposed {
     seal: AtomicU64,
+    path: PathId,
+    /// As in its ticket.
+    part: RemoteBytes,
     parts: Vec<RemoteBytes>,
 }
 
@@ -46,7 +63,7 @@ impl Exposures {
         Ok(Self { live: Slab::new(), next_seal: getrandom::u64().map_err(io::Error::other)? >> 1 })
     }
 
-    pub fn expose(&mut self, parts: &[Span<'_>], ticket: &mut Vec<u8>) -> Option<u64> {
+    pub fn expose(&mut self, path: PathId, parts: &[Span<'_>], ticket: &mut Vec<u8>) -> Option<u64> {
         let remote = |part: &Span<'_>| [part.as_ptr().expose_provenance(), part.len()];
         let (part, list) = match parts {
             [only] => (remote(only), Vec::new()),
@@ -57,11 +74,24 @@ impl Exposures {
             }
         };
         self.next_seal += 1;
-        let exposed = Box::new(Exposed { seal: self.next_seal.into(), parts: list });
+        let exposed = Box::new(Exposed { seal: self.next_seal.into(), path, part, parts: list });
         let (seal_address, count) = (exposed.seal.as_ptr().expose_provenance(), exposed.parts.len());
         ticket.push(LinkId::SHM.index() as u8);
-        ticket.extend_from_slice(Ticket { seal_address, seal: self.next_seal, count, part }.as_bytes());
-        Some(self.live.insert(exposed) as u64)
+        let exposure = self.live.insert(exposed) as u64;
+        ticket.extend_from_slice(
+            Ticket { exposure, seal_address, seal: self.next_seal, count, part }.as_bytes(),
+        );
+        Some(exposure)
+    }
+
+    /// The bytes that the peer on `path` wants written, if they were offered to it and still are.
+    pub fn find(&self, path: PathId, wanted: Wanted) -> Option<Span<'_>> {
+        let exposed = self.live.get(wanted.exposure as usize)?;
+        let is_meant = exposed.path == path && exposed.seal.load(Ordering::Relaxed) == wanted.seal;
+        let [address, len] = is_meant.then_some(exposed.part)?;
+        // SAFETY: whoever exposed it keeps it readable until `retract`. A list has no length here.
+        let whole = unsafe { Span::from_raw(std::ptr::with_exposed_provenance(address), len) };
+        whole.get(wanted.offset as usize, wanted.len as usize)
     }
 
     pub fn retract(&mut self, id: u64) {
@@ -94,28 +124,32 @@ pub(super) struct Fetcher {
 
 impl Fetcher {
     /// `Ok(false)` means that the ticket is not, or no longer, good.
-    pub fn fetch(&mut self, pid: i32, fetch: &Fetch<'_>) -> Result<bool, ReadError> {
-        let ticket = fetch.ticket.strip_prefix(&[LinkId::SHM.index() as u8]).map(Ticket::read_from_bytes);
-        let Some(Ok(ticket)) = ticket else { return Ok(false) };
-        let len: usize = fetch.into.iter().map(|part| part.len()).sum();
+    pub fn fetch(
+        &mut self,
+        pid: i32,
+        ticket: &Ticket,
+        offset: u64,
+        room: &[SpanMut<'_>],
+    ) -> Result<bool, CopyError> {
+        let len: usize = room.iter().map(|part| part.len()).sum();
         self.from.clear();
         if ticket.count == 0 {
-            self.from.push([ticket.part[0].wrapping_add(fetch.offset as usize), len]);
-        } else if !self.load_list(pid, &ticket)? || !self.select(fetch.offset, len) {
+            self.from.push([ticket.part[0].wrapping_add(offset as usize), len]);
+        } else if !self.load_list(pid, ticket)? || !self.select(offset, len) {
             return Ok(false);
         }
         self.from.push([ticket.seal_address, 8]);
 
         let mut seal = [0; 8];
         let mut into: Vec<IoVecMut<'_>> = recycle(std::mem::take(&mut self.into));
-        into.extend(fetch.into.iter().copied().map(IoVecMut::from));
+        into.extend(room.iter().copied().map(IoVecMut::from));
         into.push(IoVecMut::from(&mut seal[..]));
         let read = read_memory(pid, &mut into, &self.from);
         self.into = recycle(into);
         Ok(read? == len + 8 && u64::from_ne_bytes(seal) == ticket.seal)
     }
 
-    fn load_list(&mut self, pid: i32, ticket: &Ticket) -> Result<bool, ReadError> {
+    fn load_list(&mut self, pid: i32, ticket: &Ticket) -> Result<bool, CopyError> {
         if self.list_of == (pid, ticket.seal) {
             return Ok(true);
         }
@@ -165,24 +199,39 @@ fn recycle<T, U>(mut old: Vec<T>) -> Vec<U> {
 mod tests {
     use super::*;
 
+    const PATH: PathId = PathId::new(LinkId::SHM, 0);
+
     fn fetch(ticket: &[u8], offset: u64, out: &mut [u8]) -> bool {
-        let request = Fetch { ticket, offset, total: 0, into: &[out.into()], token: 0 };
-        Fetcher::default().fetch(std::process::id() as i32, &request).unwrap()
+        let (pid, ticket) = (std::process::id() as i32, Ticket::parse(ticket).unwrap());
+        Fetcher::default().fetch(pid, &ticket, offset, &[out.into()]).unwrap()
     }
 
     #[test]
     fn range_is_gathered_across_parts_until_retracted() {
         let (mut exposures, mut ticket, mut out) = (Exposures::new().unwrap(), Vec::new(), [0; 5]);
         let parts = [&b"abc"[..], b"", b"de", b"fgh"].map(Span::from);
-        let id = exposures.expose(&parts, &mut ticket).unwrap();
+        let id = exposures.expose(PATH, &parts, &mut ticket).unwrap();
         assert!(fetch(&ticket, 2, &mut out));
         assert_eq!(&out, b"cdefg");
         assert!(!fetch(&ticket, 4, &mut out), "it ran past the end");
 
         let mut single = Vec::new();
-        let single_id = exposures.expose(&parts[..1], &mut single).unwrap();
+        let single_id = exposures.expose(PATH, &parts[..1], &mut single).unwrap();
         assert!(id != single_id && fetch(&single, 0, &mut out[..3]));
         exposures.retract(single_id);
         assert!(!fetch(&single, 0, &mut out[..3]));
+    }
+
+    #[test]
+    fn peer_is_written_only_what_it_was_offered() {
+        let (mut exposures, mut ticket) = (Exposures::new().unwrap(), Vec::new());
+        let id = exposures.expose(PATH, &[b"abcdef"[..].into()], &mut ticket).unwrap();
+        let wanted = Ticket::parse(&ticket).unwrap().wanted(2, (&mut [0; 4][..]).into()).unwrap();
+        assert_eq!(exposures.find(PATH, wanted).unwrap().to_vec(), b"cdef");
+        assert!(exposures.find(PathId::new(LinkId::SHM, 1), wanted).is_none());
+        assert!(exposures.find(PATH, Wanted { offset: 3, ..wanted }).is_none());
+        assert!(exposures.find(PATH, Wanted { seal: wanted.seal + 1, ..wanted }).is_none());
+        exposures.retract(id);
+        assert!(exposures.find(PATH, wanted).is_none());
     }
 }

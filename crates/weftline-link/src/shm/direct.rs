@@ -5,12 +5,17 @@ use std::time::Instant;
 
 use hashbrown::{HashMap, HashSet};
 use weftline_sys::net::Socket;
-use weftline_sys::process::ReadError;
+use weftline_sys::poll::has_hung_up;
+use weftline_sys::process::{CopyError, User};
 
 use super::Path;
-use super::cross_copy::{Exposures, Fetcher};
+use super::cross_copy::{Exposures, Fetcher, Ticket};
+use super::grant::Grant;
 use super::notice::Notice;
-use crate::{Direct, Exposure, Fetch, LinkId, Rights, Share, Span};
+use crate::{Direct, Exposure, Fetch, LinkId, PathId, Rights, Share, Span};
+
+/// From this length, the sender is granted half of a fetch.
+const LEAST_HALVED: usize = 128 << 10;
 
 pub(super) struct DirectAccess {
     cross_copy: Option<bool>,
@@ -30,9 +35,11 @@ impl DirectAccess {
         })
     }
 
-    /// The process to fetch from, on the kernel's word and never the peer's.
-    pub fn process_of(&self, socket: &Socket) -> Option<i32> {
-        socket.peer_process().filter(|_| self.cross_copy != Some(false))
+    /// The process to fetch from, on the kernel's word and never the peer's, and whether we may write to it.
+    pub fn process_of(&self, socket: &Socket) -> (Option<i32>, bool) {
+        let process = socket.peer_process().filter(|_| self.cross_copy != Some(false));
+        // Another user could become a program with more rights, and have us write to that.
+        (process.map(|(pid, _)| pid), process.is_some_and(|(_, user)| user == User::current()))
     }
 
     /// Whether to fetch from `pid`, if that is not a matter of measuring.
@@ -40,11 +47,11 @@ impl DirectAccess {
         if pid.is_some() { self.cross_copy } else { Some(false) }
     }
 
-    pub fn expose(&mut self, parts: &[Span<'_>], ticket: &mut Vec<u8>) -> Option<Exposure> {
+    pub fn expose(&mut self, path: PathId, parts: &[Span<'_>], ticket: &mut Vec<u8>) -> Option<Exposure> {
         if self.cross_copy == Some(false) {
             return None;
         }
-        Some(Exposure { link: LinkId::SHM, id: self.exposures.expose(parts, ticket)? })
+        Some(Exposure { link: LinkId::SHM, id: self.exposures.expose(path, parts, ticket)? })
     }
 
     pub fn retract(&mut self, exposure: Exposure) {
@@ -52,20 +59,22 @@ impl DirectAccess {
     }
 
     pub fn fetch(&mut self, path: &mut Path, fetch: &Fetch<'_>) -> Direct {
-        let Some(pid) = path.pid else { return Direct::Declined };
-        let chooser = &mut path.pair.chooser;
-        if !self.cross_copy.unwrap_or_else(|| chooser.takes_fetch(fetch.total - fetch.offset)) {
+        let (Some(pid), Some(ticket)) = (path.pid, Ticket::parse(fetch.ticket)) else {
+            return Direct::Declined;
+        };
+        let len = fetch.into.iter().map(|part| part.len() as u64).sum();
+        if !self.cross_copy.unwrap_or_else(|| path.pair.chooser.takes_fetch(len, fetch.total - fetch.offset))
+        {
             return Direct::Declined;
         }
         let started = Instant::now();
-        match self.fetcher.fetch(pid, fetch) {
+        match self.copy(path, pid, &ticket, fetch) {
             Ok(true) => {
-                chooser.fetched(fetch.into.iter().map(|part| part.len()).sum(), started.elapsed());
-
+                path.pair.chooser.fetched(len, started.elapsed());
                 return Direct::Done;
             }
-            Ok(false) | Err(ReadError::BadRange(_)) => {}
-            Err(ReadError::Refused(error)) => {
+            Ok(false) | Err(CopyError::BadRange(_)) => {}
+            Err(CopyError::Refused(error)) => {
                 weftline_trace::log_later!(
                     INFO,
                     "cannot read the peer's memory; large messages take the pipelined copy: {error}"
@@ -75,6 +84,41 @@ impl DirectAccess {
             }
         }
         Direct::Declined
+    }
+
+    /// Fetches, with the sender's help if the bytes are many and in one part at both ends.
+    fn copy(
+        &mut self,
+        path: &mut Path,
+        pid: i32,
+        ticket: &Ticket,
+        fetch: &Fetch<'_>,
+    ) -> Result<bool, CopyError> {
+        let Path { pair, grants, .. } = path;
+        if let &[room] = fetch.into
+            && room.len() >= LEAST_HALVED
+            && let (first, second) = (room.take(room.len() / 2), room.skip(room.len() / 2))
+            && let Some(wanted) = ticket.wanted(fetch.offset + first.len() as u64, second)
+            && let Some(grant) = grants.open(pair.grant_words().incoming, wanted)
+        {
+            pair.send_grant(grant);
+            let fetched = self.fetcher.fetch(pid, ticket, fetch.offset, &[first]);
+            let is_written = grants.settle(pair.grant_words().incoming, grant, || has_hung_up(&*pair.socket));
+            return Ok(fetched? && (is_written || self.fetcher.fetch(pid, ticket, wanted.offset, &[second])?));
+        }
+        self.fetcher.fetch(pid, ticket, fetch.offset, fetch.into)
+    }
+
+    /// Writes what the peer has granted, if we can. If not, it fetches that too.
+    pub fn take_up(&mut self, id: PathId, path: &mut Path, grant: Grant) {
+        if let Some(pid) = path.pid.filter(|_| path.may_write)
+            && let Some(bytes) = self.exposures.find(id, grant.wanted)
+            && let Err(CopyError::Refused(error)) =
+                grant.take_up(path.pair.grant_words().outgoing, pid, bytes)
+        {
+            weftline_trace::log_later!(INFO, "cannot write the peer's memory; it fetches alone: {error}");
+            path.may_write = false;
+        }
     }
 
     pub fn share(&mut self, slot: usize, socket: &Socket, share: Share<'_>) {

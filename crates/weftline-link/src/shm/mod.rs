@@ -7,6 +7,7 @@ mod chooser;
 mod cross_copy;
 mod direct;
 mod doorbell;
+mod grant;
 mod notice;
 mod pair;
 mod polling;
@@ -24,7 +25,7 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use slab::Slab;
 
-pub use self::polling::{InPlace, InPlaceLink};
+pub use self::polling::{Answer, InPlace, InPlaceLink};
 use self::{direct::DirectAccess, notice::Notice, pair::Found, pair::Pair, region::MappedRegion};
 use self::{segment::MappedDoorbell, setup::Own, setup::Setup, setup::Step};
 use crate::{
@@ -59,6 +60,9 @@ struct Path {
     swept_bulk_use: u64,
     /// The peer's process as the kernel names it here, while fetching from it works.
     pid: Option<i32>,
+    /// Whether we take up its grants, and our own to it.
+    may_write: bool,
+    grants: grant::Grants,
     regions: HashMap<u64, MappedRegion>,
 }
 
@@ -198,7 +202,7 @@ impl Shm {
         };
         let info = PathInfo { durable: true, latency_ns: 100, route: "shared memory".into() };
         sink.event(path_in(slot), PathEvent::Up(info));
-        let pid = self.direct.process_of(&pair.socket);
+        let (pid, may_write) = self.direct.process_of(&pair.socket);
         pair.review(Instant::now(), self.direct.overruled(pid));
         // The peer may have rung already.
         self.rung.push_back(path_in(slot));
@@ -211,6 +215,8 @@ impl Shm {
             swept_position: 0,
             swept_bulk_use: 0,
             pid,
+            may_write,
+            grants: Default::default(),
             regions: HashMap::new(),
             pair,
         };
@@ -307,10 +313,8 @@ impl Link for Shm {
     }
 
     fn limits(&mut self, path: PathId) -> Limits {
-        match self.paths.get(path).is_some_and(|path| path.pair.peer_advises_fetch()) {
-            true => Limits { eager_bytes: 32 << 10, push_bytes: 0 },
-            false => Limits { eager_bytes: 64 << 10, push_bytes: 4 * bulk::CHUNK_BYTES },
-        }
+        let fetches = self.paths.get(path).is_some_and(|path| path.pair.peer_advises_fetch());
+        Limits { eager_bytes: 64 << 10, push_bytes: if fetches { 0 } else { 4 * bulk::CHUNK_BYTES } }
     }
 
     fn close(&mut self, path: PathId) {
@@ -318,8 +322,8 @@ impl Link for Shm {
         self.slots.try_remove(path.slot());
     }
 
-    unsafe fn expose(&mut self, _path: PathId, parts: &[Span<'_>], ticket: &mut Vec<u8>) -> Option<Exposure> {
-        self.direct.expose(parts, ticket)
+    unsafe fn expose(&mut self, path: PathId, parts: &[Span<'_>], ticket: &mut Vec<u8>) -> Option<Exposure> {
+        self.direct.expose(path, parts, ticket)
     }
 
     fn retract(&mut self, exposure: Exposure) {

@@ -10,9 +10,10 @@ use weftline_sys::net::Socket;
 use super::bulk::{BulkCursor, CHUNK_BYTES, MOST_UNREAD};
 use super::chooser::{Chooser, Cost};
 use super::doorbell::{may_have_to_ring, must_ring};
+use super::grant::Grant;
 use super::notice::Notice;
-use super::ring::{Corrupt, Payload, RING_BYTES};
-use super::segment::{MappedDoorbell, Segment};
+use super::ring::{Corrupt, Payload, RING_BYTES, ring_bytes_between};
+use super::segment::{GrantWords, MappedDoorbell, Segment};
 use super::stores::Stores;
 use crate::stream::BULK_CODE;
 use crate::sync::{fence, light_fence};
@@ -22,16 +23,11 @@ use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathId, Reach, Sink, Span, SpanMut, 
 const MAX_INLINE: usize = 232;
 /// The step of a pair that has no bulk area, and sends bulk through its ring.
 const RING_CHUNK_BYTES: usize = 4 << 10;
-/// Shorter copies say little about the pipeline's speed, so the reader does not time them.
-const LEAST_TIMED: usize = 4 << 10;
-/// Shorter ones gain nothing from streaming stores, so the writer does not time them.
+/// Shorter copies gain nothing from streaming stores, so the writer does not time them.
 const LEAST_STREAMED: usize = 1 << 10;
 /// After a payload up to this long, the writer asks for the lines this far ahead (`weftline bench bandwidth`).
 const MOST_PREFETCHED: usize = 4 << 10;
 const BULK_PREFETCH_BYTES: usize = 1 << 10;
-/// The pipeline is judged only after this much. Its first laps are short or meet page faults, and once it has
-/// lost it takes many trials to get past those.
-const WARM_UP_BYTES: u64 = 3 * super::bulk::AREA_BYTES as u64;
 /// One copy is timed for every this many bytes.
 const BYTES_PER_SAMPLE: u64 = 128 << 10;
 /// So that a stream of frames leaves time for other peers, and for the caller.
@@ -39,8 +35,8 @@ const FRAMES_PER_POLL: u32 = 64;
 
 /// Whether the copy that took a cursor from `before` to `after` is one of those that are timed.
 #[inline(always)]
-fn is_sampled(before: BulkCursor, after: BulkCursor, least: usize) -> bool {
-    after.total - before.total >= least as u64
+fn is_sampled(before: BulkCursor, after: BulkCursor) -> bool {
+    after.total - before.total >= LEAST_STREAMED as u64
         && before.total / BYTES_PER_SAMPLE != after.total / BYTES_PER_SAMPLE
 }
 
@@ -80,6 +76,8 @@ pub(super) struct Pair {
     ended_sleep: u64,
     stores: Stores,
     pub chooser: Chooser,
+    /// One that `deliver` has paused for.
+    pub grant: Option<Grant>,
     pub socket: Watched<Socket>,
 }
 
@@ -108,6 +106,7 @@ impl Pair {
             ended_sleep: 0,
             stores: Stores::default(),
             chooser: Chooser::default(),
+            grant: None,
             socket,
         }
     }
@@ -166,6 +165,16 @@ impl Pair {
         }
     }
 
+    pub fn grant_words(&self) -> GrantWords<'_> {
+        self.segment.grant_words()
+    }
+
+    /// Tells the peer of a grant, if there is room to.
+    pub fn send_grant(&mut self, grant: Grant) {
+        let words: [u64; Grant::WORDS] = zerocopy::transmute!(grant);
+        self.send_inline(Head { code: BULK_CODE, words: &words }, Span::EMPTY);
+    }
+
     #[inline(always)]
     fn bulk_fits(&mut self, len: usize) -> bool {
         let end = self.bulk_written.total + ((len + 63) & !63) as u64;
@@ -181,7 +190,7 @@ impl Pair {
     fn write_apart(&mut self, head: Head<'_>, len: usize, payload: &[Span<'_>]) {
         let (before, marked) = (self.bulk_written, self.bulk_written.mark(len, self.long_laps));
         let (offset, _) = self.bulk_written.advance(marked);
-        let is_timed = is_sampled(before, self.bulk_written, LEAST_STREAMED);
+        let is_timed = is_sampled(before, self.bulk_written);
         let parts = self.segment.parts();
         let room = parts.outgoing_bulk.get(offset, len).expect("a lap ends before the area does");
         if len >= LEAST_STREAMED && (is_timed || self.stores.is_streaming()) {
@@ -292,7 +301,7 @@ impl Pair {
         let mut count = 0;
         loop {
             let parts = self.segment.parts();
-            let (bulk_read, cost) = (&mut self.bulk_read, &mut self.chooser.pipeline);
+            let (bulk_read, chooser, grant) = (&mut self.bulk_read, &mut self.chooser, &mut self.grant);
             let delivered = parts.duplex.pop(
                 #[inline(always)]
                 |head, payload| {
@@ -302,7 +311,8 @@ impl Pair {
                             path,
                             head,
                             payload,
-                            (parts.incoming_bulk.span(), bulk_read, cost),
+                            (parts.incoming_bulk.span(), bulk_read),
+                            (chooser, grant),
                             sink,
                         ),
                     })
@@ -323,7 +333,7 @@ impl Pair {
 
     #[inline(always)]
     fn ring_room_is_due(&self) -> bool {
-        self.read_position().wrapping_sub(self.offered.0) >= RING_BYTES / 4
+        ring_bytes_between(self.offered.0, self.read_position()) >= RING_BYTES / 4
     }
 
     /// A starved writer has more outstanding than these thresholds, so it is always woken.
@@ -380,9 +390,7 @@ impl Pair {
     /// Swaps measurements with the peer. `fetch` overrules the chooser.
     pub fn review(&mut self, now: Instant, fetch: Option<bool>) {
         let parts = self.segment.parts();
-        if self.bulk_read.total >= WARM_UP_BYTES {
-            self.chooser.review(now, Cost(parts.incoming.writer.copy_cost.load(Relaxed)));
-        }
+        self.chooser.review(now, Cost(parts.incoming.writer.copy_cost.load(Relaxed)));
         let advice = fetch.unwrap_or(self.chooser.advises_fetch()).into();
         // Storing what is there already would still take the line from the peer.
         for (word, value) in
@@ -415,26 +423,29 @@ fn deliver_large<S: Sink + ?Sized>(
     path: PathId,
     head: Head<'_>,
     payload: Payload<'_>,
-    (area, cursor, cost): (Span<'_>, &mut BulkCursor, &mut Cost),
+    (area, cursor): (Span<'_>, &mut BulkCursor),
+    (chooser, grant): (&mut Chooser, &mut Option<Grant>),
     sink: &mut S,
 ) -> Result<Flow, Corrupt> {
-    let (bytes, started) = match payload {
-        Payload::Inline(bytes) => (bytes, None),
+    let bytes = match payload {
+        Payload::Inline(bytes) => bytes,
         Payload::Apart(marked) => {
-            let (before, (offset, len)) = (*cursor, cursor.advance(marked));
-            let sampled = is_sampled(before, *cursor, LEAST_TIMED);
-            (area.get(offset, len).ok_or(Corrupt(len as u64))?, sampled.then(Instant::now))
+            let (offset, len) = cursor.advance(marked);
+            area.get(offset, len).ok_or(Corrupt(len as u64))?
         }
     };
-    let flow = match (head.code, head.words) {
-        (BULK_CODE, &[transfer, offset]) => sink.bulk(path, Chunk { transfer, offset }, bytes),
-        (code, _) if code == BULK_CODE || bytes.len() > MAX_PAYLOAD => {
-            return Err(Corrupt(bytes.len() as u64));
+    Ok(match (head.code, head.words) {
+        (BULK_CODE, &[transfer, offset]) => {
+            let flow = sink.bulk(path, Chunk { transfer, offset }, bytes);
+            chooser.pipelined(Chunk { transfer, offset }, bytes.len() as u64, Instant::now);
+            flow
         }
+        (BULK_CODE, words) => {
+            let words = <[u64; Grant::WORDS]>::try_from(words).map_err(|_| Corrupt(words.len() as u64))?;
+            *grant = Some(zerocopy::transmute!(words));
+            Flow::Pause
+        }
+        _ if bytes.len() > MAX_PAYLOAD => return Err(Corrupt(bytes.len() as u64)),
         _ => sink.frame(path, head, bytes),
-    };
-    if let Some(started) = started {
-        cost.record(bytes.len(), started.elapsed());
-    }
-    Ok(flow)
+    })
 }

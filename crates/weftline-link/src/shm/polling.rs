@@ -3,9 +3,12 @@
 //! The ring on which a frame is expected comes first. Busy rings are polled in turn, a few in each poll, so
 //! that a poll costs the same with any number of peers. The writer of any other ring rings the doorbell.
 
+use weftline_sys::thread::delay;
+
 use super::pair::{Found, Pair};
-use super::ring::CELL_BYTES;
+use super::ring::{CELL_BYTES, traffic_between};
 use super::{NO_PATH, Path, Shm, doorbell, path_in};
+use crate::stream::BULK_CODE;
 use crate::{Flow, Head, Link, PathId, Reach, Sink, Span, sync};
 
 /// How many busy rings one poll reads, beside the first. Each costs a few nanoseconds.
@@ -14,9 +17,19 @@ const RINGS_PER_POLL: usize = 8;
 /// polling is rare.
 const BYTES_TO_BE_POLLED: u32 = 8 * CELL_BYTES;
 
-/// A look at the reply slot takes its line from a peer that is about to answer in it, so the first waits this
-/// long. It is fixed, since two sides that each adapt to the other drift upwards.
-const SPINS_BEFORE_REPLY: u32 = 3;
+/// Between looks for a frame that is awaited.
+const CYCLES_BETWEEN_LOOKS: u32 = 30;
+
+/// How soon an answer can be expected, in cycles. A look at the reply slot takes its line from a peer that is
+/// about to answer in it, so the first waits this long. It is fixed, since two sides that each adapt to the
+/// other drift upwards.
+#[derive(Clone, Copy, Debug)]
+pub enum Answer {
+    /// The peer may do nothing but receive and send.
+    Prompt = 125,
+    /// It has records to write as well, or a call's tables to keep.
+    Considered = 190,
+}
 
 /// A link whose frames can be read where they have landed, with no further call.
 pub trait InPlaceLink: Link {
@@ -87,7 +100,7 @@ impl Shm {
                 frames.take(
                     Reach::Line,
                     #[inline(always)]
-                    |head, payload| Some(sink.frame(id, head, payload)),
+                    |head, payload| (head.code != BULK_CODE).then(|| sink.frame(id, head, payload)),
                 )
             },
         );
@@ -96,15 +109,12 @@ impl Shm {
 
     /// Spins until a frame has come, if only one ring is busy. Returns whether one has.
     #[inline(always)]
-    pub fn await_frame(&mut self, spins: u32) -> bool {
+    pub fn await_frame(&mut self, spins: u32, answer: Answer) -> bool {
         let &[id] = &self.polled[..] else { return false };
         let Some(path) = self.paths.get(id) else { return false };
         self.first = id;
-        for _ in 0..SPINS_BEFORE_REPLY.min(spins) {
-            if !path.pair.awaits_slot() {
-                break;
-            }
-            std::hint::spin_loop();
+        if spins > 0 && path.pair.awaits_slot() {
+            delay(answer as u32);
         }
         for _ in 0..spins {
             path.pair.prefetch_slot();
@@ -113,7 +123,7 @@ impl Shm {
             } else if self.doorbell.has_rung() {
                 break;
             }
-            std::hint::spin_loop();
+            delay(CYCLES_BETWEEN_LOOKS);
         }
         false
     }
@@ -149,7 +159,11 @@ impl Shm {
     #[inline(never)]
     fn read<S: Sink + ?Sized>(&mut self, id: PathId, sink: &mut S) -> Found {
         let Some(path) = self.paths.get(id) else { return Found::Nothing };
-        path.pair.deliver(id, sink).unwrap_or_else(|corrupt| {
+        let found = path.pair.deliver(id, sink);
+        if let Some(grant) = path.pair.grant.take() {
+            self.direct.take_up(id, path, grant);
+        }
+        found.unwrap_or_else(|corrupt| {
             self.fail(id, corrupt.to_string(), sink);
             Found::Frames
         })
@@ -173,7 +187,7 @@ impl Shm {
             let Some(id) = self.rung.pop_front() else { break };
             let found = self.read(id, sink);
             let Some(path) = self.paths.get(id) else { return found };
-            let recent = path.pair.read_position().wrapping_sub(path.recent_position);
+            let recent = traffic_between(path.recent_position, path.pair.read_position());
             if recent >= BYTES_TO_BE_POLLED && !self.armed {
                 path.has_rung = false;
                 self.start_polling(id);

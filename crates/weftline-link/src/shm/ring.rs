@@ -24,7 +24,10 @@ const MAX_INLINE: usize = if cfg!(loom) { 0 } else { MAX_PAYLOAD };
 /// With a head of one word, a payload of this length fills the reply slot.
 const MAX_BRIEF: u64 = if cfg!(loom) { 0 } else { Reach::Line as u64 };
 /// The writer asks for the line this far ahead, which the reader still holds from the last lap.
-const PREFETCH_BYTES: usize = 256;
+const PREFETCH_BYTES: usize = 320;
+/// A frame in the reply slot takes no cell, so a ping-pong touches no line of the rings. It moves the position on
+/// by this much, which changes the stamp and not the cell, and is more than is ever unread or unpublished.
+const SLOT_STRIDE: u32 = 1 << 15;
 /// One ring with its slack.
 pub(super) const RING_WORDS: usize = RING_BYTES as usize / 8 + 1 + MAX_HEAD_WORDS + MAX_INLINE / 8;
 pub(super) const MAX_APART: usize = (1 << 18) - 1;
@@ -88,6 +91,17 @@ fn first_position(start: u32, side: usize) -> u32 {
 #[inline(always)]
 fn stride(words: usize, inline: usize) -> u32 {
     ((8 + 8 * words + inline) as u32).wrapping_add(CELL_BYTES - 1) & !(CELL_BYTES - 1)
+}
+
+/// How much of the ring the frames between two positions have taken, if that is less than two laps.
+#[inline(always)]
+pub(super) fn ring_bytes_between(earlier: u32, later: u32) -> u32 {
+    later.wrapping_sub(earlier) & (SLOT_STRIDE - CELL_BYTES)
+}
+
+/// The same, with a cell for each frame in the reply slot.
+pub(super) fn traffic_between(earlier: u32, later: u32) -> u32 {
+    ring_bytes_between(earlier, later) + later.wrapping_sub(earlier) / SLOT_STRIDE * CELL_BYTES
 }
 
 /// Where a frame's payload is.
@@ -177,7 +191,7 @@ impl Duplex {
         std::hint::cold_path();
         // SAFETY: it is a word of the layout. Pairs with the Release in `publish_consumed`.
         let consumed = unsafe { word(self.peer_consumed, 0) }.load(Acquire) as u32;
-        let unread = self.written.wrapping_sub(consumed) & !(CELL_BYTES - 1);
+        let unread = ring_bytes_between(consumed, self.written);
         // One cell stays free for `push` to clear. A peer that claims too much gets no room.
         self.room = (RING_BYTES - CELL_BYTES).saturating_sub(unread);
         self.room >= stride(words, inline)
@@ -189,19 +203,24 @@ impl Duplex {
         let inline = if let Payload::Inline(bytes) = payload { bytes } else { Span::EMPTY };
         let count = head.words.len();
         assert!(count <= MAX_HEAD_WORDS && inline.len() <= MAX_INLINE);
-        if !self.has_room(count, inline.len()) {
+        let position = self.written;
+        let (frame, next_position);
+        if self.holds_slot && 8 + 8 * count + inline.len() <= 8 * SLOT_WORDS {
+            (frame, next_position, self.holds_slot) =
+                (self.reply_slot, position.wrapping_add(SLOT_STRIDE), false);
+        } else if self.has_room(count, inline.len()) {
+            let stride = stride(count, inline.len());
+            // SAFETY: it is a ring of the layout.
+            frame = unsafe { cell(self.outgoing, position) };
+            (next_position, self.room) = (position.wrapping_add(stride), self.room - stride);
+            // A frame that fits the reply slot's lines asks for as many.
+            let lines = if inline.len() <= MAX_BRIEF as usize { 2 } else { 1 + stride as usize / 64 };
+            let start = frame.as_ptr().cast::<u8>();
+            (0..lines).for_each(|line| prefetch_for_writing::<PREFETCH_BYTES>(start.wrapping_add(64 * line)));
+        } else {
             return false;
         }
-        let (position, stride) = (self.written, stride(count, inline.len()));
-        let next_position = position.wrapping_add(stride);
-        (self.written, self.room) = (next_position, self.room - stride);
-        let frame = if self.holds_slot && 8 + 8 * count + inline.len() <= 8 * SLOT_WORDS {
-            self.holds_slot = false;
-            self.reply_slot
-        } else {
-            // SAFETY: it is a ring of the layout.
-            unsafe { cell(self.outgoing, position) }
-        };
+        self.written = next_position;
 
         // The reader looks at the next cell next, where old bytes might pass for its frame.
         // SAFETY: it is a cell of our ring.
@@ -211,11 +230,6 @@ impl Duplex {
             next.store(0, Relaxed);
         }
 
-        let end = std::ptr::from_ref(next).cast::<u8>();
-        prefetch_for_writing::<PREFETCH_BYTES>(end);
-        let lines = if inline.len() <= MAX_BRIEF as usize { 1 } else { stride as usize / 64 };
-        (0..lines)
-            .for_each(|line| prefetch_for_writing::<{ PREFETCH_BYTES + 64 }>(end.wrapping_add(64 * line)));
         for (index, &value) in head.words.iter().enumerate() {
             // SAFETY: the frame fits the reply slot, or by the assertion the ring and its slack.
             unsafe { word(frame, 1 + index) }.store(value, Relaxed);
@@ -241,7 +255,21 @@ impl Duplex {
         let in_ring = unsafe { cell(self.incoming, self.read) };
         // SAFETY: it is a cell's first word. Pairs with the same Release.
         let first = FirstWord(unsafe { word(in_ring, 0) }.load(Acquire));
-        first.is_at(self.read).then_some((in_ring, first, self.holds_slot))
+        first.is_at(self.read).then_some((in_ring, first, false))
+    }
+
+    /// Moves past a frame.
+    #[inline(always)]
+    fn pass(&mut self, in_slot: bool, stride: u32) {
+        if in_slot {
+            (self.read, self.holds_slot) = (self.read.wrapping_add(SLOT_STRIDE), true);
+        } else if stride <= CELL_BYTES {
+            // By a branch, so that the look at the next frame need not wait for this one's line.
+            self.read = self.read.wrapping_add(CELL_BYTES);
+        } else {
+            std::hint::cold_path();
+            self.read = self.read.wrapping_add(stride);
+        }
     }
 
     /// Whether the next frame may come in the reply slot, and has not come in the ring. It leaves the slot's
@@ -273,7 +301,7 @@ impl Duplex {
     /// slot. It is gone if that makes something of it.
     #[inline(always)]
     pub fn pop_brief<T>(&mut self, take: impl FnOnce(Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
-        let (frame, first, holds_slot) = self.peek()?;
+        let (frame, first, in_slot) = self.peek()?;
         // SAFETY: each use follows a check of the length against the slot, which is less than the slack.
         let load = |index: usize| unsafe { word(frame, 1 + index) }.load(Relaxed);
         // SAFETY: as above. The borrow keeps it mapped.
@@ -289,7 +317,7 @@ impl Duplex {
             let words = [load(0), load(1)];
             (take(Head { code: first.code(), words: &words }, payload(2, len))?, stride(2, len as usize))
         };
-        (self.read, self.holds_slot) = (self.read.wrapping_add(stride), holds_slot);
+        self.pass(in_slot, stride);
         Some(taken)
     }
 
@@ -320,11 +348,11 @@ impl Duplex {
         &mut self,
         take: impl FnOnce(Head<'_>, Payload<'_>) -> Option<T>,
     ) -> Result<Option<T>, Corrupt> {
-        let Some((frame, first, holds_slot)) = self.peek() else { return Ok(None) };
+        let Some((frame, first, in_slot)) = self.peek() else { return Ok(None) };
         let (count, len) = (first.word_count(), first.len());
         let inline = if first.is_apart() { 0 } else { len };
         let stride = stride(count, inline);
-        if inline > MAX_INLINE || (frame == self.reply_slot && stride as usize > 8 * SLOT_WORDS) {
+        if inline > MAX_INLINE || (in_slot && stride as usize > 8 * SLOT_WORDS) {
             return Err(Corrupt(first.0));
         }
         // The peer could change the head while it is being checked, so take a copy. Most have one
@@ -344,12 +372,12 @@ impl Duplex {
         };
         let taken = take(Head { code: first.code(), words: &words[..count] }, payload);
         if taken.is_some() {
-            (self.read, self.holds_slot) = (self.read.wrapping_add(stride), holds_slot);
+            self.pass(in_slot, stride);
         }
         Ok(taken)
     }
 
-    /// Grows by the bytes of the ring that each frame took. It wraps.
+    /// Grows with each frame. It wraps.
     #[inline(always)]
     pub fn read_position(&self) -> u32 {
         self.read

@@ -56,6 +56,8 @@ pub(super) struct Lane {
     pub consumed: Line<Consumed>,
     pub advice: Line<Advice>,
     pub writer: Line<WriterState>,
+    /// How the reader's latest [grant](super::grant) stands.
+    pub grant: Line<AtomicU64>,
 }
 
 #[repr(C, align(4096))]
@@ -90,6 +92,12 @@ pub(super) struct Parts<'a> {
     pub incoming_bulk: SpanMut<'a>,
 }
 
+/// The words of the grants for the bytes that this side sends, and for those that it receives.
+pub(super) struct GrantWords<'a> {
+    pub outgoing: &'a AtomicU64,
+    pub incoming: &'a AtomicU64,
+}
+
 impl Segment {
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let (mapping, file) = SharedMapping::create("weftline-pair", size_of::<Contents>(), true)?;
@@ -119,9 +127,15 @@ impl Segment {
         }
     }
 
+    pub fn grant_words(&self) -> GrantWords<'_> {
+        // SAFETY: a lane is all atomics, inside the mapping, which the borrow keeps.
+        let [outgoing, incoming] = self.lanes.map(|lane| &*unsafe { lane.as_ref() }.grant);
+        GrantWords { outgoing, incoming }
+    }
+
     #[inline(always)]
     pub fn parts(&mut self) -> Parts<'_> {
-        // SAFETY: a lane is all atomics, inside the mapping, which the borrow keeps.
+        // SAFETY: as above.
         let [outgoing, incoming] = self.lanes.map(|lane| unsafe { lane.as_ref() });
         // SAFETY: so is each bulk area, and no reference to its bytes is ever made.
         let [outgoing_bulk, incoming_bulk] =

@@ -24,6 +24,7 @@ impl Own<'_> {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "it is kept in a box")]
 pub(super) enum Setup {
     /// The dialler has made the segment already.
     AwaitingPeer(Watched<Socket>, Option<Segment>),

@@ -53,7 +53,7 @@ impl Stores {
     }
 
     fn record(&mut self, streamed: bool, bytes: usize, took: Duration) {
-        (if streamed { &mut self.streamed } else { &mut self.cached }).record(bytes, took);
+        (if streamed { &mut self.streamed } else { &mut self.cached }).record(bytes as u64, took);
         self.samples += 1;
         // Streaming has to win by enough to pay for what it costs the reader.
         self.streaming = self.streamed.0 != 0 && 2 * self.cached.0 > 3 * self.streamed.0;

@@ -9,12 +9,12 @@ use super::socket;
 use crate::burst::Burst;
 use crate::{Chunk, Head, Span, stream};
 
-/// A burst is written when it reaches this size: just under two full segments on loopback.
-const BURST_BYTES: usize = 120 << 10;
+/// A burst is written when it reaches this size, and bulk in pieces of it: just under two of the kernel's
+/// largest packets. Longer writes are slower under pacing, and what the kernel refuses of one must be copied.
+const WRITE_BYTES: usize = 120 << 10;
 /// With this much refused by the kernel, the outbox is full.
 const FULL_BYTES: usize = 256 << 10;
-/// The kernel may take only part of a piece of bulk, and the rest is then copied. This bounds that.
-const BULK_BYTES: usize = 512 << 10;
+/// Within one host nothing is paced, and the kernel seldom refuses.
 const BULK_BYTES_ON_HOST: usize = 1 << 20;
 
 #[derive(Default)]
@@ -26,8 +26,6 @@ pub(super) struct Outbox {
     burst: Burst,
     /// The kernel refused some of the last write.
     pub blocked: bool,
-    /// The last write told the kernel to wait for more.
-    corked: bool,
     /// Something was written since the connection's health was last good.
     pub unconfirmed: bool,
 }
@@ -57,8 +55,8 @@ impl Outbox {
         }
         stream::encode(head, payload, &mut self.bytes);
         let may_wait = more || self.burst.may_hold(Instant::now);
-        if !self.blocked && (self.waiting() >= BURST_BYTES || !may_wait) {
-            self.write(socket, &[], false)?;
+        if !self.blocked && (self.waiting() >= WRITE_BYTES || !may_wait) {
+            self.write(socket, &[])?;
         }
         Ok(true)
     }
@@ -67,45 +65,31 @@ impl Outbox {
         match (self.blocked, self.on_host) {
             (true, _) => 0,
             (false, true) => BULK_BYTES_ON_HOST,
-            (false, false) => BULK_BYTES,
+            (false, false) => WRITE_BYTES,
         }
     }
 
-    pub fn send_bulk(
-        &mut self,
-        socket: &Socket,
-        chunk: Chunk,
-        parts: &[Span<'_>],
-        more: bool,
-    ) -> io::Result<()> {
+    pub fn send_bulk(&mut self, socket: &Socket, chunk: Chunk, parts: &[Span<'_>]) -> io::Result<()> {
         let (len, start) =
             (parts.iter().map(|part| part.len()).sum(), parts.first().map_or(0, |it| it.as_ptr().addr()));
         // The kernel copies a write to the start of a page. On AMD's processors that takes twenty times as long
         // if the bytes land 1 to 31 bytes further into their page than they came from.
         let padding = start.wrapping_sub(self.waiting() + stream::BULK_HEAD_BYTES) % 64;
         stream::encode_padded_bulk_head(chunk, len, padding as u8, &mut self.bytes);
-        self.write(socket, parts, more)
+        self.write(socket, parts)
     }
 
     /// Writes what waits, and ends the burst.
     pub fn flush(&mut self, socket: &Socket) -> io::Result<()> {
         let mut burst = std::mem::take(&mut self.burst);
-        let flushed = burst.end(Instant::now, || {
-            if !self.is_empty() {
-                self.write(socket, &[], false)
-            } else if std::mem::take(&mut self.corked) {
-                // Setting it pushes what the kernel holds.
-                socket.set_no_delay()
-            } else {
-                Ok(())
-            }
-        });
+        let flushed =
+            burst.end(Instant::now, || if self.is_empty() { Ok(()) } else { self.write(socket, &[]) });
         self.burst = burst;
         flushed
     }
 
-    fn write(&mut self, socket: &Socket, parts: &[Span<'_>], more: bool) -> io::Result<()> {
-        let written = socket::write(socket, &self.bytes[self.taken..], parts, more)?;
+    fn write(&mut self, socket: &Socket, parts: &[Span<'_>]) -> io::Result<()> {
+        let written = socket::write(socket, &self.bytes[self.taken..], parts)?;
         if self.burst.is_open() {
             self.burst.note_write(Instant::now());
         }
@@ -119,7 +103,7 @@ impl Outbox {
             part.skip(of_parts).append_to(&mut self.bytes);
             of_parts = of_parts.saturating_sub(part.len());
         }
-        (self.blocked, self.corked, self.unconfirmed) = (!self.is_empty(), more, true);
+        (self.blocked, self.unconfirmed) = (!self.is_empty(), true);
         Ok(())
     }
 

@@ -45,11 +45,11 @@ fn moved(result: io::Result<usize>) -> io::Result<Option<usize>> {
 }
 
 /// Writes `bytes` and then `parts`, and returns how much the kernel took.
-pub(super) fn write(socket: &Socket, bytes: &[u8], parts: &[Span<'_>], more: bool) -> io::Result<usize> {
+pub(super) fn write(socket: &Socket, bytes: &[u8], parts: &[Span<'_>]) -> io::Result<usize> {
     let result = if parts.is_empty() {
         socket.send(bytes)
     } else {
-        socket.send_vectored(iter::once(bytes.into()).chain(parts.iter().copied().map(IoVec::from)), more)
+        socket.send_vectored(iter::once(bytes.into()).chain(parts.iter().copied().map(IoVec::from)))
     };
     Ok(moved(result)?.unwrap_or(0))
 }

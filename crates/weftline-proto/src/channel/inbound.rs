@@ -49,9 +49,9 @@ impl Channel {
     }
 
     /// Whether the link should stop, now that something has completed. With no receive left, the next
-    /// message would only have to wait, and be copied twice.
+    /// message would only have to wait, and be copied twice. So it would if its thread has yet to get a core.
     pub(super) fn flow(&self, common: &Common) -> Flow {
-        if common.inbox.posted.is_drained(&common.requests, self.receives) {
+        if common.inbox.posted.is_drained(&common.requests, self.receives) || common.callers_take_turns {
             Flow::Pause
         } else {
             Flow::Continue
@@ -194,7 +194,11 @@ impl Channel {
             describe(&mut requests[request].completion, self.peer, label, payload.len());
             requests.complete(request);
             self.count_taken(common, path, payload.len());
-            return Ok(if was_last { self.flow(common) } else { Flow::Continue });
+            return Ok(if was_last || common.callers_take_turns {
+                self.flow(common)
+            } else {
+                Flow::Continue
+            });
         }
         self.on_eager(common, path, (label, payload.len() as u64, 0, Level::Buffered), payload)
     }
@@ -222,7 +226,8 @@ impl Channel {
     }
 
     /// The same, for one that held its credit for a while.
-    fn free_held(&mut self, common: &mut Common, len: usize) {
+    #[inline(always)]
+    pub fn free_held(&mut self, common: &mut Common, len: usize) {
         self.credit.unhold(len);
         self.free_credit(common, len);
     }
@@ -230,7 +235,7 @@ impl Channel {
     #[inline(always)]
     fn count_message(&mut self, common: &mut Common, path: PathId, incoming: &Incoming, len: usize) {
         if weftline_trace::is_on() {
-            self.trace_arrival(common, incoming, path.link());
+            self.trace_arrival(common, incoming.arrival, path.link());
         }
         self.count_received(path.link(), len);
     }
@@ -306,8 +311,8 @@ impl Channel {
     /// Has a message wait that has come in one frame.
     #[inline(always)]
     fn keep_whole(&mut self, common: &mut Common, incoming: Incoming, payload: Span<'_>) -> Flow {
-        let body = common.inbox.store(payload);
-        self.keep(common, Message { incoming, body });
+        let slot = common.inbox.insert_whole(incoming, payload);
+        self.note_waiting(common, incoming, slot);
         // The layer above may be about to read the next where it lies.
         if common.drained_context == Some(incoming.label.context) { Flow::Pause } else { Flow::Continue }
     }
@@ -400,7 +405,7 @@ impl Channel {
     }
 
     /// A receive has taken an eager message.
-    #[inline]
+    #[inline(always)]
     pub fn consumed(&mut self, common: &mut Common, incoming: &Incoming) {
         self.free_held(common, incoming.len);
         if incoming.id != 0 {
@@ -417,10 +422,14 @@ impl Channel {
     }
 
     /// Has a message wait.
-    #[inline(always)]
     fn keep(&mut self, common: &mut Common, message: Message) {
-        let Incoming { label, id, .. } = message.incoming;
+        let incoming = message.incoming;
         let slot = common.inbox.insert_waiting(message);
+        self.note_waiting(common, incoming, slot);
+    }
+
+    #[inline(always)]
+    fn note_waiting(&mut self, common: &mut Common, Incoming { label, id, .. }: Incoming, slot: usize) {
         common.note_news();
         if is_on() {
             common.inbox.trace_growth();

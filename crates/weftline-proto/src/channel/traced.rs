@@ -10,7 +10,6 @@ use crate::changes::PathChange;
 use crate::common::Common;
 use crate::completion::{Fault, Kind, Lane};
 use crate::frame::Label;
-use crate::message::Incoming;
 use crate::tracer;
 use crate::tracer::{Activity, Note, Tracer};
 
@@ -101,9 +100,9 @@ impl Channel {
 
     /// A message has begun to arrive, and is about to be counted.
     #[inline(never)]
-    pub(super) fn trace_arrival(&self, common: &mut Common, incoming: &Incoming, link: LinkId) {
+    pub(super) fn trace_arrival(&self, common: &mut Common, arrival: u64, link: LinkId) {
         let work = Activity::Arrival { remote: self.name, link, number: self.messages_received() };
-        common.inbox.tracer.note(incoming.arrival, Origin::now(), work);
+        common.inbox.tracer.note(arrival, Origin::now(), work);
     }
 
     /// An access has been posted. With no id it has been done too.

@@ -16,8 +16,8 @@ use crate::request::RequestId;
 /// Where a receive stands in the order of arrival, for [`Engine::put_back`].
 #[derive(Clone, Copy, Debug)]
 pub struct Standing {
-    context: u16,
-    arrival: u64,
+    pub(super) context: u16,
+    pub(super) arrival: u64,
 }
 
 /// The engine as a sink that lets a caller read short messages of the
@@ -173,17 +173,16 @@ impl Engine {
         Some((incoming.envelope(), None))
     }
 
+    /// Says whether several threads call and share cores. A poll then stops at each receive that it completes, so
+    /// that its thread can take what follows in place.
+    pub fn set_callers_take_turns(&mut self, take_turns: bool) {
+        self.common.callers_take_turns = take_turns;
+    }
+
     /// The standing of a receive that has completed.
     pub fn standing(&self, request: RequestId) -> Standing {
         let record = &self.common.requests[request];
         Standing { context: record.context_id, arrival: record.arrival }
-    }
-
-    /// The standing that the message which [`Engine::take_next`] would now give will have.
-    pub fn next_standing(&mut self, context: u16, pattern: Pattern) -> Standing {
-        let inbox = &mut self.common.inbox;
-        let waiting = inbox.find_waiting(context, pattern).map(|slot| inbox.waiting(context, slot).incoming);
-        Standing { context, arrival: waiting.map_or_else(|| self.common.next_serial(), |it| it.arrival) }
     }
 
     /// Undoes a receive: its message goes to another, or waits ahead of all that came after it.

@@ -71,6 +71,11 @@ impl Engine {
         self.channel(peer).map(|channel| channel.is_greeted())
     }
 
+    /// Whether something for the peer waits for room in a link.
+    pub fn waits_for_links(&self, peer: Peer) -> bool {
+        self.channel(peer).is_some_and(|channel| channel.waits_for_links())
+    }
+
     /// The usable paths to a peer, the active path first.
     pub fn paths(&self, peer: Peer) -> Vec<(LinkId, &PathInfo)> {
         self.channel(peer).map_or(Vec::new(), |channel| channel.paths().describe())

@@ -3,7 +3,7 @@
 use weftline_link::{InPlaceLink, Link, Reach, SpanMut, Transport};
 use weftline_trace::is_on;
 
-use super::Engine;
+use super::{Engine, Standing};
 use crate::common::Common;
 use crate::completion::{Completion, Fault, Kind, Report};
 use crate::frame::Label;
@@ -11,7 +11,7 @@ use crate::inbox::carve;
 use crate::limits::CONTEXTS;
 use crate::matching::Pattern;
 use crate::memory::Target;
-use crate::message::{Body, ClaimId, Envelope, Message, Mode, Receive, Room, describe};
+use crate::message::{ClaimId, Envelope, Incoming, Message, Mode, Receive, Room, describe};
 use crate::request::{Record, RequestId, Stage};
 
 impl Engine {
@@ -36,6 +36,37 @@ impl Engine {
                 return Some(Envelope { peer, tag, data, len });
             }
         }
+        self.take_in_place(reach, links, (context, pattern, room))
+    }
+
+    /// The same for a caller who may [put it back](Engine::put_back).
+    #[inline(always)]
+    pub fn take_next_for_now(
+        &mut self,
+        reach: Reach,
+        links: &mut impl InPlaceLink,
+        (context, pattern, room): (u16, Pattern, SpanMut<'_>),
+    ) -> Option<(Envelope, Standing)> {
+        if self.common.inbox.has_waiting(context) {
+            if reach == Reach::Line {
+                return None;
+            } else if let Some(slot) = self.common.inbox.find_waiting(context, pattern) {
+                let arrival = self.common.inbox.waiting(context, slot).incoming.arrival;
+                let Envelope { peer, tag, data, len } = self.copy_waiting(context, slot, room)?;
+                return Some((Envelope { peer, tag, data, len }, Standing { context, arrival }));
+            }
+        }
+        let envelope = self.take_in_place(reach, links, (context, pattern, room))?;
+        Some((envelope, Standing { context, arrival: self.common.next_serial() }))
+    }
+
+    #[inline(always)]
+    fn take_in_place(
+        &mut self,
+        reach: Reach,
+        links: &mut impl InPlaceLink,
+        (context, pattern, room): (u16, Pattern, SpanMut<'_>),
+    ) -> Option<Envelope> {
         let (channel, common, mut frames);
         if let Some(peer) = pattern.source() {
             (channel, common) = (self.channels.get_mut(peer)?, &mut self.common);
@@ -56,21 +87,11 @@ impl Engine {
     /// Receives a waiting message, if its bytes are here and fit.
     #[inline(never)]
     fn copy_waiting(&mut self, context: u16, slot: usize, room: SpanMut<'_>) -> Option<Envelope> {
-        let Message { incoming, body } = self.common.inbox.waiting(context, slot);
-        let bytes = match body {
-            Body::Inline(bytes) => &bytes[..incoming.len],
-            Body::Stored(bytes) => bytes,
-            Body::Returned(_) | Body::Remote(_) => return None,
-        };
-        room.get(0, bytes.len())?.copy_from(bytes.into());
-        let Message { incoming, body } = self.take_waiting(context, slot);
-        if let Body::Stored(bytes) = body {
-            self.common.inbox.recycle(bytes);
+        let envelope = self.common.inbox.copy_waiting(context, slot, room)?;
+        if let Some(channel) = self.channels.get_mut(envelope.peer) {
+            channel.free_held(&mut self.common, envelope.len);
         }
-        if let Some(channel) = self.channels.get_mut(incoming.peer) {
-            channel.consumed(&mut self.common, &incoming);
-        }
-        Some(incoming.envelope())
+        Some(envelope)
     }
 
     /// Does what a poll would, if the link has the next frame in place and that completes a receive which is
@@ -191,7 +212,8 @@ impl Engine {
     pub(super) fn take_waiting(&mut self, context: u16, slot: usize) -> Message {
         let message = self.common.inbox.remove_waiting(context, slot);
         if is_on() {
-            self.common.inbox.trace_match(&message.incoming);
+            let Incoming { peer, label, len, arrival, .. } = message.incoming;
+            self.common.inbox.trace_match(peer, label.tag, len, arrival);
         }
         if message.incoming.id != 0
             && let Some(channel) = self.channels.get_mut(message.incoming.peer)

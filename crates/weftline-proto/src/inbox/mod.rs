@@ -9,7 +9,7 @@ use weftline_trace::is_on;
 use crate::completion::{Fault, Kind, Lane};
 use crate::matching::{Pattern, PostedReceives, ReceiveQueue, WaitingMessages};
 use crate::memory::Target;
-use crate::message::{Body, INLINE_BYTES, Incoming, Message, Mode, Receive};
+use crate::message::{Body, Envelope, INLINE_BYTES, Incoming, Message, Mode, Receive};
 use crate::request::{OtherRoom, RequestId, Requests, Stage};
 use crate::tracer::Tracer;
 
@@ -68,20 +68,39 @@ impl Inbox {
     }
 
     #[inline(always)]
-    pub fn waiting(&self, context: u16, slot: usize) -> &Message {
+    pub fn waiting(&mut self, context: u16, slot: usize) -> &Message {
         self.waiting[usize::from(context)].get(slot)
     }
 
     /// Has a message wait, in its place in the order of arrival. Returns its slot.
+    pub fn insert_waiting(&mut self, Message { incoming, body }: Message) -> usize {
+        self.insert_with(incoming, || body)
+    }
+
+    /// The same for one that has come in one frame.
     #[inline(always)]
-    pub fn insert_waiting(&mut self, message: Message) -> usize {
-        let Incoming { peer, label, arrival, .. } = message.incoming;
+    pub fn insert_whole(&mut self, incoming: Incoming, bytes: Span<'_>) -> usize {
+        if bytes.len() > INLINE_BYTES {
+            let mut buffer = self.buffer(bytes.len());
+            bytes.append_to(&mut buffer);
+            return self.insert_waiting(Message { incoming, body: Body::Stored(buffer) });
+        }
+        let slot = self.insert_with(incoming, || Body::Inline([0; INLINE_BYTES]));
+        if let Body::Inline(inline) = &mut self.waiting[usize::from(incoming.label.context)].get(slot).body {
+            SpanMut::from(&mut inline[..]).copy_from(bytes);
+        }
+        slot
+    }
+
+    #[inline(always)]
+    fn insert_with(&mut self, incoming: Incoming, body: impl FnOnce() -> Body) -> usize {
+        let Incoming { peer, label, arrival, .. } = incoming;
         let context = usize::from(label.context);
         if self.waiting.len() <= context {
             self.waiting.resize_with(context + 1, Default::default);
         }
         self.waiting_count += 1;
-        self.waiting[context].insert(peer, label.tag, arrival, message)
+        self.waiting[context].insert(peer, label.tag, arrival, || Message { incoming, body: body() })
     }
 
     #[inline(always)]
@@ -90,24 +109,32 @@ impl Inbox {
         self.waiting[usize::from(context)].remove(slot)
     }
 
+    /// Receives a waiting message into `room`, if its bytes are here and fit, and its sender needs no answer.
+    #[inline(always)]
+    pub fn copy_waiting(&mut self, context: u16, slot: usize, room: SpanMut<'_>) -> Option<Envelope> {
+        let waiting = &mut self.waiting[usize::from(context)];
+        let Message { incoming, body } = waiting.get(slot);
+        let (envelope, room) = (incoming.envelope(), room.get(0, incoming.len).filter(|_| incoming.id == 0)?);
+        match body {
+            Body::Inline(bytes) => _ = room.copy_from(bytes[..].into()),
+            Body::Stored(bytes) => {
+                room.copy_from(bytes[..].into());
+                let bytes = std::mem::take(bytes);
+                self.recycle(bytes);
+            }
+            Body::Returned(_) | Body::Remote(_) => return None,
+        }
+        self.waiting_count -= 1;
+        self.waiting[usize::from(context)].discard(slot);
+        Some(envelope)
+    }
+
     /// An empty vector with room for `len` bytes.
     pub fn buffer(&mut self, len: usize) -> Vec<u8> {
         match self.spare.get_mut(size_class(len)) {
             Some(spare) => spare.pop().unwrap_or_else(|| Vec::with_capacity(32 << size_class(len))),
             None => Vec::with_capacity(len),
         }
-    }
-
-    #[inline(always)]
-    pub fn store(&mut self, bytes: Span<'_>) -> Body {
-        if bytes.len() <= INLINE_BYTES {
-            let mut inline = [0; INLINE_BYTES];
-            SpanMut::from(&mut inline[..]).copy_from(bytes);
-            return Body::Inline(inline);
-        }
-        let mut buffer = self.buffer(bytes.len());
-        bytes.append_to(&mut buffer);
-        Body::Stored(buffer)
     }
 
     pub fn recycle(&mut self, mut buffer: Vec<u8>) {

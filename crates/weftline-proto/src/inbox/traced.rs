@@ -6,6 +6,7 @@ use weftline_trace::hook::{Origin, Ticks};
 use super::Inbox;
 use crate::completion::Fault;
 use crate::message::{Incoming, Mode, Receive};
+use crate::peer::Peer;
 use crate::tracer;
 use crate::tracer::{Activity, Note};
 
@@ -45,14 +46,14 @@ impl Inbox {
 
     /// A message has stopped waiting.
     #[inline(never)]
-    pub fn trace_match(&mut self, &Incoming { peer, label, len, arrival, .. }: &Incoming) {
+    pub fn trace_match(&mut self, peer: Peer, tag: u64, len: usize, arrival: u64) {
         if let Some(origin) = self.tracer.origin_of(arrival) {
             let (origin, now) = (Origin { correlation: hook::correlation(), ..origin }, hook::now());
             hook::record(
                 weftline_trace::Op::Unexpected,
                 origin,
                 now,
-                [self.tracer.name, tracer::peer_number(peer), label.tag, len as u64],
+                [self.tracer.name, tracer::peer_number(peer), tag, len as u64],
             );
         }
     }

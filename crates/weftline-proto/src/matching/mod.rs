@@ -120,7 +120,7 @@ mod tests {
                         // Sometimes the receive is given up, and the message goes back.
                         Some(message) if action % 7 == 0 => {
                             let (peer, tag) = (pattern.source.unwrap_or(peer), pattern.tag);
-                            waiting.insert(peer, tag, message, message);
+                            waiting.insert(peer, tag, message, || message);
                             model.waiting.insert(
                                 model.waiting.partition_point(|old| old.2 < message),
                                 (peer, tag, message),
@@ -154,11 +154,11 @@ mod tests {
                     let got = found.map(|request| end(&mut posted, requests, request));
                     assert_eq!(got, take(&mut model.posted, |old| old.0.accepts(peer, tag)).map(|old| old.1));
                     if got.is_none() {
-                        waiting.insert(peer, tag, serial, serial);
+                        waiting.insert(peer, tag, serial, || serial);
                         model.waiting.push((peer, tag, serial));
                     }
                 }
-                assert_eq!((posted.len(), waiting.len()), (model.posted.len(), model.waiting.len()));
+                assert_eq!((posted.len(), waiting.iter().count()), (model.posted.len(), model.waiting.len()));
             }
         });
     }

@@ -1,7 +1,8 @@
 //! Messages that wait for a receive.
 //!
-//! Nearly every message is the newest, and joins the end of a list. One that a receive has given back, or
-//! whose frames were slow, is *late*: it belongs further up, and is kept in a tree beside the list.
+//! Messages that come one after another with one source and tag form a *run*, and only runs are searched and
+//! indexed. Nearly every message is the newest, and joins the end of a list. One that a receive has given back,
+//! or whose frames were slow, is *late*: it belongs further up, and is a run of its own in a tree beside the list.
 
 use std::collections::BTreeSet;
 
@@ -11,174 +12,168 @@ use super::chains::Chains;
 use super::{Class, Pattern};
 use crate::peer::Peer;
 
-/// A search looks at this many of the oldest before it builds an index.
-const SCAN: usize = 4;
-/// Indexes kept at once. Each arrival goes into all of them.
+/// A search looks at this many of the oldest runs before it builds an index.
+const SCAN: usize = 8;
+/// Indexes kept at once. Each run goes into all of them.
 const MAX_VIEWS: usize = 4;
 const NONE: u32 = u32::MAX;
 
 #[derive(Debug)]
-struct Node<T> {
+struct Run {
     source: Peer,
     tag: u64,
+    /// That of its oldest message.
     arrival: u64,
     /// It is in the trees, and not in the list or the chains.
     is_late: bool,
-    item: T,
+    /// The slots of its newest and its oldest message.
+    ends: [u32; 2],
 }
 
-/// An index of every message, for the patterns of one class.
+#[derive(Debug)]
+struct Node<T> {
+    run: u32,
+    /// The next older and the next newer in its run. A free node has the next free one first.
+    neighbours: [u32; 2],
+    arrival: u64,
+    item: Option<T>,
+}
+
+/// An index of every run, for the patterns of one class.
 #[derive(Debug)]
 struct View {
     class: Class,
     chains: Chains,
-    /// The source and tag of each late message's pattern, and then its arrival and slot.
+    /// The source and tag of each late run's pattern, and then its arrival and slot.
     late: BTreeSet<(Option<Peer>, u64, u64, usize)>,
 }
 
 impl View {
-    fn late_key<T>(&self, nodes: &Slab<Node<T>>, slot: usize) -> (Option<Peer>, u64, u64, usize) {
-        let Pattern { source, tag, .. } = patterns(nodes, self.class)(slot);
-        (source, tag, nodes[slot].arrival, slot)
+    fn late_key(&self, runs: &Slab<Run>, run: usize) -> (Option<Peer>, u64, u64, usize) {
+        let Pattern { source, tag, .. } = patterns(runs, self.class)(run);
+        (source, tag, runs[run].arrival, run)
     }
 
-    fn insert<T>(&mut self, nodes: &Slab<Node<T>>, slot: usize) {
-        if nodes[slot].is_late {
-            self.late.insert(self.late_key(nodes, slot));
+    fn insert(&mut self, runs: &Slab<Run>, run: usize) {
+        if runs[run].is_late {
+            self.late.insert(self.late_key(runs, run));
         } else {
-            self.chains.push(slot, patterns(nodes, self.class));
+            self.chains.push(run, patterns(runs, self.class));
         }
     }
 
-    fn remove<T>(&mut self, nodes: &Slab<Node<T>>, slot: usize) {
-        if nodes[slot].is_late {
-            self.late.remove(&self.late_key(nodes, slot));
+    fn remove(&mut self, runs: &Slab<Run>, run: usize) {
+        if runs[run].is_late {
+            self.late.remove(&self.late_key(runs, run));
         } else {
-            self.chains.remove(slot, patterns(nodes, self.class));
+            self.chains.remove(run, patterns(runs, self.class));
         }
     }
 
-    fn find<T>(&self, nodes: &Slab<Node<T>>, pattern: Pattern) -> Option<usize> {
-        let listed = self.chains.first(pattern, patterns(nodes, self.class));
+    fn find(&self, runs: &Slab<Run>, pattern: Pattern) -> Option<usize> {
+        let listed = self.chains.first(pattern, patterns(runs, self.class));
         if self.late.is_empty() {
             return listed;
         }
         let Pattern { source, tag, .. } = pattern;
         let late = self.late.range((source, tag, 0, 0)..=(source, tag, u64::MAX, usize::MAX)).next();
-        older(nodes, listed, late.map(|&(.., slot)| slot))
+        older(runs, listed, late.map(|&(.., run)| run))
     }
 }
 
+/// For each run, the pattern of this class that accepts its messages.
+fn patterns(runs: &Slab<Run>, class: Class) -> impl Fn(usize) -> Pattern {
+    move |run| {
+        #[cfg(test)]
+        crate::steps::step();
+        class.pattern_for(runs[run].source, runs[run].tag)
+    }
+}
+
+fn older(runs: &Slab<Run>, one: Option<usize>, other: Option<usize>) -> Option<usize> {
+    match (one, other) {
+        (Some(one), Some(other)) if runs[other].arrival < runs[one].arrival => Some(other),
+        _ => one.or(other),
+    }
+}
+
+/// The runs, in the order of arrival.
 #[derive(Debug)]
-pub(crate) struct WaitingMessages<T> {
-    nodes: Slab<Node<T>>,
-    /// Each slot's next older and next newer. Apart from the nodes, so that unlinking one touches no other.
+struct Runs {
+    slab: Slab<Run>,
+    /// Each one's next older and next newer. Apart from the runs, so that unlinking one touches no other.
     neighbours: Vec<[u32; 2]>,
     /// The newest and the oldest: the neighbours of the list's outside.
     ends: [u32; 2],
-    /// The arrival and slot of each late message.
+    /// The arrival and slot of each late one.
     late: BTreeSet<(u64, usize)>,
     /// One for each class of pattern that has needed one, least recently built first.
     views: Vec<View>,
     spare: Vec<Chains>,
 }
 
-/// For each slot, the pattern of this class that accepts its message.
-fn patterns<T>(nodes: &Slab<Node<T>>, class: Class) -> impl Fn(usize) -> Pattern {
-    move |slot| {
-        #[cfg(test)]
-        crate::steps::step();
-        class.pattern_for(nodes[slot].source, nodes[slot].tag)
-    }
-}
-
-fn older<T>(nodes: &Slab<Node<T>>, one: Option<usize>, other: Option<usize>) -> Option<usize> {
-    match (one, other) {
-        (Some(one), Some(other)) if nodes[other].arrival < nodes[one].arrival => Some(other),
-        _ => one.or(other),
-    }
-}
-
-impl<T> Default for WaitingMessages<T> {
-    fn default() -> Self {
-        Self {
-            nodes: Slab::new(),
-            neighbours: Vec::new(),
-            ends: [NONE; 2],
-            late: BTreeSet::new(),
-            views: Vec::new(),
-            spare: Vec::new(),
-        }
-    }
-}
-
-impl<T> WaitingMessages<T> {
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.nodes.is_empty()
+impl Runs {
+    fn neighbours(&mut self, run: u32) -> &mut [u32; 2] {
+        if run == NONE { &mut self.ends } else { &mut self.neighbours[run as usize] }
     }
 
-    #[cfg(test)]
-    pub fn len(&self) -> usize {
-        self.nodes.len()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.nodes.iter().map(|(_, node)| &node.item)
-    }
-
-    fn neighbours(&mut self, slot: u32) -> &mut [u32; 2] {
-        if slot == NONE { &mut self.ends } else { &mut self.neighbours[slot as usize] }
-    }
-
-    /// The slots of the list, oldest first.
+    /// Those of the list, oldest first.
     fn listed(&self) -> impl Iterator<Item = usize> {
-        let slot = |slot: u32| {
+        let slot = |run: u32| {
             #[cfg(test)]
             crate::steps::step();
-            (slot != NONE).then_some(slot as usize)
+            (run != NONE).then_some(run as usize)
         };
         std::iter::successors(slot(self.ends[1]), move |&older| slot(self.neighbours[older][1]))
     }
 
-    /// The slots of the late messages, oldest first.
+    /// The late ones, oldest first.
     fn late(&self) -> impl Iterator<Item = usize> {
-        self.late.iter().map(|&(_, slot)| slot)
+        self.late.iter().map(|&(_, run)| run)
     }
 
-    /// Files a message by its number in the order of arrival.
-    pub fn insert(&mut self, source: Peer, tag: u64, arrival: u64, item: T) -> usize {
-        let newest = self.ends[0];
-        let is_late = self.nodes.get(newest as usize).is_some_and(|newest| newest.arrival > arrival);
-        let slot = self.nodes.insert(Node { source, tag, arrival, is_late, item });
-        match self.neighbours.get_mut(slot) {
+    #[inline(never)]
+    fn insert(&mut self, run: Run) -> usize {
+        let (newest, arrival, is_late) = (self.ends[0], run.arrival, run.is_late);
+        let run = self.slab.insert(run);
+        match self.neighbours.get_mut(run) {
             Some(neighbours) => *neighbours = [newest, NONE],
             None => self.neighbours.push([newest, NONE]),
         }
         if is_late {
-            self.late.insert((arrival, slot));
+            self.late.insert((arrival, run));
         } else {
-            self.neighbours(newest)[1] = slot as u32;
-            self.ends[0] = slot as u32;
+            self.neighbours(newest)[1] = run as u32;
+            self.ends[0] = run as u32;
         }
         for view in &mut self.views {
-            view.insert(&self.nodes, slot);
+            view.insert(&self.slab, run);
         }
-        slot
+        run
     }
 
-    /// The slot of the oldest message that `pattern` accepts.
-    pub fn find(&mut self, pattern: Pattern) -> Option<usize> {
+    /// The oldest that `pattern` accepts.
+    #[inline(always)]
+    fn find(&mut self, pattern: Pattern) -> Option<usize> {
+        let oldest = self.slab.get(self.ends[1] as usize).filter(|_| self.late.is_empty());
+        if oldest.is_some_and(|run| pattern.accepts(run.source, run.tag)) {
+            return Some(self.ends[1] as usize);
+        }
+        self.search(pattern)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: Pattern) -> Option<usize> {
         let class = pattern.class();
         if let Some(view) = self.views.iter().find(|view| view.class == class) {
-            return view.find(&self.nodes, pattern);
+            return view.find(&self.slab, pattern);
         }
-        let accepted = |&slot: &usize| pattern.accepts(self.nodes[slot].source, self.nodes[slot].tag);
+        let accepted = |&run: &usize| pattern.accepts(self.slab[run].source, self.slab[run].tag);
         let listed = self.listed().take(SCAN).find(accepted);
         let late = if self.late.is_empty() { None } else { self.late().take(SCAN).find(accepted) };
         let is_settled = |found: Option<usize>, len: usize| found.is_some() || len <= SCAN;
-        if is_settled(listed, self.nodes.len() - self.late.len()) && is_settled(late, self.late.len()) {
-            return older(&self.nodes, listed, late);
+        if is_settled(listed, self.slab.len() - self.late.len()) && is_settled(late, self.late.len()) {
+            return older(&self.slab, listed, late);
         }
         let mut chains = if self.views.len() == MAX_VIEWS {
             self.views.remove(0).chains
@@ -187,36 +182,139 @@ impl<T> WaitingMessages<T> {
         };
         chains.clear();
         let mut view = View { class, chains, late: BTreeSet::new() };
-        for slot in self.listed().chain(self.late()) {
-            view.insert(&self.nodes, slot);
+        for run in self.listed().chain(self.late()) {
+            view.insert(&self.slab, run);
         }
-        let found = view.find(&self.nodes, pattern);
+        let found = view.find(&self.slab, pattern);
         self.views.push(view);
         found
     }
 
-    pub fn get(&self, slot: usize) -> &T {
-        &self.nodes[slot].item
-    }
-
-    pub fn remove(&mut self, slot: usize) -> T {
-        if self.nodes[slot].is_late {
-            self.late.remove(&(self.nodes[slot].arrival, slot));
+    #[inline(never)]
+    fn remove(&mut self, run: usize) {
+        if self.slab[run].is_late {
+            self.late.remove(&(self.slab[run].arrival, run));
         } else {
-            let [older, newer] = self.neighbours[slot];
+            let [older, newer] = self.neighbours[run];
             self.neighbours(older)[1] = newer;
             self.neighbours(newer)[0] = older;
         }
         for view in &mut self.views {
-            view.remove(&self.nodes, slot);
+            view.remove(&self.slab, run);
         }
-        let item = self.nodes.remove(slot).item;
-        if self.nodes.is_empty() {
+        self.slab.remove(run);
+        if self.slab.is_empty() {
             // The next to come then lie in order in memory.
-            self.nodes.clear();
+            self.slab.clear();
             self.spare.extend(self.views.drain(..).map(|view| view.chains));
         }
-        item
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct WaitingMessages<T> {
+    /// Not a slab, which would move each item several times.
+    nodes: Vec<Node<T>>,
+    free: u32,
+    runs: Runs,
+}
+
+impl<T> Default for WaitingMessages<T> {
+    fn default() -> Self {
+        let runs = Runs {
+            slab: Slab::new(),
+            neighbours: Vec::new(),
+            ends: [NONE; 2],
+            late: BTreeSet::new(),
+            views: Vec::new(),
+            spare: Vec::new(),
+        };
+        Self { nodes: Vec::new(), free: NONE, runs }
+    }
+}
+
+impl<T> WaitingMessages<T> {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.runs.slab.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.nodes.iter().filter_map(|node| node.item.as_ref())
+    }
+
+    /// Files a message by its number in the order of arrival, and makes it where it will lie. Returns its slot.
+    #[inline(always)]
+    pub fn insert(&mut self, source: Peer, tag: u64, arrival: u64, make: impl FnOnce() -> T) -> usize {
+        if self.free == NONE {
+            self.grow();
+        }
+        let (slot, mut run) = (self.free, self.runs.ends[0]);
+        let (mut before, mut is_late) = (NONE, false);
+        if let Some(newest) = self.runs.slab.get_mut(run as usize) {
+            let last = &mut self.nodes[newest.ends[0] as usize];
+            is_late = last.arrival > arrival;
+            if !is_late && (newest.source, newest.tag) == (source, tag) {
+                (before, last.neighbours[1]) = (std::mem::replace(&mut newest.ends[0], slot), slot);
+            }
+        }
+        if before == NONE {
+            run = self.runs.insert(Run { source, tag, arrival, is_late, ends: [slot; 2] }) as u32;
+        }
+        let node = &mut self.nodes[slot as usize];
+        self.free = node.neighbours[0];
+        (node.run, node.neighbours, node.arrival) = (run, [before, NONE], arrival);
+        // A free node has nothing to drop.
+        std::mem::forget(node.item.replace(make()));
+        slot as usize
+    }
+
+    #[inline(never)]
+    fn grow(&mut self) {
+        self.free = self.nodes.len() as u32;
+        self.nodes.push(Node { run: NONE, neighbours: [NONE; 2], arrival: 0, item: None });
+    }
+
+    /// The slot of the oldest message that `pattern` accepts.
+    #[inline(always)]
+    pub fn find(&mut self, pattern: Pattern) -> Option<usize> {
+        self.runs.find(pattern).map(|run| self.runs.slab[run].ends[1] as usize)
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, slot: usize) -> &mut T {
+        self.nodes[slot].item.as_mut().expect("the slot is in use")
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, slot: usize) -> T {
+        self.unlink(slot).take().expect("the slot is in use")
+    }
+
+    /// The same, dropping it where it lies.
+    #[inline(always)]
+    pub fn discard(&mut self, slot: usize) {
+        *self.unlink(slot) = None;
+    }
+
+    /// Frees a slot, whose item must then be taken.
+    #[inline(always)]
+    fn unlink(&mut self, slot: usize) -> &mut Option<T> {
+        let Node { run, neighbours: [before, after], .. } = self.nodes[slot];
+        let its_run = &mut self.runs.slab[run as usize];
+        match self.nodes.get_mut(after as usize) {
+            Some(next) if before == NONE => (next.neighbours[0], its_run.arrival) = (NONE, next.arrival),
+            Some(next) => next.neighbours[0] = before,
+            None => its_run.ends[0] = before,
+        }
+        match self.nodes.get_mut(before as usize) {
+            Some(previous) => previous.neighbours[1] = after,
+            None if after == NONE => self.runs.remove(run as usize),
+            None => its_run.ends[1] = after,
+        }
+        let node = &mut self.nodes[slot];
+        node.neighbours[0] = std::mem::replace(&mut self.free, slot as u32);
+        &mut node.item
     }
 }
 
@@ -229,13 +327,13 @@ mod tests {
         const COUNT: u64 = 2000;
         let (peer, mut waiting) = (Peer::from_index(0), WaitingMessages::default());
         for arrival in 0..COUNT {
-            waiting.insert(peer, arrival, arrival, arrival);
+            waiting.insert(peer, arrival, arrival, || arrival);
         }
         let steps = crate::steps::count(|| {
             for tag in (1..=COUNT).map(|index| index * 7919 % COUNT) {
                 let slot = waiting.find(Pattern::new(Some(peer), tag, 0)).unwrap();
                 assert_eq!(waiting.remove(slot), tag);
-                waiting.insert(peer, tag, tag, tag);
+                waiting.insert(peer, tag, tag, || tag);
             }
             for arrival in 0..COUNT {
                 let slot = waiting.find(Pattern::new(None, 0, u64::MAX)).unwrap();
@@ -243,5 +341,22 @@ mod tests {
             }
         });
         assert!(steps < 20 * COUNT as usize, "{steps} steps");
+    }
+
+    #[test]
+    fn message_leaves_any_place_in_its_run() {
+        let (peer, any) = (Peer::from_index(0), Pattern::new(None, 0, u64::MAX));
+        for gone in 0..1u32 << 6 {
+            let mut waiting = WaitingMessages::default();
+            let slots = [0, 1, 2, 4, 5].map(|arrival| waiting.insert(peer, 7, arrival, || arrival));
+            let late = waiting.insert(peer, 7, 3, || 3);
+            let slots = [slots[0], slots[1], slots[2], late, slots[3], slots[4]];
+            for arrival in [4, 1, 5, 0, 3, 2].into_iter().filter(|arrival| gone >> arrival & 1 == 1) {
+                assert_eq!(waiting.remove(slots[arrival as usize]), arrival);
+            }
+            waiting.insert(peer, 7, 6, || 6);
+            let left = std::iter::from_fn(|| waiting.find(any).map(|slot| waiting.remove(slot)));
+            assert!(left.eq((0..7).filter(|arrival| gone >> arrival & 1 == 0)), "{gone:b}");
+        }
     }
 }

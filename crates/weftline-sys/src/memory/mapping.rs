@@ -35,6 +35,14 @@ impl Mapping {
         Self::new(start.cast(), len)
     }
 
+    /// Zeroed pages at an address that `random` picks from the lowest 64 TiB, or where the system likes.
+    pub fn anywhere(len: usize, random: u64) -> io::Result<Self> {
+        let hint = ptr::without_provenance_mut((random % (1 << 46)) as usize & !(super::page_size() - 1));
+        // SAFETY: without `FIXED`, the kernel takes the address only if it is free.
+        let start = unsafe { mm::mmap_anonymous(hint, len, READ_WRITE, MapFlags::PRIVATE) }?;
+        Self::new(start.cast(), len)
+    }
+
     fn new(start: *mut u8, len: usize) -> io::Result<Self> {
         Ok(Self { start: NonNull::new(start).ok_or(io::ErrorKind::OutOfMemory)?, len })
     }

@@ -1,5 +1,6 @@
 //! Mappings of memory: private, shared with other processes, or of a file.
 
+mod latch;
 mod mapping;
 mod maps;
 mod pages;
@@ -7,6 +8,7 @@ mod shared;
 mod unmap_events;
 mod words;
 
+pub use latch::Latch;
 pub use pages::{DevicePages, Pages};
 pub use shared::{SharedMapping, populate, release_shared};
 pub use unmap_events::{StepFailed, UnmapEvents};

@@ -111,7 +111,10 @@ mod tests {
         assert!(listener.is_local() && listener.accept().unwrap().is_none());
         let caller = Socket::connect_local(LocalName::Abstract(&name)).unwrap();
         let accepted = listener.accept().unwrap().unwrap();
-        assert_eq!(accepted.peer_process(), Some(std::process::id() as i32));
+        assert_eq!(
+            accepted.peer_process(),
+            Some((std::process::id() as i32, crate::process::User::current()))
+        );
 
         let (event, mut bytes) = (Event::new().unwrap(), [0; 8]);
         caller.send_with_descriptors(b"abc", &[event.as_fd()]).unwrap();

@@ -90,8 +90,8 @@ impl Socket {
         Ok(Received { len: message.bytes, descriptors, descriptors_lost })
     }
 
-    /// The process at the other end, on the kernel's word, if it can be named in our PID namespace.
-    pub fn peer_process(&self) -> Option<i32> {
+    /// The process at the other end, and its user, on the kernel's word, if it can be named in our PID namespace.
+    pub fn peer_process(&self) -> Option<(i32, crate::process::User)> {
         // `rustix` has no way to return the 0 that stands for a process in another namespace.
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let (socket, mut len) = (self.0.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
@@ -99,7 +99,7 @@ impl Socket {
         unsafe {
             libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
         };
-        Some(peer.pid).filter(|&pid| pid > 0)
+        (peer.pid > 0).then_some((peer.pid, crate::process::User(peer.uid)))
     }
 }
 

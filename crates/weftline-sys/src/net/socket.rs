@@ -29,12 +29,13 @@ impl Socket {
         if self.send(bytes)? == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
     }
 
-    /// Sends `parts` end to end. With `more`, the kernel may hold a short tail back for the next call.
+    /// Sends `parts` end to end.
     #[inline]
-    pub fn send_vectored<'a>(&self, parts: impl Iterator<Item = IoVec<'a>>, more: bool) -> io::Result<usize> {
-        let flags = libc::MSG_NOSIGNAL | if more { libc::MSG_MORE } else { 0 };
+    pub fn send_vectored<'a>(&self, parts: impl Iterator<Item = IoVec<'a>>) -> io::Result<usize> {
         // SAFETY: the message lists only bytes that may be read.
-        with_message(parts, |message| unsafe { libc::sendmsg(self.0.as_raw_fd(), message, flags) })
+        with_message(parts, |message| unsafe {
+            libc::sendmsg(self.0.as_raw_fd(), message, libc::MSG_NOSIGNAL)
+        })
     }
 
     /// Receives what has come, and returns how much that was. Zero is the connection's end.

@@ -8,6 +8,7 @@ use weftline_proto::{Completion, Engine, Envelope, Peer, Room, Source};
 use weftline_trace::Op;
 
 use super::Endpoint;
+use crate::buffer::aside;
 use crate::error::{Error, Result};
 use crate::header::{Claim, Filter, Header};
 use crate::lend;
@@ -26,19 +27,16 @@ impl Endpoint {
     #[inline(always)]
     pub fn send(&mut self, to: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<()> {
         let header = header.into();
-        if self.caller().send_in_place(to, header, bytes.into(), None) {
-            return Ok(());
-        }
-        self.send_bytes(to, header, bytes)
-    }
-
-    #[inline(never)]
-    fn send_bytes(&mut self, to: Peer, header: Header, bytes: &[u8]) -> Result<()> {
-        if self.caller().send_now(Op::Send, to, header, bytes.into(), None) {
+        if self.caller().send_in_place(to, header, bytes.into(), None) || self.send_now(to, header, bytes) {
             return Ok(());
         }
         // SAFETY: `block` ends the loan before it returns.
         self.send_source(to, header, unsafe { lend::span(bytes) }.into())
+    }
+
+    #[inline(never)]
+    fn send_now(&mut self, to: Peer, header: Header, bytes: &[u8]) -> bool {
+        self.caller().send_now(Op::Send, to, header, bytes.into(), None)
     }
 
     /// Sends the parts, end to end, as one message.
@@ -69,23 +67,20 @@ impl Endpoint {
     #[inline(always)]
     pub fn recv(&mut self, filter: impl Into<Filter>, buffer: &mut [u8]) -> Result<Envelope> {
         let filter = filter.into();
-        match self.caller().receive_in_place(filter, buffer.into()) {
-            Some(envelope) => Ok(envelope),
-            // SAFETY: `block` ends the loan before it returns.
-            None => self.receive_into(filter, unsafe { lend::span_mut(buffer) }),
+        if let Some(envelope) = self.caller().receive_in_place(filter, buffer.into()) {
+            return Ok(envelope);
+        } else if let Some(envelope) = self.receive_now(filter, buffer) {
+            return Ok(envelope);
         }
+        // SAFETY: `block` ends the loan before it returns.
+        aside(self.post_and_wait(filter, unsafe { lend::span_mut(buffer) }))
     }
 
     #[inline(never)]
-    fn receive_into(&mut self, filter: Filter, room: SpanMut<'static>) -> Result<Envelope> {
-        let caller = self.caller();
-        let received = match weftline_trace::is_on() {
-            true => caller.receive_traced(filter, room, self.timeout),
-            false => caller.receive_now(filter, room, self.timeout),
-        };
-        match received {
-            Some(envelope) => Ok(envelope),
-            None => self.post_and_wait(filter, room),
+    fn receive_now(&mut self, filter: Filter, room: &mut [u8]) -> Option<Envelope> {
+        match weftline_trace::is_on() {
+            true => self.caller().receive_traced(filter, room.into(), self.timeout),
+            false => self.caller().receive_now(filter, room.into(), self.timeout),
         }
     }
 

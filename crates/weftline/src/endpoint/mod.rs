@@ -103,9 +103,7 @@ impl Endpoint {
         ManuallyDrop::new(Self { owner: unsafe { std::ptr::read(owner) }, token, timeout: None })
     }
 
-    /// Gives up the right to call it without a lock of the thread's own.
     pub(crate) fn into_owner(self) -> Owner {
-        self.caller().retire();
         self.owner
     }
 

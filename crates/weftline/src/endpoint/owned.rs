@@ -92,7 +92,7 @@ impl Endpoint {
         let (filter, this) = (filter.into(), &*self);
         buffer.into().start_with(
             #[inline(always)]
-            |bytes| this.caller().start_receive_in_place((Lane::Owned, filter), bytes, |_, _, it| it),
+            |bytes| this.caller().start_receive_in_place(filter, bytes),
             #[inline(always)]
             |buffer| this.start_any_receive(aside(filter), buffer, None),
         )

@@ -8,7 +8,7 @@ use weftline_link::Span;
 use weftline_proto::{Envelope, Peer};
 
 use super::message::Message;
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, aside};
 use crate::error::{Error, Result, inherited};
 use crate::finished::spent;
 use crate::lend;
@@ -59,10 +59,10 @@ impl Client {
     /// # Errors
     /// After [`Error::NotListening`] and [`Error::Overloaded`] the server has not seen the request. After
     /// [`Error::TimedOut`] and [`Error::PeerFailed`] it may have. It never sees one twice.
-    #[inline]
+    #[inline(always)]
     pub fn call(&self, header: &[u8], body: &[u8]) -> Result<Message> {
         if header.len() + body.len() > MAX_HEADER {
-            return self.lending(Kind::Call, header, body);
+            return aside(self.lending(Kind::Call, header, body));
         }
         let (mut guard, peer) = (self.endpoint.lock()?, self.peer);
         let mut services = guard.services();
@@ -81,7 +81,7 @@ impl Client {
         );
         match reply {
             Some(reply) => Ok(Message::whole(reply)),
-            None => self.await_reply(guard, id),
+            None => aside(self.await_reply(guard, id)),
         }
     }
 

@@ -11,7 +11,7 @@ use weftline_link::Span;
 use weftline_proto::{Envelope, Peer};
 
 use super::message::Message;
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, aside};
 use crate::error::{Error, Result};
 use crate::header::Header;
 use crate::services::contents::{Carried, MAX_HEADER, Outgoing, Shape, check_header};
@@ -46,13 +46,13 @@ impl Server {
     ///
     /// # Errors
     /// [`Error::Closed`] once this or its endpoint has been closed.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&self) -> Result<Request> {
         self.recv_for(None)
     }
 
     /// Waits for the next request for at most `timeout`, which may be zero.
-    #[inline]
+    #[inline(always)]
     pub fn recv_for(&self, timeout: Option<Duration>) -> Result<Request> {
         // Counted first, since a locked instruction would stall once the request has come.
         let (endpoint, port) = (self.endpoint.clone(), self.port);
@@ -85,7 +85,7 @@ impl Server {
                 });
             }
         }
-        self.await_request(guard, timeout)
+        aside(self.await_request(guard, timeout))
     }
 
     #[inline(never)]
@@ -191,7 +191,7 @@ impl Request {
     }
 
     /// Answers with a header alone. It never waits.
-    #[inline]
+    #[inline(always)]
     pub fn reply(mut self, header: &[u8]) -> Result<()> {
         check_header(header)?;
         self.answer(Kind::Reply.header(self.id), header)

@@ -4,6 +4,7 @@
 //! neither, and sees only tagged messages in two contexts.
 
 mod calls;
+mod chunks;
 pub(crate) mod contents;
 pub(crate) mod messages;
 mod requests;
@@ -125,6 +126,10 @@ impl Service for Tables {
         }
     }
 
+    fn flush(&mut self, core: &mut Core) {
+        self.on(core).end_bursts();
+    }
+
     fn on_timer(&mut self, core: &mut Core, call: u64) {
         self.on(core).fail_call(call, crate::error::Error::TimedOut);
     }
@@ -137,6 +142,7 @@ impl Service for Tables {
 
     fn on_close(&mut self, core: &mut Core) {
         let mut services = self.on(core);
+        services.end_bursts();
         services.end_streams();
         services.end_calls();
     }

@@ -7,12 +7,13 @@ use std::collections::VecDeque;
 
 use hashbrown::HashMap;
 use weftline_link::{Link, Reach};
-use weftline_proto::{Fault, Lane, Peer};
+use weftline_proto::{Fault, Peer};
 
+use super::chunks::Chunks;
 use super::messages::{Kind, id_of};
 use super::slots::{MAX_SLOTS, Slots};
 use super::unread::{Pool, Unread};
-use super::{CHUNK, Services, topics};
+use super::{Services, topics};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::finished::Finished;
@@ -21,11 +22,12 @@ use crate::finished::Finished;
 pub const WINDOW_BYTES: usize = 2 << 20;
 /// How many streams may wait at one listener to be accepted. More are refused.
 pub const BACKLOG: usize = 4096;
-/// The most in one message, and in one that goes straight through a ring of shared memory.
-const CHUNK_BYTES: usize = 256 << 10;
+/// The most in a message that goes straight through a ring of shared memory.
 pub(crate) const BRIEF_BYTES: usize = Reach::Frame as usize;
 /// The most messages of one stream that may wait here to be sent.
 const MOST_CHUNKS: usize = 64;
+/// With this many, a writer looks for the answers that give their buffers back.
+const CHUNKS_BEFORE_POLL: usize = 4;
 
 /// In a `Shut`: its sender writes no more; reads no more; has lost some of what it was sent.
 pub(crate) const WRITING: u64 = 1;
@@ -46,14 +48,14 @@ pub(crate) struct Entry {
     pub peer: Peer,
     port: u16,
     /// The peer's id for it, once it has been accepted.
-    theirs: u64,
+    pub(super) theirs: u64,
     /// How many more bytes we may write, and the peer may.
     credit: usize,
     allowance: usize,
     /// Bytes read since credit was last returned.
     owed: usize,
     pub unread: Unread,
-    chunks: usize,
+    pub(super) chunks: Chunks,
     /// What we have shut, and what the peer has.
     shut: u64,
     peer_shut: u64,
@@ -66,6 +68,8 @@ pub(crate) struct Streams {
     /// By port, the streams that have yet to be accepted.
     listeners: HashMap<u16, VecDeque<u64>>,
     pub pool: Pool,
+    /// The streams that are in a burst of writes. None is dropped before that has been ended.
+    pub(super) bursting: Vec<u64>,
 }
 
 impl Entry {
@@ -78,7 +82,7 @@ impl Entry {
             allowance: WINDOW_BYTES,
             owed: 0,
             unread: Unread::default(),
-            chunks: 0,
+            chunks: Chunks::default(),
             shut: 0,
             peer_shut: 0,
             failure: None,
@@ -289,33 +293,27 @@ impl Services<'_> {
         }
         let (peer, header) = (entry.peer, Kind::Data.header(entry.theirs));
         let allowed = &bytes[..bytes.len().min(entry.credit)];
-        let has_ring = self.core.engine.sends_in_place(peer);
+        let has_ring = !entry.chunks.holds_bytes() && self.core.engine.sends_in_place(peer);
         let briefs = allowed.chunks(BRIEF_BYTES);
         let sent = briefs.take_while(|&brief| has_ring && self.core.send_now(peer, header, brief.into()));
         let mut len = sent.map(<[u8]>::len).sum();
         if len == 0 && !bytes.is_empty() {
-            if allowed.is_empty() || self.stream(id).chunks >= MOST_CHUNKS {
+            if allowed.is_empty() || self.stream(id).chunks.in_flight >= MOST_CHUNKS {
                 return Ok(Written::Blocked);
             } else if picky && has_ring {
                 return Ok(Written::RingFull);
             }
-            len = self.write_chunk(id, allowed)?;
+            len = self.write_chunk(id, allowed, !has_ring)?;
         }
         self.stream(id).credit -= len;
         Ok(Written::Bytes(len))
     }
 
-    #[inline(never)]
-    fn write_chunk(&mut self, id: u64, bytes: &[u8]) -> Result<usize> {
-        let (entry, bytes) = (self.stream(id), &bytes[..bytes.len().min(CHUNK_BYTES)]);
-        let (peer, header) = (entry.peer, Kind::Data.header(entry.theirs));
-        if !self.inject(peer, header, bytes).map_err(|fault| self.core.explain(peer, fault))? {
-            let copy = self.streams.pool.copy(bytes);
-            let request = self.core.start_send(Lane::Caller, peer, header, copy.into());
-            self.stream(id).chunks += 1;
-            self.core.detach(request, Some((CHUNK, id)));
-        }
-        Ok(bytes.len())
+    /// Whether a writer, who might never wait, should now make some progress.
+    pub fn stream_needs_progress(&mut self, id: u64) -> bool {
+        let Entry { peer, ref chunks, .. } = *self.stream(id);
+        !chunks.holds_bytes()
+            && (chunks.in_flight >= CHUNKS_BEFORE_POLL || self.core.engine.waits_for_links(peer))
     }
 
     pub fn on_chunk_sent(&mut self, id: u64, finished: Finished) {
@@ -323,7 +321,7 @@ impl Services<'_> {
             self.streams.pool.recycle(bytes);
         }
         if let Some(entry) = self.streams.entries.get(id) {
-            entry.chunks -= 1;
+            entry.chunks.in_flight -= 1;
             entry.failure = entry.failure.or(finished.result.err().map(|_| Failure::PeerLost));
             self.core.wake(topics::writable(id));
         }
@@ -331,9 +329,10 @@ impl Services<'_> {
 
     /// Whether all that was written has left the stream's own buffers, once it has or never will.
     pub fn flush_stream(&mut self, id: u64) -> Option<Result<()>> {
+        self.end_bursts();
         self.core.links.flush();
         let entry = self.stream(id);
-        match (entry.chunks, entry.failure) {
+        match (entry.chunks.in_flight, entry.failure) {
             (0, None) => Some(Ok(())),
             (0, Some(Failure::PeerLost)) if entry.peer_shut & READING != 0 => Some(Ok(())),
             (_, None) => None,
@@ -342,6 +341,7 @@ impl Services<'_> {
     }
 
     pub fn shut_stream(&mut self, id: u64, sides: u64) {
+        self.end_bursts();
         let entry = self.stream(id);
         let (peer, theirs, newly) = (entry.peer, entry.theirs, sides & !entry.shut);
         entry.shut |= sides;

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use weftline_link::{Span, SpanMut};
+use weftline_link::SpanMut;
 
 /// Shorter runs of bytes are copied together, and their buffers are not worth keeping.
 const SMALL_BYTES: usize = 16 << 10;
@@ -32,11 +32,11 @@ impl Pool {
         room
     }
 
-    pub fn copy(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let mut copy = self.take(bytes.len());
-        copy.clear();
-        Span::from(bytes).append_to(&mut copy);
-        copy
+    /// No bytes, and room for `len`.
+    pub fn empty(&mut self, len: usize) -> Vec<u8> {
+        let mut empty = self.take(len);
+        empty.clear();
+        empty
     }
 
     pub fn recycle(&mut self, buffer: Vec<u8>) {

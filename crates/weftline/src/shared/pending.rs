@@ -5,18 +5,19 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use weftline_link::Reach;
 use weftline_proto::{Envelope, Lane, Peer, RequestId, Standing};
 use weftline_trace::Op;
 
 use super::watch::{Wait, limit};
 use super::{SharedEndpoint, check_context, waiting};
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, aside, take_vector};
 use crate::error::{Result, inherited};
 use crate::finished::{Finished, spent};
 use crate::header::{Claim, Filter, Header};
 use crate::remote::{Atomic, Piece, Remote, Word};
 use crate::traced::end;
-use crate::worker::{Access, Core, Guard, Lease, Topic};
+use crate::worker::{Access, Core, Guard, Lease, Receiving, Topic};
 
 /// An operation that has started. It owns its buffer until it has [`Finished`].
 ///
@@ -24,7 +25,7 @@ use crate::worker::{Access, Core, Guard, Lease, Topic};
 /// a message that it had taken goes to the next receive, in its old place in the order.
 #[must_use = "dropping it cancels the operation"]
 pub struct Pending {
-    /// It has one while it has a request.
+    /// It has one while it has a request, or a message that may have to go back.
     lease: Option<Lease>,
     /// Only [`Pending::give_up`] drops it, so that a future which has ended costs one test.
     stage: ManuallyDrop<Stage>,
@@ -45,7 +46,6 @@ struct Received {
     bytes: Vec<u8>,
     envelope: Envelope,
     standing: Standing,
-    endpoint: SharedEndpoint,
 }
 
 #[derive(Clone, Copy)]
@@ -94,6 +94,11 @@ impl Pending {
         // First, so that if a waker or a logger panics, the operation is given up with the lock free.
         drop(guard);
         pending
+    }
+
+    #[inline(always)]
+    fn received(bytes: &mut Vec<u8>, envelope: Envelope, standing: Standing, lease: Lease) -> Self {
+        Self::at(Stage::Received(Received { bytes: take_vector(bytes), envelope, standing }), Some(lease))
     }
 
     /// One that is over before it began.
@@ -147,7 +152,7 @@ impl Pending {
         if let Stage::Started(_, on_drop, _) = &mut *self.stage {
             *on_drop = OnDrop::GoOn;
         } else {
-            *self.stage = Stage::Taken;
+            drop(self.take_outcome());
         }
     }
 
@@ -172,24 +177,36 @@ impl Pending {
                 },
             );
         }
-        Some(match std::mem::replace(&mut *self.stage, Stage::Taken) {
+        Some(self.take_outcome())
+    }
+
+    /// For one that has no request.
+    #[inline(always)]
+    fn take_outcome(&mut self) -> Finished {
+        match std::mem::replace(&mut *self.stage, Stage::Taken) {
             Stage::Done(buffer) => Finished::unnamed(buffer, Ok(None)),
             Stage::Received(Received { bytes, envelope, .. }) => {
+                Lease::end_if(&mut self.lease, |_| Some(()));
                 Finished::unnamed(bytes.into(), Ok(Some(envelope)))
             }
             Stage::Over(finished) => *finished,
             _ => Finished::unnamed(Buffer::NONE, Err(spent())),
-        })
+        }
     }
 
     #[inline(never)]
     fn give_up(&mut self) {
-        if self.lease.is_none() {
-            if let Stage::Received(mut received) = std::mem::replace(&mut *self.stage, Stage::Taken)
-                && let Some(mut core) = received.endpoint.try_lock()
+        if !matches!(*self.stage, Stage::Started(..)) {
+            if let Stage::Received(Received { mut bytes, envelope, standing }) =
+                std::mem::replace(&mut *self.stage, Stage::Taken)
             {
-                received.bytes.truncate(received.envelope.len);
-                core.engine.put_back(received.standing, received.envelope, received.bytes);
+                bytes.truncate(envelope.len);
+                Lease::end_if(&mut self.lease, |guard| {
+                    if let Some(core) = guard {
+                        core.engine.put_back(standing, envelope, bytes);
+                    }
+                    Some(())
+                });
             }
             return;
         }
@@ -238,6 +255,27 @@ impl Future for Pending {
 }
 
 impl Wait for Pending {
+    #[inline(always)]
+    fn wait(self) -> Finished {
+        #[inline(never)]
+        fn wait_for_ever(mut pending: Pending) -> Finished {
+            pending.wait_for(Duration::MAX).expect("that time never runs out")
+        }
+        // With nothing to drop on any way out, it can stay in registers.
+        let mut this = ManuallyDrop::new(self);
+        let Self { lease, stage } = &mut *this;
+        let (bytes, envelope) = match &mut **stage {
+            Stage::Done(Buffer::Vec(bytes)) => (ManuallyDrop::new(take_vector(bytes)), None),
+            Stage::Received(Received { bytes, envelope, .. }) => {
+                let taken = (ManuallyDrop::new(take_vector(bytes)), Some(*envelope));
+                Lease::end_if(&mut lease.take(), |_| Some(()));
+                taken
+            }
+            _ => return aside(wait_for_ever(aside(ManuallyDrop::into_inner(this)))),
+        };
+        Finished::unnamed(ManuallyDrop::into_inner(bytes).into(), Ok(envelope))
+    }
+
     #[inline]
     fn wait_for(&mut self, timeout: Duration) -> Option<Finished> {
         let (timeout, worker) = (limit(timeout), self.lease.as_ref().map(|lease| lease.this_thread().worker));
@@ -257,10 +295,11 @@ impl Wait for Pending {
 }
 
 impl Drop for Pending {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if !matches!(*self.stage, Stage::Taken) {
-            self.give_up();
+            let stage = std::mem::replace(&mut *self.stage, Stage::Taken);
+            ManuallyDrop::new(aside(Self::at(stage, self.lease.take()))).give_up();
         }
     }
 }
@@ -298,14 +337,17 @@ impl SharedEndpoint {
     /// See [`Endpoint::start_send`](crate::Endpoint::start_send).
     #[inline(always)]
     pub fn send(&self, to: Peer, header: impl Into<Header>, buffer: impl Into<Buffer>) -> Pending {
-        let (header, buffer) = (header.into(), buffer.into());
-        if let Buffer::Vec(bytes) = &buffer
-            && header.context < crate::limits::BODY_SPACE.into()
-            && self.this_thread().send_in_place(to, header, bytes[..].into(), None)
-        {
-            return Pending::at(Stage::Done(buffer), None);
-        }
-        self.start_send(to, header, buffer)
+        let header = header.into();
+        buffer.into().start_with(
+            #[inline(always)]
+            |bytes| {
+                let is_sent = header.context < crate::limits::BODY_SPACE.into()
+                    && self.this_thread().send_in_place(to, header, bytes[..].into(), None);
+                is_sent.then(|| Pending::at(Stage::Done(take_vector(bytes).into()), None))
+            },
+            #[inline(always)]
+            |buffer| aside(self.start_send(to, aside(header), buffer)),
+        )
     }
 
     #[inline(never)]
@@ -331,17 +373,36 @@ impl SharedEndpoint {
                 if filter.context >= crate::limits::BODY_SPACE.into() {
                     return None;
                 }
-                self.this_thread().start_receive_in_place(
-                    (Lane::Caller, filter),
-                    bytes,
-                    |guard, request, _| {
-                        Pending::at(Stage::Started(request, OnDrop::PutBack, false), Some(guard.lease()))
-                    },
-                )
+                if let Some((receiving, lease)) = self.this_thread().receive_or_start_in_place(filter, bytes)
+                {
+                    return Some(match receiving {
+                        Receiving::Taken(envelope, standing) => {
+                            Pending::received(bytes, envelope, standing, lease)
+                        }
+                        Receiving::Started(request) => {
+                            Pending::at(Stage::Started(request, OnDrop::PutBack, false), Some(lease))
+                        }
+                    });
+                }
+                let (envelope, standing, mut guard) = self.take_arrived(filter, bytes)?;
+                let pending = Pending::received(bytes, envelope, standing, guard.lease());
+                // First, as in `Pending::new`.
+                drop(guard);
+                Some(pending)
             },
             #[inline(always)]
-            |buffer| self.start_receive(filter, buffer, None),
+            |buffer| aside(self.start_receive(aside(filter), buffer, None)),
         )
+    }
+
+    /// Receives a message of one frame that has come, which spares it a request.
+    #[inline(never)]
+    fn take_arrived(&self, filter: Filter, room: &mut [u8]) -> Option<(Envelope, Standing, Guard<'_>)> {
+        let mut guard = (!weftline_trace::is_on()).then(|| self.try_lock())?.filter(|it| !it.is_closed())?;
+        let wanted = (filter.context, filter.pattern(), room.into());
+        let (envelope, standing) =
+            guard.take_now(filter, |engine, links| engine.take_next_for_now(Reach::Frame, links, wanted))?;
+        Some((envelope, standing, guard))
     }
 
     /// See [`Endpoint::start_recv_vec`](crate::Endpoint::start_recv_vec).
@@ -350,23 +411,12 @@ impl SharedEndpoint {
     }
 
     #[inline(never)]
-    fn start_receive(&self, filter: Filter, mut buffer: Buffer, max_len: Option<usize>) -> Pending {
-        let call = self.worker().enter_call(Op::StartRecv, filter.values(buffer.len()));
+    fn start_receive(&self, filter: Filter, buffer: Buffer, max_len: Option<usize>) -> Pending {
+        let _call = self.worker().enter_call(Op::StartRecv, filter.values(buffer.len()));
         let mut guard = match check_context(filter.context).and_then(|()| self.this_thread().lock_open()) {
             Ok(guard) => guard,
             Err(error) => return Pending::over(buffer, Err(error)),
         };
-        // This spares threads that share the lock a second hold of it.
-        if let (Buffer::Vec(bytes), None, None) = (&mut buffer, max_len, &call) {
-            let standing = guard.state().core.engine.next_standing(filter.context, filter.pattern());
-            if let Some(envelope) = guard.receive_now(filter, bytes[..].as_mut().into()) {
-                let received =
-                    Received { bytes: buffer.into_vec(), envelope, standing, endpoint: self.clone() };
-                let pending = Pending::at(Stage::Received(received), None);
-                drop(guard);
-                return pending;
-            }
-        }
         let request = guard.state().core.start_receive(Lane::Caller, filter, buffer, max_len);
         Pending::new(guard, request, OnDrop::PutBack)
     }

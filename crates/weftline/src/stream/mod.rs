@@ -181,6 +181,7 @@ impl Stream {
     #[inline(always)]
     fn read_from_link(&self, guard: &mut Guard<'_>, room: &mut [u8], patient: bool) -> usize {
         let End { id, peer, .. } = *self.0;
+        guard.services().end_bursts();
         let mut done = 0;
         while done < room.len() && guard.services().stream(id).reads_direct() {
             let rest = &mut room[done..];
@@ -230,8 +231,9 @@ impl Stream {
             written = guard.services().write_stream(id, bytes, picky)?;
         }
         if let Written::Bytes(len) = written {
-            // The peer fetches a chunk by asking for it, and a writer might never wait.
-            guard.help();
+            if guard.services().stream_needs_progress(id) {
+                guard.help();
+            }
             return Ok(len);
         }
         guard

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use weftline_link::{Links, Reach, Span, SpanMut};
+use weftline_link::{Answer, Links, Reach, Span, SpanMut};
 use weftline_proto::{
     AccessOptions, Completion, Engine, Envelope, Fault, Kind, Lane, OpId, Pattern, Peer, Place, Posted,
     Report, Request, RequestId, Room, Source,
@@ -200,7 +200,7 @@ impl<'a> Caller<'a> {
         let mut guard = (!is_on()).then(|| self.try_lock())??;
         // A longer message should find its receive posted.
         if room.len() <= Reach::Frame as usize && !guard.engine.has_waiting(filter.context) {
-            guard.await_frame(timeout);
+            guard.await_frame(timeout, Answer::Prompt);
         }
         guard.receive_awaited(filter, room)
     }
@@ -211,7 +211,7 @@ impl<'a> Caller<'a> {
     pub fn match_soon(self, timeout: Option<Duration>, must_wait: impl FnOnce(&mut Core) -> bool) {
         let Some(mut entered) = self.enter_untraced() else { return };
         if self.worker.signals.get() == 0 && must_wait(entered.core()) {
-            entered.0.await_frame(timeout);
+            entered.0.await_frame(timeout, Answer::Prompt);
             let Core { engine, links, .. } = entered.core();
             engine.match_in_place(links);
         }
@@ -278,10 +278,10 @@ impl Guard<'_> {
     /// Spins for a moment until a frame is in place, if nothing else is to be done. A message that is then
     /// taken in place is answered sooner than one that comes through the wait loop.
     #[inline(always)]
-    pub(super) fn await_frame(&mut self, timeout: Option<Duration>) {
+    pub(super) fn await_frame(&mut self, timeout: Option<Duration>, answer: Answer) {
         if self.flags == 0 && timeout != Some(Duration::ZERO) && !self.worker().needs_more_than_poll(self) {
             let spins = self.spins();
-            self.state().core.links.await_in_place(spins);
+            self.state().core.links.await_in_place(spins, answer);
         }
     }
 
@@ -302,13 +302,27 @@ impl Guard<'_> {
     /// Receives a message of one frame that waits, or comes next. The caller sees to tracing.
     #[inline(always)]
     pub fn receive_now(&mut self, filter: Filter, room: SpanMut<'_>) -> Option<Envelope> {
+        self.take_now(
+            filter,
+            #[inline(always)]
+            |engine, links| engine.take_next(Reach::Frame, links, filter.context, filter.pattern(), room),
+        )
+    }
+
+    /// Has `take` do that.
+    #[inline(always)]
+    pub fn take_now<T>(
+        &mut self,
+        filter: Filter,
+        take: impl FnOnce(&mut Engine, &mut Links) -> Option<T>,
+    ) -> Option<T> {
         let (worker, state) = (self.worker(), self.state());
         let Core { engine, links, .. } = &mut state.core;
         // Housekeeping that is due is left to the wait loop.
         if worker.signals.get() != 0 && !engine.has_waiting(filter.context) {
             return None;
         }
-        let taken = engine.take_next(Reach::Frame, links, filter.context, filter.pattern(), room);
+        let taken = take(engine, links);
         if engine.is_alert() {
             state.core.disturb();
             state.follow_up();

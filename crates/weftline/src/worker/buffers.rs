@@ -49,6 +49,15 @@ impl Buffers {
         std::mem::forget(std::mem::replace(&mut self.slots[slot], buffer));
     }
 
+    /// The same for a vector, which it takes.
+    #[inline(always)]
+    pub fn put_vector(&mut self, slot: usize, bytes: &mut Vec<u8>) {
+        self.held += 1;
+        // The slot comes first. With a panic between, the vector would go by way of the stack, and stall.
+        let slot = &mut self.slots[slot];
+        std::mem::forget(std::mem::replace(slot, Buffer::Vec(take_vector(bytes))));
+    }
+
     /// Puts a buffer in place of the empty one that a slot was given.
     pub fn replace(&mut self, slot: usize, buffer: Buffer) {
         self.slots[slot] = buffer;

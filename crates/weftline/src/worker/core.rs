@@ -71,6 +71,8 @@ pub(crate) struct Core {
     pub(super) refusals: HashMap<usize, Error>,
     pub waiters: Waiters,
     pub(super) closed: bool,
+    /// The service may be holding bytes back.
+    pub(super) service_holds: bool,
     pub(super) timers: BTreeSet<(Instant, Timer)>,
     /// For each listener, the peers that have yet to be accepted.
     pub arrivals: HashMap<u64, VecDeque<Peer>>,
@@ -101,6 +103,7 @@ impl Core {
             refusals: HashMap::new(),
             waiters: Waiters::default(),
             closed: false,
+            service_holds: false,
             timers: BTreeSet::new(),
             arrivals: HashMap::new(),
             cannot_accept: None,
@@ -118,6 +121,13 @@ impl Core {
     #[inline(always)]
     pub fn disturb(&mut self) {
         self.flags |= DISTURBED;
+    }
+
+    /// The service holds bytes back in the hope of more. It is told to send them when a caller next waits, or at
+    /// the next housekeeping.
+    pub fn hold_for_service(&mut self) {
+        self.service_holds = true;
+        self.flags |= UNSETTLED;
     }
 
     /// Has all who wait for `topic` look again.

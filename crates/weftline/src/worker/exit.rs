@@ -28,6 +28,7 @@ extern "C" fn flush_all() {
             };
             // The lease is never ended, so that no other thread frees the worker while this one waits.
             let _lease = guard.lease();
+            guard.state().flush_service();
             let timeout = Some(worker.config.close_timeout);
             guard.wait(Topic::News, timeout, |state| state.core.engine.is_flushed().then_some(()));
             weftline_link::Link::flush(&mut guard.links);

@@ -1,45 +1,51 @@
-//! A lock that is biased to one caller, who pays a store and two loads for it.
+//! A lock that is biased to one caller, the *owner*, who pays two stores and no locked instruction for it.
 //!
-//! Anyone else takes a mutex, revokes the bias with a heavy fence, and waits for the owner to leave. From
-//! then on everyone takes the mutex, until one caller has had it many times in a row and gets the bias.
-//! The owner's word is written only by the owner, or while there is none, so ownership passes on only
-//! when the owner itself comes by and gives it up.
+//! Anyone else takes a mutex, and gets the bias as it lets go of that. An owner gives the bias up whenever it
+//! waits, so threads that take turns each run at full speed. From one that does not, the bias is revoked with a
+//! heavy fence. That is dear, and once it has happened too often everyone uses the mutex for a while.
 
 use std::num::NonZeroUsize;
-use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::{Arc, PoisonError};
 
+use hashbrown::HashMap;
 #[cfg(loom)]
-use loom::sync::atomic::{AtomicU8, AtomicU32, AtomicUsize};
+use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
 #[cfg(loom)]
 use loom::sync::{Mutex, MutexGuard};
 #[cfg(not(loom))]
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
 #[cfg(not(loom))]
 use std::sync::{Mutex, MutexGuard};
 
-/// How many holds in a row earn the bias. It doubles, up to the second number, each time that another
-/// caller revokes it, so that threads that contend pay few heavy fences.
-const STREAK: [u32; 2] = if cfg!(loom) { [1, 1] } else { [64, 1 << 16] };
-/// The owner's word has this added while the owner is inside.
+/// The bias is given while the budget is above zero. A hold by way of the mutex earns one, a bias that is given
+/// up earns the second number, and one that is revoked costs the third.
+const MOST_BUDGET: i32 = 8 * REVOCATION;
+const SURRENDER: i32 = 32;
+const REVOCATION: i32 = 1024;
+/// How long a caller spins for the owner to give the bias up: about as long as a heavy fence takes.
+const COURTESY_SPINS: u32 = if cfg!(loom) { 0 } else { 100 };
+/// How often a caller on a crowded core yields before it sleeps for the mutex.
+const YIELDS_FOR_MUTEX: u32 = 6;
+
+/// A [`Presence`] has this added while its caller is inside.
 const INSIDE: usize = 1;
-const NO_OWNER: usize = 0;
 
 /// What keeps the owner from entering. With the first it must take the mutex too. The second is set in a
 /// forked child, and the third stops only work in place.
-const REVOKED: u8 = 1;
-const FORKED: u8 = 2;
-const TRACED: u8 = 4;
+const REVOKED: usize = 1;
+const FORKED: usize = 2;
+const TRACED: usize = 4;
 
-/// Stands for a caller. It is even, and no two threads use the same one at once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Stands for a caller. It is a multiple of eight, and no two threads use the same one at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Token(NonZeroUsize);
 
 impl Token {
     /// Whoever holds the `&mut` of an [`Endpoint`](crate::Endpoint), on any thread.
-    pub const EXCLUSIVE: Self = Self(NonZeroUsize::new(2).unwrap());
+    pub const EXCLUSIVE: Self = Self(NonZeroUsize::new(8).unwrap());
     /// An endpoint that was lent by one who holds the lock. It never gets the bias.
-    pub const LENT: Self = Self(NonZeroUsize::new(4).unwrap());
+    pub const LENT: Self = Self(NonZeroUsize::new(16).unwrap());
 
     /// The calling thread.
     #[inline(always)]
@@ -53,21 +59,45 @@ impl Token {
     }
 }
 
+/// One caller's token, and whether it is inside. Only that caller writes it, so one that has lost the bias and
+/// does not know it yet can do no harm.
+#[repr(align(64))]
+struct Presence(AtomicUsize);
+
+/// Apart from the state, since other threads spin on it.
+#[repr(align(64))]
 pub(super) struct BiasedLock {
-    owner: AtomicUsize,
-    /// Only the owner clears [`REVOKED`], or one who becomes the owner.
-    barriers: AtomicU8,
-    /// How many threads wait for the lock.
+    /// The owner's token, and what keeps it from entering. Only the holder of the mutex clears [`REVOKED`].
+    gate: AtomicUsize,
+    /// The owner's, in the history. It changes only under the mutex, with nobody inside.
+    presence: AtomicPtr<Presence>,
+    /// How many threads wait for the lock, and whether several have had the bias.
     wanted: AtomicU32,
+    is_shared: AtomicBool,
+    /// Other threads want our cores, and soon give them back.
+    is_crowded: AtomicBool,
     history: Mutex<History>,
 }
 
-/// Who has taken the mutex lately.
+/// How the bias has fared.
 pub(super) struct History {
-    last: Option<Token>,
-    streak: u32,
-    /// The streak that earns the bias. Without heavy fences there is none.
-    needed: Option<u32>,
+    /// Without heavy fences there is none, and no bias.
+    budget: Option<i32>,
+    /// The last hold ended with a bias.
+    was_biased: bool,
+    /// By token, for all who have ever had the bias. Threads that have ended leave their tokens to new ones.
+    presences: HashMap<usize, Arc<Presence>>,
+}
+
+impl History {
+    fn presence(&mut self, word: usize) -> *mut Presence {
+        let presence = self.presences.entry(word).or_insert_with(|| Arc::new(Presence(word.into())));
+        Arc::as_ptr(presence).cast_mut()
+    }
+
+    fn earn(&mut self, amount: i32) {
+        self.budget = self.budget.map(|budget| (budget + amount).min(MOST_BUDGET));
+    }
 }
 
 /// A hold by way of the mutex.
@@ -116,40 +146,49 @@ fn pause(_count: u32) {
 
 impl BiasedLock {
     pub fn new() -> Self {
-        let can_bias = cfg!(loom) || weftline_sys::fence::enable_across_threads();
+        let budget = (cfg!(loom) || weftline_sys::fence::enable_across_threads()).then_some(MOST_BUDGET);
+        let mut history = History { budget, was_biased: false, presences: HashMap::new() };
         Self {
-            owner: AtomicUsize::new(NO_OWNER),
-            barriers: AtomicU8::new(REVOKED),
+            gate: AtomicUsize::new(REVOKED),
+            presence: AtomicPtr::new(history.presence(0)),
             wanted: AtomicU32::new(0),
-            history: Mutex::new(History { last: None, streak: 0, needed: can_bias.then_some(STREAK[0]) }),
+            is_shared: AtomicBool::new(false),
+            is_crowded: AtomicBool::new(false),
+            history: Mutex::new(history),
         }
+    }
+
+    #[inline(always)]
+    fn presence(&self) -> &AtomicUsize {
+        // SAFETY: the history keeps it. Pairs with the Release in `unlock`.
+        &unsafe { &*self.presence.load(Acquire) }.0
     }
 
     /// Enters, if the lock is biased to `caller`. Follow it with [`Self::leave`].
     #[inline(always)]
     pub fn enter(&self, caller: Token) -> bool {
-        self.enter_unless(caller, REVOKED | FORKED)
+        self.enter_despite(caller, TRACED)
     }
 
     /// The same, unless calls are being traced.
     #[inline(always)]
     pub fn enter_untraced(&self, caller: Token) -> bool {
-        self.enter_unless(caller, u8::MAX)
+        self.enter_despite(caller, 0)
     }
 
     #[inline(always)]
-    fn enter_unless(&self, caller: Token, barriers: u8) -> bool {
-        let word = caller.word();
-        if self.owner.load(Relaxed) != word {
+    fn enter_despite(&self, caller: Token, ignored: usize) -> bool {
+        let (word, presence) = (caller.word(), self.presence());
+        if presence.load(Relaxed) != word {
             std::hint::cold_path();
             return false;
         }
-        self.owner.store(word + INSIDE, Relaxed);
-        // Either we see the flag, or whoever revokes sees us inside.
+        presence.store(word + INSIDE, Relaxed);
+        // Either we see the gate shut, or whoever shuts it sees us inside.
         light_fence();
-        if self.barriers.load(Relaxed) & barriers != 0 {
+        if self.gate.load(Relaxed) & !ignored != word {
             std::hint::cold_path();
-            self.leave();
+            presence.store(word, Release);
             return false;
         }
         true
@@ -157,32 +196,33 @@ impl BiasedLock {
 
     #[inline(always)]
     pub fn leave(&self) {
+        let presence = self.presence();
         // Pairs with the Acquire in `exclude_owner`.
-        self.owner.store(self.owner.load(Relaxed) - INSIDE, Release);
+        presence.store(presence.load(Relaxed) - INSIDE, Release);
     }
 
     /// The caller that has entered.
     pub fn entrant(&self) -> Token {
-        let word = self.owner.load(Relaxed) - INSIDE;
+        let word = self.presence().load(Relaxed) - INSIDE;
         Token(NonZeroUsize::new(word).expect("it is a token's word"))
     }
 
-    /// As [`Self::leave`], and the next to come needs no heavy fence.
-    pub fn leave_revoked(&self) {
-        // Pairs with the Acquire in `exclude_owner`, which then sees us inside or gone.
-        self.barriers.fetch_or(REVOKED, Release);
+    /// As [`Self::leave`], and gives the bias up, so that the next to come needs no heavy fence.
+    pub fn surrender(&self) {
+        // Pairs with the Acquire in `is_biased`, whose caller then sees us inside or gone.
+        self.gate.fetch_or(REVOKED, Release);
         self.leave();
     }
 
     pub fn set_forked(&self) {
-        self.barriers.fetch_or(FORKED, Relaxed);
+        self.gate.fetch_or(FORKED, Relaxed);
     }
 
     pub fn set_traced(&self, is_traced: bool) {
         if is_traced {
-            self.barriers.fetch_or(TRACED, Relaxed)
+            self.gate.fetch_or(TRACED, Relaxed)
         } else {
-            self.barriers.fetch_and(!TRACED, Relaxed)
+            self.gate.fetch_and(!TRACED, Relaxed)
         };
     }
 
@@ -192,26 +232,70 @@ impl BiasedLock {
         self.wanted.load(Relaxed) > 0
     }
 
-    /// Takes the lock for anyone. A visitor, who has no token, leaves the bias as it would have been.
+    /// Whether several callers have had the bias.
+    pub fn is_shared(&self) -> bool {
+        self.is_shared.load(Relaxed)
+    }
+
+    pub fn set_crowded(&self, is_crowded: bool) {
+        if self.is_crowded.load(Relaxed) != is_crowded {
+            self.is_crowded.store(is_crowded, Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    fn is_biased(&self) -> bool {
+        self.gate.load(Acquire) & REVOKED == 0
+    }
+
+    /// Takes the lock for anyone. A visitor, who has no token, never gets the bias.
     ///
     /// # Panics
     /// The caller has entered already.
     #[inline(always)]
     pub fn lock(&self, caller: Option<Token>) -> Held<'_> {
-        let is_inside = caller.is_some_and(|caller| self.owner.load(Relaxed) == caller.word() + INSIDE);
+        let is_inside = caller.is_some_and(|caller| self.presence().load(Relaxed) == caller.word() + INSIDE);
         assert!(!is_inside, "an endpoint was called from within one of its own calls");
-        let (history, is_counted) = match self.history.try_lock() {
-            Ok(history) => (history, false),
-            Err(_) => (self.await_mutex(), true),
+        let history = self.try_mutex().or_else(|| caller.and_then(|_| self.yield_for_mutex()));
+        let (history, is_counted) = match history {
+            Some(history) => (history, false),
+            None => (self.await_mutex(caller.is_some()), true),
         };
         self.exclude_owner(Held { history, caller }, is_counted, u32::MAX).expect("it has no limit")
     }
 
-    /// Counts itself among those who want the lock, and takes the mutex.
+    /// The mutex, if it is free and there is no bias.
+    #[inline(always)]
+    fn try_mutex(&self) -> Option<MutexGuard<'_, History>> {
+        let history = (!self.is_biased()).then(|| self.history.try_lock().ok())??;
+        (!self.is_biased()).then_some(history)
+    }
+
+    /// The same within a few turns on a crowded core, where others have work to do meanwhile.
     #[cold]
-    fn await_mutex(&self) -> MutexGuard<'_, History> {
+    fn yield_for_mutex(&self) -> Option<MutexGuard<'_, History>> {
+        (0..YIELDS_FOR_MUTEX).take_while(|_| self.is_crowded.load(Relaxed)).find_map(|_| {
+            std::thread::yield_now();
+            self.try_mutex()
+        })
+    }
+
+    /// Counts itself among those who want the lock, and takes the mutex. A caller first gives the owner a
+    /// moment to come to a wait.
+    #[cold]
+    fn await_mutex(&self, is_caller: bool) -> MutexGuard<'_, History> {
         self.wanted.fetch_add(1, Relaxed);
-        self.history.lock().unwrap_or_else(PoisonError::into_inner)
+        let mut spins = if is_caller { COURTESY_SPINS } else { 0 };
+        loop {
+            while spins > 0 && self.is_biased() {
+                spins -= 1;
+                std::hint::spin_loop();
+            }
+            let history = self.history.lock().unwrap_or_else(PoisonError::into_inner);
+            if spins == 0 || !self.is_biased() {
+                return history;
+            }
+        }
     }
 
     /// The same for a visitor that may have interrupted the holder, and so must give up in the end.
@@ -230,20 +314,18 @@ impl BiasedLock {
     #[inline(always)]
     fn exclude_owner<'a>(&self, mut held: Held<'a>, mut is_counted: bool, patience: u32) -> Option<Held<'a>> {
         let Held { history, caller } = &mut held;
-        let is_owner = caller.is_some_and(|caller| self.owner.load(Relaxed) == caller.word());
-        // Pairs with the Release in `leave_revoked`.
-        if self.barriers.load(Acquire) & REVOKED == 0 {
-            self.barriers.fetch_or(REVOKED, SeqCst);
-            if !is_owner {
-                heavy_fence();
-            }
-            if !is_owner && caller.is_some() {
-                history.needed = history.needed.map(|needed| (2 * needed).min(STREAK[1]));
-            }
+        let was_biased = std::mem::take(&mut history.was_biased);
+        if self.is_biased() {
+            self.gate.fetch_or(REVOKED, SeqCst);
+            heavy_fence();
+            // Visitors come seldom.
+            history.earn(if caller.is_some() { -REVOCATION } else { 0 });
+        } else {
+            history.earn(if was_biased { SURRENDER } else { 1 });
         }
         let mut count = 0;
         // Pairs with the Release in `leave`.
-        while self.owner.load(Acquire) & INSIDE != 0 {
+        while self.presence().load(Acquire) & INSIDE != 0 {
             if !std::mem::replace(&mut is_counted, true) {
                 self.wanted.fetch_add(1, Relaxed);
             }
@@ -257,34 +339,19 @@ impl BiasedLock {
         if is_counted {
             self.wanted.fetch_sub(1, Relaxed);
         }
-        if caller.is_some() && std::mem::replace(&mut history.last, *caller) != *caller {
-            history.streak = 0;
-            if is_owner {
-                self.owner.store(NO_OWNER, Relaxed);
-            }
-        }
-        history.streak = history.streak.saturating_add(caller.is_some().into());
         Some(held)
     }
 
-    /// Ends a hold. If `may_bias`, a caller that has earned the bias gets it.
+    /// Ends a hold. If `may_bias`, its caller gets the bias, while the budget lasts.
     #[inline(always)]
-    pub fn unlock(&self, held: Held<'_>, may_bias: bool) {
-        let History { streak, needed, .. } = *held.history;
-        if let Some(caller) =
-            held.caller.filter(|_| may_bias && needed.is_some_and(|needed| streak >= needed))
-            && [NO_OWNER, caller.word()].contains(&self.owner.load(Relaxed))
-        {
-            self.owner.store(caller.word(), Relaxed);
-            self.barriers.fetch_and(!REVOKED, Relaxed);
-        }
-    }
-
-    /// Frees the bias of a caller that will not come again.
-    pub fn retire(&self, caller: Token) {
-        let _held = self.lock(Some(caller));
-        if self.owner.load(Relaxed) == caller.word() {
-            self.owner.store(NO_OWNER, Relaxed);
+    pub fn unlock(&self, mut held: Held<'_>, may_bias: bool) {
+        if let Some(caller) = held.caller.filter(|_| may_bias && held.history.budget > Some(0)) {
+            held.history.was_biased = true;
+            self.presence.store(held.history.presence(caller.word()), Release);
+            // The first is nobody's.
+            self.is_shared.store(held.history.presences.len() > 2, Relaxed);
+            let open = |gate| Some(gate & (FORKED | TRACED) | caller.word());
+            let _ = self.gate.fetch_update(Relaxed, Relaxed, open);
         }
     }
 }
@@ -331,7 +398,7 @@ mod tests {
             if caller.is_some_and(|caller| self.lock.enter(caller)) {
                 let count = add();
                 if revokes {
-                    self.lock.leave_revoked()
+                    self.lock.surrender()
                 } else {
                     self.lock.leave()
                 }
@@ -351,12 +418,12 @@ mod tests {
     /// The owner and another caller, or a visitor, each come `times` times.
     fn contend(other: Option<Token>, times: u64) {
         let counted = Counted::new();
-        (0..STREAK[0]).for_each(|_| _ = counted.bump(token(1), false));
+        counted.bump(token(1), false);
         let theirs = counted.clone();
         let thread = thread::spawn(move || (0..times).for_each(|_| _ = theirs.bump(other, false)));
         (0..times).for_each(|time| _ = counted.bump(token(1), time % 100 == 1));
         thread.join().unwrap();
-        assert_eq!(counted.bump(None, false).0, u64::from(STREAK[0]) + 2 * times + 1);
+        assert_eq!(counted.bump(None, false).0, 2 * times + 2);
     }
 
     #[cfg(loom)]
@@ -379,16 +446,32 @@ mod tests {
 
     #[cfg(not(loom))]
     #[test]
-    fn bias_outlives_a_visit_and_passes_to_the_caller_that_stays() {
+    fn bias_outlives_a_visit_and_passes_from_an_owner_that_never_comes_back() {
         let counted = Counted::new();
         let is_biased_after = |caller, times| (0..=times).fold(false, |_, _| counted.bump(caller, false).1);
-        if !is_biased_after(token(1), STREAK[0]) {
+        if !is_biased_after(token(1), 1) {
             return assert!(!weftline_sys::fence::enable_across_threads());
         }
         counted.bump(None, false);
         assert!(is_biased_after(token(1), 1));
-        assert!(!is_biased_after(token(2), 4 * STREAK[0]), "the owner has yet to give it up");
+        assert!(is_biased_after(token(2), 1));
         assert!(!is_biased_after(token(1), 0));
-        assert!(is_biased_after(token(2), 2 * STREAK[0]));
+    }
+
+    #[cfg(not(loom))]
+    #[test]
+    fn callers_keep_getting_the_bias_only_if_they_give_it_up() {
+        let biased_turns = |surrenders: bool| {
+            let counted = Counted::new();
+            let is_biased = |&turn: &usize| {
+                counted.bump(token(1 + turn % 2), false);
+                counted.bump(token(1 + turn % 2), surrenders).1
+            };
+            (0..2000).filter(is_biased).count()
+        };
+        if weftline_sys::fence::enable_across_threads() {
+            assert_eq!(biased_turns(true), 2000);
+            assert!((1..20).contains(&biased_turns(false)));
+        }
     }
 }

@@ -42,7 +42,7 @@ use self::core::{HELD_SLOWLY, Signals};
 use self::event_loop::Alarms;
 pub(crate) use self::lock::Token;
 use self::lock::{BiasedLock, Held};
-pub(crate) use self::operations::{Access, Purpose};
+pub(crate) use self::operations::{Access, Purpose, Receiving};
 pub use self::owner::link_options;
 pub(crate) use self::owner::{Lease, Owner};
 pub(crate) use self::state::{Service, State};
@@ -232,13 +232,6 @@ impl<'a> Caller<'a> {
         guard.state().core.flags |= HELD_SLOWLY;
         Some(guard)
     }
-
-    /// Frees the bias, for an endpoint that is about to be shared.
-    pub fn retire(self) {
-        if !self.worker.is_inherited() {
-            self.worker.lock.retire(self.token);
-        }
-    }
 }
 
 impl<'a> Entered<'a> {
@@ -298,6 +291,7 @@ impl<'a> Guard<'a> {
         struct Away<'a>(&'a Worker, Option<Token>);
         impl Drop for Away<'_> {
             fn drop(&mut self) {
+                // A waker may have called the endpoint, and earned the bias.
                 let (worker, token) = (self.0, self.1);
                 if !token.is_some_and(|token| worker.lock.enter(token)) {
                     let guard = worker.guard(worker.lock.lock(token));
@@ -310,7 +304,7 @@ impl<'a> Guard<'a> {
         }
         let worker = self.worker();
         let token = self.hold().mutex.as_ref().map_or_else(|| Some(worker.lock.entrant()), Held::caller);
-        let errands = self.unlock();
+        let errands = self.unlock(false);
         let _away = Away(worker, token);
         errands.run();
         work()
@@ -322,13 +316,14 @@ impl<'a> Guard<'a> {
         if self.hold().is_lent {
             self.state().dispatch();
         } else {
-            self.unlock().run();
+            self.unlock(true).run();
         }
     }
 
-    /// Passes on what has been done to those who wait, and lets go of the lock.
+    /// Passes on what has been done to those who wait, and lets go of the lock. Unless the call `is_over`, the
+    /// bias goes too.
     #[inline(always)]
-    fn unlock(&mut self) -> waiters::Errands {
+    fn unlock(&mut self, is_over: bool) -> waiters::Errands {
         let (worker, held) = (self.worker(), self.hold().mutex.take());
         /// Lets go even if a bug panics below.
         struct Unlock<'a>(&'a Worker, Option<Held<'a>>, bool);
@@ -338,13 +333,17 @@ impl<'a> Guard<'a> {
                 match (self.1.take(), self.2) {
                     (Some(held), may_bias) => self.0.lock.unlock(held, may_bias),
                     (None, true) => self.0.lock.leave(),
-                    (None, false) => self.0.lock.leave_revoked(),
+                    (None, false) => self.0.lock.surrender(),
                 }
             }
         }
         let is_caller = held.as_ref().is_none_or(|held| held.caller().is_some());
         let mut unlock = Unlock(worker, held, false);
         let state = self.state();
+        // Whoever has armed the links may sleep for long, and without our thread nobody may come at all.
+        if state.core.waiters.asleep || state.core.waiters.watched || worker.thread.is_absent() {
+            state.flush_service();
+        }
         state.dispatch();
         let core = &mut state.core;
         if is_caller {
@@ -355,7 +354,7 @@ impl<'a> Guard<'a> {
         }
         worker.signal(core);
         core.flags = 0;
-        unlock.2 = core.waiters.is_empty();
+        unlock.2 = is_over && core.waiters.allow_bias();
         core.waiters.take_errands()
     }
 }

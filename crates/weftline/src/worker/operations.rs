@@ -5,14 +5,14 @@ use std::mem::ManuallyDrop;
 use weftline_link::Reach;
 use weftline_proto::{
     ClaimId, Completion, Envelope, Fault, Kind, Lane, Level, Peer, Place, Record, Report, Request, RequestId,
-    Room, Source, Target,
+    Room, Source, Standing, Target,
 };
 
 use weftline_trace::Op;
 
 use super::core::{Core, UNSETTLED};
-use super::{Caller, Guard};
-use crate::buffer::{Buffer, take_vector};
+use super::{Caller, Guard, Lease};
+use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::finished::{Finished, Operation};
 use crate::header::{Filter, Header};
@@ -112,6 +112,12 @@ impl Success {
     }
 }
 
+/// What has become of a receive in its first hold of the lock.
+pub(crate) enum Receiving {
+    Taken(Envelope, Standing),
+    Started(RequestId),
+}
+
 impl Guard<'_> {
     /// As [`Core::take`] after a poll, if that takes no call.
     #[inline(always)]
@@ -129,8 +135,24 @@ impl Core {
     fn keep_vector(&mut self, request: RequestId, bytes: &mut Vec<u8>) -> Operation {
         let record = &self.engine.requests()[request];
         let operation = Operation(record.id());
-        self.buffers.put(record.slot(), Buffer::Vec(take_vector(bytes)));
+        self.buffers.put_vector(record.slot(), bytes);
         operation
+    }
+
+    #[inline(always)]
+    fn start_receive_in_place(
+        &mut self,
+        (lane, filter): (Lane, Filter),
+        bytes: &mut Vec<u8>,
+    ) -> Option<(RequestId, Operation)> {
+        if !self.buffers.covers(self.engine.requests()) || self.closed {
+            return None;
+        }
+        // SAFETY: as in `start`.
+        let (room, report) = (unsafe { lend::span_mut(bytes) }, Report::new(lane, 0));
+        let request =
+            self.engine.post_in_place(&mut self.links, filter.context, filter.pattern(), room, report)?;
+        Some((request, self.keep_vector(request, bytes)))
     }
 
     /// Starts an operation, which always gets a request. `post` may lend the buffer, which is kept, unused,
@@ -387,27 +409,35 @@ impl Caller<'_> {
         operation
     }
 
-    /// Posts a receive in place, if it can, and then takes the vector and runs `then` under the lock.
+    /// Posts a receive in place, if it can, and then takes the vector.
     #[inline(always)]
-    pub fn start_receive_in_place<T>(
-        self,
-        (lane, filter): (Lane, Filter),
-        bytes: &mut Vec<u8>,
-        then: impl FnOnce(&mut Guard<'_>, RequestId, Operation) -> T,
-    ) -> Option<T> {
+    pub fn start_receive_in_place(self, filter: Filter, bytes: &mut Vec<u8>) -> Option<Operation> {
         let mut entered = self.enter_untraced()?;
-        // SAFETY: as in `start`.
-        let (room, core) = (unsafe { lend::span_mut(bytes) }, entered.core());
-        let (report, mut outcome) = (Report::new(lane, 0), None);
-        if core.buffers.covers(core.engine.requests())
-            && !core.closed
-            && let Some(request) =
-                core.engine.post_in_place(&mut core.links, filter.context, filter.pattern(), room, report)
-        {
-            let operation = core.keep_vector(request, bytes);
-            outcome = Some(then(&mut entered.0, request, operation));
-        }
+        let started = entered.core().start_receive_in_place((Lane::Owned, filter), bytes);
         entered.leave();
-        outcome
+        started.map(|(_, operation)| operation)
+    }
+
+    /// The same for [`Lane::Caller`], unless its message is next in place and can be taken at once.
+    #[inline(always)]
+    pub fn receive_or_start_in_place(
+        self,
+        filter: Filter,
+        bytes: &mut Vec<u8>,
+    ) -> Option<(Receiving, Lease)> {
+        let mut entered = self.enter_untraced()?;
+        let (core, mut receiving) = (entered.core(), None);
+        if self.worker.signals.get() == 0 && !core.closed {
+            let wanted = (filter.context, filter.pattern(), (&mut bytes[..]).into());
+            let taken = core.engine.take_next_for_now(Reach::Line, &mut core.links, wanted);
+            receiving = taken.map(|(envelope, standing)| Receiving::Taken(envelope, standing));
+        }
+        if receiving.is_none() {
+            let started = core.start_receive_in_place((Lane::Caller, filter), bytes);
+            receiving = started.map(|(request, _)| Receiving::Started(request));
+        }
+        let leased = receiving.map(|receiving| (receiving, entered.0.lease()));
+        entered.leave();
+        leased
     }
 }

@@ -15,6 +15,10 @@ const HOG: Duration = Duration::from_micros(500);
 const CROWDED_YIELDS: u8 = 8;
 /// How many waits a hog is remembered for.
 const HOGGED_WAITS: u8 = 32;
+/// See [`Odds`]: the length of a spin, how many may be lost before they thin out, and to what.
+const TURN_POLLS: u16 = 160;
+const FREE_LOSSES: u8 = 16;
+const MOST_SKIPS: u8 = 63;
 
 thread_local! {
     /// How often this thread had lost its core. A yield's length cannot tell: on some machines one that runs
@@ -28,6 +32,9 @@ pub(crate) struct Pacer {
     /// The yields left until the next check, or zero on a core of our own.
     crowded: u8,
     hogged: u8,
+    /// Several threads call the endpoint. One whose waits are all brief must still find out that it keeps the
+    /// others from the core, so it offers that at its first check.
+    pub is_shared: bool,
     /// Good only while `idle_polls` is past its first check.
     idle_since: Option<Instant>,
 }
@@ -50,6 +57,17 @@ impl Pacer {
         self.crowded > 0
     }
 
+    /// Whether those may be other callers of the endpoint.
+    #[inline(always)]
+    pub fn takes_turns(&self) -> bool {
+        self.crowded > 0 && self.is_shared
+    }
+
+    /// Other callers were hard at work during the last yield, so it was no hog that had the core.
+    pub fn note_busy_callers(&mut self) {
+        (self.hogged, self.crowded, self.idle_polls) = (0, CROWDED_YIELDS, 0);
+    }
+
     /// Nothing happened. Returns whether it is time for a [check](Self::check).
     #[inline(always)]
     pub fn spin(&mut self) -> bool {
@@ -64,6 +82,7 @@ impl Pacer {
     /// Whether the next check is likely to give up the core.
     pub fn may_yield(&self) -> bool {
         self.crowded > 0
+            || self.is_shared
             || (self.idle_polls > POLLS_PER_CHECK
                 && self.idle_since.is_some_and(|it| it.elapsed() >= PATIENCE))
     }
@@ -78,7 +97,7 @@ impl Pacer {
             self.idle_since = Some(now);
         }
         let idle = now - *self.idle_since.get_or_insert(now);
-        if self.crowded == 0 && idle < PATIENCE {
+        if self.crowded == 0 && idle < PATIENCE && !self.is_shared {
             return idle;
         }
         if may_sleep && self.hogged > 0 {
@@ -101,4 +120,53 @@ impl Pacer {
         }
         idle + took
     }
+}
+
+/// Whether a caller that shares its core with others should spin for a few switches' time before it yields.
+///
+/// If its partner is running on another core, the two then trade many messages with no switch at all. If not,
+/// the spin is lost, and the next is put off for longer.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Odds {
+    /// How many spins in a row have been lost, and how many waits are to pass before the next.
+    losses: u8,
+    skips: u8,
+}
+
+impl Odds {
+    /// How many polls the next wait may spin for.
+    pub fn polls(&mut self) -> u16 {
+        let polls = if self.skips == 0 { TURN_POLLS } else { 0 };
+        self.skips = self.skips.saturating_sub(1);
+        polls
+    }
+
+    pub fn win(&mut self) {
+        *self = Self::default();
+    }
+
+    pub fn lose(&mut self) {
+        self.losses = self.losses.saturating_add(1);
+        self.skips = self.losses.saturating_sub(FREE_LOSSES).min(MOST_SKIPS);
+    }
+}
+
+#[test]
+fn spins_that_are_lost_become_rare_and_one_that_wins_brings_them_back() {
+    let mut odds = Odds::default();
+    let mut spins_in = |waits| {
+        let mut spins = 0;
+        for _ in 0..waits {
+            if odds.polls() > 0 {
+                odds.lose();
+                spins += 1;
+            }
+        }
+        spins
+    };
+    assert_eq!(spins_in(usize::from(FREE_LOSSES)), usize::from(FREE_LOSSES));
+    spins_in(10_000);
+    assert_eq!(spins_in(100 * (usize::from(MOST_SKIPS) + 1)), 100);
+    odds.win();
+    assert_eq!(odds.polls(), TURN_POLLS);
 }

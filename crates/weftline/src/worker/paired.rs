@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weftline_link::{Reach, Span, SpanMut};
+use weftline_link::{Answer, Reach, Span, SpanMut};
 use weftline_proto::{Envelope, Kind, Label, Peer, Report};
 use weftline_trace::Op;
 use weftline_trace::hook::Paired;
@@ -49,7 +49,7 @@ impl Caller<'_> {
         // A message that has waited has a record of that.
         let mut guard = self.try_lock().filter(|guard| !guard.engine.has_waiting(filter.context))?;
         if room.len() <= Reach::Frame as usize {
-            guard.await_frame(timeout);
+            guard.await_frame(timeout, Answer::Considered);
         }
         let Some(envelope @ Envelope { peer, tag, data, len, .. }) = guard.receive_awaited(filter, room)
         else {

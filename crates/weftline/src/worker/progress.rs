@@ -1,6 +1,6 @@
 //! One step of progress: a poll of the links and all that follows it.
 
-use weftline_link::Span;
+use weftline_link::{Answer, Span};
 use weftline_proto::Envelope;
 
 use super::core::{Core, HELD_SLOWLY, Signals, UNSETTLED};
@@ -91,14 +91,8 @@ impl Guard<'_> {
     /// would waste this turn.
     #[cold]
     fn idle(&mut self) {
-        let mut pacer = self.waiters.pacer;
-        let idle = if self.flags & HELD_SLOWLY != 0 {
-            self.unlocked(|| pacer.check(false))
-        } else {
-            pacer.check(false)
-        };
+        let idle = self.check_pace(false);
         let state = self.state();
-        state.core.waiters.pacer = pacer;
         if idle >= PATIENCE && state.core.housekeeping_is_stale() {
             state.keep_house(true);
         }
@@ -118,12 +112,12 @@ impl Guard<'_> {
         }
         let (worker, spins) = (self.worker(), if patient { self.spins() } else { 0 });
         let (mut taken, state) = (None, self.state());
-        if state.core.flags != 0 {
-            worker.send_held_frames_now(&mut state.core);
+        if state.core.flags != 0 || state.core.service_holds {
+            worker.send_held_frames_now(state);
         }
         let (core, service) = state.with_service::<S>();
         if core.flags == 0
-            && core.links.await_in_place(spins)
+            && core.links.await_in_place(spins, Answer::Considered)
             && !weftline_trace::is_on()
             && !worker.needs_more_than_poll(core)
         {

@@ -1,6 +1,6 @@
 //! What the lock guards, and passing on what the engine has done to those who wait for it.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::time::Instant;
 
 use weftline_proto::{Lane, OpId};
@@ -18,6 +18,9 @@ pub(crate) trait Service: Any + Send {
     /// An operation that it [detached](Core::detach) has ended.
     fn on_finished(&mut self, core: &mut Core, purpose: Purpose, finished: Finished);
 
+    /// Sends what it has [held back](Core::hold_for_service).
+    fn flush(&mut self, core: &mut Core);
+
     /// A timer that it set has run out.
     fn on_timer(&mut self, core: &mut Core, number: u64);
 
@@ -31,6 +34,8 @@ pub(crate) trait Service: Any + Send {
 pub(crate) struct State {
     pub core: Core,
     service: Option<Box<dyn Service>>,
+    /// Its type, which would otherwise take a call to learn.
+    service_type: TypeId,
     /// How many channels had ended, and the newest requests of the polled lanes, when last passed on.
     seen_endings: u64,
     seen_newest: [Option<OpId>; 2],
@@ -38,20 +43,39 @@ pub(crate) struct State {
 
 impl State {
     pub(super) fn new(core: Core) -> Self {
-        Self { core, service: None, seen_endings: 0, seen_newest: [None; 2] }
+        Self {
+            core,
+            service: None,
+            service_type: TypeId::of::<()>(),
+            seen_endings: 0,
+            seen_newest: [None; 2],
+        }
     }
 
-    pub fn install(&mut self, service: impl Service) {
+    pub fn install<S: Service>(&mut self, service: S) {
         self.service = Some(Box::new(service));
+        self.service_type = TypeId::of::<S>();
         self.core.disturb();
     }
 
     /// The core, and the service that was installed.
     #[inline(always)]
     pub fn with_service<S: Service>(&mut self) -> (&mut Core, &mut S) {
-        let service =
-            self.service.as_deref_mut().and_then(|service| (service as &mut dyn Any).downcast_mut());
-        (&mut self.core, service.expect("a shared endpoint has its service"))
+        let service = self.service.as_deref_mut().filter(|_| self.service_type == TypeId::of::<S>());
+        let service = std::ptr::from_mut(service.expect("a shared endpoint has its service"));
+        // SAFETY: it has that type.
+        (&mut self.core, unsafe { &mut *service.cast() })
+    }
+
+    /// Has the service send what it holds back. Returns whether it may have held something.
+    #[inline(always)]
+    pub(super) fn flush_service(&mut self) -> bool {
+        let Some(service) = self.service.as_mut().filter(|_| self.core.service_holds) else { return false };
+        self.core.service_holds = false;
+        service.flush(&mut self.core);
+        self.core.disturb();
+        self.dispatch();
+        true
     }
 
     /// Answers what a poll has brought, and passes it on. Returns whether anything moved.
@@ -134,14 +158,15 @@ impl State {
 
     /// Serves timers and, with `descriptors`, quiet paths and callers. Returns whether anything moved.
     pub(super) fn keep_house(&mut self, descriptors: bool) -> bool {
-        self.core.keep_house(descriptors).0 | self.run_timers().0 | self.dispatch()
+        self.flush_service() | self.core.keep_house(descriptors).0 | self.run_timers().0 | self.dispatch()
     }
 
     /// Arms the links. Unless something moved meanwhile, returns until when a sleep may last.
     pub(super) fn arm(&mut self) -> Option<Option<Instant>> {
+        let flushed = self.flush_service();
         let (ran, timer) = self.run_timers();
         let next = self.core.arm_links();
-        let moved = self.dispatch() | ran;
+        let moved = self.dispatch() | ran | flushed;
         next.filter(|_| !moved).map(|next| next.into_iter().chain(timer).min())
     }
 

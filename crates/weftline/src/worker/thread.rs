@@ -14,6 +14,7 @@ use weftline_link::Link;
 
 use super::core::{Core, Signals};
 use super::pace::PATIENCE;
+use super::state::State;
 use super::wait::Stay;
 use super::waiters::{Errand, Topic};
 use super::{Guard, Worker};
@@ -120,10 +121,11 @@ impl Worker {
         }
     }
 
-    pub(super) fn send_held_frames_now(&self, core: &mut Core) {
-        if self.thread.holding_calls.load(Relaxed) != 0 {
+    /// Sends what the service and the links hold back.
+    pub(super) fn send_held_frames_now(&self, state: &mut State) {
+        if state.flush_service() | (self.thread.holding_calls.load(Relaxed) != 0) {
             self.thread.holding_calls.store(0, Relaxed);
-            core.links.flush();
+            state.core.links.flush();
         }
     }
 }
@@ -174,7 +176,7 @@ fn pass_period(worker: &Worker, period: Duration) {
             && calls != 0
             && let Some(mut guard) = worker.visit()
         {
-            worker.send_held_frames_now(&mut guard.state().core);
+            worker.send_held_frames_now(guard.state());
         }
         std::thread::park_timeout(SHORT_PERIOD);
     }

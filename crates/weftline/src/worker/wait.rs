@@ -14,7 +14,7 @@ use weftline_proto::{Lane, RequestId};
 use weftline_sys::poll::wait_readable;
 
 use super::core::{Core, DISTURBED, HELD_SLOWLY, UNSETTLED};
-use super::pace::PATIENCE;
+use super::pace::{Odds, PATIENCE};
 use super::progress::POLLS_PER_CLOCK;
 use super::state::State;
 use super::waiters::{Errand, Topic};
@@ -24,6 +24,10 @@ use super::{Guard, Worker};
 const QUICK_RETURNS: u8 = 4;
 /// How long a leader spins for a thread that wants the lock to take it, before it yields its core.
 const COURTESY_SPINS: u32 = 64;
+/// If others began this many waits while a thread had yielded, they were hard at work.
+const BUSY_LEADS: u64 = 16;
+/// How often a thread on a crowded core takes the lead back, before it follows.
+const MOST_TURNS: u8 = 32;
 
 thread_local! {
     /// When this thread last gave up a lead that others depend on, until it is back.
@@ -46,11 +50,15 @@ pub(super) struct Stay {
     /// How long it may spin after something has moved, and whether it has that time left now.
     spin: Duration,
     fresh: bool,
+    /// On a core that callers share: how many polls it has left before it first yields, once that is decided, and
+    /// how often it has taken the lead back.
+    polls_left: Option<u16>,
+    turns: u8,
 }
 
 impl Stay {
     pub fn new(topic: Topic, timeout: Option<Duration>, spin: Duration) -> Self {
-        Self { topic, timeout, began: None, spin, fresh: true }
+        Self { topic, timeout, began: None, spin, fresh: true, polls_left: None, turns: 0 }
     }
 
     fn deadline(&mut self) -> Option<Instant> {
@@ -62,9 +70,16 @@ impl Stay {
         self.deadline().is_some_and(|deadline| Instant::now() >= deadline)
     }
 
-    fn has_lasted_a_spin(&mut self) -> bool {
-        let lasted = self.began.get_or_insert_with(Instant::now).elapsed();
-        self.has_spun(lasted)
+    /// Whether to poll again, though other callers want the core.
+    #[cold]
+    fn holds_on(&mut self, odds: &mut Odds) -> bool {
+        let left = self.polls_left.get_or_insert_with(|| odds.polls());
+        if *left == 1 {
+            odds.lose();
+        }
+        *left = left.saturating_sub(1);
+        std::hint::spin_loop();
+        *left > 0
     }
 
     fn has_spun(&self, idle: Duration) -> bool {
@@ -127,6 +142,25 @@ impl Guard<'_> {
     /// Whether another thread waits for the lock.
     pub fn is_wanted(&self) -> bool {
         self.worker().lock.is_wanted()
+    }
+
+    /// As [`Pacer::check`](super::pace::Pacer::check).
+    pub(super) fn check_pace(&mut self, may_sleep: bool) -> Duration {
+        let (lock, mut pacer, leads) = (&self.worker().lock, self.waiters.pacer, self.waiters.leads());
+        pacer.is_shared = lock.is_shared();
+        // A yield with the lock held would keep out the very thread that gets the core.
+        let lets_go = (pacer.is_shared || self.flags & HELD_SLOWLY != 0) && pacer.may_yield();
+        let mut idle =
+            if lets_go { self.unlocked(|| pacer.check(may_sleep)) } else { pacer.check(may_sleep) };
+        let core = &mut self.state().core;
+        if core.waiters.leads() - leads >= BUSY_LEADS {
+            pacer.note_busy_callers();
+            idle = Duration::ZERO;
+        }
+        lock.set_crowded(pacer.is_crowded());
+        core.engine.set_callers_take_turns(pacer.takes_turns());
+        core.waiters.pacer = pacer;
+        idle
     }
 
     /// How many polls are worth spinning for: few, if others need the core.
@@ -228,6 +262,9 @@ impl Guard<'_> {
                 self.follow(&mut stay);
             }
         }
+        if stay.polls_left > Some(0) {
+            self.state().core.waiters.odds.win();
+        }
         if (self.flags & HELD_SLOWLY != 0 || self.waiters.has_tasks) && !self.waiters.has_leader() {
             self.pass_the_lead();
         }
@@ -235,9 +272,13 @@ impl Guard<'_> {
     }
 
     /// Whether a thread that has lost the lead should take it back. On a crowded core the leader is seldom
-    /// running, so each polls for itself while it has time to spin.
+    /// running, so each polls for itself for some turns.
     fn may_take_turns(&self, stay: &mut Stay) -> bool {
-        self.waiters.pacer.is_crowded() && !self.waiters.asleep && !stay.has_lasted_a_spin()
+        stay.turns = stay.turns.saturating_add(1);
+        self.waiters.pacer.is_crowded()
+            && !self.waiters.asleep
+            && stay.turns <= MOST_TURNS
+            && !stay.has_spun(Duration::ZERO)
     }
 
     /// Sees that someone leads, if others depend on that.
@@ -273,7 +314,7 @@ impl Guard<'_> {
         }
         let (worker, core) = (self.worker(), &mut self.state().core);
         let ticket = core.waiters.lead(stay.topic);
-        if core.flags != 0 {
+        if core.flags != 0 || core.service_holds {
             self.prepare_to_lead();
         }
         let Leading(this, _) = &mut Leading(self, ticket);
@@ -296,7 +337,8 @@ impl Guard<'_> {
                     state.dispatch();
                 }
             } else if !stay.has_spun(Duration::ZERO) {
-                checks = pacer.spin();
+                checks =
+                    pacer.spin() && !(pacer.takes_turns() && stay.holds_on(&mut state.core.waiters.odds));
             }
             if checks || this.owes_others() || worker.lock.is_wanted() {
                 std::hint::cold_path();
@@ -316,7 +358,7 @@ impl Guard<'_> {
         }
         worker.thread.unpark_if_parked(core);
         core.disarm();
-        worker.send_held_frames_now(core);
+        worker.send_held_frames_now(self.state());
     }
 
     /// The slow part of leading: lets others in, and with `checks` reads the clock, yields or sleeps.
@@ -332,11 +374,7 @@ impl Guard<'_> {
         let worker = self.worker();
         let mut idle = Duration::ZERO;
         if checks && !moved && !stay.has_spun(idle) {
-            let mut pacer = self.waiters.pacer;
-            // A yield with the mutex held would keep out the very thread that gets the core.
-            let is_shared = self.flags & HELD_SLOWLY != 0 && pacer.may_yield();
-            idle = if is_shared { self.unlocked(|| pacer.check(true)) } else { pacer.check(true) };
-            self.state().core.waiters.pacer = pacer;
+            idle = self.check_pace(true);
         }
         if self.owes_others() || worker.lock.is_wanted() || weftline_trace::log::is_pending() {
             self.unlocked(|| {

@@ -11,7 +11,7 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 use weftline_proto::RequestId;
 
-use super::pace::Pacer;
+use super::pace::{Odds, Pacer};
 use crate::buffer::Buffer;
 
 /// After this many calls that do not wait, the progress thread stops leading, and the lock may be biased.
@@ -131,6 +131,7 @@ pub(crate) struct Waiters {
     spare_followers: Vec<Arc<Follower>>,
     tasks: HashMap<Topic, Vec<Waker>>,
     pub(super) pacer: Pacer,
+    pub(super) odds: Odds,
     /// Polls since the clock was read, with no progress thread to keep time.
     pub(super) polls: u8,
     /// Calls since the present leader began.
@@ -141,7 +142,20 @@ impl Waiters {
     /// Whether no thread and no event loop needs to hear of what a caller does.
     #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
-        self.leader.is_none() && (self.roused || !self.asleep) && !self.watched && self.followers.is_empty()
+        self.leader.is_none() && !self.must_be_told()
+    }
+
+    #[inline(always)]
+    fn must_be_told(&self) -> bool {
+        (self.asleep && !self.roused) || self.watched || !self.followers.is_empty()
+    }
+
+    /// Whether a caller may have the lock to itself. A leader that has yielded its core will look for itself.
+    #[inline(always)]
+    pub(super) fn allow_bias(&self) -> bool {
+        let has_yielded =
+            |leader: Leader| self.pacer.is_crowded() && !self.asleep && leader.topic != Topic::Nothing;
+        self.leader.is_none_or(has_yielded) && !self.must_be_told()
     }
 
     pub(super) fn defer(&mut self, errand: Errand) {
@@ -220,6 +234,11 @@ impl Waiters {
         self.last_ticket += 1;
         (self.leader, self.reserved, self.calls) =
             (Some(Leader { ticket: self.last_ticket, topic }), false, 0);
+        self.last_ticket
+    }
+
+    /// How many leads have begun.
+    pub(super) fn leads(&self) -> u64 {
         self.last_ticket
     }
 

@@ -17,6 +17,8 @@ use crate::tracer;
 
 /// The most fetches that a device may have in hand for one transfer.
 const MAX_FETCHES_PER_RECEIVE: u32 = 4;
+/// A message of this length would not stay in the cache, and so lands past it.
+const UNCACHED_BYTES: usize = 8 << 20;
 
 impl Channel {
     /// Starts to land a message whose first `pushed` bytes are on their way.
@@ -203,12 +205,19 @@ impl Channel {
         chunk: Chunk,
         bytes: Span<'_>,
     ) -> Result<Flow, Violation> {
+        let is_vast =
+            self.rendezvous.receives.get(&chunk.transfer).is_some_and(|it| it.len >= UNCACHED_BYTES);
         let Some((target, range)) = self.place_of(chunk, bytes.len()) else {
             self.rendezvous.pushing = None;
             return Ok(Flow::Continue);
         };
         let began = tracer::begin();
-        target.write(range.start, bytes.take(range.len()));
+        match target.whole().filter(|_| is_vast) {
+            Some(whole) => {
+                weftline_link::copy_past_cache(whole.skip(range.start), &[bytes.take(range.len())])
+            }
+            None => _ = target.write(range.start, bytes.take(range.len())),
+        }
         common.inbox.tracer.copied(self.peer, began, path.link(), chunk.offset, range.len());
         self.on_landed(common, path, chunk.transfer, range)
     }

@@ -1,0 +1,171 @@
+//! Both ends copying at once: a receiver fetches the first half of some bytes, and grants the sender the second.
+//!
+//! A frame tells the sender of the grant, and a shared word says how it stands. The receiver takes back one that
+//! the sender has not taken up, and otherwise waits for it. So no write outlasts a fetch, and the engine can
+//! still cancel a receive at any time. A [`Latch`] ends the wait for a sender that has been stopped.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use weftline_sys::memory::Latch;
+use weftline_sys::process::CopyError;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Span;
+use crate::sync::AtomicU64;
+
+/// The sender's half takes about as long as ours did. Past this, it has lost its core.
+const SPIN: Duration = Duration::from_micros(200);
+/// Past this, it may have been stopped.
+const PATIENCE: Duration = Duration::from_millis(2);
+
+/// The shared word is the grant's number, times four, plus one of these.
+const OVER: u64 = 0;
+const GRANTED: u64 = 1;
+const WRITING: u64 = 2;
+const WRITTEN: u64 = 3;
+
+/// The words of the frame.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Grant {
+    number: u64,
+    latch: u64,
+    pub wanted: Wanted,
+}
+
+/// Some bytes of an exposure, and where they go in the receiver.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Wanted {
+    pub exposure: u64,
+    pub seal: u64,
+    pub offset: u64,
+    pub len: u64,
+    pub address: u64,
+}
+
+impl Grant {
+    pub const WORDS: usize = size_of::<Self>() / 8;
+
+    fn state(self, state: u64) -> u64 {
+        self.number << 2 | state
+    }
+
+    /// Writes `bytes` into process `pid`, unless the grant has been taken back.
+    pub fn take_up(self, word: &AtomicU64, pid: i32, bytes: Span<'_>) -> Result<(), CopyError> {
+        if word.compare_exchange(self.state(GRANTED), self.state(WRITING), Acquire, Relaxed).is_err() {
+            return Ok(());
+        }
+        let latch = (self.latch as usize, self.number);
+        let written = Latch::write(pid, latch, bytes.into(), self.wanted.address as usize);
+        // Pairs with the Acquires in `settle`.
+        word.store(self.state(if let Ok(true) = written { WRITTEN } else { OVER }), Release);
+        written.map(|_| ())
+    }
+}
+
+/// The receiver's side, for one path.
+#[derive(Default)]
+pub(super) struct Grants {
+    latch: Option<Latch>,
+    last_number: u64,
+}
+
+impl Grants {
+    /// Makes a grant, which must be [settled](Self::settle), unless the sender has yet to find the last one gone.
+    pub fn open(&mut self, word: &AtomicU64, wanted: Wanted) -> Option<Grant> {
+        if word.load(Acquire) & 3 == WRITING {
+            return None;
+        } else if self.latch.is_none() {
+            self.latch = Latch::new(getrandom::u64().ok()?).ok();
+        }
+        let latch = self.latch.as_mut()?;
+        latch.set_shut(false).ok()?;
+        self.last_number += 1;
+        let grant = Grant { number: self.last_number, latch: latch.address() as u64, wanted };
+        word.store(grant.state(GRANTED), Release);
+        Some(grant)
+    }
+
+    /// Ends a grant, and returns whether its bytes have been written. From now on none will be.
+    pub fn settle(&mut self, word: &AtomicU64, grant: Grant, sender_is_gone: impl Fn() -> bool) -> bool {
+        let taken_back = word.compare_exchange(grant.state(GRANTED), grant.state(OVER), Relaxed, Acquire);
+        let (Err(mut state), Some(latch)) = (taken_back, &mut self.latch) else { return false };
+        let began = Instant::now();
+        while state == grant.state(WRITING) {
+            let waited = began.elapsed();
+            if waited < SPIN {
+                std::hint::spin_loop();
+            } else if waited < PATIENCE {
+                std::thread::yield_now();
+            } else if latch.has_ended(grant.number) {
+                return true;
+            } else if is_kept_out(latch, grant.number) || sender_is_gone() {
+                return false;
+            } else {
+                std::thread::sleep(SPIN);
+            }
+            state = word.load(Acquire);
+        }
+        state == grant.state(WRITTEN)
+    }
+}
+
+/// Shuts the latch on a write that has not begun. Returns whether that was in time.
+fn is_kept_out(latch: &mut Latch, number: u64) -> bool {
+    !latch.has_begun(number) && latch.set_shut(true).is_ok() && !latch.has_begun(number)
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::sync::atomic::Ordering::SeqCst;
+
+    use super::*;
+
+    const BYTES: [u8; 8] = [7; 8];
+
+    fn open(grants: &mut Grants, word: &AtomicU64, room: &AtomicU64) -> Option<Grant> {
+        grants.open(
+            word,
+            Wanted { len: 8, address: room.as_ptr().expose_provenance() as u64, ..Wanted::default() },
+        )
+    }
+
+    fn pid() -> i32 {
+        std::process::id() as i32
+    }
+
+    #[test]
+    fn grant_is_written_only_until_it_is_settled() {
+        let (mut grants, word, room) = (Grants::default(), AtomicU64::new(0), AtomicU64::new(0));
+        let stale = open(&mut grants, &word, &room).unwrap();
+        assert!(!grants.settle(&word, stale, || false));
+        let grant = open(&mut grants, &word, &room).unwrap();
+        stale.take_up(&word, pid(), BYTES[..].into()).unwrap();
+        assert_eq!(room.load(SeqCst), 0);
+        grant.take_up(&word, pid(), BYTES[..].into()).unwrap();
+        assert!(grants.settle(&word, grant, || false));
+        assert_eq!(room.load(SeqCst).to_ne_bytes(), BYTES);
+    }
+
+    #[test]
+    fn sender_that_is_stopped_on_either_side_of_its_write_holds_nobody_up() {
+        for has_written in [false, true] {
+            let (mut grants, word, room) = (Grants::default(), AtomicU64::new(0), AtomicU64::new(0));
+            let grant = open(&mut grants, &word, &room).unwrap();
+            let (latch, to) = ((grant.latch as usize, grant.number), grant.wanted.address as usize);
+            let write = || Latch::write(pid(), latch, BYTES[..].into(), to).is_ok();
+            word.store(grant.state(WRITING), SeqCst);
+            assert!(!has_written || write());
+            assert_eq!(grants.settle(&word, grant, || false), has_written);
+            assert!(open(&mut grants, &word, &room).is_none());
+            assert!(has_written || (!write() && room.load(SeqCst) == 0), "a late write landed");
+
+            word.store(grant.state(OVER), SeqCst);
+            let next = open(&mut grants, &word, &room).unwrap();
+            next.take_up(&word, pid(), BYTES[..].into()).unwrap();
+            assert!(grants.settle(&word, next, || false));
+        }
+    }
+}
