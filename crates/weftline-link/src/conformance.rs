@@ -366,6 +366,28 @@ mod tests {
     }
 
     #[test]
+    fn short_bulk_stays_bulk_on_a_pair_that_has_no_bulk_area() {
+        let open = || Links::open(&Options { shm: true, ..Options::default() }).unwrap();
+        let (mut hub, mut others) = (open(), Vec::new());
+        // These take the areas that are free.
+        for _ in 0..8 {
+            let mut joined = Joined::new([hub, open()], LinkId::SHM);
+            joined.links[0].bulk_room(joined.paths[0]);
+            let [first, second] = joined.links;
+            hub = first;
+            others.push(second);
+        }
+        let mut joined = Joined::new([hub, open()], LinkId::SHM);
+        for number in 0..100 {
+            let chunk = Chunk { transfer: number as u64, offset: 0 };
+            let bulk = Arrival::Bulk { chunk, bytes: pattern(number, 8) };
+            joined.send(0, &bulk);
+            joined.links[1].expect(joined.paths[1]);
+            joined.expect(1, &[bulk]);
+        }
+    }
+
+    #[test]
     fn udp_conforms() {
         run(LinkId::UDP, &Options { udp: true, interfaces: vec!["lo".into()], ..Options::default() });
     }
