@@ -121,7 +121,11 @@ pub(crate) struct Message {
 #[inline(always)]
 pub(crate) fn describe(completion: &mut Completion, peer: Peer, label: Label, len: usize) {
     (completion.peer, completion.tag) = (Some(peer), label.tag);
-    (completion.data, completion.has_data) = (label.data.unwrap_or(0), label.data.is_some());
+    completion.data = label.data.unwrap_or(0);
+    debug_assert!(!completion.has_data);
+    if label.data.is_some() {
+        completion.has_data = true;
+    }
     (completion.len, completion.full_len) = (len, len);
 }
 

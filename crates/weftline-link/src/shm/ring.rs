@@ -214,9 +214,12 @@ impl Duplex {
             frame = unsafe { cell(self.outgoing, position) };
             (next_position, self.room) = (position.wrapping_add(stride), self.room - stride);
             // A frame that fits the reply slot's lines asks for as many.
-            let lines = if inline.len() <= MAX_BRIEF as usize { 2 } else { 1 + stride as usize / 64 };
+            let more = if inline.len() <= MAX_BRIEF as usize { 1 } else { stride as usize / 64 };
             let start = frame.as_ptr().cast::<u8>();
-            (0..lines).for_each(|line| prefetch_for_writing::<PREFETCH_BYTES>(start.wrapping_add(64 * line)));
+            prefetch_for_writing::<PREFETCH_BYTES>(start);
+            for line in 0..more {
+                prefetch_for_writing::<{ PREFETCH_BYTES + 64 }>(start.wrapping_add(64 * line));
+            }
         } else {
             return false;
         }
@@ -272,13 +275,13 @@ impl Duplex {
         }
     }
 
-    /// Whether the next frame may come in the reply slot, and has not come in the ring. It leaves the slot's
-    /// line alone.
+    /// Whether the next frame may come in the reply slot, and the ring has neither it nor the one that would
+    /// follow. It leaves the slot's line alone.
     #[inline(always)]
     pub fn awaits_slot(&self) -> bool {
         // SAFETY: it is the first word of a cell of the ring.
-        let in_ring = || FirstWord(unsafe { word(cell(self.incoming, self.read), 0) }.load(Relaxed));
-        !self.holds_slot && !in_ring().is_at(self.read)
+        let in_ring = || unsafe { word(cell(self.incoming, self.read), 0) }.load(Relaxed);
+        !self.holds_slot && !(in_ring() as u32 ^ self.read).is_multiple_of(SLOT_STRIDE)
     }
 
     /// Asks for the reply slot's second line, so that it comes together with the first. It costs nothing unless
@@ -321,28 +324,36 @@ impl Duplex {
         Some(taken)
     }
 
-    /// The same for frame after frame, until `take` declines one or pauses, which this then does too.
+    /// Shows `take` frame after frame, while they are in the ring and of the commonest shape: one cell, with a head
+    /// of one word. It pauses if `take` does, or declines one.
     #[inline(always)]
-    pub fn pop_briefs(&mut self, take: &mut impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) -> Flow {
-        // A copy, which can live in registers.
-        let (mut copy, mut flow) = (Self { ..*self }, Flow::Continue);
-        while flow == Flow::Continue
-            && copy
-                .pop_brief(
-                    #[inline(always)]
-                    |head, payload| {
-                        let taken = take(head, payload);
-                        flow = taken.unwrap_or(Flow::Pause);
-                        taken
-                    },
+    pub fn pop_cells(&mut self, take: &mut impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) -> Flow {
+        // Copies, which can live in registers.
+        let (ring, mut read, mut flow) = (self.incoming, self.read, Flow::Continue);
+        while flow == Flow::Continue {
+            // SAFETY: it is a ring of the layout.
+            let frame = unsafe { cell(ring, read) };
+            // SAFETY: it is a cell's first word. Pairs with the Release in `push`.
+            let first = FirstWord(unsafe { word(frame, 0) }.load(Acquire));
+            if !first.is_at(read) || first.shape() > u64::from(CELL_BYTES) - 16 {
+                break;
+            }
+            // SAFETY: both lie in the cell, by the check above. The borrow keeps it mapped.
+            let (head, payload) = unsafe {
+                (
+                    word(frame, 1).load(Relaxed),
+                    Span::from_raw(frame.add(2).as_ptr().cast(), first.shape() as usize),
                 )
-                .is_some()
-        {}
-        (self.read, self.holds_slot) = (copy.read, copy.holds_slot);
+            };
+            let taken = take(Head { code: first.code(), words: &[head] }, payload);
+            read = read.wrapping_add(if taken.is_some() { CELL_BYTES } else { 0 });
+            flow = taken.unwrap_or(Flow::Pause);
+        }
+        self.read = read;
         flow
     }
 
-    /// The same for a frame of any shape.
+    /// As [`Self::pop_brief`], for a frame of any shape.
     #[inline(always)]
     pub fn pop<T>(
         &mut self,

@@ -62,25 +62,27 @@ impl Channel {
     /// it and is `wanted`. The receive is then on no list, and has yet to be described. It declines when credit
     /// is due, which [`Self::on_short`] sends.
     #[inline(always)]
-    pub fn match_only<W>(
+    pub fn match_only(
         &mut self,
         common: &mut Common,
         label: Label,
         payload: Span<'_>,
-        wanted: impl FnOnce(RequestId, &Record) -> Option<W>,
-    ) -> Option<(RequestId, W)> {
+        wanted: impl FnOnce(RequestId, &Record) -> bool,
+    ) -> Option<RequestId> {
         let Common { inbox, requests, .. } = common;
         let queue = inbox.posted.front_queue(requests, self.receives)?;
         let request = requests.only(queue)?;
         let room = inbox.posted.room_for(&requests[request], label, payload.len())?;
-        let wanted = wanted(request, &requests[request])?;
-        if self.is_mid_message() || !self.credit.free_quietly(payload.len()) {
+        if !wanted(request, &requests[request])
+            || self.is_mid_message()
+            || !self.credit.free_quietly(payload.len())
+        {
             return None;
         }
         self.count_received(LinkId::IN_PLACE, payload.len());
         inbox.posted.remove_only(requests, queue);
         room.copy_from(payload);
-        Some((request, wanted))
+        Some(request)
     }
 
     /// The same for a run of messages, and of receives from the front of the queue, which complete. Returns

@@ -181,8 +181,8 @@ impl Engine {
 
     /// The standing of a receive that has completed.
     pub fn standing(&self, request: RequestId) -> Standing {
-        let record = &self.common.requests[request];
-        Standing { context: record.context_id, arrival: record.arrival }
+        let requests = &self.common.requests;
+        Standing { context: requests[request].context_id, arrival: requests.arrival(request) }
     }
 
     /// Undoes a receive: its message goes to another, or waits ahead of all that came after it.

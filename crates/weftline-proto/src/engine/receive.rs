@@ -5,7 +5,7 @@ use weftline_trace::is_on;
 
 use super::{Engine, Standing};
 use crate::common::Common;
-use crate::completion::{Completion, Fault, Kind, Report};
+use crate::completion::{Completion, Fault, Kind, OpId, Report};
 use crate::frame::Label;
 use crate::inbox::carve;
 use crate::limits::CONTEXTS;
@@ -95,14 +95,14 @@ impl Engine {
     }
 
     /// Does what a poll would, if the link has the next frame in place and that completes a receive which is
-    /// `wanted`, and alone in its queue. `take` is given what `wanted` made of it and shown its end, and it is
+    /// `wanted`, and alone in its queue. `take` is shown its name, its end and its vector, and it is
     /// released. The caller sees to tracing.
     #[inline(always)]
-    pub fn finish_next<W, T>(
+    pub fn finish_next<T>(
         &mut self,
         links: &mut impl InPlaceLink,
-        wanted: impl FnOnce(RequestId, &Record) -> Option<W>,
-        take: impl FnOnce(W, &Completion) -> T,
+        wanted: impl FnOnce(RequestId, &Record) -> bool,
+        take: impl FnOnce(OpId, &Completion, &mut Option<Vec<u8>>) -> T,
     ) -> Option<T> {
         let mut frames = links.in_place()?;
         let path = frames.path();
@@ -112,12 +112,12 @@ impl Engine {
             |head, payload| {
                 let label = Label::of_short(head)?;
                 let (channel, common) = self.unnumbered_channel(path)?;
-                let (request, wanted) = channel.match_only(common, label, payload, wanted)?;
-                let record = &common.requests[request];
+                let request = channel.match_only(common, label, payload, wanted)?;
+                let record = &mut common.requests[request];
                 // A copy, of which only what `take` reads is made. Kind and fault are as they were.
                 let mut completion = Completion { kind: Kind::Receive, fault: None, ..record.completion };
                 describe(&mut completion, channel.peer(), label, payload.len());
-                let taken = take(wanted, &completion);
+                let taken = take(record.id(), &completion, &mut record.vector);
                 common.requests.recycle(request);
                 Some(taken)
             },
@@ -150,9 +150,13 @@ impl Engine {
         }
         let queue = match pattern.source() {
             Some(peer) => self.channels.get_mut(peer)?.expect_message(links),
-            None => inbox.posted.wildcards(),
+            None => {
+                std::hint::cold_path();
+                inbox.posted.wildcards()
+            }
         };
         if !requests.has_spare() {
+            std::hint::cold_path();
             return None;
         }
         let request = requests.open_receive(report, context, pattern, room);

@@ -54,7 +54,10 @@ impl Inbox {
 
     #[inline(always)]
     pub fn has_waiting(&self, context: u16) -> bool {
-        self.waiting_count > 0 && self.waiting.get(usize::from(context)).is_some_and(|it| !it.is_empty())
+        self.waiting_count > 0 && {
+            std::hint::cold_path();
+            self.waiting.get(usize::from(context)).is_some_and(|it| !it.is_empty())
+        }
     }
 
     pub fn all_waiting(&self) -> impl Iterator<Item = &Message> {
@@ -195,8 +198,8 @@ impl Inbox {
             return None;
         };
         (record.completion.peer, record.completion.data) = (Some(incoming.peer), incoming.id);
-        record.arrival = record.arrival.min(incoming.arrival);
-        Some(Receive { request, serial: record.serial, target, mode: Mode::Whole })
+        requests.note_arrival(request, incoming.arrival);
+        Some(Receive { request, serial: requests[request].serial, target, mode: Mode::Whole })
     }
 
     /// Ends one use of a buffer for many, and its request with the last.

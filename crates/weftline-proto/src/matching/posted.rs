@@ -92,7 +92,7 @@ impl Requests {
             report.lane,
         );
         let record = &mut self[request];
-        (record.context_id, record.stage, record.arrival) = (context, Stage::Posted, record.serial);
+        (record.context_id, record.stage) = (context, Stage::Posted);
         request
     }
 }

@@ -10,7 +10,6 @@ mod tests;
 
 use std::collections::BTreeSet;
 use std::ptr::NonNull;
-use std::task::Waker;
 
 use weftline_link::SpanMut;
 
@@ -78,10 +77,9 @@ pub struct Record {
     previous: RequestId,
     /// Orders it among all requests, and names it to the peer.
     pub(crate) serial: u64,
-    /// Where a receive's message stands in the order of arrival.
-    pub(crate) arrival: u64,
     pub(crate) other_room: Option<Box<OtherRoom>>,
-    waker: Option<Waker>,
+    /// The buffer that the operation owns, if that is one vector. The engine never looks at it.
+    pub vector: Option<Vec<u8>>,
     slot: u32,
     /// The context in which a receive matches.
     pub(crate) context_id: u16,

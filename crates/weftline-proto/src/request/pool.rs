@@ -17,6 +17,15 @@ pub(super) const BLOCK_RECORDS: [usize; 2] = [16, 1024];
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct List(pub(super) RequestId);
 
+/// What few requests need, and so their records do without.
+#[derive(Default)]
+struct Extra {
+    /// Only one on [`Lane::Woken`] has this.
+    waker: Option<Waker>,
+    /// A receive's serial, and the place in the order of arrival of a message that came before it.
+    earlier: (u64, u64),
+}
+
 /// Every request of an engine, and the lanes on which the complete ones wait.
 pub struct Requests {
     free: Option<RequestId>,
@@ -29,6 +38,7 @@ pub struct Requests {
     wakers: usize,
     /// By slot.
     records: Vec<RequestId>,
+    extras: Vec<Extra>,
     blocks: Vec<NonNull<[Record]>>,
     /// How many more requests join `by_context` before it is dropped. Few programs cancel, so it exists
     /// only while they do, and building it again costs no more than these have.
@@ -79,6 +89,7 @@ impl Requests {
             alert: false,
             wakers: 0,
             records: Vec::new(),
+            extras: Vec::new(),
             blocks: Vec::new(),
             index_lifetime: 0,
             by_context: BTreeSet::new(),
@@ -132,9 +143,8 @@ impl Requests {
             next: None,
             previous: RequestId(NonNull::dangling()),
             serial: 0,
-            arrival: 0,
             other_room: None,
-            waker: None,
+            vector: None,
             slot: slot as u32,
             context_id: 0,
             lane: Lane::Nobody,
@@ -142,6 +152,7 @@ impl Requests {
         };
         let block = NonNull::from(Box::leak((first..first + count).map(blank).collect::<Box<[_]>>()));
         self.blocks.push(block);
+        self.extras.resize_with(first + count, Extra::default);
         // SAFETY: each index is inside the block.
         self.records.extend((0..count).map(|index| RequestId(unsafe { block.cast::<Record>().add(index) })));
         for slot in first..first + count - 1 {
@@ -155,7 +166,7 @@ impl Requests {
     pub(crate) fn recycle(&mut self, request: RequestId) {
         let next = self.free.replace(request);
         let record = &mut self[request];
-        debug_assert!(record.other_room.is_none() && record.waker.is_none());
+        debug_assert!(record.other_room.is_none() && record.vector.is_none());
         (record.next, record.stage) = (next, Stage::Free);
     }
 
@@ -307,14 +318,52 @@ impl Requests {
         self.first(lane).map(|_| self[self[self.list(lane).0].previous].id())
     }
 
-    /// Shows `take` the oldest completion of such a lane, and then releases its request.
+    /// Shows `take` the oldest completion of such a lane, and releases its request if that makes something of it.
     #[inline(always)]
     pub fn pop<T>(&mut self, lane: Lane, take: impl FnOnce(&Completion) -> Option<T>) -> Option<T> {
-        let request = self.first(lane)?;
-        let taken = take(&self[request].completion)?;
-        self.unlink(request);
+        self.pop_owning(
+            lane,
+            #[inline(always)]
+            |_, completion, _| take(completion),
+        )
+    }
+
+    /// The same, with its name and its vector.
+    #[inline(always)]
+    pub fn pop_owning<T>(
+        &mut self,
+        lane: Lane,
+        take: impl FnOnce(OpId, &Completion, &mut Option<Vec<u8>>) -> Option<T>,
+    ) -> Option<T> {
+        let (list, request) = (self.list(lane), self.first(lane)?);
+        let record = &mut self[request];
+        let taken = take(record.id(), &record.completion, &mut record.vector)?;
+        self.join(list.0, self.after(request));
         self.recycle(request);
         Some(taken)
+    }
+
+    /// Takes the vectors of all requests, for an owner that must free them later than the engine.
+    pub fn take_vectors(&mut self) -> impl Iterator<Item = Vec<u8>> {
+        (0..self.slots()).filter_map(|slot| {
+            let request = self.records[slot];
+            self[request].vector.take()
+        })
+    }
+
+    /// Notes where a receive's message stands in the order of arrival.
+    pub(crate) fn note_arrival(&mut self, request: RequestId, arrival: u64) {
+        let (record, earliest) = (&self[request], self.arrival(request).min(arrival));
+        let (slot, serial) = (record.slot(), record.serial);
+        self.extras[slot].earlier = (serial, earliest);
+    }
+
+    /// That, or the receive's own serial if it came first.
+    #[inline(always)]
+    pub(crate) fn arrival(&self, request: RequestId) -> u64 {
+        let record = &self[request];
+        let (serial, arrival) = self.extras[record.slot()].earlier;
+        if serial == record.serial { arrival } else { record.serial }
     }
 
     /// Whether some request has a waker.
@@ -336,8 +385,9 @@ impl Requests {
     #[must_use = "dropping a waker runs its owner's code"]
     pub fn redirect(&mut self, request: RequestId, lane: Lane) -> Option<Waker> {
         let record = &mut self[request];
-        let (old, waker) = (std::mem::replace(&mut record.lane, lane), record.waker.take());
-        if record.stage == Stage::Complete {
+        let (old, slot) = (std::mem::replace(&mut record.lane, lane), record.slot());
+        let waker = if old == Lane::Woken { self.extras[slot].waker.take() } else { None };
+        if self[request].stage == Stage::Complete {
             if old.is_listed() {
                 self.unlink(request);
             }
@@ -350,11 +400,12 @@ impl Requests {
     /// Has a request end on [`Lane::Woken`], holding `waker`. Returns the one that it had.
     #[must_use = "dropping a waker runs its owner's code"]
     pub fn set_waker(&mut self, request: RequestId, waker: &Waker) -> Option<Waker> {
-        if self[request].waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
+        let slot = self[request].slot();
+        if self.extras[slot].waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
             return None;
         }
         let old = self.redirect(request, Lane::Woken);
-        self[request].waker = Some(waker.clone());
+        self.extras[slot].waker = Some(waker.clone());
         self.wakers += 1;
         old
     }

@@ -1,3 +1,5 @@
+use std::task::Waker;
+
 use super::pool::BLOCK_RECORDS;
 use super::*;
 

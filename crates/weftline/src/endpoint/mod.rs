@@ -20,7 +20,7 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::raw::Raw;
 use crate::traced::{Outcome, end};
-use crate::worker::{Caller, Core, Owner, Token, Topic, Worker};
+use crate::worker::{Caller, Core, Exclusive, Owner, Token, Topic, Worker};
 
 /// One process's, or one thread's, way to every peer.
 ///
@@ -104,6 +104,8 @@ impl Endpoint {
     }
 
     pub(crate) fn into_owner(self) -> Owner {
+        // Takes the bias from `Token::EXCLUSIVE`, which nobody has from now on.
+        drop(self.worker().visit());
         self.owner
     }
 
@@ -117,6 +119,13 @@ impl Endpoint {
     fn caller(&self) -> Caller<'_> {
         // SAFETY: the token is exclusive, and so is the borrow; or else `view`'s caller vouches for it.
         unsafe { self.worker().caller(self.token) }
+    }
+
+    /// So is this, with which a [view](Self::view) does nothing.
+    #[inline(always)]
+    fn exclusive(&self) -> Exclusive<'_> {
+        // SAFETY: the borrow is exclusive, or else this is a view, and `into_owner` has ended the bias.
+        unsafe { self.worker().exclusive() }
     }
 
     /// Asks the engine something that disturbs nobody. In a forked child the answer is empty.

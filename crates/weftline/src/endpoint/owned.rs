@@ -1,7 +1,7 @@
 //! Non-blocking operations. The endpoint keeps each one's buffer, so no handle need be kept alive.
 
 use weftline_link::Reach;
-use weftline_proto::{Envelope, Lane, Peer, Record, RequestId};
+use weftline_proto::{Envelope, Lane, Peer, RequestId};
 use weftline_trace::Op;
 
 use super::Endpoint;
@@ -25,16 +25,6 @@ fn resolve(core: &mut Core, operation: Operation) -> Result<RequestId> {
         .resolve(operation.0)
         .filter(|&request| requests[request].lane() == Lane::Owned)
         .ok_or_else(unknown)
-}
-
-/// The request of this operation if it has ended, or else of the oldest that has.
-#[inline(always)]
-fn find_complete(core: &mut Core, operation: Option<Operation>) -> Option<RequestId> {
-    let requests = core.engine.requests();
-    match operation {
-        Some(operation) => requests.resolve_complete(operation.0),
-        None => requests.first(Lane::Owned),
-    }
 }
 
 #[inline(always)]
@@ -65,7 +55,7 @@ impl Endpoint {
         let (header, this) = (header.into(), &*self);
         buffer.into().start_with(
             #[inline(always)]
-            |bytes| this.caller().start_send_in_place(Reach::Line, to, header, bytes),
+            |bytes| this.exclusive().start_send_in_place(Reach::Line, to, header, bytes),
             #[inline(always)]
             |buffer| this.start_longer_send(to, aside(header), buffer),
         )
@@ -75,7 +65,7 @@ impl Endpoint {
     fn start_longer_send(&self, to: Peer, header: Header, buffer: Buffer) -> Operation {
         buffer.start_with(
             #[inline(always)]
-            |bytes| self.caller().start_send_in_place(Reach::Frame, to, header, bytes),
+            |bytes| self.exclusive().start_send_in_place(Reach::Frame, to, header, bytes),
             |buffer| self.start_any_send(to, header, buffer),
         )
     }
@@ -92,7 +82,7 @@ impl Endpoint {
         let (filter, this) = (filter.into(), &*self);
         buffer.into().start_with(
             #[inline(always)]
-            |bytes| this.caller().start_receive_in_place(filter, bytes),
+            |bytes| this.exclusive().start_receive_in_place(filter, bytes),
             #[inline(always)]
             |buffer| this.start_any_receive(aside(filter), buffer, None),
         )
@@ -176,7 +166,7 @@ impl Endpoint {
         fn soon(endpoint: &mut Endpoint, operation: Operation) -> Result<Finished> {
             endpoint.wait_soon(Some(operation))
         }
-        match self.take_in_place(Some(operation)) {
+        match self.exclusive().take_in_place(Some(operation)) {
             Some(finished) => Ok(finished),
             None => aside(soon(self, operation)),
         }
@@ -189,27 +179,16 @@ impl Endpoint {
         fn soon(endpoint: &mut Endpoint) -> Result<Finished> {
             endpoint.wait_soon(None)
         }
-        match self.take_in_place(None) {
+        match self.exclusive().take_in_place(None) {
             Some(finished) => Ok(finished),
             None => aside(soon(self)),
         }
     }
 
-    /// The success of this operation, or else of any.
-    #[inline(always)]
-    fn take_in_place(&mut self, operation: Option<Operation>) -> Option<Finished> {
-        self.caller().take_in_place(
-            #[inline(always)]
-            move |core| find_complete(core, operation),
-            #[inline(always)]
-            move |record: &Record| operation.map_or(record.lane() == Lane::Owned, |it| record.is(it.0)),
-        )
-    }
-
     #[inline(always)]
     fn wait_soon(&mut self, operation: Option<Operation>) -> Result<Finished> {
-        self.caller().match_soon(self.timeout, |core| find_complete(core, operation).is_none());
-        match self.take_in_place(operation) {
+        self.caller().match_soon(self.timeout, |core| core.find_complete(operation).is_none());
+        match self.exclusive().take_in_place(operation) {
             Some(finished) => Ok(finished),
             None => self.wait_in_loop(operation),
         }

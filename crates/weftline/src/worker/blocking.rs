@@ -167,8 +167,10 @@ impl<'a> Caller<'a> {
         let mut entered = self.enter_untraced()?;
         let Core { engine, links, .. } = entered.core();
         let mut op = None;
-        if !engine.requests().is_indexing()
-            && let Some(request) = engine.post_in_place(links, filter.context, filter.pattern(), room, report)
+        if engine.requests().is_indexing() {
+            std::hint::cold_path();
+        } else if let Some(request) =
+            engine.post_in_place(links, filter.context, filter.pattern(), room, report)
         {
             op = Some(engine.requests()[request].id());
         }
@@ -238,18 +240,19 @@ impl<'a> Caller<'a> {
                 Lane::Raw,
                 #[inline(always)]
                 |done| {
-                    (done.fault.is_none() && is_wanted(done.label)).then(
-                        #[inline(always)]
-                        || take(done),
-                    )
+                    if done.fault.is_some() || !is_wanted(done.label) {
+                        std::hint::cold_path();
+                        return None;
+                    }
+                    Some(take(done))
                 },
             );
         } else if look_ahead && self.worker.signals.get() == 0 {
             taken = engine.finish_next(
                 links,
-                |_, record| (record.lane() == Lane::Raw && is_wanted(record.label())).then_some(()),
+                |_, record| record.lane() == Lane::Raw && is_wanted(record.label()),
                 #[inline(always)]
-                |(), done| take(done),
+                |_, done, _| take(done),
             );
         }
         entered.leave();

@@ -1,76 +1,61 @@
-//! The buffers that operations own, each in the slot of its request.
+//! The buffers that operations own. One vector lies in its request's record, and any other kind here.
 
-use weftline_proto::Requests;
+use weftline_proto::{Record, Requests};
 
 use crate::buffer::{Buffer, take_vector};
 
-/// A slot that is not in use holds an empty vector.
 #[derive(Default)]
 pub(super) struct Buffers {
-    slots: Vec<Buffer>,
+    /// By the slot of the request.
+    others: Vec<Buffer>,
     held: usize,
 }
 
-/// A slot that holds one vector.
-pub(super) struct Vector<'a> {
-    bytes: &'a mut Vec<u8>,
-    held: &'a mut usize,
-}
-
-impl Vector<'_> {
-    #[inline(always)]
-    pub fn take(self) -> Vec<u8> {
-        *self.held -= 1;
-        take_vector(self.bytes)
-    }
-}
-
 impl Buffers {
-    /// How many slots are in use.
+    /// How many requests have one.
     #[inline(always)]
     pub fn held(&self) -> usize {
         self.held
     }
 
-    /// Whether every request of the pool has a slot.
+    /// Gives a request its buffer. Unless it `is_plain`, [`Self::take_vector`] will not find it.
     #[inline(always)]
-    pub fn covers(&self, requests: &Requests) -> bool {
-        self.slots.len() == requests.slots()
-    }
-
-    pub fn cover(&mut self, requests: &Requests) {
-        self.slots.resize_with(requests.slots(), Buffer::default);
-    }
-
-    #[inline(always)]
-    pub fn put(&mut self, slot: usize, buffer: Buffer) {
-        self.held += 1;
-        // An empty vector needs no drop.
-        std::mem::forget(std::mem::replace(&mut self.slots[slot], buffer));
+    pub fn put(&mut self, record: &mut Record, buffer: Buffer, is_plain: bool) {
+        match buffer {
+            Buffer::Vec(mut bytes) if is_plain => self.put_vector(record, &mut bytes),
+            other => {
+                self.others.resize_with(self.others.len().max(record.slot() + 1), Buffer::default);
+                self.others[record.slot()] = other;
+                self.held += 1;
+            }
+        }
     }
 
     /// The same for a vector, which it takes.
     #[inline(always)]
-    pub fn put_vector(&mut self, slot: usize, bytes: &mut Vec<u8>) {
+    pub fn put_vector(&mut self, record: &mut Record, bytes: &mut Vec<u8>) {
         self.held += 1;
-        // The slot comes first. With a panic between, the vector would go by way of the stack, and stall.
-        let slot = &mut self.slots[slot];
-        std::mem::forget(std::mem::replace(slot, Buffer::Vec(take_vector(bytes))));
+        // It had none.
+        std::mem::forget(record.vector.replace(take_vector(bytes)));
     }
 
-    /// Puts a buffer in place of the empty one that a slot was given.
-    pub fn replace(&mut self, slot: usize, buffer: Buffer) {
-        self.slots[slot] = buffer;
-    }
-
-    pub fn take(&mut self, slot: usize) -> Buffer {
+    pub fn take(&mut self, record: &mut Record) -> Buffer {
         self.held -= 1;
-        std::mem::take(&mut self.slots[slot])
+        record.vector.take().map_or_else(|| std::mem::take(&mut self.others[record.slot()]), Buffer::Vec)
     }
 
+    /// Takes a record's vector, if it has one.
     #[inline(always)]
-    pub fn vector(&mut self, slot: usize) -> Option<Vector<'_>> {
-        let Buffer::Vec(bytes) = self.slots.get_mut(slot)? else { return None };
-        Some(Vector { bytes, held: &mut self.held })
+    pub fn take_vector(&mut self, vector: &mut Option<Vec<u8>>) -> Option<Vec<u8>> {
+        let bytes = take_vector(vector.as_mut()?);
+        // It is empty now.
+        std::mem::forget(vector.take());
+        self.held -= 1;
+        Some(bytes)
+    }
+
+    /// Takes over all vectors, as the engine is about to go.
+    pub fn outlive(&mut self, requests: &mut Requests) {
+        self.others.extend(requests.take_vectors().map(Buffer::Vec));
     }
 }

@@ -92,6 +92,12 @@ pub(crate) struct Core {
     is_armed: bool,
 }
 
+impl Drop for Core {
+    fn drop(&mut self) {
+        self.buffers.outlive(self.engine.requests());
+    }
+}
+
 impl Core {
     pub(super) fn new(engine: Engine, links: Links, owes_stats: bool) -> Self {
         Self {

@@ -69,8 +69,10 @@ struct Presence(AtomicUsize);
 pub(super) struct BiasedLock {
     /// The owner's token, and what keeps it from entering. Only the holder of the mutex clears [`REVOKED`].
     gate: AtomicUsize,
-    /// The owner's, in the history. It changes only under the mutex, with nobody inside.
-    presence: AtomicPtr<Presence>,
+    /// The owner's. It changes only under the mutex, with nobody inside.
+    presence: AtomicPtr<AtomicUsize>,
+    /// That of [`Token::EXCLUSIVE`], which stands here so that its caller need not look for it.
+    exclusive: AtomicUsize,
     /// How many threads wait for the lock, and whether several have had the bias.
     wanted: AtomicU32,
     is_shared: AtomicBool,
@@ -90,9 +92,8 @@ pub(super) struct History {
 }
 
 impl History {
-    fn presence(&mut self, word: usize) -> *mut Presence {
-        let presence = self.presences.entry(word).or_insert_with(|| Arc::new(Presence(word.into())));
-        Arc::as_ptr(presence).cast_mut()
+    fn presence(&mut self, word: usize) -> &AtomicUsize {
+        &self.presences.entry(word).or_insert_with(|| Arc::new(Presence(word.into()))).0
     }
 
     fn earn(&mut self, amount: i32) {
@@ -150,7 +151,8 @@ impl BiasedLock {
         let mut history = History { budget, was_biased: false, presences: HashMap::new() };
         Self {
             gate: AtomicUsize::new(REVOKED),
-            presence: AtomicPtr::new(history.presence(0)),
+            presence: AtomicPtr::new(std::ptr::from_ref(history.presence(0)).cast_mut()),
+            exclusive: AtomicUsize::new(Token::EXCLUSIVE.word()),
             wanted: AtomicU32::new(0),
             is_shared: AtomicBool::new(false),
             is_crowded: AtomicBool::new(false),
@@ -160,8 +162,9 @@ impl BiasedLock {
 
     #[inline(always)]
     fn presence(&self) -> &AtomicUsize {
-        // SAFETY: the history keeps it. Pairs with the Release in `unlock`.
-        &unsafe { &*self.presence.load(Acquire) }.0
+        // SAFETY: it is the history's or ours, and a lock that is in use never moves. Pairs with the Release in
+        // `unlock`.
+        unsafe { &*self.presence.load(Acquire) }
     }
 
     /// Enters, if the lock is biased to `caller`. Follow it with [`Self::leave`].
@@ -183,6 +186,23 @@ impl BiasedLock {
             std::hint::cold_path();
             return false;
         }
+        self.pass_gate(presence, word, ignored)
+    }
+
+    /// As [`Self::enter_untraced`] for [`Token::EXCLUSIVE`], whose borrow shows that it is not inside already.
+    #[inline(always)]
+    pub fn enter_exclusively(&self) -> bool {
+        self.pass_gate(&self.exclusive, Token::EXCLUSIVE.word(), 0)
+    }
+
+    #[inline(always)]
+    pub fn leave_exclusively(&self) {
+        // As in `leave`.
+        self.exclusive.store(Token::EXCLUSIVE.word(), Release);
+    }
+
+    #[inline(always)]
+    fn pass_gate(&self, presence: &AtomicUsize, word: usize, ignored: usize) -> bool {
         presence.store(word + INSIDE, Relaxed);
         // Either we see the gate shut, or whoever shuts it sees us inside.
         light_fence();
@@ -347,7 +367,12 @@ impl BiasedLock {
     pub fn unlock(&self, mut held: Held<'_>, may_bias: bool) {
         if let Some(caller) = held.caller.filter(|_| may_bias && held.history.budget > Some(0)) {
             held.history.was_biased = true;
-            self.presence.store(held.history.presence(caller.word()), Release);
+            let presence = if caller == Token::EXCLUSIVE {
+                &self.exclusive
+            } else {
+                held.history.presence(caller.word())
+            };
+            self.presence.store(std::ptr::from_ref(presence).cast_mut(), Release);
             // The first is nobody's.
             self.is_shared.store(held.history.presences.len() > 2, Relaxed);
             let open = |gate| Some(gate & (FORKED | TRACED) | caller.word());
@@ -395,7 +420,11 @@ mod tests {
             let add = || self.count.with_mut(add);
             #[cfg(not(loom))]
             let add = || add(self.count.get());
-            if caller.is_some_and(|caller| self.lock.enter(caller)) {
+            if caller == Some(Token::EXCLUSIVE) && !revokes && self.lock.enter_exclusively() {
+                let count = add();
+                self.lock.leave_exclusively();
+                return (count, true);
+            } else if caller.is_some_and(|caller| self.lock.enter(caller)) {
                 let count = add();
                 if revokes {
                     self.lock.surrender()
@@ -415,13 +444,18 @@ mod tests {
         Some(Token(NonZeroUsize::new(16 * number).unwrap()))
     }
 
-    /// The owner and another caller, or a visitor, each come `times` times.
-    fn contend(other: Option<Token>, times: u64) {
+    /// An owner, and another caller or a visitor.
+    fn rivals() -> [[Option<Token>; 2]; 3] {
+        [[token(1), None], [token(1), token(2)], [Some(Token::EXCLUSIVE), None]]
+    }
+
+    /// Each comes `times` times.
+    fn contend([owner, other]: [Option<Token>; 2], times: u64) {
         let counted = Counted::new();
-        counted.bump(token(1), false);
+        counted.bump(owner, false);
         let theirs = counted.clone();
         let thread = thread::spawn(move || (0..times).for_each(|_| _ = theirs.bump(other, false)));
-        (0..times).for_each(|time| _ = counted.bump(token(1), time % 100 == 1));
+        (0..times).for_each(|time| _ = counted.bump(owner, time % 100 == 1));
         thread.join().unwrap();
         assert_eq!(counted.bump(None, false).0, 2 * times + 2);
     }
@@ -429,18 +463,18 @@ mod tests {
     #[cfg(loom)]
     #[test]
     fn loom_owner_never_overlaps_a_visitor_or_a_caller_that_takes_the_bias() {
-        for other in [None, token(2)] {
+        for pair in rivals() {
             let mut model = loom::model::Builder::new();
             model.preemption_bound = Some(2);
-            model.check(move || contend(other, 2));
+            model.check(move || contend(pair, 2));
         }
     }
 
     #[cfg(not(loom))]
     #[test]
     fn holders_never_overlap() {
-        for other in [None, token(2)] {
-            contend(other, 50_000);
+        for pair in rivals() {
+            contend(pair, 50_000);
         }
     }
 

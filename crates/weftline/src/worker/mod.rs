@@ -110,6 +110,10 @@ pub(crate) struct Caller<'a> {
     token: Token,
 }
 
+/// The caller with [`Token::EXCLUSIVE`], who enters and leaves with one store each.
+#[derive(Clone, Copy)]
+pub(crate) struct Exclusive<'a>(&'a Worker);
+
 /// The lock. Wakers are called, users' buffers freed and logs written only once it has been let go.
 pub(crate) struct Guard<'a> {
     /// Not a reference, since the worker may be freed as soon as the lock is.
@@ -127,6 +131,13 @@ impl Worker {
     #[inline(always)]
     pub unsafe fn caller(&self, token: Token) -> Caller<'_> {
         Caller { worker: self, token }
+    }
+
+    /// # Safety
+    /// As for [`Self::caller`] with [`Token::EXCLUSIVE`], or else that token can no longer have the bias.
+    #[inline(always)]
+    pub unsafe fn exclusive(&self) -> Exclusive<'_> {
+        Exclusive(self)
     }
 
     /// Whether this is a forked child's copy, which shares the parent's links and must leave them alone.
@@ -231,6 +242,21 @@ impl<'a> Caller<'a> {
         let mut guard = Guard { worker: worker.into(), borrow: PhantomData };
         guard.state().core.flags |= HELD_SLOWLY;
         Some(guard)
+    }
+}
+
+impl<'a> Exclusive<'a> {
+    /// As [`Caller::enter_untraced`].
+    #[inline(always)]
+    fn enter(self) -> Option<Entered<'a>> {
+        self.0.lock.enter_exclusively().then(|| Entered(Guard { worker: self.0.into(), borrow: PhantomData }))
+    }
+
+    /// As [`Entered::leave`].
+    #[inline(always)]
+    fn leave(self, entered: Entered<'a>) {
+        std::mem::forget(entered);
+        self.0.lock.leave_exclusively();
     }
 }
 

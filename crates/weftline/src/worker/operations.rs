@@ -1,4 +1,4 @@
-//! Operations that own their buffers. The core keeps each beside its request, so no handle need be kept.
+//! Operations that own their buffers. The core keeps each with its request, so no handle need be kept.
 
 use std::mem::ManuallyDrop;
 
@@ -11,7 +11,7 @@ use weftline_proto::{
 use weftline_trace::Op;
 
 use super::core::{Core, UNSETTLED};
-use super::{Caller, Guard, Lease};
+use super::{Caller, Exclusive, Guard, Lease};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::finished::{Finished, Operation};
@@ -112,6 +112,12 @@ impl Success {
     }
 }
 
+/// The message of an operation that is a receive.
+#[inline(always)]
+fn received(done: &Completion) -> Option<Envelope> {
+    if done.kind == Kind::Receive { Envelope::of(done) } else { None }
+}
+
 /// What has become of a receive in its first hold of the lock.
 pub(crate) enum Receiving {
     Taken(Envelope, Standing),
@@ -133,10 +139,9 @@ impl Guard<'_> {
 impl Core {
     #[inline(always)]
     fn keep_vector(&mut self, request: RequestId, bytes: &mut Vec<u8>) -> Operation {
-        let record = &self.engine.requests()[request];
-        let operation = Operation(record.id());
-        self.buffers.put_vector(record.slot(), bytes);
-        operation
+        let record = &mut self.engine.requests()[request];
+        self.buffers.put_vector(record, bytes);
+        Operation(record.id())
     }
 
     #[inline(always)]
@@ -145,9 +150,6 @@ impl Core {
         (lane, filter): (Lane, Filter),
         bytes: &mut Vec<u8>,
     ) -> Option<(RequestId, Operation)> {
-        if !self.buffers.covers(self.engine.requests()) || self.closed {
-            return None;
-        }
         // SAFETY: as in `start`.
         let (room, report) = (unsafe { lend::span_mut(bytes) }, Report::new(lane, 0));
         let request =
@@ -172,11 +174,8 @@ impl Core {
             Ok(None) => self.engine.requests().report(report, kind, peer, Ok(0)),
             Err(refusal) => self.refuse(report, kind, peer, refusal),
         };
-        let requests = self.engine.requests();
-        if !self.buffers.covers(requests) {
-            self.buffers.cover(requests);
-        }
-        self.buffers.put(requests[request].slot(), ManuallyDrop::into_inner(buffer));
+        let record = &mut self.engine.requests()[request];
+        self.buffers.put(record, ManuallyDrop::into_inner(buffer), record.label() & ALLOCATES == 0);
         if self.engine.is_alert() {
             self.flags |= UNSETTLED;
         }
@@ -190,7 +189,9 @@ impl Core {
             let posted = core.send(to, header, source, false, report)?;
             Ok(core.request_of(posted))
         });
-        self.buffers.replace(self.engine.requests()[request].slot(), ManuallyDrop::into_inner(buffer));
+        let record = &mut self.engine.requests()[request];
+        self.buffers.take(record);
+        self.buffers.put(record, ManuallyDrop::into_inner(buffer), true);
         request
     }
 
@@ -271,6 +272,16 @@ impl Core {
         self.buffers.held()
     }
 
+    /// The request of this operation if it has ended, or else of the oldest on [`Lane::Owned`] that has.
+    #[inline(always)]
+    pub fn find_complete(&mut self, operation: Option<Operation>) -> Option<RequestId> {
+        let requests = self.engine.requests();
+        match operation {
+            Some(operation) => requests.resolve_complete(operation.0),
+            None => requests.first(Lane::Owned),
+        }
+    }
+
     /// An operation's outcome, if it has one. Its request is then released.
     #[inline(always)]
     pub fn take(&mut self, request: RequestId) -> Option<Finished> {
@@ -283,16 +294,26 @@ impl Core {
     /// The same, if that takes no call.
     #[inline(always)]
     fn take_success(&mut self, request: RequestId) -> Option<Success> {
-        let record = &self.engine.requests()[request];
-        let completion = record.completion()?;
-        if completion.fault.is_some() || completion.label & ALLOCATES != 0 || record.lane() == Lane::Woken {
-            return None;
-        }
-        let vector = self.buffers.vector(record.slot())?;
-        let envelope = if completion.kind == Kind::Receive { Envelope::of(completion) } else { None };
-        let operation = Operation(record.id());
+        let record = &mut self.engine.requests()[request];
+        let done = record.completion().filter(|done| done.fault.is_none() && record.lane() != Lane::Woken)?;
+        let (operation, envelope) = (Operation(record.id()), received(done));
+        let bytes = self.buffers.take_vector(&mut record.vector)?;
         self.engine.requests().release(request);
-        Some(Success(operation, envelope, vector.take()))
+        Some(Success(operation, envelope, bytes))
+    }
+
+    /// The same for the oldest on [`Lane::Owned`].
+    #[inline(always)]
+    fn pop_success(&mut self) -> Option<Success> {
+        let Self { engine, buffers, .. } = self;
+        engine.requests().pop_owning(
+            Lane::Owned,
+            #[inline(always)]
+            |op, done, vector| {
+                let bytes = done.fault.is_none().then(|| buffers.take_vector(vector))??;
+                Some(Success(Operation(op), received(done), bytes))
+            },
+        )
     }
 
     /// The success of an operation of this module that is `wanted`, if the next frame brings it in place.
@@ -302,31 +323,29 @@ impl Core {
         engine.finish_next(
             links,
             #[inline(always)]
-            |request, record| {
-                let vector = buffers.vector(record.slot()).filter(|_| wanted(request, record))?;
-                Some((Operation(record.id()), vector))
-            },
+            |request, record| record.vector.is_some() && wanted(request, record),
             #[inline(always)]
-            |(operation, vector), done| Success(operation, Envelope::of(done), vector.take()),
+            |op, done, vector| {
+                Success(Operation(op), Envelope::of(done), buffers.take_vector(vector).unwrap_or_default())
+            },
         )
     }
 
     #[inline(never)]
     fn take_slowly(&mut self, request: RequestId) -> Finished {
         self.redirect(request, Lane::Caller);
-        let record = &self.engine.requests()[request];
+        let record = &mut self.engine.requests()[request];
         let (operation, slot) = (Operation(record.id()), record.slot());
         let completion = *record.completion().expect("only a complete request is taken");
+        let mut buffer = self.buffers.take(record);
         self.engine.requests().release(request);
-        let mut buffer = self.buffers.take(slot);
         if completion.label & ALLOCATES != 0 {
             buffer = self.engine.take_allocated(&completion).into();
         }
-        let envelope = |done: Completion| Envelope::of(&done).filter(|_| done.kind == Kind::Receive);
         let result =
             match self.refusals.remove(&slot).map_or_else(|| Error::check(&self.engine, completion), Err) {
                 Err(Error::Cancelled | Error::PeerFailed { .. }) if self.closed => Err(Error::Closed),
-                checked => checked.map(envelope),
+                checked => checked.map(|done| received(&done)),
             };
         Finished { operation, result, buffer }
     }
@@ -363,26 +382,23 @@ impl Core {
     }
 }
 
-impl Caller<'_> {
-    /// The success of the complete request that `find` gives, or else of the receive that is `wanted`, if
-    /// that takes no call.
+/// The work in place of an [`Endpoint`](crate::Endpoint)'s own operations.
+impl Exclusive<'_> {
+    /// The success of this operation, or else of any, if that takes no call.
     #[inline(always)]
-    pub fn take_in_place(
-        self,
-        find: impl FnOnce(&mut Core) -> Option<RequestId>,
-        wanted: impl FnOnce(&Record) -> bool,
-    ) -> Option<Finished> {
-        let mut entered = self.enter_untraced()?;
-        let core = entered.core();
-        let taken = match find(core) {
-            Some(request) => core.take_success(request),
-            None if self.worker.signals.get() == 0 => core.finish_next(
+    pub fn take_in_place(self, operation: Option<Operation>) -> Option<Finished> {
+        let mut entered = self.enter()?;
+        let (signals, core) = (&entered.0.worker().signals, entered.core());
+        let taken = match core.find_complete(operation) {
+            Some(request) if operation.is_some() => core.take_success(request),
+            Some(_) => core.pop_success(),
+            None if signals.get() == 0 => core.finish_next(
                 #[inline(always)]
-                |_, record| wanted(record),
+                |_, record| operation.map_or(record.lane() == Lane::Owned, |it| record.is(it.0)),
             ),
             None => None,
         };
-        entered.leave();
+        self.leave(entered);
         taken.map(Success::into_finished)
     }
 
@@ -395,30 +411,31 @@ impl Caller<'_> {
         header: Header,
         bytes: &mut Vec<u8>,
     ) -> Option<Operation> {
-        let mut entered = header.suits(reach, bytes.len()).then(|| self.enter_untraced())??;
+        let mut entered = header.suits(reach, bytes.len()).then(|| self.enter())??;
         let core = entered.core();
+        let (Core { engine, links, .. }, report) = (&mut *core, Report::new(Lane::Owned, 0));
         let mut operation = None;
-        let (Core { engine, links, buffers, .. }, report) = (&mut *core, Report::new(Lane::Owned, 0));
-        if buffers.covers(engine.requests())
-            && let Some(request) =
-                engine.send_and_report(reach, links, (to, header.label()), bytes[..].into(), report)
+        if let Some(request) =
+            engine.send_and_report(reach, links, (to, header.label()), bytes[..].into(), report)
         {
             operation = Some(core.keep_vector(request, bytes));
         }
-        entered.leave();
+        self.leave(entered);
         operation
     }
 
     /// Posts a receive in place, if it can, and then takes the vector.
     #[inline(always)]
     pub fn start_receive_in_place(self, filter: Filter, bytes: &mut Vec<u8>) -> Option<Operation> {
-        let mut entered = self.enter_untraced()?;
+        let mut entered = self.enter()?;
         let started = entered.core().start_receive_in_place((Lane::Owned, filter), bytes);
-        entered.leave();
+        self.leave(entered);
         started.map(|(_, operation)| operation)
     }
+}
 
-    /// The same for [`Lane::Caller`], unless its message is next in place and can be taken at once.
+impl Caller<'_> {
+    /// Posts a receive on [`Lane::Caller`] in place, if it can, unless its message is next in place and can be taken at once.
     #[inline(always)]
     pub fn receive_or_start_in_place(
         self,
@@ -432,7 +449,7 @@ impl Caller<'_> {
             let taken = core.engine.take_next_for_now(Reach::Line, &mut core.links, wanted);
             receiving = taken.map(|(envelope, standing)| Receiving::Taken(envelope, standing));
         }
-        if receiving.is_none() {
+        if receiving.is_none() && !core.closed {
             let started = core.start_receive_in_place((Lane::Caller, filter), bytes);
             receiving = started.map(|(request, _)| Receiving::Started(request));
         }
