@@ -1,6 +1,13 @@
 //! Copying between two addresses, in the way that measures best for the length and the processor.
 
+use std::mem::MaybeUninit;
 use std::ptr;
+
+/// Sixteen bytes in a register. An array of them would go by way of the stack.
+#[cfg(target_arch = "x86_64")]
+type Vector = std::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Vector = u128;
 
 /// From about here, the C library copies with `rep movsb`.
 const LEAST_VECTORED: usize = 2 << 10;
@@ -11,38 +18,41 @@ const MOST_VECTORED: usize = 64 << 10;
 /// `ptr::copy`, without the call for the sizes at which the call costs more than the copy.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    /// Two moves that may overlap cover any length from one `T` to two.
+    /// Two runs of `N` moves, which may overlap, cover any length from one run to two.
     #[inline(always)]
-    unsafe fn both_ends<T>(from: *const u8, to: *mut u8, len: usize) {
-        let last = len - size_of::<T>();
-        // SAFETY: the caller checked that `len` is at least one `T`, so all four lie inside.
+    unsafe fn both_ends<T, const N: usize>(from: *const u8, to: *mut u8, len: usize) {
+        let last = len - N * size_of::<T>();
+        // SAFETY: the caller checked that `len` is at least one run, so all of them lie inside.
         unsafe {
-            let ends = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
-            to.cast::<T>().write_unaligned(ends.0);
-            to.add(last).cast::<T>().write_unaligned(ends.1);
+            let read =
+                |at: usize, index: usize| from.add(at).cast::<MaybeUninit<T>>().add(index).read_unaligned();
+            let ends: [_; N] = std::array::from_fn(|index| (read(0, index), read(last, index)));
+            for (index, (first, second)) in ends.into_iter().enumerate() {
+                to.cast::<MaybeUninit<T>>().add(index).write_unaligned(first);
+                to.add(last).cast::<MaybeUninit<T>>().add(index).write_unaligned(second);
+            }
         }
     }
-    type Bytes<const N: usize> = std::mem::MaybeUninit<[u8; N]>;
     // SAFETY: the caller vouches for `len` bytes at each address; each arm stays within them.
     unsafe {
         if len.wrapping_sub(8) <= 8 {
-            both_ends::<Bytes<8>>(from, to, len)
+            both_ends::<u64, 1>(from, to, len)
         } else if len > 128 {
             if len < LEAST_VECTORED { ptr::copy(from, to, len) } else { copy_long(from, to, len) }
         } else if len < 8 {
             if len >= 4 {
-                both_ends::<Bytes<4>>(from, to, len)
+                both_ends::<u32, 1>(from, to, len)
             } else if len >= 2 {
-                both_ends::<Bytes<2>>(from, to, len)
+                both_ends::<u16, 1>(from, to, len)
             } else if len == 1 {
-                both_ends::<Bytes<1>>(from, to, len)
+                both_ends::<u8, 1>(from, to, len)
             }
         } else if len <= 32 {
-            both_ends::<Bytes<16>>(from, to, len)
+            both_ends::<Vector, 1>(from, to, len)
         } else if len <= 64 {
-            both_ends::<Bytes<32>>(from, to, len)
+            both_ends::<Vector, 2>(from, to, len)
         } else {
-            both_ends::<Bytes<64>>(from, to, len)
+            both_ends::<Vector, 4>(from, to, len)
         }
     }
 }

@@ -30,7 +30,7 @@ fn child() {
             if number % 500 == 0 && script == "messages" {
                 trace::flush();
             }
-            Paired::begin(call).unwrap().end([1, 2, 3, 0, 4, tag, len, number], u64::MAX);
+            Paired::begin(call).unwrap().end(Paired::now(), [1, 2, 3, 0, 4, tag, len, number], u64::MAX);
         }
         // SAFETY: it only ends this process.
         unsafe { libc::raise(libc::SIGKILL) };

@@ -24,8 +24,8 @@ impl Links {
     /// Spins, up to `spins` times, until a frame is in place. Returns whether one is. It does not wait while
     /// another path is busy.
     #[inline(always)]
-    pub fn await_in_place(&mut self, spins: u32, answer: Answer) -> bool {
-        !self.slow_work && self.shm.await_frame(spins, answer)
+    pub fn await_in_place(&mut self, spins: u32, answer: Answer, on_look: impl FnMut()) -> bool {
+        !self.slow_work && self.shm.await_frame(spins, answer, on_look)
     }
 
     /// Delivers what has come on busy paths. Returns whether anything happened.

@@ -222,6 +222,10 @@ impl Pair {
 
     #[cold]
     fn ring_doorbell(&mut self) {
+        if weftline_trace::is_on() {
+            // A brief send is timed from here, since the peer that it wakes may take our core.
+            weftline_trace::hook::now();
+        }
         if !must_ring(&self.segment.parts().outgoing.advice.polled, self.heavy_fences) {
             return;
         }
@@ -237,6 +241,11 @@ impl Pair {
     #[inline(always)]
     pub fn has_news(&self) -> bool {
         self.segment.duplex.has_frame()
+    }
+
+    #[inline(always)]
+    pub fn has_news_with(&self, meanwhile: impl FnOnce()) -> bool {
+        self.segment.duplex.has_frame_with(meanwhile)
     }
 
     /// Changes whenever a frame is read.

@@ -17,18 +17,21 @@ const RINGS_PER_POLL: usize = 8;
 /// polling is rare.
 const BYTES_TO_BE_POLLED: u32 = 8 * CELL_BYTES;
 
-/// Between looks for a frame that is awaited.
-const CYCLES_BETWEEN_LOOKS: u32 = 30;
-
-/// How soon an answer can be expected, in cycles. A look at the reply slot takes its line from a peer that is
-/// about to answer in it, so the first waits this long. It is fixed, since two sides that each adapt to the
-/// other drift upwards.
+/// How soon an answer can be expected. A look at the reply slot takes its line from a peer that is about to
+/// answer in it, so each waits for some cycles. They are fixed, since two sides that each adapt to the other
+/// drift upwards.
 #[derive(Clone, Copy, Debug)]
-pub enum Answer {
-    /// The peer may do nothing but receive and send.
-    Prompt = 125,
-    /// It has records to write as well, or a call's tables to keep.
-    Considered = 190,
+pub struct Answer {
+    first: u32,
+    between: u32,
+}
+
+impl Answer {
+    /// It leaves a peer that calls from C, or serves a call, the time to turn round. A look that is early costs
+    /// more than one that is late (`weftline bench latency rpc`).
+    pub const PLAIN: Self = Self { first: 132, between: 12 };
+    /// Our own records have taken some of that time, and each look reads the clock.
+    pub const TRACED: Self = Self { first: 72, between: 0 };
 }
 
 /// A link whose frames can be read where they have landed, with no further call.
@@ -107,23 +110,24 @@ impl Shm {
         flow == Some(Flow::Pause) || self.read_in_turn(sink) | flow.is_some()
     }
 
-    /// Spins until a frame has come, if only one ring is busy. Returns whether one has.
+    /// Spins until a frame has come, if only one ring is busy. Returns whether one has. `on_look` runs while each
+    /// look waits for its cache line.
     #[inline(always)]
-    pub fn await_frame(&mut self, spins: u32, answer: Answer) -> bool {
+    pub fn await_frame(&mut self, spins: u32, answer: Answer, mut on_look: impl FnMut()) -> bool {
         let &[id] = &self.polled[..] else { return false };
         let Some(path) = self.paths.get(id) else { return false };
         self.first = id;
         if spins > 0 && path.pair.awaits_slot() {
-            delay(answer as u32);
+            delay(answer.first);
         }
         for _ in 0..spins {
             path.pair.prefetch_slot();
-            if path.pair.has_news() {
+            if path.pair.has_news_with(&mut on_look) {
                 return true;
             } else if self.doorbell.has_rung() {
                 break;
             }
-            delay(CYCLES_BETWEEN_LOOKS);
+            delay(answer.between);
         }
         false
     }

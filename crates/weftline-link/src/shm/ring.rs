@@ -294,6 +294,18 @@ impl Duplex {
         }
     }
 
+    /// As [`Self::has_frame`]. It runs `meanwhile` once it has asked for the lines, and before it needs them.
+    #[inline(always)]
+    pub fn has_frame_with(&self, meanwhile: impl FnOnce()) -> bool {
+        // SAFETY: they are the first words of the slot and of a cell of the ring.
+        let load = |frame| FirstWord(unsafe { word(frame, 0) }.load(Relaxed));
+        // SAFETY: it is a ring of the layout.
+        let in_ring = load(unsafe { cell(self.incoming, self.read) });
+        let in_slot = if self.holds_slot { in_ring } else { load(self.reply_slot) };
+        meanwhile();
+        in_slot.is_at(self.read) || in_ring.is_at(self.read)
+    }
+
     /// Whether `pop` would find something.
     #[inline(always)]
     pub fn has_frame(&self) -> bool {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use weftline_link::{Span, SpanMut};
 use weftline_proto::{ClaimId, Engine, Envelope, Expectation, Fault, Peer, RequestId};
+use zerocopy::IntoBytes;
 
 use super::Services;
 use super::messages::Kind;
@@ -177,7 +178,7 @@ impl Contents {
 
 /// The bytes of one message: a header, and then any body that came with it.
 pub(crate) struct Carried {
-    inline: [u8; INLINE_BYTES],
+    inline: [u64; INLINE_BYTES / 8],
     /// In place of `inline`, if that is too short.
     long: Option<Box<[u8]>>,
     header_len: u32,
@@ -187,17 +188,20 @@ pub(crate) struct Carried {
 impl Carried {
     #[inline(always)]
     pub fn new(shape: Shape, bytes: Span<'_>) -> Self {
-        let (len, mut inline) = (bytes.len() as u32, [0; INLINE_BYTES]);
+        let (len, mut inline) = (bytes.len() as u32, [0u64; INLINE_BYTES / 8]);
         let long = (bytes.len() > INLINE_BYTES).then(|| bytes.to_vec().into());
         if long.is_none() {
-            SpanMut::from(&mut inline[..]).copy_from(bytes);
+            SpanMut::from(inline.as_mut_bytes()).copy_from(bytes);
         }
+        // Word by word, so that it travels in registers. As one block it is copied at every return.
+        // SAFETY: each is a reference.
+        let inline = inline.each_ref().map(|word| unsafe { std::ptr::read_volatile(word) });
         Self { inline, long, header_len: len.saturating_sub(shape.body_len.into()), len }
     }
 
     #[inline(always)]
     fn bytes(&self) -> &[u8] {
-        self.long.as_deref().unwrap_or_else(|| &self.inline[..self.len as usize])
+        self.long.as_deref().unwrap_or_else(|| &self.inline.as_bytes()[..self.len as usize])
     }
 
     #[inline(always)]

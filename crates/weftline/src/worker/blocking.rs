@@ -202,7 +202,7 @@ impl<'a> Caller<'a> {
         let mut guard = (!is_on()).then(|| self.try_lock())??;
         // A longer message should find its receive posted.
         if room.len() <= Reach::Frame as usize && !guard.engine.has_waiting(filter.context) {
-            guard.await_frame(timeout, Answer::Prompt);
+            guard.await_frame(timeout);
         }
         guard.receive_awaited(filter, room)
     }
@@ -213,7 +213,7 @@ impl<'a> Caller<'a> {
     pub fn match_soon(self, timeout: Option<Duration>, must_wait: impl FnOnce(&mut Core) -> bool) {
         let Some(mut entered) = self.enter_untraced() else { return };
         if self.worker.signals.get() == 0 && must_wait(entered.core()) {
-            entered.0.await_frame(timeout, Answer::Prompt);
+            entered.0.await_frame(timeout);
             let Core { engine, links, .. } = entered.core();
             engine.match_in_place(links);
         }
@@ -281,11 +281,23 @@ impl Guard<'_> {
     /// Spins for a moment until a frame is in place, if nothing else is to be done. A message that is then
     /// taken in place is answered sooner than one that comes through the wait loop.
     #[inline(always)]
-    pub(super) fn await_frame(&mut self, timeout: Option<Duration>, answer: Answer) {
+    pub(super) fn await_frame(&mut self, timeout: Option<Duration>) {
+        self.await_frame_with(timeout, Answer::PLAIN, || ());
+    }
+
+    /// The same, with work for the time that each look takes. Returns whether the last found a frame.
+    #[inline(always)]
+    pub(super) fn await_frame_with(
+        &mut self,
+        timeout: Option<Duration>,
+        answer: Answer,
+        on_look: impl FnMut(),
+    ) -> bool {
         if self.flags == 0 && timeout != Some(Duration::ZERO) && !self.worker().needs_more_than_poll(self) {
             let spins = self.spins();
-            self.state().core.links.await_in_place(spins, answer);
+            return self.state().core.links.await_in_place(spins, answer, on_look);
         }
+        false
     }
 
     /// As [`Self::receive_now`], where a reply may hang on it.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use weftline_link::{Answer, Reach, Span, SpanMut};
 use weftline_proto::{Envelope, Kind, Label, Peer, Report};
 use weftline_trace::Op;
-use weftline_trace::hook::Paired;
+use weftline_trace::hook::{Paired, Ticks};
 
 use super::Caller;
 use super::core::Core;
@@ -21,19 +21,24 @@ impl Caller<'_> {
         bytes: Span<'_>,
         report: Option<Report>,
     ) -> bool {
-        let Some(call) = Paired::begin(op) else { return false };
+        let is_brief = bytes.len() <= Reach::Line as usize;
+        let Some(call) = (if is_brief { Paired::begin_brief(op) } else { Paired::begin(op) }) else {
+            return false;
+        };
         let Some(mut guard) = self.try_lock() else { return false };
         let Core { engine, links, .. } = &mut guard.state().core;
-        let sent = match bytes.len() <= Reach::Line as usize {
+        let sent = match is_brief {
             true => engine.send_in_place(Reach::Line, links, to, header.label(), bytes),
             false => engine.send_in_place(Reach::Frame, links, to, header.label(), bytes),
         };
         if !sent {
             return false;
-        } else if let Some(report) = report {
+        }
+        let ended = Paired::now();
+        if let Some(report) = report {
             engine.requests().report(report, Kind::Send, Some(to), Ok(0));
         }
-        call.end(engine.moved_values(Op::Sent, to, header.label(), bytes.len()), 0);
+        call.end(ended, engine.moved_values(Op::Sent, to, header.label(), bytes.len()), 0);
         true
     }
 
@@ -48,16 +53,18 @@ impl Caller<'_> {
         let call = Paired::begin(Op::Recv)?;
         // A message that has waited has a record of that.
         let mut guard = self.try_lock().filter(|guard| !guard.engine.has_waiting(filter.context))?;
-        if room.len() <= Reach::Frame as usize {
-            guard.await_frame(timeout, Answer::Considered);
-        }
+        let mut looked = Ticks::default();
+        let has_come = room.len() <= Reach::Frame as usize
+            && guard.await_frame_with(timeout, Answer::TRACED, || looked = Paired::now());
         let Some(envelope @ Envelope { peer, tag, data, len, .. }) = guard.receive_awaited(filter, room)
         else {
             call.hand_over();
             return None;
         };
         let label = Label { context: filter.context, tag, data };
-        call.end(guard.state().core.engine.moved_values(Op::Received, peer, label, len), filter.mask);
+        // A brief message costs no more than the look that found it.
+        let ended = if has_come && len <= Reach::Line as usize { looked } else { Paired::now() };
+        call.end(ended, guard.state().core.engine.moved_values(Op::Received, peer, label, len), filter.mask);
         Some(envelope)
     }
 }

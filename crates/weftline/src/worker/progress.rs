@@ -117,7 +117,7 @@ impl Guard<'_> {
         }
         let (core, service) = state.with_service::<S>();
         if core.flags == 0
-            && core.links.await_in_place(spins, Answer::Considered)
+            && core.links.await_in_place(spins, Answer::PLAIN, || ())
             && !weftline_trace::is_on()
             && !worker.needs_more_than_poll(core)
         {
