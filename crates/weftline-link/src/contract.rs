@@ -365,7 +365,8 @@ pub enum Reach {
 /// What the engine asks of a link. Calls on a path that is down are harmless.
 pub trait Link {
     /// Takes a frame, or returns `false` if there is no room; it then wakes a sleeper when there is.
-    /// `more` promises another frame or bulk at once. The link may hold any frame until `flush`.
+    /// With `more`, another frame or bulk follows at once, or this one is in no hurry. The link may hold any
+    /// frame until `flush`.
     fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, more: bool) -> bool;
 
     /// As `send`, if the link can build a small frame where it travels, with no further call. Inlined

@@ -53,7 +53,6 @@ pub(crate) fn encode_padded_bulk_head(chunk: Chunk, len: usize, padding: u8, out
 pub struct Decoder {
     /// The bulk in progress, and how many of its bytes are still to come.
     bulk: Option<(Chunk, usize)>,
-    frames_since_bulk: u32,
 }
 
 impl Decoder {
@@ -90,11 +89,11 @@ impl Decoder {
             }
             if code == BULK_CODE {
                 self.bulk = (len > 0).then_some((Chunk { transfer: words[0], offset: words[1] }, len));
-                (self.frames_since_bulk, rest) = (0, body);
+                rest = body;
                 continue;
             }
             let Some((payload, after)) = body.split_at_checked(len) else { break };
-            (self.frames_since_bulk, rest) = (self.frames_since_bulk.saturating_add(1), after);
+            rest = after;
             flow = sink.frame(path, Head { code, words: &words[..count] }, payload.into());
         }
         Ok((bytes.len() - rest.len(), flow))
@@ -110,11 +109,6 @@ impl Decoder {
         self.bulk = self.bulk.filter(|&(_, left)| left > len).map(|(chunk, left)| {
             (Chunk { offset: chunk.offset.wrapping_add(len as u64), ..chunk }, left - len)
         });
-    }
-
-    /// How many frames have come since the last bulk.
-    pub(crate) fn frames_since_bulk(&self) -> u32 {
-        self.frames_since_bulk
     }
 }
 

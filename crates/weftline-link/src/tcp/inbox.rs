@@ -11,7 +11,8 @@ use crate::{Flow, PathId, Sink};
 /// A buffer starts small and grows whenever a read fills it, so quiet peers cost little.
 const FIRST_BYTES: usize = 2 * MAX_FRAME_BYTES;
 const MOST_BYTES: usize = 160 << 10;
-/// Where bulk is likely to follow, read only enough for the frames before it.
+/// A read that ends some bulk takes this much more: enough for the frames before the next. If nothing has come
+/// yet we are ahead of the sender, and have the time to copy the start of that.
 const BYTES_BEFORE_BULK: usize = 512;
 /// So that a stream leaves time for other peers, and for the caller.
 const READS_PER_POLL: usize = 8;
@@ -23,7 +24,6 @@ pub(super) struct Inbox {
     start: usize,
     end: usize,
     decoder: Decoder,
-    has_seen_bulk: bool,
     /// The sink paused, so whole frames may be waiting here, unknown to `epoll`.
     pub paused: bool,
 }
@@ -71,7 +71,6 @@ impl Inbox {
             self.make_room();
         }
         if let Some((chunk, left)) = self.decoder.bulk_ahead() {
-            self.has_seen_bulk = true;
             let (mut result, mut landed, mut offered) = (Ok(0), 0, 0);
             let flow = sink.land(path, chunk, left, &mut |parts| {
                 let room: usize = parts.iter().map(|part| part.len()).sum();
@@ -87,13 +86,8 @@ impl Inbox {
                 return Ok((read, read == offered, flow));
             }
         }
-        let bulk_likely = self.has_seen_bulk && self.decoder.frames_since_bulk() < 4;
-        let room = &mut self.bytes[self.end..];
-        let offered = match self.decoder.bulk_ahead() {
-            None if bulk_likely && self.end < BYTES_BEFORE_BULK => BYTES_BEFORE_BULK,
-            _ => room.len(),
-        };
-        let read = socket::read(socket, &[], &mut room[..offered])?;
+        let offered = self.bytes.len() - self.end;
+        let read = socket::read(socket, &[], &mut self.bytes[self.end..])?;
         self.end += read;
         Ok((read, read == offered, Flow::Continue))
     }

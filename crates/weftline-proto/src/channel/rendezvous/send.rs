@@ -31,7 +31,9 @@ impl Channel {
             self.expose(links, &mut op, &mut ticket);
         }
         let pushes = !op.push.is_empty();
-        self.emit(common, links, header(op.push.end as u64), ticket[..].into(), pushes);
+        // Bytes that must be pulled wait for our next poll anyway, so behind others their header may too.
+        let more = pushes || (ticket.is_empty() && self.ops.sends() > 0);
+        self.emit(common, links, header(op.push.end as u64), ticket[..].into(), more);
         common.scratch = ticket;
         self.ops.insert(id, op);
         if pushes {
