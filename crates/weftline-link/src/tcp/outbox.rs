@@ -9,9 +9,10 @@ use super::socket;
 use crate::burst::Burst;
 use crate::{Chunk, Head, Span, stream};
 
-/// A burst is written when it reaches this size, and bulk in pieces of it: just under two of the kernel's
-/// largest packets. Longer writes are slower under pacing, and what the kernel refuses of one must be copied.
+/// A burst is written when it reaches this size: just under two of the kernel's largest packets.
 const WRITE_BYTES: usize = 120 << 10;
+/// Bulk goes in pieces of this size. Longer ones gain nothing, and what the kernel refuses of one must be copied.
+const BULK_BYTES: usize = 256 << 10;
 /// With this much refused by the kernel, the outbox is full.
 const FULL_BYTES: usize = 256 << 10;
 /// Within one host nothing is paced, and the kernel seldom refuses.
@@ -65,7 +66,7 @@ impl Outbox {
         match (self.blocked, self.on_host) {
             (true, _) => 0,
             (false, true) => BULK_BYTES_ON_HOST,
-            (false, false) => WRITE_BYTES,
+            (false, false) => BULK_BYTES,
         }
     }
 

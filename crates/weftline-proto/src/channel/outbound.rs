@@ -203,9 +203,13 @@ impl Channel {
             let fits = small || (self.ready_path().is_some() && links.bulk_room(active) > 0);
             return if fits { Ok(Protocol::Eager) } else { Err(Blocked::Backlog) };
         }
-        // Behind other messages the round trip is hidden, and a receive is less surely posted.
         let expected = match options.expectation {
-            Expectation::Unknown => self.ops.sends() == 0,
+            Expectation::Unknown => {
+                self.ops.sends() == 0
+                    || (len <= self.limit_push(limits.push_bytes)
+                        && self.rendezvous.may_push_behind_others()
+                        && len <= links.bulk_room(active))
+            }
             known => known == Expectation::Expected,
         };
         let push = expected && len > limits.eager_bytes;

@@ -12,8 +12,8 @@ use super::messages::Kind;
 use super::{CHUNK, Services};
 use crate::error::Result;
 
-/// The most in one message: two of `tcp`'s writes.
-pub(super) const CHUNK_BYTES: usize = 240 << 10;
+/// The most in one message: two of `tcp`'s writes, and a quarter of the window.
+pub(super) const CHUNK_BYTES: usize = 500 << 10;
 
 /// What a stream's writer has left with us.
 #[derive(Default)]

@@ -169,6 +169,34 @@ fn read_that_times_out_loses_nothing() {
 }
 
 #[test]
+fn end_of_a_burst_arrives_though_its_writer_makes_no_further_call() {
+    // The answers earn the writer the trust that lets its last burst be held.
+    const ROUNDS: usize = 50;
+    let bytes = pattern(9 * 20_000, 0);
+    joined(
+        Plan::of(2),
+        |mut stream, job| {
+            for round in 1..=ROUNDS {
+                bytes.chunks(20_000).for_each(|write| stream.write_all(write).unwrap());
+                if round < ROUNDS {
+                    stream.read_exact(&mut [0]).unwrap();
+                }
+            }
+            job.meet();
+        },
+        |mut stream, job| {
+            let mut room = vec![0; bytes.len()];
+            for _ in 0..ROUNDS {
+                stream.read_exact(&mut room).unwrap();
+                assert_same(&room, &bytes);
+                stream.write_all(&[0]).unwrap();
+            }
+            job.meet();
+        },
+    );
+}
+
+#[test]
 fn half_closed_stream_still_carries_the_answer() {
     joined(
         Plan::of(2),

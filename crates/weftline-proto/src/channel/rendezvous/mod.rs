@@ -116,9 +116,17 @@ pub(super) struct Rendezvous {
     gpu_ticket: Vec<u8>,
     /// A waiting message's id and how many of its bytes are pushed, until any of those has been dropped.
     pushing: Option<(u64, usize)>,
+    /// How many more transfers start before one is again pushed behind others.
+    caution: u16,
 }
 
 impl Rendezvous {
+    /// Whether a message behind others is worth pushing: its bytes would stay right behind its header, and no
+    /// push has lately been in vain.
+    pub fn may_push_behind_others(&self) -> bool {
+        self.caution == 0 && !self.has_bulk_to_send()
+    }
+
     pub fn has_bulk_to_send(&self) -> bool {
         !self.streams.is_empty()
     }
