@@ -6,11 +6,29 @@ use crate::{Span, SpanMut};
 pub(crate) const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
 
 /// Copies `parts` end to end into `room`, past the cache where the processor can.
-pub fn stream(room: SpanMut<'_>, parts: &[Span<'_>]) {
+pub fn stream(mut room: SpanMut<'_>, parts: &[Span<'_>]) {
+    copy_each(parts.iter().map(|&part| {
+        let to = room.take(part.len());
+        room = room.skip(to.len());
+        (to, part.take(to.len()))
+    }));
+}
+
+/// The same from one span into many, which it is long enough to fill.
+pub fn scatter<'a>(rooms: impl Iterator<Item = SpanMut<'a>>, mut bytes: Span<'_>) {
+    copy_each(rooms.map(|room| {
+        let from = bytes.take(room.len());
+        bytes = bytes.skip(from.len());
+        (room.take(from.len()), from)
+    }));
+}
+
+/// The two of each pair have one length.
+fn copy_each<'a, 'b>(pairs: impl Iterator<Item = (SpanMut<'a>, Span<'b>)>) {
     #[cfg(target_arch = "x86_64")]
-    x86::stream(room, parts);
+    x86::stream(pairs);
     #[cfg(not(target_arch = "x86_64"))]
-    room.gather(parts);
+    pairs.for_each(|(to, from)| _ = to.copy_from(from));
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -20,13 +38,14 @@ mod x86 {
     use crate::memmove::prefetch_ahead;
     use crate::{Span, SpanMut};
 
-    pub fn stream(mut room: SpanMut<'_>, parts: &[Span<'_>]) {
-        for &part in parts {
-            let (to, from) = (room.take(part.len()), part.take(room.len()));
+    pub fn stream<'a, 'b>(pairs: impl Iterator<Item = (SpanMut<'a>, Span<'b>)>) {
+        let mut pairs = pairs.peekable();
+        while let Some((to, from)) = pairs.next() {
+            let (to, next) = (to.take(from.len()), pairs.peek().map(|pair| pair.1.as_ptr()));
             let head = to.take(to.as_ptr().align_offset(64)).copy_from(from);
             let end = head + (to.len() - head) / 64 * 64;
             for line in (head..end).step_by(64) {
-                prefetch_ahead(from.as_ptr().wrapping_add(line));
+                prefetch_ahead((from.as_ptr(), from.len()), line, next);
                 for at in [0, 16, 32, 48].map(|quarter| line + quarter) {
                     // SAFETY: these 16 bytes lie in both spans, are aligned in `to`, and are fenced below.
                     unsafe {
@@ -38,7 +57,6 @@ mod x86 {
                 }
             }
             to.skip(end).copy_from(from.skip(end));
-            room = room.skip(to.len());
         }
         // SAFETY: SSE is part of x86-64. No Release orders streaming stores, so this must.
         unsafe { _mm_sfence() };

@@ -37,7 +37,7 @@ pub use address::{Address, AddressError, EndpointId};
 pub use burst::Burst;
 pub use connect::{Notice, Rails, Secret, WIRE_VERSION};
 pub use contract::*;
-pub use copy::stream as copy_past_cache;
+pub use copy::scatter as scatter_past_cache;
 pub use greeted::Greeted;
 pub use links::Links;
 pub use options::Options;

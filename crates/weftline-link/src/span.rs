@@ -169,8 +169,11 @@ impl<'a> SpanMut<'a> {
     /// Copies `parts` end to end, as far as they fit.
     #[inline(always)]
     pub fn gather(mut self, parts: &[Span<'_>]) {
-        for part in parts {
-            self = self.skip(self.copy_from(*part));
+        for (index, part) in parts.iter().enumerate() {
+            let (len, next) = (self.len().min(part.len), parts.get(index + 1).map(|next| next.start));
+            // SAFETY: as in `copy_from`.
+            unsafe { crate::memmove::copy_before(part.start, self.as_ptr(), len, next) };
+            self = self.skip(len);
         }
     }
 }

@@ -8,17 +8,16 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use slab::Slab;
-use weftline_sys::IoVecMut;
-use weftline_sys::process::{CopyError, MAX_READ_PARTS, RemoteBytes, read_memory};
+use weftline_sys::memory::Latch;
+use weftline_sys::process::{CopyError, RemoteBytes, read_memory};
+use weftline_sys::{IoVec, IoVecMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::grant::Wanted;
+use super::grant::{Wanted, read_list};
 use crate::{LinkId, PathId, Span, SpanMut};
 
 /// Bounds what a peer's ticket can make us allocate.
 const MAX_EXPOSED_PARTS: usize = 1 << 17;
-/// One part of each call is the seal.
-const PARTS_PER_CALL: usize = MAX_READ_PARTS - 1;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -36,19 +35,55 @@ impl Ticket {
         Self::read_from_bytes(ticket.strip_prefix(&[LinkId::SHM.index() as u8])?).ok()
     }
 
-    /// What the sender would write to fill `room` from `offset`, if its bytes are in one part.
-    pub fn wanted(&self, offset: u64, room: SpanMut<'_>) -> Option<Wanted> {
-        let (address, len) = (room.as_ptr().expose_provenance() as u64, room.len() as u64);
-        (self.count == 0).then_some(Wanted { exposure: self.exposure, seal: self.seal, offset, len, address })
+    /// What the sender would write to fill `room` from `offset`. It reads that list, if there are several parts.
+    pub fn wanted(&self, offset: u64, room: &[RemoteBytes]) -> Wanted {
+        let (address, count) = match room {
+            [[address, _]] => (*address, 0),
+            list => (list.as_ptr().expose_provenance(), list.len() as u32),
+        };
+        let (exposure, len) = (self.exposure as u32, room.iter().map(|part| part[1] as u64).sum());
+        Wanted { exposure, count, seal: self.seal, offset, len, address: address as u64 }
+    }
+}
+
+/// A transfer's parts, which can be searched by offset.
+#[derive(Default)]
+struct Parts {
+    list: Vec<RemoteBytes>,
+    /// Where each starts in the transfer.
+    starts: Vec<u64>,
+}
+
+impl Parts {
+    fn new(list: Vec<RemoteBytes>) -> Self {
+        let next = |end: &mut u64, part: &RemoteBytes| {
+            Some(std::mem::replace(end, end.saturating_add(part[1] as u64)))
+        };
+        Self { starts: list.iter().scan(0, next).collect(), list }
+    }
+
+    /// Appends the parts that hold `len` bytes from `offset`. Returns whether they all exist and fit one call.
+    fn select(&self, offset: u64, mut len: usize, out: &mut Vec<RemoteBytes>) -> bool {
+        let Some(first) = self.starts.partition_point(|&start| start <= offset).checked_sub(1) else {
+            return false;
+        };
+        let mut skip = (offset - self.starts[first]) as usize;
+        for &[address, part_len] in self.list[first..].iter().take(Latch::MAX_PARTS) {
+            let take = part_len.saturating_sub(skip).min(len);
+            out.push([address.wrapping_add(skip), take]);
+            (skip, len) = (0, len - take);
+            if len == 0 {
+                return true;
+            }
+        }
+        false
     }
 }
 
 struct Exposed {
     seal: AtomicU64,
     path: PathId,
-    /// As in its ticket.
-    part: RemoteBytes,
-    parts: Vec<RemoteBytes>,
+    parts: Parts,
 }
 
 /// What this endpoint has offered.
@@ -64,18 +99,18 @@ impl Exposures {
     }
 
     pub fn expose(&mut self, path: PathId, parts: &[Span<'_>], ticket: &mut Vec<u8>) -> Option<u64> {
-        let remote = |part: &Span<'_>| [part.as_ptr().expose_provenance(), part.len()];
-        let (part, list) = match parts {
-            [only] => (remote(only), Vec::new()),
-            _ if parts.len() > MAX_EXPOSED_PARTS => return None,
-            _ => {
-                let list: Vec<RemoteBytes> = parts.iter().map(remote).collect();
-                ([list.as_ptr().expose_provenance(), 0], list)
-            }
+        if parts.is_empty() || parts.len() > MAX_EXPOSED_PARTS {
+            return None;
+        }
+        let parts =
+            Parts::new(parts.iter().map(|part| [part.as_ptr().expose_provenance(), part.len()]).collect());
+        let (part, count) = match &parts.list[..] {
+            [only] => (*only, 0),
+            list => ([list.as_ptr().expose_provenance(), 0], list.len()),
         };
         self.next_seal += 1;
-        let exposed = Box::new(Exposed { seal: self.next_seal.into(), path, part, parts: list });
-        let (seal_address, count) = (exposed.seal.as_ptr().expose_provenance(), exposed.parts.len());
+        let exposed = Box::new(Exposed { seal: self.next_seal.into(), path, parts });
+        let seal_address = exposed.seal.as_ptr().expose_provenance();
         ticket.push(LinkId::SHM.index() as u8);
         let exposure = self.live.insert(exposed) as u64;
         ticket.extend_from_slice(
@@ -85,13 +120,15 @@ impl Exposures {
     }
 
     /// The bytes that the peer on `path` wants written, if they were offered to it and still are.
-    pub fn find(&self, path: PathId, wanted: Wanted) -> Option<Span<'_>> {
-        let exposed = self.live.get(wanted.exposure as usize)?;
+    pub fn find(&self, path: PathId, wanted: Wanted) -> Option<Vec<IoVec<'_>>> {
+        let (exposed, mut parts) = (self.live.get(wanted.exposure as usize)?, Vec::new());
         let is_meant = exposed.path == path && exposed.seal.load(Ordering::Relaxed) == wanted.seal;
-        let [address, len] = is_meant.then_some(exposed.part)?;
-        // SAFETY: whoever exposed it keeps it readable until `retract`. A list has no length here.
-        let whole = unsafe { Span::from_raw(std::ptr::with_exposed_provenance(address), len) };
-        whole.get(wanted.offset as usize, wanted.len as usize)
+        // SAFETY: it lies in what was exposed, which stays readable until `retract`.
+        let bytes = |[address, len]: RemoteBytes| unsafe {
+            IoVec::from_raw(std::ptr::with_exposed_provenance(address), len)
+        };
+        (is_meant && exposed.parts.select(wanted.offset, wanted.len as usize, &mut parts))
+            .then(|| parts.into_iter().map(bytes).collect())
     }
 
     pub fn retract(&mut self, id: u64) {
@@ -113,11 +150,9 @@ impl Drop for Exposures {
 /// Reads what peers have offered.
 #[derive(Default)]
 pub(super) struct Fetcher {
-    /// The process and seal of the list below, which a long transfer needs many times.
+    /// The process and seal of the parts below, which a long transfer needs many times.
     list_of: (i32, u64),
-    list: Vec<RemoteBytes>,
-    /// Where each of its parts starts in the transfer.
-    starts: Vec<u64>,
+    parts: Parts,
     from: Vec<RemoteBytes>,
     into: Vec<[usize; 2]>,
 }
@@ -135,7 +170,7 @@ impl Fetcher {
         self.from.clear();
         if ticket.count == 0 {
             self.from.push([ticket.part[0].wrapping_add(offset as usize), len]);
-        } else if !self.load_list(pid, ticket)? || !self.select(offset, len) {
+        } else if !self.load_list(pid, ticket)? || !self.parts.select(offset, len, &mut self.from) {
             return Ok(false);
         }
         self.from.push([ticket.seal_address, 8]);
@@ -156,36 +191,9 @@ impl Fetcher {
         if ticket.count > MAX_EXPOSED_PARTS {
             return Ok(false);
         }
-        self.list_of = (0, 0);
-        self.list.resize(ticket.count, [0, 0]);
-        let bytes = self.list.as_mut_bytes();
-        let len = bytes.len();
-        if read_memory(pid, &mut [bytes.into()], &[[ticket.part[0], len]])? != len {
-            return Ok(false);
-        }
-        self.starts.clear();
-        self.starts.extend(
-            self.list
-                .iter()
-                .scan(0u64, |end, part| Some(std::mem::replace(end, end.saturating_add(part[1] as u64)))),
-        );
-        self.list_of = (pid, ticket.seal);
+        let Some(list) = read_list(pid, ticket.part[0], ticket.count)? else { return Ok(false) };
+        (self.list_of, self.parts) = ((pid, ticket.seal), Parts::new(list));
         Ok(true)
-    }
-
-    /// Fills `from` with the parts that hold `len` bytes from `offset`, if one call can take them.
-    fn select(&mut self, offset: u64, mut len: usize) -> bool {
-        let first = self.starts.partition_point(|&start| start <= offset) - 1;
-        let mut skip = (offset - self.starts[first]) as usize;
-        for &[address, part_len] in self.list[first..].iter().take(PARTS_PER_CALL) {
-            let take = part_len.saturating_sub(skip).min(len);
-            self.from.push([address.wrapping_add(skip), take]);
-            (skip, len) = (0, len - take);
-            if len == 0 {
-                return true;
-            }
-        }
-        false
     }
 }
 
@@ -225,9 +233,9 @@ mod tests {
     #[test]
     fn peer_is_written_only_what_it_was_offered() {
         let (mut exposures, mut ticket) = (Exposures::new().unwrap(), Vec::new());
-        let id = exposures.expose(PATH, &[b"abcdef"[..].into()], &mut ticket).unwrap();
-        let wanted = Ticket::parse(&ticket).unwrap().wanted(2, (&mut [0; 4][..]).into()).unwrap();
-        assert_eq!(exposures.find(PATH, wanted).unwrap().to_vec(), b"cdef");
+        let id = exposures.expose(PATH, &[&b"abc"[..], b"def"].map(Span::from), &mut ticket).unwrap();
+        let wanted = Ticket::parse(&ticket).unwrap().wanted(2, &[[4096, 4]]);
+        assert_eq!(exposures.find(PATH, wanted).unwrap().len(), 2);
         assert!(exposures.find(PathId::new(LinkId::SHM, 1), wanted).is_none());
         assert!(exposures.find(PATH, Wanted { offset: 3, ..wanted }).is_none());
         assert!(exposures.find(PATH, Wanted { seal: wanted.seal + 1, ..wanted }).is_none());

@@ -12,7 +12,7 @@ use super::Path;
 use super::cross_copy::{Exposures, Fetcher, Ticket};
 use super::grant::Grant;
 use super::notice::Notice;
-use crate::{Direct, Exposure, Fetch, LinkId, PathId, Rights, Share, Span};
+use crate::{Direct, Exposure, Fetch, LinkId, PathId, Rights, Share, Span, SpanMut};
 
 /// From this length, the sender is granted half of a fetch.
 const LEAST_HALVED: usize = 128 << 10;
@@ -23,6 +23,18 @@ pub(super) struct DirectAccess {
     fetcher: Fetcher,
     /// The slots that each region has been passed to.
     shared: HashMap<u64, HashSet<usize>>,
+}
+
+/// The first `len` bytes of `parts`, and the rest.
+fn split<'a>(parts: &[SpanMut<'a>], mut len: usize) -> [Vec<SpanMut<'a>>; 2] {
+    let mut halves = [Vec::new(), Vec::new()];
+    for part in parts {
+        for (half, piece) in halves.iter_mut().zip([part.take(len), part.skip(len)]) {
+            half.extend((!piece.is_empty()).then_some(piece));
+        }
+        len = len.saturating_sub(part.len());
+    }
+    halves
 }
 
 impl DirectAccess {
@@ -86,7 +98,7 @@ impl DirectAccess {
         Direct::Declined
     }
 
-    /// Fetches, with the sender's help if the bytes are many and in one part at both ends.
+    /// Fetches, with the sender's help if the bytes are many.
     fn copy(
         &mut self,
         path: &mut Path,
@@ -94,17 +106,22 @@ impl DirectAccess {
         ticket: &Ticket,
         fetch: &Fetch<'_>,
     ) -> Result<bool, CopyError> {
-        let Path { pair, grants, .. } = path;
-        if let &[room] = fetch.into
-            && room.len() >= LEAST_HALVED
-            && let (first, second) = (room.take(room.len() / 2), room.skip(room.len() / 2))
-            && let Some(wanted) = ticket.wanted(fetch.offset + first.len() as u64, second)
-            && let Some(grant) = grants.open(pair.grant_words().incoming, wanted)
-        {
-            pair.send_grant(grant);
-            let fetched = self.fetcher.fetch(pid, ticket, fetch.offset, &[first]);
-            let is_written = grants.settle(pair.grant_words().incoming, grant, || has_hung_up(&*pair.socket));
-            return Ok(fetched? && (is_written || self.fetcher.fetch(pid, ticket, wanted.offset, &[second])?));
+        let (Path { pair, grants, .. }, len) =
+            (path, fetch.into.iter().map(|part| part.len()).sum::<usize>());
+        if len >= LEAST_HALVED {
+            let [first, second] = split(fetch.into, len / 2);
+            let room =
+                Vec::from_iter(second.iter().map(|part| [part.as_ptr().expose_provenance(), part.len()]));
+            let wanted = ticket.wanted(fetch.offset + len as u64 / 2, &room);
+            if let Some(grant) = grants.open(pair.grant_words().incoming, wanted) {
+                pair.send_grant(grant);
+                let fetched = self.fetcher.fetch(pid, ticket, fetch.offset, &first);
+                let is_written =
+                    grants.settle(pair.grant_words().incoming, grant, || has_hung_up(&*pair.socket));
+                return Ok(
+                    fetched? && (is_written || self.fetcher.fetch(pid, ticket, wanted.offset, &second)?)
+                );
+            }
         }
         self.fetcher.fetch(pid, ticket, fetch.offset, fetch.into)
     }
@@ -114,7 +131,7 @@ impl DirectAccess {
         if let Some(pid) = path.pid.filter(|_| path.may_write)
             && let Some(bytes) = self.exposures.find(id, grant.wanted)
             && let Err(CopyError::Refused(error)) =
-                grant.take_up(path.pair.grant_words().outgoing, pid, bytes)
+                grant.take_up(path.pair.grant_words().outgoing, pid, &bytes)
         {
             weftline_trace::log_later!(INFO, "cannot write the peer's memory; it fetches alone: {error}");
             path.may_write = false;

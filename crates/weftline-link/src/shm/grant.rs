@@ -7,11 +7,11 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
+use weftline_sys::IoVec;
 use weftline_sys::memory::Latch;
-use weftline_sys::process::CopyError;
+use weftline_sys::process::{CopyError, RemoteBytes, read_memory};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Span;
 use crate::sync::AtomicU64;
 
 /// The sender's half takes about as long as ours did. Past this, it has lost its core.
@@ -38,7 +38,9 @@ pub(super) struct Grant {
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Wanted {
-    pub exposure: u64,
+    pub exposure: u32,
+    /// Unless this is zero, `address` is that of a list of so many parts.
+    pub count: u32,
     pub seal: u64,
     pub offset: u64,
     pub len: u64,
@@ -53,16 +55,36 @@ impl Grant {
     }
 
     /// Writes `bytes` into process `pid`, unless the grant has been taken back.
-    pub fn take_up(self, word: &AtomicU64, pid: i32, bytes: Span<'_>) -> Result<(), CopyError> {
+    pub fn take_up(self, word: &AtomicU64, pid: i32, bytes: &[IoVec<'_>]) -> Result<(), CopyError> {
         if word.compare_exchange(self.state(GRANTED), self.state(WRITING), Acquire, Relaxed).is_err() {
             return Ok(());
         }
-        let latch = (self.latch as usize, self.number);
-        let written = Latch::write(pid, latch, bytes.into(), self.wanted.address as usize);
+        let written = self.write(pid, bytes);
         // Pairs with the Acquires in `settle`.
         word.store(self.state(if let Ok(true) = written { WRITTEN } else { OVER }), Release);
         written.map(|_| ())
     }
+
+    fn write(self, pid: i32, bytes: &[IoVec<'_>]) -> Result<bool, CopyError> {
+        let (Wanted { count, len, address, .. }, latch) = (self.wanted, (self.latch as usize, self.number));
+        let room = match count as usize {
+            0 => Some(vec![[address as usize, len as usize]]),
+            count @ ..=Latch::MAX_PARTS => read_list(pid, address as usize, count)?,
+            _ => None,
+        };
+        room.map_or(Ok(false), |room| Latch::write(pid, latch, bytes, &room))
+    }
+}
+
+/// The list of `count` parts that lies at `address` in process `pid`.
+pub(super) fn read_list(
+    pid: i32,
+    address: usize,
+    count: usize,
+) -> Result<Option<Vec<RemoteBytes>>, CopyError> {
+    let mut list = vec![[0; 2]; count];
+    let len = list.as_bytes().len();
+    Ok((read_memory(pid, &mut [list.as_mut_bytes().into()], &[[address, len]])? == len).then_some(list))
 }
 
 /// The receiver's side, for one path.
@@ -142,11 +164,23 @@ mod tests {
         let stale = open(&mut grants, &word, &room).unwrap();
         assert!(!grants.settle(&word, stale, || false));
         let grant = open(&mut grants, &word, &room).unwrap();
-        stale.take_up(&word, pid(), BYTES[..].into()).unwrap();
+        stale.take_up(&word, pid(), &[BYTES[..].into()]).unwrap();
         assert_eq!(room.load(SeqCst), 0);
-        grant.take_up(&word, pid(), BYTES[..].into()).unwrap();
+        grant.take_up(&word, pid(), &[BYTES[..].into()]).unwrap();
         assert!(grants.settle(&word, grant, || false));
         assert_eq!(room.load(SeqCst).to_ne_bytes(), BYTES);
+    }
+
+    #[test]
+    fn parts_are_written_into_parts() {
+        let (mut grants, word, room) = (Grants::default(), AtomicU64::new(0), AtomicU64::new(0));
+        let start = room.as_ptr().expose_provenance();
+        let list = [[start + 5, 3], [start, 2]];
+        let address = list.as_ptr().expose_provenance() as u64;
+        let grant = grants.open(&word, Wanted { count: 2, len: 5, address, ..Wanted::default() }).unwrap();
+        grant.take_up(&word, pid(), &[&b"a"[..], b"bcde"].map(IoVec::from)).unwrap();
+        assert!(grants.settle(&word, grant, || false));
+        assert_eq!(&room.load(SeqCst).to_ne_bytes(), b"de\0\0\0abc");
     }
 
     #[test]
@@ -155,7 +189,7 @@ mod tests {
             let (mut grants, word, room) = (Grants::default(), AtomicU64::new(0), AtomicU64::new(0));
             let grant = open(&mut grants, &word, &room).unwrap();
             let (latch, to) = ((grant.latch as usize, grant.number), grant.wanted.address as usize);
-            let write = || Latch::write(pid(), latch, BYTES[..].into(), to).is_ok();
+            let write = || Latch::write(pid(), latch, &[BYTES[..].into()], &[[to, 8]]).is_ok();
             word.store(grant.state(WRITING), SeqCst);
             assert!(!has_written || write());
             assert_eq!(grants.settle(&word, grant, || false), has_written);
@@ -164,7 +198,7 @@ mod tests {
 
             word.store(grant.state(OVER), SeqCst);
             let next = open(&mut grants, &word, &room).unwrap();
-            next.take_up(&word, pid(), BYTES[..].into()).unwrap();
+            next.take_up(&word, pid(), &[BYTES[..].into()]).unwrap();
             assert!(grants.settle(&word, next, || false));
         }
     }

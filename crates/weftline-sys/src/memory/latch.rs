@@ -14,7 +14,7 @@ use rustix::mm::{self, MprotectFlags};
 use super::mapping::Mapping;
 use super::page_size;
 use crate::IoVec;
-use crate::process::{CopyError, write_memory};
+use crate::process::{CopyError, MAX_READ_PARTS, RemoteBytes, write_memory};
 
 /// Two pages: one that can be shut, for the first mark, and one for the last.
 #[derive(Debug)]
@@ -24,6 +24,9 @@ pub struct Latch {
 }
 
 impl Latch {
+    /// The marks take the rest of a call.
+    pub const MAX_PARTS: usize = MAX_READ_PARTS - 3;
+
     /// An open one, placed by `random`. A process that has taken over our id then has nothing at its address, and
     /// comes to no harm from a late writer.
     pub fn new(random: u64) -> io::Result<Self> {
@@ -62,17 +65,21 @@ impl Latch {
         Ok(())
     }
 
-    /// Copies `bytes` to address `to` in process `pid`, past its latch. Returns whether all went. `number` differs
-    /// from that of the last write, and is not zero.
+    /// Copies `from` to `into` in process `pid`, past its latch. Returns whether all went. Each has at most
+    /// [`Self::MAX_PARTS`] parts. `number` differs from that of the last write, and is not zero.
     pub fn write(
         pid: i32,
         (latch, number): (usize, u64),
-        bytes: IoVec<'_>,
-        to: usize,
+        from: &[IoVec<'_>],
+        into: &[RemoteBytes],
     ) -> Result<bool, CopyError> {
-        let (mark, len) = (number.to_ne_bytes(), bytes.len);
-        let from = [mark[..].into(), mark[..].into(), bytes, mark[..].into()];
-        let into = [[latch, 8], [latch, 8], [to, len], [latch.wrapping_add(page_size()), 8]];
+        let (mark, len) = (number.to_ne_bytes(), from.iter().map(|part| part.len).sum::<usize>());
+        if into.iter().try_fold(0, |sum, part| part[1].checked_add(sum)) != Some(len) {
+            return Ok(false);
+        }
+        let mark = IoVec::from(&mark[..]);
+        let from = [&[mark; 2], from, &[mark]].concat();
+        let into = [&[[latch, 8]; 2], into, &[[latch.wrapping_add(page_size()), 8]]].concat();
         Ok(write_memory(pid, &from, &into)? == len + 24)
     }
 }
@@ -82,7 +89,8 @@ fn shut_latch_lets_nothing_through() {
     let (mut latch, room) = (Latch::new(12345).unwrap(), AtomicU64::new(0));
     let (pid, address) = (std::process::id() as i32, latch.address());
     let to = room.as_ptr().expose_provenance();
-    let write = |number: u64| Latch::write(pid, (address, number), number.to_ne_bytes()[..].into(), to);
+    let write =
+        |number: u64| Latch::write(pid, (address, number), &[number.to_ne_bytes()[..].into()], &[[to, 8]]);
     assert!(write(1).unwrap() && latch.has_begun(1) && latch.has_ended(1));
     latch.set_shut(true).unwrap();
     assert!(write(2).is_err() && !latch.has_begun(2) && !latch.has_ended(2));

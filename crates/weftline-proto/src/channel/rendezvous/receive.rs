@@ -212,11 +212,10 @@ impl Channel {
             return Ok(Flow::Continue);
         };
         let began = tracer::begin();
-        match target.whole().filter(|_| is_vast) {
-            Some(whole) => {
-                weftline_link::copy_past_cache(whole.skip(range.start), &[bytes.take(range.len())])
-            }
-            None => _ = target.write(range.start, bytes.take(range.len())),
+        if is_vast && !target.is_device() {
+            weftline_link::scatter_past_cache(target.range(range.start, range.len()), bytes);
+        } else {
+            target.write(range.start, bytes.take(range.len()));
         }
         common.inbox.tracer.copied(self.peer, began, path.link(), chunk.offset, range.len());
         self.on_landed(common, path, chunk.transfer, range)
