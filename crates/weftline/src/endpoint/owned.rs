@@ -1,11 +1,13 @@
 //! Non-blocking operations. The endpoint keeps each one's buffer, so no handle need be kept alive.
 
+use std::mem::ManuallyDrop;
+
 use weftline_link::Reach;
-use weftline_proto::{Envelope, Lane, Peer, RequestId};
+use weftline_proto::{Envelope, Label, Lane, Peer, RequestId};
 use weftline_trace::Op;
 
 use super::Endpoint;
-use crate::buffer::{Buffer, aside};
+use crate::buffer::{Buffer, aside, take_vector};
 use crate::error::{Error, Result};
 use crate::finished::{Finished, Operation};
 use crate::header::{Claim, Filter, Header};
@@ -55,19 +57,35 @@ impl Endpoint {
         let (header, this) = (header.into(), &*self);
         buffer.into().start_with(
             #[inline(always)]
-            |bytes| this.exclusive().start_send_in_place(Reach::Line, to, header, bytes),
+            |bytes| {
+                if header.suits(Reach::Line, bytes.len()) {
+                    return this.exclusive().start_send_in_place(Reach::Line, to, header.label(), bytes);
+                } else if !header.suits(Reach::Frame, bytes.len()) {
+                    return None;
+                }
+                // A copy, so that a shorter send can keep its vector in registers.
+                let (Label { context, tag, data }, mut copy) =
+                    (header.label(), ManuallyDrop::new(take_vector(bytes)));
+                let started = this.start_longer_send((to, context), tag, data, &mut copy);
+                std::mem::forget(std::mem::replace(bytes, take_vector(&mut copy)));
+                started
+            },
             #[inline(always)]
-            |buffer| this.start_longer_send(to, aside(header), buffer),
+            |buffer| this.start_any_send(to, aside(header), buffer),
         )
     }
 
+    /// It takes a label in pieces, which come in registers. Reading a whole one back from memory would wait for
+    /// the last message's bytes to leave the core.
     #[inline(never)]
-    fn start_longer_send(&self, to: Peer, header: Header, buffer: Buffer) -> Operation {
-        buffer.start_with(
-            #[inline(always)]
-            |bytes| self.exclusive().start_send_in_place(Reach::Frame, to, header, bytes),
-            |buffer| self.start_any_send(to, header, buffer),
-        )
+    fn start_longer_send(
+        &self,
+        (to, context): (Peer, u16),
+        tag: u64,
+        data: Option<u64>,
+        bytes: &mut Vec<u8>,
+    ) -> Option<Operation> {
+        self.exclusive().start_send_in_place(Reach::Frame, to, Label { context, tag, data }, bytes)
     }
 
     #[inline(never)]

@@ -4,8 +4,8 @@ use std::mem::ManuallyDrop;
 
 use weftline_link::Reach;
 use weftline_proto::{
-    ClaimId, Completion, Envelope, Fault, Kind, Lane, Level, Peer, Place, Record, Report, Request, RequestId,
-    Room, Source, Standing, Target,
+    ClaimId, Completion, Envelope, Fault, Kind, Label, Lane, Level, Peer, Place, Record, Report, Request,
+    RequestId, Room, Source, Standing, Target,
 };
 
 use weftline_trace::Op;
@@ -408,16 +408,14 @@ impl Exclusive<'_> {
         self,
         reach: Reach,
         to: Peer,
-        header: Header,
+        label: Label,
         bytes: &mut Vec<u8>,
     ) -> Option<Operation> {
-        let mut entered = header.suits(reach, bytes.len()).then(|| self.enter())??;
+        let mut entered = self.enter()?;
         let core = entered.core();
         let (Core { engine, links, .. }, report) = (&mut *core, Report::new(Lane::Owned, 0));
         let mut operation = None;
-        if let Some(request) =
-            engine.send_and_report(reach, links, (to, header.label()), bytes[..].into(), report)
-        {
+        if let Some(request) = engine.send_and_report(reach, links, (to, label), bytes[..].into(), report) {
             operation = Some(core.keep_vector(request, bytes));
         }
         self.leave(entered);
