@@ -297,7 +297,7 @@ impl Pair {
     /// The same for frame after frame, until `take` declines one or pauses.
     #[inline(always)]
     pub fn take_all(&mut self, mut take: impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) {
-        while self.segment.duplex.pop_cells(&mut take) == Flow::Continue
+        while self.segment.duplex.pop_briefs(&mut take) == Flow::Continue
             && self.take(Reach::Frame, &mut take) == Some(Flow::Continue)
         {}
         self.offer_room_if_due();

@@ -93,6 +93,18 @@ fn stride(words: usize, inline: usize) -> u32 {
     ((8 + 8 * words + inline) as u32).wrapping_add(CELL_BYTES - 1) & !(CELL_BYTES - 1)
 }
 
+/// The position after a frame in the ring.
+#[inline(always)]
+fn past(position: u32, stride: u32) -> u32 {
+    // By a branch, so that the look at the next frame need not wait for this one's line.
+    if stride <= CELL_BYTES {
+        position.wrapping_add(CELL_BYTES)
+    } else {
+        std::hint::cold_path();
+        position.wrapping_add(stride)
+    }
+}
+
 /// How much of the ring the frames between two positions have taken, if that is less than two laps.
 #[inline(always)]
 pub(super) fn ring_bytes_between(earlier: u32, later: u32) -> u32 {
@@ -266,12 +278,8 @@ impl Duplex {
     fn pass(&mut self, in_slot: bool, stride: u32) {
         if in_slot {
             (self.read, self.holds_slot) = (self.read.wrapping_add(SLOT_STRIDE), true);
-        } else if stride <= CELL_BYTES {
-            // By a branch, so that the look at the next frame need not wait for this one's line.
-            self.read = self.read.wrapping_add(CELL_BYTES);
         } else {
-            std::hint::cold_path();
-            self.read = self.read.wrapping_add(stride);
+            self.read = past(self.read, stride);
         }
     }
 
@@ -336,10 +344,10 @@ impl Duplex {
         Some(taken)
     }
 
-    /// Shows `take` frame after frame, while they are in the ring and of the commonest shape: one cell, with a head
-    /// of one word. It pauses if `take` does, or declines one.
+    /// Shows `take` frame after frame, while they are in the ring and of the commonest shape: brief, with a head of
+    /// one word. It pauses if `take` does, or declines one.
     #[inline(always)]
-    pub fn pop_cells(&mut self, take: &mut impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) -> Flow {
+    pub fn pop_briefs(&mut self, take: &mut impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) -> Flow {
         // Copies, which can live in registers.
         let (ring, mut read, mut flow) = (self.incoming, self.read, Flow::Continue);
         while flow == Flow::Continue {
@@ -347,19 +355,21 @@ impl Duplex {
             let frame = unsafe { cell(ring, read) };
             // SAFETY: it is a cell's first word. Pairs with the Release in `push`.
             let first = FirstWord(unsafe { word(frame, 0) }.load(Acquire));
-            if !first.is_at(read) || first.shape() > u64::from(CELL_BYTES) - 16 {
+            if !first.is_at(read) || first.shape() > MAX_BRIEF {
                 break;
             }
-            // SAFETY: both lie in the cell, by the check above. The borrow keeps it mapped.
+            // SAFETY: both lie in the ring or its slack, by the check above. The borrow keeps it mapped.
             let (head, payload) = unsafe {
                 (
                     word(frame, 1).load(Relaxed),
                     Span::from_raw(frame.add(2).as_ptr().cast(), first.shape() as usize),
                 )
             };
-            let taken = take(Head { code: first.code(), words: &[head] }, payload);
-            read = read.wrapping_add(if taken.is_some() { CELL_BYTES } else { 0 });
-            flow = taken.unwrap_or(Flow::Pause);
+            let Some(taken) = take(Head { code: first.code(), words: &[head] }, payload) else {
+                flow = Flow::Pause;
+                break;
+            };
+            (read, flow) = (past(read, stride(1, payload.len())), taken);
         }
         self.read = read;
         flow

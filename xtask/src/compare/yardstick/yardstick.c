@@ -148,6 +148,7 @@ static double burst(int size) {
     double slowest = 0, sent = 0, arrived = 0;
     for (int i = 0; i < TURNS; i++) {
         barrier();
+        acknowledge(ACK_TAG);  // so that rank 1 is awake, as in `weftline bench burst`
         for (int m = 0; m < MESSAGES; m++) {
             stamp(size);
             if (rank == 0) sent = now(), send_data(size);
