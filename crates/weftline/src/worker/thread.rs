@@ -21,6 +21,10 @@ use super::{Guard, Worker};
 
 /// Callers are missed after one or two of these.
 const PERIOD: Duration = Duration::from_micros(700);
+/// Each wake-up takes 15 µs from a caller on the same core. So whenever callers have polled for this many periods
+/// in a row, the next are longer by one, up to the second number.
+const PERIODS_TO_STRETCH: u32 = 8;
+const MOST_STRETCH: u32 = 3;
 /// The end of a burst, which a link holds back in the hope of more, is sent after one or two of these.
 const SHORT_PERIOD: Duration = Duration::from_micros(25);
 /// After this many short periods with nothing held, the thread goes back to long ones.
@@ -133,14 +137,17 @@ impl Worker {
 fn run(worker: &Worker, period: Duration) {
     let this = &worker.thread;
     weftline_sys::thread::sleep_precisely();
+    let mut answered = 0u32;
     while !this.stopping.load(SeqCst) {
         // Asking here spares callers a system call.
         let is_ready = weftline_sys::poll::is_readable(&worker.links);
         worker.signals.set(Signals::DUE | if is_ready { Signals::DESCRIPTORS } else { 0 });
-        pass_period(worker, period);
+        pass_period(worker, period * (1 + answered / PERIODS_TO_STRETCH).min(MOST_STRETCH));
         if this.stopping.load(SeqCst) || !(this.summoned.load(Relaxed) || worker.signals.get() != 0) {
+            answered = answered.saturating_add(1);
             continue;
         }
+        answered = 0;
         let Some(mut guard) = worker.visit() else { break };
         this.summoned.store(false, Relaxed);
         let waiters = &mut guard.state().core.waiters;
