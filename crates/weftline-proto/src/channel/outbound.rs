@@ -208,7 +208,7 @@ impl Channel {
                 self.ops.sends() == 0
                     || (len <= self.limit_push(limits.push_bytes)
                         && self.rendezvous.may_push_behind_others()
-                        && len <= links.bulk_room(active))
+                        && len <= 2 * links.bulk_room(active))
             }
             known => known == Expectation::Expected,
         };

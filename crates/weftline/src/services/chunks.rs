@@ -13,7 +13,7 @@ use super::{CHUNK, Services};
 use crate::error::Result;
 
 /// The most in one message: two of `tcp`'s writes, and a quarter of the window.
-pub(super) const CHUNK_BYTES: usize = 500 << 10;
+pub(super) const CHUNK_BYTES: usize = 496 << 10;
 
 /// What a stream's writer has left with us.
 #[derive(Default)]

@@ -27,7 +27,7 @@ pub(crate) const BRIEF_BYTES: usize = Reach::Frame as usize;
 /// The most messages of one stream that may wait here to be sent.
 const MOST_CHUNKS: usize = 64;
 /// With this many, a writer looks for the answers that give their buffers back.
-const CHUNKS_BEFORE_POLL: usize = 4;
+const CHUNKS_BEFORE_POLL: usize = 2;
 
 /// In a `Shut`: its sender writes no more; reads no more; has lost some of what it was sent.
 pub(crate) const WRITING: u64 = 1;
