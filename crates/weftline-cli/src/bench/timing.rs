@@ -71,9 +71,12 @@ pub fn repeat<C>(context: &mut C, steps: u64, step: &mut impl FnMut(&mut C) -> R
     (0..steps).try_for_each(|_| step(context))
 }
 
-/// Batches grow until they are long enough to time, then repeat until `time` is spent.
+/// After a warm-up, batches grow until they are long enough to time, then repeat until `time` is spent.
 fn median_of_batches(time: Duration, mut batch: impl FnMut(u64) -> Result<Duration>) -> Result<f64> {
-    batch(1)?;
+    let mut warm_up = 1;
+    while batch(warm_up)? < time / 4 {
+        warm_up *= 2;
+    }
     let (mut steps, mut samples, mut spent) = (1, Vec::new(), Duration::ZERO);
     while samples.len() < 2 || spent < time {
         let took = batch(steps)?;
