@@ -84,10 +84,17 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize, next: Option<*cons
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub(crate) fn prefetch_ahead((from, len): (*const u8, usize), at: usize, next: Option<*const u8>) {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
     let start = next.filter(|_| at + 2048 >= len).map_or(from, |next| next.wrapping_sub(len));
+    prefetch(start.wrapping_add(at + 2048));
+}
+
+#[inline(always)]
+pub(crate) fn prefetch(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at + 2048).cast()) }
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast())
+    };
 }
 
 #[cfg(target_arch = "x86_64")]

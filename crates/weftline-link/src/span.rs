@@ -169,6 +169,8 @@ impl<'a> SpanMut<'a> {
     /// Copies `parts` end to end, as far as they fit.
     #[inline(always)]
     pub fn gather(mut self, parts: &[Span<'_>]) {
+        // So that their pages are all looked up at once.
+        parts.iter().skip(1).for_each(|part| crate::memmove::prefetch(part.start));
         for (index, part) in parts.iter().enumerate() {
             let (len, next) = (self.len().min(part.len), parts.get(index + 1).map(|next| next.start));
             // SAFETY: as in `copy_from`.
