@@ -10,6 +10,18 @@ use weftline_sys::clock;
 /// Whether ticks are the processor's. Otherwise they are nanoseconds.
 static COUNTS_CYCLES: AtomicBool = AtomicBool::new(false);
 
+/// A reading of the clock that records use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticks(pub(crate) u64);
+
+impl Ticks {
+    /// How many have passed since `earlier`. Each is a nanosecond or less.
+    #[inline(always)]
+    pub fn since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
 /// Called once, before any tick is read.
 pub(crate) fn choose() {
     COUNTS_CYCLES.store(cfg!(target_arch = "x86_64") && clock::cycle_counter_is_steady(), Relaxed);

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use crate::switches::{SWITCHES, is_called_back};
 use crate::{Op, Ops, Phase, clock, control, local, registry};
 
+pub use crate::clock::Ticks;
 pub use crate::control::mirror;
 pub use crate::pairing::Paired;
 pub use crate::settings::rank;
@@ -30,19 +31,7 @@ pub fn is_recorded(op: Op) -> bool {
     Ops(SWITCHES.recorded.load(Relaxed)).contains(op)
 }
 
-/// A reading of the clock that records use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticks(pub(crate) u64);
-
-impl Ticks {
-    /// How many have passed since `earlier`. Each is a nanosecond or less.
-    #[inline(always)]
-    pub fn since(self, earlier: Self) -> u64 {
-        self.0.saturating_sub(earlier.0)
-    }
-}
-
-/// Reads that clock.
+/// Reads the clock that records use.
 #[inline(always)]
 pub fn now() -> Ticks {
     prepare();

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::hook::Ticks;
+use crate::clock::Ticks;
 use crate::local::{self, Local};
 use crate::paired::*;
 use crate::record::REPEAT;

@@ -11,6 +11,7 @@ use weftline_proto::{
 use weftline_trace::Op;
 
 use super::core::{Core, UNSETTLED};
+use super::state::Purpose;
 use super::{Caller, Exclusive, Guard, Lease};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
@@ -21,14 +22,6 @@ use crate::remote::{Piece, Remote};
 
 /// In a request's label: the engine allocates its buffer. The bits above hold a [`Purpose`]'s kind, plus one.
 const ALLOCATES: u32 = 1;
-
-/// Why the service started an operation, in its own terms.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Purpose {
-    pub kind: u8,
-    pub peer: Option<Peer>,
-    pub number: u64,
-}
 
 /// What an access does with the buffer that it owns.
 #[derive(Clone, Copy)]

@@ -3,12 +3,19 @@
 use std::any::{Any, TypeId};
 use std::time::Instant;
 
-use weftline_proto::{Lane, OpId};
+use weftline_proto::{Lane, OpId, Peer};
 
 use super::core::{Core, Timer, UNSETTLED};
-use super::operations::Purpose;
 use super::waiters::{Errand, Topic};
 use crate::finished::Finished;
+
+/// Why the service started an operation, in its own terms.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Purpose {
+    pub kind: u8,
+    pub peer: Option<Peer>,
+    pub number: u64,
+}
 
 /// A layer above the worker that runs under its lock, whichever thread makes progress.
 pub(crate) trait Service: Any + Send {
