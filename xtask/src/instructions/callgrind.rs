@@ -31,8 +31,9 @@ impl Counts {
     }
 }
 
-/// About how many times slower a program is under callgrind. The progress thread's period is scaled by it.
-pub const SLOWDOWN: &str = "50";
+/// The progress thread's period is scaled by this. Callgrind is some fifty times slower, and more so once 64 such
+/// threads have taken over: a turn of all peers must then still fit a period, or they would never let go.
+pub const SLOWDOWN: &str = "200";
 
 /// What goes before a program to have it counted into its working folder.
 ///
