@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
-use weftline::raw::{Completion, Kind, Post, Posted, Raw};
+use weftline::raw::{Completion, Post, Posted, Raw};
 use weftline::{Envelope, Error, Fault, Peer, Result};
 
 use crate::address::{WEFTLINE_ANY_PEER, weftline_peer};
@@ -50,16 +50,8 @@ impl weftline_completion {
     fn of(completion: &Completion, status: weftline_status) -> Self {
         let &Completion { context, tag, data, has_data, full_len: len, .. } = completion;
         let peer = completion.peer.map_or(WEFTLINE_ANY_PEER, Peer::index);
-        let envelope = if completion.fault.is_none() {
-            // The rest is zero already unless it is a receive's.
-            weftline_envelope {
-                tag,
-                data,
-                len: if completion.kind == Kind::Receive { len } else { 0 },
-                peer,
-                has_data,
-            }
-        } else if completion.message().is_some() {
+        // All but the peer is zero in any other success.
+        let envelope = if completion.fault.is_none() || completion.message().is_some() {
             weftline_envelope { tag, data, len, peer, has_data }
         } else {
             weftline_envelope { tag: 0, data: 0, len: 0, peer, has_data: false }

@@ -280,7 +280,7 @@ unsafe extern "C" fn start_recv(
         endpoint
             .as_ref()?
             .raw()
-            .post_in_place(filter(from, tag, options.ignore), room, Post::new(options.context))
+            .post_in_place(room, || (filter(from, tag, options.ignore), Post::new(options.context)))
             .then_some(())
     });
     // SAFETY: the contract.

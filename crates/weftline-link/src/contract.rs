@@ -31,7 +31,7 @@ impl LinkId {
     pub const SELF: Self = Self(0);
     /// Shared memory.
     pub const SHM: Self = Self(1);
-    /// The one whose frames are [built](Link::send_in_place) and [read](crate::InPlaceLink) in place.
+    /// The one whose frames are built and read [in place](crate::InPlaceLink).
     pub const IN_PLACE: Self = Self::SHM;
     /// RDMA verbs.
     pub const VERBS: Self = Self(2);
@@ -368,12 +368,6 @@ pub trait Link {
     /// With `more`, another frame or bulk follows at once, or this one is in no hurry. The link may hold any
     /// frame until `flush`.
     fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, more: bool) -> bool;
-
-    /// As `send`, if the link can build a small frame where it travels, with no further call. Inlined
-    /// callers try this first. After `false`, `send` may still take the frame.
-    fn send_in_place(&mut self, _path: PathId, _head: Head<'_>, _payload: Span<'_>) -> bool {
-        false
-    }
 
     /// A frame is awaited on `path`, so the next poll might look there first.
     fn expect(&mut self, _path: PathId) {}

@@ -188,7 +188,7 @@ pub struct Completion {
     pub data: u64,
     /// The bytes moved.
     pub len: usize,
-    /// A received message's true length.
+    /// A received message's true length, and otherwise zero.
     pub full_len: usize,
     /// Where a received message starts.
     pub address: usize,
@@ -217,7 +217,7 @@ impl Completion {
             tag,
             data,
             len,
-            full_len: len,
+            full_len: 0,
             address,
             peer,
             label,

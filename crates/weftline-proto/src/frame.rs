@@ -38,9 +38,15 @@ impl Label {
         frame | self.context << 4 | if self.data.is_some() { DATA } else { 0 }
     }
 
+    /// The code of a [`Frame::Short`] in this context that has no data.
+    #[inline(always)]
+    pub(crate) fn short_code(context: u16) -> u16 {
+        Self { context, tag: 0, data: None }.code(SHORT)
+    }
+
     /// Lends the head of a [`Frame::Short`]. There are two calls, so that each has a known length.
     #[inline(always)]
-    pub(crate) fn with_short_head<R>(self, mut with: impl FnMut(Head<'_>) -> R) -> R {
+    pub(crate) fn with_short_head<R>(self, with: impl FnOnce(Head<'_>) -> R) -> R {
         match self.data {
             None => with(Head { code: self.code(SHORT), words: &[self.tag] }),
             Some(data) => with(Head { code: self.code(SHORT), words: &[self.tag, data] }),

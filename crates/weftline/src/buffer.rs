@@ -41,6 +41,18 @@ pub(crate) fn take_vector(bytes: &mut Vec<u8>) -> Vec<u8> {
     }
 }
 
+/// The same for one that may be missing.
+#[inline(always)]
+pub(crate) fn take_some_vector(place: &mut Option<Vec<u8>>) -> Option<Vec<u8>> {
+    let bytes = place.as_mut()?;
+    let (start, len, capacity) = (bytes.as_mut_ptr(), bytes.len(), bytes.capacity());
+    // SAFETY: as above.
+    unsafe {
+        std::ptr::write(place, None);
+        Some(Vec::from_raw_parts(start, len, capacity))
+    }
+}
+
 /// Passes a value to or from a call that is seldom made, by way of memory of its own. The code that spares
 /// that call can then keep the value in registers.
 #[inline(always)]

@@ -37,11 +37,6 @@ impl Link for Links {
     }
 
     #[inline(always)]
-    fn send_in_place(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> bool {
-        self.shm.send_in_place(path, head, payload)
-    }
-
-    #[inline(always)]
     fn expect(&mut self, path: PathId) {
         self.shm.expect(path);
     }
@@ -128,6 +123,16 @@ impl Link for Links {
 }
 
 impl InPlaceLink for Links {
+    #[inline(always)]
+    fn send_in_place<T>(
+        &mut self,
+        path: PathId,
+        (head, payload): (Head<'_>, Span<'_>),
+        then: impl FnOnce() -> T,
+    ) -> Option<T> {
+        self.shm.send_in_place(path, (head, payload), then)
+    }
+
     #[inline(always)]
     fn in_place(&mut self) -> Option<InPlace<'_>> {
         let is_due;

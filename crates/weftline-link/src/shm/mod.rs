@@ -280,21 +280,7 @@ impl Shm {
 impl Link for Shm {
     #[inline(always)]
     fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, _more: bool) -> bool {
-        self.send_in_place(path, head, payload)
-    }
-
-    #[inline(always)]
-    fn send_in_place(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> bool {
-        if Pair::wants_bulk_area(payload) {
-            return self.pair_for_bulk(path).is_some_and(
-                #[inline(always)]
-                |pair| pair.send_large(head, payload),
-            );
-        }
-        self.paths.get(path).is_some_and(
-            #[inline(always)]
-            |path| path.pair.send_inline(head, payload),
-        )
+        self.send_in_place(path, (head, payload), || ()).is_some()
     }
 
     #[inline(always)]

@@ -116,16 +116,21 @@ impl Pair {
         payload.len() > MAX_INLINE
     }
 
-    /// Sends a frame with its payload in the ring.
+    /// Sends a frame with its payload in the ring. `then` runs before the peer is woken.
     #[inline(always)]
-    pub fn send_inline(&mut self, head: Head<'_>, payload: Span<'_>) -> bool {
-        let sent = self.segment.duplex.push(head, Payload::Inline(payload));
-        if sent {
-            self.announce()
-        } else {
-            self.starved = true
+    pub fn send_inline<T>(
+        &mut self,
+        head: Head<'_>,
+        payload: Span<'_>,
+        then: impl FnOnce() -> T,
+    ) -> Option<T> {
+        if !self.segment.duplex.push(head, Payload::Inline(payload)) {
+            self.starved = true;
+            return None;
         }
-        sent
+        let made = then();
+        self.announce();
+        Some(made)
     }
 
     /// Sends a frame with its payload in the bulk area, if this pair has one.
@@ -133,7 +138,7 @@ impl Pair {
     pub fn send_large(&mut self, head: Head<'_>, payload: Span<'_>) -> bool {
         if !self.has_bulk {
             self.bulk_missed += payload.len() as u64;
-            return self.send_inline(head, payload);
+            return self.send_inline(head, payload, || ()).is_some();
         }
         let fits = self.bulk_fits(payload.len()) && self.segment.duplex.has_room(head.words.len(), 0);
         if fits {
@@ -161,7 +166,7 @@ impl Pair {
             self.bulk_missed += len as u64;
             let mut gathered = [0; RING_CHUNK_BYTES];
             SpanMut::from(&mut gathered[..]).gather(parts);
-            self.send_inline(head, gathered[..len].into());
+            self.send_inline(head, gathered[..len].into(), || ());
         }
     }
 
@@ -172,7 +177,7 @@ impl Pair {
     /// Tells the peer of a grant, if there is room to.
     pub fn send_grant(&mut self, grant: Grant) {
         let words: [u64; Grant::WORDS] = zerocopy::transmute!(grant);
-        self.send_inline(Head { code: BULK_CODE, words: &words }, Span::EMPTY);
+        self.send_inline(Head { code: BULK_CODE, words: &words }, Span::EMPTY, || ());
     }
 
     #[inline(always)]
@@ -296,8 +301,8 @@ impl Pair {
 
     /// The same for frame after frame, until `take` declines one or pauses.
     #[inline(always)]
-    pub fn take_all(&mut self, mut take: impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) {
-        while self.segment.duplex.pop_briefs(&mut take) == Flow::Continue
+    pub fn take_all(&mut self, usual_code: u16, mut take: impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) {
+        while self.segment.duplex.pop_briefs(usual_code, &mut take) == Flow::Continue
             && self.take(Reach::Frame, &mut take) == Some(Flow::Continue)
         {}
         self.offer_room_if_due();

@@ -34,13 +34,35 @@ impl Answer {
     pub const TRACED: Self = Self { first: 72, between: 0 };
 }
 
-/// A link whose frames can be read where they have landed, with no further call.
+/// A link whose frames can be built where they travel, and read where they have landed, with no further call.
 pub trait InPlaceLink: Link {
+    /// As [`Link::send`]. `then` runs once the frame has gone and before a peer is woken, so that the caller need
+    /// keep nothing across that call.
+    fn send_in_place<T>(
+        &mut self,
+        path: PathId,
+        frame: (Head<'_>, Span<'_>),
+        then: impl FnOnce() -> T,
+    ) -> Option<T>;
+
     /// The frames that the next poll would deliver first, if that poll would have nothing else to do.
     fn in_place(&mut self) -> Option<InPlace<'_>>;
 }
 
 impl InPlaceLink for Shm {
+    #[inline(always)]
+    fn send_in_place<T>(
+        &mut self,
+        path: PathId,
+        (head, payload): (Head<'_>, Span<'_>),
+        then: impl FnOnce() -> T,
+    ) -> Option<T> {
+        if Pair::wants_bulk_area(payload) {
+            return self.pair_for_bulk(path)?.send_large(head, payload).then(then);
+        }
+        self.paths.get(path)?.pair.send_inline(head, payload, then)
+    }
+
     #[inline(always)]
     fn in_place(&mut self) -> Option<InPlace<'_>> {
         if self.doorbell.has_rung() {
@@ -76,11 +98,12 @@ impl InPlace<'_> {
         Some(taken)
     }
 
-    /// Shows `take` frame after frame, until it declines one or takes one and pauses.
+    /// Shows `take` frame after frame, until it declines one or takes one and pauses. Brief frames with the
+    /// usual code take the fewest steps.
     #[inline(always)]
-    pub fn take_all(&mut self, take: impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) {
+    pub fn take_all(&mut self, usual_code: u16, take: impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) {
         let before = self.pair.read_position();
-        self.pair.take_all(take);
+        self.pair.take_all(usual_code, take);
         if self.pair.read_position() != before {
             *self.first = *self.next;
         }

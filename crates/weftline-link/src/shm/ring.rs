@@ -60,6 +60,11 @@ impl FirstWord {
     }
 
     #[inline(always)]
+    fn is_at_with(self, position: u32, code: u16) -> bool {
+        self.0 as u32 == u32::from(position as u16) | u32::from(code) << 16
+    }
+
+    #[inline(always)]
     fn code(self) -> u16 {
         (self.0 >> 16) as u16
     }
@@ -147,8 +152,8 @@ pub(super) struct Duplex {
     /// The positions of the next frames. They wrap.
     written: u32,
     read: u32,
-    /// How much may be written without another look at what the peer has consumed.
-    room: u32,
+    /// How far `written` may go without another look at what the peer has consumed.
+    limit: u32,
     holds_slot: bool,
     peer_consumed: NonNull<AtomicU64>,
     own_consumed: NonNull<AtomicU64>,
@@ -172,7 +177,7 @@ unsafe fn word<'a>(start: NonNull<AtomicU64>, index: usize) -> &'a AtomicU64 {
 #[inline(always)]
 unsafe fn cell(ring: NonNull<AtomicU64>, position: u32) -> NonNull<AtomicU64> {
     // SAFETY: the masked position is a cell of the ring.
-    unsafe { ring.add((position & (RING_BYTES - CELL_BYTES)) as usize / 8) }
+    unsafe { ring.byte_add((position & (RING_BYTES - CELL_BYTES)) as usize / 8 * size_of::<AtomicU64>()) }
 }
 
 impl Duplex {
@@ -187,7 +192,7 @@ impl Duplex {
             reply_slot: layout.reply_slot,
             written: first_position(start, side),
             read: first_position(start, 1 - side),
-            room: 0,
+            limit: first_position(start, side),
             holds_slot: side == 0,
             peer_consumed: layout.consumed[side],
             own_consumed: layout.consumed[1 - side],
@@ -197,7 +202,7 @@ impl Duplex {
     /// Whether a frame with this many head words and inline bytes fits now.
     #[inline(always)]
     pub fn has_room(&mut self, words: usize, inline: usize) -> bool {
-        if self.room >= stride(words, inline) {
+        if self.limit.wrapping_sub(self.written) >= stride(words, inline) {
             return true;
         }
         std::hint::cold_path();
@@ -205,8 +210,9 @@ impl Duplex {
         let consumed = unsafe { word(self.peer_consumed, 0) }.load(Acquire) as u32;
         let unread = ring_bytes_between(consumed, self.written);
         // One cell stays free for `push` to clear. A peer that claims too much gets no room.
-        self.room = (RING_BYTES - CELL_BYTES).saturating_sub(unread);
-        self.room >= stride(words, inline)
+        let room = (RING_BYTES - CELL_BYTES).saturating_sub(unread);
+        self.limit = self.written.wrapping_add(room);
+        room >= stride(words, inline)
     }
 
     /// Publishes a frame, or returns `false` if there is no room.
@@ -220,11 +226,12 @@ impl Duplex {
         if self.holds_slot && 8 + 8 * count + inline.len() <= 8 * SLOT_WORDS {
             (frame, next_position, self.holds_slot) =
                 (self.reply_slot, position.wrapping_add(SLOT_STRIDE), false);
+            self.limit = self.limit.wrapping_add(SLOT_STRIDE);
         } else if self.has_room(count, inline.len()) {
             let stride = stride(count, inline.len());
             // SAFETY: it is a ring of the layout.
             frame = unsafe { cell(self.outgoing, position) };
-            (next_position, self.room) = (position.wrapping_add(stride), self.room - stride);
+            next_position = position.wrapping_add(stride);
             // A frame that fits the reply slot's lines asks for as many.
             let more = if inline.len() <= MAX_BRIEF as usize { 1 } else { stride as usize / 64 };
             let start = frame.as_ptr().cast::<u8>();
@@ -344,10 +351,14 @@ impl Duplex {
         Some(taken)
     }
 
-    /// Shows `take` frame after frame, while they are in the ring and of the commonest shape: brief, with a head of
-    /// one word. It pauses if `take` does, or declines one.
+    /// Shows `take` frame after frame, while they are in the ring and of the commonest shape: brief, with this code
+    /// and a head of one word. It pauses if `take` does, or declines one.
     #[inline(always)]
-    pub fn pop_briefs(&mut self, take: &mut impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) -> Flow {
+    pub fn pop_briefs(
+        &mut self,
+        code: u16,
+        take: &mut impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>,
+    ) -> Flow {
         // Copies, which can live in registers.
         let (ring, mut read, mut flow) = (self.incoming, self.read, Flow::Continue);
         while flow == Flow::Continue {
@@ -355,21 +366,28 @@ impl Duplex {
             let frame = unsafe { cell(ring, read) };
             // SAFETY: it is a cell's first word. Pairs with the Release in `push`.
             let first = FirstWord(unsafe { word(frame, 0) }.load(Acquire));
-            if !first.is_at(read) || first.shape() > MAX_BRIEF {
+            if !first.is_at_with(read, code) {
                 break;
             }
-            // SAFETY: both lie in the ring or its slack, by the check above. The borrow keeps it mapped.
-            let (head, payload) = unsafe {
-                (
-                    word(frame, 1).load(Relaxed),
-                    Span::from_raw(frame.add(2).as_ptr().cast(), first.shape() as usize),
-                )
+            let len = first.shape();
+            // SAFETY: it lies in the cell.
+            let head = Head { code, words: &[unsafe { word(frame, 1) }.load(Relaxed)] };
+            // SAFETY: each use follows a check of the length against the slack. The borrow keeps it mapped.
+            let payload = || unsafe { Span::from_raw(frame.add(2).as_ptr().cast(), len as usize) };
+            // There are two calls, so that the first needs no test of the length for its copy or its stride.
+            let (taken, stride) = if (8..=16).contains(&len) {
+                (take(head, payload()), CELL_BYTES)
+            } else if len <= MAX_BRIEF {
+                std::hint::cold_path();
+                (take(head, payload()), stride(1, len as usize))
+            } else {
+                break;
             };
-            let Some(taken) = take(Head { code: first.code(), words: &[head] }, payload) else {
+            let Some(taken) = taken else {
                 flow = Flow::Pause;
                 break;
             };
-            (read, flow) = (past(read, stride(1, payload.len())), taken);
+            (read, flow) = (past(read, stride), taken);
         }
         self.read = read;
         flow

@@ -74,11 +74,10 @@ impl Credit {
         self.spent + eager_cost(len)
     }
 
-    /// Takes what [`Self::total_with`] gave, which spares the short path a second load.
     #[inline(always)]
-    pub fn spend_to(&mut self, total: u64) {
-        debug_assert!(total <= self.limit);
-        self.spent = total;
+    pub fn spend(&mut self, len: usize) {
+        self.spent = self.total_with(len);
+        debug_assert!(self.spent <= self.limit);
     }
 
     /// Takes the grant in an acknowledgement. Returns whether it is the first.
@@ -141,9 +140,9 @@ impl Credit {
         self.grant_at.saturating_sub(self.freed)
     }
 
-    /// Frees less than that.
+    /// Frees this much. The caller sees to a grant.
     #[inline(always)]
-    pub fn free_before_grant(&mut self, cost: u64) {
+    pub fn free_cost(&mut self, cost: u64) {
         self.freed += cost;
     }
 
@@ -172,7 +171,7 @@ mod tests {
         assert!(credit.on_grant(4 * COST));
         for id in 1..=4 {
             assert_eq!(credit.allowance(id, LEN), Granted);
-            credit.spend_to(credit.total_with(LEN));
+            credit.spend(LEN);
         }
         credit
     }
@@ -200,7 +199,7 @@ mod tests {
         let mut credit = exhausted();
         credit.ask(6);
         credit.on_grant(5 * COST);
-        credit.spend_to(credit.total_with(LEN));
+        credit.spend(LEN);
         credit.on_answer(5 * COST);
         assert_eq!(credit.allowance(6, LEN), Unknown);
     }

@@ -1,7 +1,7 @@
 //! Arriving messages: each goes to the oldest receive for it, or waits for one.
 
 use hashbrown::HashMap;
-use weftline_link::{Flow, Head, InPlace, LinkId, PathId, Span, SpanMut};
+use weftline_link::{Flow, Head, InPlace, Link, LinkId, PathId, Span, SpanMut};
 use weftline_trace::is_on;
 
 use super::{Channel, Phase, Violation, checked_ticket};
@@ -13,7 +13,7 @@ use crate::matching::Pattern;
 use crate::memory::device_fault;
 use crate::message::{Body, Envelope, Incoming, Message, Receive, describe};
 use crate::peer::Peer;
-use crate::request::{Record, RequestId};
+use crate::request::{List, RequestId};
 
 #[derive(Debug, Default)]
 pub(super) struct Inbound {
@@ -58,50 +58,51 @@ impl Channel {
         }
     }
 
-    /// Gives a whole message, which is in place, to the only receive in its queue, if that has plain room for
-    /// it and is `wanted`. The receive is then on no list, and has yet to be described. It declines when credit
-    /// is due, which [`Self::on_short`] sends.
+    /// The receive at which the peer's next message would look first, and its queue, unless that has others.
+    #[inline(always)]
+    pub fn only_receive(&self, common: &Common) -> Option<(RequestId, List)> {
+        let queue = common.inbox.posted.front_queue(&common.requests, self.receives)?;
+        Some((common.requests.only(queue)?, queue))
+    }
+
+    /// Gives that one a whole message, which is in place, if it has plain room for it. The receive is then on no
+    /// list, and has yet to be described. It declines when credit is due, which [`Self::on_short`] sends.
     #[inline(always)]
     pub fn match_only(
         &mut self,
         common: &mut Common,
+        (request, queue): (RequestId, List),
         label: Label,
         payload: Span<'_>,
-        wanted: impl FnOnce(RequestId, &Record) -> bool,
-    ) -> Option<RequestId> {
+    ) -> Option<()> {
         let Common { inbox, requests, .. } = common;
-        let queue = inbox.posted.front_queue(requests, self.receives)?;
-        let request = requests.only(queue)?;
-        let room = inbox.posted.room_for(&requests[request], label, payload.len())?;
-        if !wanted(request, &requests[request])
-            || self.is_mid_message()
-            || !self.credit.free_quietly(payload.len())
-        {
+        let record = Some(&requests[request]).filter(|record| record.context_id == label.context)?;
+        let room = inbox.posted.room_for(record, label.tag, payload.len())?;
+        if self.is_mid_message() || !self.credit.free_quietly(payload.len()) {
             return None;
         }
         self.count_received(LinkId::IN_PLACE, payload.len());
         inbox.posted.remove_only(requests, queue);
         room.copy_from(payload);
-        Some(request)
+        Some(())
     }
 
     /// The same for a run of messages, and of receives from the front of the queue, which complete. Returns
-    /// whether there were any.
+    /// whether there were any. Follow it with [`Self::grant_if_due`].
     #[inline(always)]
     pub fn match_run(&mut self, common: &mut Common, frames: &mut InPlace<'_>) -> bool {
         let (Common { inbox, requests, .. }, peer) = (common, self.peer);
         let queue = inbox.posted.front_queue(requests, self.receives).filter(|_| !self.is_mid_message());
         let Some(mut run) = queue.and_then(|queue| requests.start_run(queue)) else { return false };
-        let (credit, mut cost, mut count) = (self.credit.until_grant(), 0, 0);
+        let (context, mut count, mut bytes) = (run.context(), 0, 0);
         frames.take_all(
+            Label::short_code(context),
             #[inline(always)]
             |head, payload| {
-                let (label, record) = (Label::of_short(head)?, run.next(requests)?);
-                let room = inbox.posted.room_for(record, label, payload.len())?;
-                if cost + eager_cost(payload.len()) >= credit {
-                    return None;
-                }
-                (cost, count) = (cost + eager_cost(payload.len()), count + 1);
+                let label = Label::of_short(head).filter(|label| label.context == context)?;
+                let record = run.next(requests)?;
+                let room = inbox.posted.room_for(record, label.tag, payload.len())?;
+                (count, bytes) = (count + 1, bytes + payload.len() as u64);
                 describe(&mut record.completion, peer, label, payload.len());
                 let goes_on = run.advance(requests);
                 room.copy_from(payload);
@@ -110,10 +111,19 @@ impl Channel {
         );
         let traffic = &mut self.traffic[LinkId::IN_PLACE.index()];
         traffic.messages_received += count;
-        traffic.bytes_received += cost - count * eager_cost(0);
-        self.credit.free_before_grant(cost);
+        traffic.bytes_received += bytes;
+        self.credit.free_cost(bytes + count * eager_cost(0));
         inbox.posted.complete_run(requests, run, count as usize);
         count > 0
+    }
+
+    /// If the link has no room for it, the next message brings the grant, or else the peer asks for it.
+    #[inline(always)]
+    pub fn grant_if_due(&mut self, common: &Common, links: &mut impl Link) {
+        if self.credit.until_grant() == 0 {
+            std::hint::cold_path();
+            self.acknowledge(common, links);
+        }
     }
 
     /// Copies a whole message, which is in place, to a receive that has not been posted, if it fits that one
@@ -159,7 +169,7 @@ impl Channel {
             return None;
         }
         let taken = take(Envelope { peer: self.peer, tag, data, len }, payload)?;
-        self.credit.free_before_grant(eager_cost(len));
+        self.credit.free_cost(eager_cost(len));
         self.count_received(LinkId::IN_PLACE, len);
         Some(taken)
     }
@@ -180,7 +190,7 @@ impl Channel {
             let incoming = self.admit(common, path, (label, payload.len() as u64, 0))?;
             return Ok(self.keep_whole(common, incoming, payload));
         };
-        if let Some(room) = requests[request].room().filter(|room| room.len() >= payload.len()) {
+        if let Some(room) = requests[request].room_for(payload.len()) {
             let was_last = inbox.posted.remove(requests, request);
             if weftline_trace::is_on() {
                 let record = &requests[request];

@@ -1,7 +1,7 @@
 //! Sending messages: at once while the peer's credit lasts, and past that as a header whose data
 //! waits here.
 
-use weftline_link::{Head, Limits, Link, LinkId, MAX_PAYLOAD, PathId, Span};
+use weftline_link::{Limits, Link, LinkId, MAX_PAYLOAD, PathId, Span};
 use weftline_trace::is_on;
 
 use super::Channel;
@@ -9,7 +9,7 @@ use super::credit::Allowance;
 use super::ops::Op;
 use crate::common::Common;
 use crate::completion::{Fault, Kind, Level, Posted};
-use crate::frame::{Frame, Label};
+use crate::frame::Frame;
 use crate::limits::{ALWAYS_EAGER, MAX_EAGER, MAX_HELD_BYTES, MAX_WAITING_HEADERS, eager_cost};
 use crate::memory::Source;
 use crate::queue::IdQueue;
@@ -83,29 +83,19 @@ impl Outbound {
 }
 
 impl Channel {
-    /// Has `write` send a message in one frame, if it has credit and nothing waits ahead of it.
+    /// The path that a message of one frame may take at once, if it has credit and nothing waits ahead of it.
     #[inline(always)]
-    pub fn send_short(
-        &mut self,
-        label: Label,
-        len: usize,
-        link: impl FnOnce(PathId) -> LinkId,
-        mut write: impl FnMut(&mut Self, PathId, Head<'_>) -> bool,
-    ) -> bool {
-        let (spent, path) = (self.credit.total_with(len), self.inline_path);
-        if spent > self.inline_limit
-            || !label.with_short_head(
-                #[inline(always)]
-                |head| write(self, path, head),
-            )
-        {
-            return false;
-        }
-        self.credit.spend_to(spent);
-        let traffic = &mut self.traffic[link(path).index()];
+    pub fn path_for_short(&self, len: usize) -> Option<PathId> {
+        (self.credit.total_with(len) <= self.inline_limit).then_some(self.inline_path)
+    }
+
+    /// Such a message has gone.
+    #[inline(always)]
+    pub fn count_short(&mut self, link: LinkId, len: usize) {
+        self.credit.spend(len);
+        let traffic = &mut self.traffic[link.index()];
         traffic.messages_sent += 1;
         traffic.bytes_sent += len as u64;
-        true
     }
 
     /// Whether a short send goes into a ring, and so can fail only until the peer has read some more.
@@ -270,7 +260,7 @@ impl Channel {
             );
         }
         common.scratch = scratch;
-        self.credit.spend_to(self.credit.total_with(len));
+        self.credit.spend(len);
         self.active_traffic().bytes_sent += len as u64;
         self.outbound.unhold(held, len);
         if confirmed {

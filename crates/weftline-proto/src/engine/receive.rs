@@ -105,14 +105,18 @@ impl Engine {
         take: impl FnOnce(OpId, &Completion, &mut Option<Vec<u8>>) -> T,
     ) -> Option<T> {
         let mut frames = links.in_place()?;
-        let path = frames.path();
+        let (channel, common) = self.unnumbered_channel(frames.path())?;
+        // A look at the ring can take a line from its writer, so it comes last.
+        let only @ (request, _) = channel.only_receive(common)?;
+        if !wanted(request, &common.requests[request]) {
+            return None;
+        }
         frames.take(
             Reach::Line,
             #[inline(always)]
             |head, payload| {
                 let label = Label::of_short(head)?;
-                let (channel, common) = self.unnumbered_channel(path)?;
-                let request = channel.match_only(common, label, payload, wanted)?;
+                channel.match_only(common, only, label, payload)?;
                 let record = &mut common.requests[request];
                 // A copy, of which only what `take` reads is made. Kind and fault are as they were.
                 let mut completion = Completion { kind: Kind::Receive, fault: None, ..record.completion };
@@ -129,8 +133,12 @@ impl Engine {
     #[inline(never)]
     pub fn match_in_place(&mut self, links: &mut impl InPlaceLink) -> bool {
         let Some(mut frames) = links.in_place() else { return false };
-        self.unnumbered_channel(frames.path())
-            .is_some_and(|(channel, common)| channel.match_run(common, &mut frames))
+        let Some((channel, common)) = self.unnumbered_channel(frames.path()) else { return false };
+        let matched = channel.match_run(common, &mut frames);
+        if matched {
+            channel.grant_if_due(common, links);
+        }
+        matched
     }
 
     /// Posts a receive as [`Engine::receive`] would, if that takes no call: no message waits in its
@@ -148,17 +156,18 @@ impl Engine {
         if context >= CONTEXTS || inbox.has_waiting(context) {
             return None;
         }
-        let queue = match pattern.source() {
-            Some(peer) => self.channels.get_mut(peer)?.expect_message(links),
+        let channel = match pattern.source() {
+            Some(peer) => Some(self.channels.get_mut(peer)?),
             None => {
                 std::hint::cold_path();
-                inbox.posted.wildcards()
+                None
             }
         };
         if !requests.has_spare() {
             std::hint::cold_path();
             return None;
         }
+        let queue = channel.map_or(inbox.posted.wildcards(), |channel| channel.expect_message(links));
         let request = requests.open_receive(report, context, pattern, room);
         inbox.posted.push(requests, queue, request);
         Some(request)

@@ -1,6 +1,6 @@
 //! Posting sends.
 
-use weftline_link::{Link, LinkId, PathId, Reach, Span, Transport};
+use weftline_link::{InPlaceLink, Link, LinkId, Reach, Span, Transport};
 use weftline_trace::hook::Origin;
 use weftline_trace::is_on;
 
@@ -10,7 +10,7 @@ use crate::frame::Label;
 use crate::limits::{ALWAYS_EAGER, CONTEXTS, MAX_INJECT};
 use crate::memory::Source;
 use crate::peer::Peer;
-use crate::request::RequestId;
+use crate::request::{Record, Requests};
 use crate::send::SendOptions;
 
 impl Engine {
@@ -20,39 +20,70 @@ impl Engine {
     pub fn send_in_place(
         &mut self,
         reach: Reach,
-        links: &mut impl Link,
+        links: &mut impl InPlaceLink,
         peer: Peer,
         label: Label,
         bytes: Span<'_>,
     ) -> bool {
-        let Some(channel) = self.channels.get_mut(peer) else { return false };
-        bytes.len() <= reach as usize
-            && label.context < CONTEXTS
-            && channel.send_short(
-                label,
-                bytes.len(),
-                |_| LinkId::IN_PLACE,
-                #[inline(always)]
-                |_, path, head| links.send_in_place(path, head, bytes),
-            )
+        self.send_in_place_then(reach, links, (peer, label), bytes, |_| ()).is_some()
     }
 
-    /// The same, with a request that is complete, if the pool has one to spare.
+    /// The same, with a request that is complete, if the pool has one to spare. `then` is shown its record.
     #[inline(always)]
-    pub fn send_and_report(
+    pub fn send_and_report<T>(
         &mut self,
         reach: Reach,
-        links: &mut impl Link,
-        (peer, label): (Peer, Label),
-        bytes: Span<'_>,
+        links: &mut impl InPlaceLink,
+        (peer, label, bytes): (Peer, Label, Span<'_>),
         report: Report,
-    ) -> Option<RequestId> {
-        if !self.common.requests.has_spare() || !self.send_in_place(reach, links, peer, label, bytes) {
+        then: impl FnOnce(&mut Record) -> T,
+    ) -> Option<T> {
+        if !self.common.requests.has_spare() {
             return None;
         }
-        // SAFETY: the send has not touched the pool.
-        unsafe { std::hint::assert_unchecked(self.common.requests.has_spare()) };
-        Some(self.common.requests.report(report, Kind::Send, Some(peer), Ok(0)))
+        self.send_in_place_then(
+            reach,
+            links,
+            (peer, label),
+            bytes,
+            #[inline(always)]
+            |requests| {
+                // SAFETY: the send has not touched the pool.
+                unsafe { std::hint::assert_unchecked(requests.has_spare()) };
+                let request = requests.report(report, Kind::Send, Some(peer), Ok(0));
+                then(&mut requests[request])
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn send_in_place_then<T>(
+        &mut self,
+        reach: Reach,
+        links: &mut impl InPlaceLink,
+        (peer, label): (Peer, Label),
+        bytes: Span<'_>,
+        then: impl FnOnce(&mut Requests) -> T,
+    ) -> Option<T> {
+        if bytes.len() > reach as usize || label.context >= CONTEXTS {
+            return None;
+        }
+        let (channel, requests) = (self.channels.get_mut(peer)?, &mut self.common.requests);
+        let path = channel.path_for_short(bytes.len())?;
+        label.with_short_head(
+            #[inline(always)]
+            |head| {
+                links.send_in_place(
+                    path,
+                    (head, bytes),
+                    #[inline(always)]
+                    || {
+                        channel.count_short(LinkId::IN_PLACE, bytes.len());
+                        then(requests)
+                    },
+                )
+            },
+        )
     }
 
     /// Completes such a send if it fits one frame, and the link has room now. Returns whether it did.
@@ -64,13 +95,14 @@ impl Engine {
         if bytes.len() > ALWAYS_EAGER || label.context >= CONTEXTS || !channel.may_log_more() {
             return false;
         }
-        let sent = channel.send_short(
-            label,
-            bytes.len(),
-            PathId::link,
+        let Some(path) = channel.path_for_short(bytes.len()) else { return false };
+        let sent = label.with_short_head(
             #[inline(always)]
-            |channel, path, head| channel.write(common, links, path, (head, bytes), false),
+            |head| channel.write(common, links, path, (head, bytes), false),
         );
+        if sent {
+            channel.count_short(path.link(), bytes.len());
+        }
         if sent && is_on() {
             let origin = Origin::of_call();
             channel.trace_sent(common, (origin, origin.at), label, bytes.len());

@@ -181,7 +181,7 @@ impl Inbox {
         incoming: &Incoming,
     ) -> Option<Receive> {
         let record = &mut requests[request];
-        let room = record.room();
+        let room = record.room_for(0);
         record.stage = Stage::Active;
         if record.many_room().is_some() {
             self.release(requests, request, None);

@@ -10,7 +10,6 @@ use weftline_link::SpanMut;
 use super::chains::Chains;
 use super::{Class, Pattern};
 use crate::completion::{Completion, Kind, Report};
-use crate::frame::Label;
 use crate::peer::Peer;
 use crate::request::{List, Record, RequestId, Requests, Run, Stage};
 
@@ -71,7 +70,15 @@ impl Record {
     /// Whether it takes such a message from the source of its queue.
     #[inline(always)]
     fn accepts(&self, context: u16, tag: u64) -> bool {
-        tag & !self.completion.data == self.completion.tag && self.context_id == context
+        self.accepts_tag(tag) && self.context_id == context
+    }
+
+    #[inline(always)]
+    fn accepts_tag(&self, tag: u64) -> bool {
+        tag == self.completion.tag || {
+            std::hint::cold_path();
+            tag & !self.completion.data == self.completion.tag
+        }
     }
 }
 
@@ -183,14 +190,14 @@ impl PostedReceives {
         requests.front(source.fresh).is_none().then_some(self.from_anyone.fresh)
     }
 
-    /// The room of the receive at the front of that queue, if `find` would give it this message, and the room
-    /// is plain and long enough.
+    /// The room of the receive at the front of that queue, if `find` would give it this message of its context, and
+    /// the room is plain and long enough.
     #[inline(always)]
-    pub fn room_for(&self, front: &Record, label: Label, len: usize) -> Option<SpanMut<'static>> {
-        if self.may_be_indexed(label.tag) || !front.accepts(label.context, label.tag) {
+    pub fn room_for(&self, front: &Record, tag: u64, len: usize) -> Option<SpanMut<'static>> {
+        if self.may_be_indexed(tag) || !front.accepts_tag(tag) {
             return None;
         }
-        front.room().filter(|room| room.len() >= len)
+        front.room_for(len)
     }
 
     /// Takes out the only receive of that queue.

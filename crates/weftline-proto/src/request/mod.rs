@@ -141,13 +141,14 @@ impl Record {
         Report { context: self.completion.context, label: self.completion.label, lane: self.lane }
     }
 
-    /// The room of a receive that is still posted, unless it has another kind.
+    /// The room of a receive that is still posted, if it is one piece of host memory and holds this many bytes.
     #[inline(always)]
-    pub(crate) fn room(&self) -> Option<SpanMut<'static>> {
+    pub(crate) fn room_for(&self, needed: usize) -> Option<SpanMut<'static>> {
         debug_assert!(matches!(self.stage, Stage::Posted | Stage::Indexed));
         let Completion { address, len, .. } = self.completion;
         // SAFETY: until the receive stops being posted, these are the room that it was opened with.
         let room = unsafe { SpanMut::from_raw(std::ptr::with_exposed_provenance_mut(address), len) };
-        self.other_room.is_none().then_some(room)
+        // With another kind of room, this one is empty.
+        (len >= needed && (needed > 0 || self.other_room.is_none())).then_some(room)
     }
 }

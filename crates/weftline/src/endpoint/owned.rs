@@ -68,7 +68,7 @@ impl Endpoint {
                     (header.label(), ManuallyDrop::new(take_vector(bytes)));
                 let started = this.start_longer_send((to, context), tag, data, &mut copy);
                 std::mem::forget(std::mem::replace(bytes, take_vector(&mut copy)));
-                started
+                Some(started).filter(|&started| started != Operation::NONE)
             },
             #[inline(always)]
             |buffer| this.start_any_send(to, aside(header), buffer),
@@ -76,7 +76,7 @@ impl Endpoint {
     }
 
     /// It takes a label in pieces, which come in registers. Reading a whole one back from memory would wait for
-    /// the last message's bytes to leave the core.
+    /// the last message's bytes to leave the core. So it gives [`Operation::NONE`] if it has started nothing.
     #[inline(never)]
     fn start_longer_send(
         &self,
@@ -84,8 +84,9 @@ impl Endpoint {
         tag: u64,
         data: Option<u64>,
         bytes: &mut Vec<u8>,
-    ) -> Option<Operation> {
-        self.exclusive().start_send_in_place(Reach::Frame, to, Label { context, tag, data }, bytes)
+    ) -> Operation {
+        let label = Label { context, tag, data };
+        self.exclusive().start_send_in_place(Reach::Frame, to, label, bytes).unwrap_or(Operation::NONE)
     }
 
     #[inline(never)]

@@ -51,9 +51,13 @@ impl Raw<'_> {
     /// # Safety
     /// See the [module](super).
     #[inline(always)]
-    pub unsafe fn post_in_place(&mut self, filter: Filter, room: Bytes, post: Post) -> bool {
+    pub unsafe fn post_in_place(&mut self, room: Bytes, wanted: impl FnOnce() -> (Filter, Post)) -> bool {
+        let wanted = || {
+            let (filter, post) = wanted();
+            (filter, post.report())
+        };
         // SAFETY: as the caller says.
-        self.0.post_in_place(filter, unsafe { room.span_mut() }, post.report()).is_some()
+        self.0.post_in_place(unsafe { room.span_mut() }, wanted).is_some()
     }
 
     /// Receives into host memory, if the message has come and that takes no call.

@@ -68,7 +68,7 @@ impl Raw<'_> {
     pub unsafe fn recv(&mut self, filter: Filter, parts: &[Bytes], post: Post) -> Result<OpId, Fault> {
         if let ([only], Location::Host) = (parts, post.location)
             // SAFETY: as the caller says.
-            && let Some(op) = self.0.post_in_place(filter, unsafe { only.span_mut() }, post.report())
+            && let Some(op) = self.0.post_in_place(unsafe { only.span_mut() }, || (filter, post.report()))
         {
             return Ok(op);
         }

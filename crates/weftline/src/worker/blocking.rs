@@ -135,9 +135,9 @@ impl<'a> Caller<'a> {
         };
         let Core { engine, links, .. } = entered.core();
         let sent = match report {
-            Some(report) => {
-                engine.send_and_report(Reach::Line, links, (to, header.label()), bytes, report).is_some()
-            }
+            Some(report) => engine
+                .send_and_report(Reach::Line, links, (to, header.label(), bytes), report, |_| ())
+                .is_some(),
             None => engine.send_in_place(Reach::Line, links, to, header.label(), bytes),
         };
         entered.leave();
@@ -161,10 +161,16 @@ impl<'a> Caller<'a> {
         sent
     }
 
-    /// Posts a receive on a raw lane in place, if it can.
+    /// Posts a receive on a raw lane in place, if it can. What `wanted` loads takes no register until the lock is
+    /// held.
     #[inline(always)]
-    pub fn post_in_place(self, filter: Filter, room: SpanMut<'static>, report: Report) -> Option<OpId> {
+    pub fn post_in_place(
+        self,
+        room: SpanMut<'static>,
+        wanted: impl FnOnce() -> (Filter, Report),
+    ) -> Option<OpId> {
         let mut entered = self.enter_untraced()?;
+        let (filter, report) = wanted();
         let Core { engine, links, .. } = entered.core();
         let mut op = None;
         if engine.requests().is_indexing() {

@@ -2,7 +2,7 @@
 
 use weftline_proto::{Record, Requests};
 
-use crate::buffer::{Buffer, take_vector};
+use crate::buffer::{Buffer, take_some_vector, take_vector};
 
 #[derive(Default)]
 pub(super) struct Buffers {
@@ -47,9 +47,7 @@ impl Buffers {
     /// Takes a record's vector, if it has one.
     #[inline(always)]
     pub fn take_vector(&mut self, vector: &mut Option<Vec<u8>>) -> Option<Vec<u8>> {
-        let bytes = take_vector(vector.as_mut()?);
-        // It is empty now.
-        std::mem::forget(vector.take());
+        let bytes = take_some_vector(vector)?;
         self.held -= 1;
         Some(bytes)
     }

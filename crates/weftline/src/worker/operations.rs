@@ -405,12 +405,21 @@ impl Exclusive<'_> {
         bytes: &mut Vec<u8>,
     ) -> Option<Operation> {
         let mut entered = self.enter()?;
-        let core = entered.core();
-        let (Core { engine, links, .. }, report) = (&mut *core, Report::new(Lane::Owned, 0));
-        let mut operation = None;
-        if let Some(request) = engine.send_and_report(reach, links, (to, label), bytes[..].into(), report) {
-            operation = Some(core.keep_vector(request, bytes));
-        }
+        let (Core { engine, links, buffers, .. }, report) = (entered.core(), Report::new(Lane::Owned, 0));
+        // SAFETY: the bytes stay where they are when the vector moves, and have been copied by then.
+        let message = (to, label, unsafe { lend::span(bytes) });
+        let operation = engine.send_and_report(
+            reach,
+            links,
+            message,
+            report,
+            #[inline(always)]
+            |record| {
+                let operation = Operation(record.id());
+                buffers.put_vector(record, bytes);
+                operation
+            },
+        );
         self.leave(entered);
         operation
     }

@@ -33,8 +33,9 @@ pub fn stream(side: &mut Side) -> Result<Timing> {
 
 #[inline(always)]
 pub fn vector_of(Finished { result, buffer, .. }: Finished) -> Result<Vec<u8>> {
+    let bytes = buffer.into_vec();
     result?;
-    Ok(buffer.into_vec())
+    Ok(bytes)
 }
 
 fn send_vectors(side: &mut Side) -> Result<Timing> {
