@@ -120,7 +120,12 @@ pub(crate) struct Message {
 /// Writes the completion of a receive that has taken a message whole.
 #[inline(always)]
 pub(crate) fn describe(completion: &mut Completion, peer: Peer, label: Label, len: usize) {
-    (completion.peer, completion.tag) = (Some(peer), label.tag);
+    completion.peer = Some(peer);
+    // Matching has just made this test, and stores are what a short message costs.
+    if completion.tag != label.tag {
+        std::hint::cold_path();
+        completion.tag = label.tag;
+    }
     completion.data = label.data.unwrap_or(0);
     debug_assert!(!completion.has_data);
     if label.data.is_some() {

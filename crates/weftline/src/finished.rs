@@ -1,8 +1,10 @@
 //! The name and the end of an operation that owns its buffer.
 
+use std::mem::ManuallyDrop;
+
 use weftline_proto::{Envelope, OpId};
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, aside, take_vector};
 use crate::error::{Error, Result};
 use crate::traced::Outcome;
 
@@ -29,6 +31,21 @@ pub struct Finished {
 }
 
 impl Finished {
+    /// The bytes as [one vector](Buffer::into_vec) if it succeeded. Otherwise they are dropped.
+    #[inline(always)]
+    pub fn into_vec(self) -> Result<Vec<u8>> {
+        #[inline(never)]
+        fn slowly((result, buffer): (Result<Option<Envelope>>, Buffer)) -> Result<Vec<u8>> {
+            result.map(|_| buffer.into_vec())
+        }
+        // With nothing to drop on any way out, it can stay in registers.
+        let mut this = ManuallyDrop::new((self.result, self.buffer));
+        if let (Ok(_), Buffer::Vec(bytes)) = &mut *this {
+            return Ok(take_vector(bytes));
+        }
+        aside(slowly(aside(ManuallyDrop::into_inner(this))))
+    }
+
     /// The end of one that had no request.
     #[inline(always)]
     pub(crate) fn unnamed(buffer: Buffer, result: Result<Option<Envelope>>) -> Self {

@@ -23,8 +23,9 @@ pub(super) const SLOT_WORDS: usize = 16;
 const MAX_INLINE: usize = if cfg!(loom) { 0 } else { MAX_PAYLOAD };
 /// With a head of one word, a payload of this length fills the reply slot.
 const MAX_BRIEF: u64 = if cfg!(loom) { 0 } else { Reach::Line as u64 };
-/// The writer asks for the line this far ahead, which the reader still holds from the last lap.
-const PREFETCH_BYTES: usize = 320;
+/// The writer asks for the line this far ahead, which the reader still holds from the last lap. One that is
+/// further is often taken back by the reader's own prefetching (`weftline bench rate`).
+const PREFETCH_BYTES: usize = 192;
 /// A frame in the reply slot takes no cell, so a ping-pong touches no line of the rings. It moves the position on
 /// by this much, which changes the stamp and not the cell, and is more than is ever unread or unpublished.
 const SLOT_STRIDE: u32 = 1 << 15;
@@ -155,6 +156,8 @@ pub(super) struct Duplex {
     /// How far `written` may go without another look at what the peer has consumed.
     limit: u32,
     holds_slot: bool,
+    /// The position after our last frame in the reply slot.
+    after_slot: u32,
     peer_consumed: NonNull<AtomicU64>,
     own_consumed: NonNull<AtomicU64>,
 }
@@ -194,6 +197,7 @@ impl Duplex {
             read: first_position(start, 1 - side),
             limit: first_position(start, side),
             holds_slot: side == 0,
+            after_slot: 0,
             peer_consumed: layout.consumed[side],
             own_consumed: layout.consumed[1 - side],
         }
@@ -227,6 +231,10 @@ impl Duplex {
             (frame, next_position, self.holds_slot) =
                 (self.reply_slot, position.wrapping_add(SLOT_STRIDE), false);
             self.limit = self.limit.wrapping_add(SLOT_STRIDE);
+            if std::mem::replace(&mut self.after_slot, next_position) != position {
+                std::hint::cold_path();
+                self.prepare_for_burst();
+            }
         } else if self.has_room(count, inline.len()) {
             let stride = stride(count, inline.len());
             // SAFETY: it is a ring of the layout.
@@ -261,6 +269,17 @@ impl Duplex {
         // SAFETY: it is the frame's first word. Pairs with the Acquires in `peek`.
         unsafe { word(frame, 0) }.store(FirstWord::new(position, head, payload).0, Release);
         true
+    }
+
+    /// Frames followed the last one in the slot, so some will follow this. The reader has taken their first lines
+    /// back while it waited.
+    #[inline(always)]
+    fn prepare_for_burst(&self) {
+        // SAFETY: it is a ring of the layout.
+        let start = unsafe { cell(self.outgoing, self.written) }.as_ptr().cast::<u8>();
+        for at in (0..=PREFETCH_BYTES).step_by(64) {
+            prefetch_for_writing::<0>(start.wrapping_add(at));
+        }
     }
 
     /// The next frame's place and first word, and whether that is the reply slot, if it has come.

@@ -168,8 +168,7 @@ impl Services<'_> {
         let landed = messages
             .find(|message| matches!(message.1, Contents::Fetching(its) if its == finished.operation));
         if let Some((_, contents)) = landed {
-            *contents =
-                finished.result.map_or(Contents::Lost, |_| Contents::Here(finished.buffer.into_vec()));
+            *contents = finished.into_vec().map_or(Contents::Lost, Contents::Here);
         }
         self.advance(line);
     }

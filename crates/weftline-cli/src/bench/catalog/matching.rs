@@ -3,7 +3,6 @@
 use anyhow::Result;
 use weftline::{Endpoint, Filter};
 
-use super::windows::vector_of;
 use super::{Baseline, Test, Variant};
 use crate::bench::crew::Crew;
 use crate::bench::pattern::{check_stamp, stamp};
@@ -49,7 +48,7 @@ fn posted<const TAGS: u64>(side: &mut Side) -> Result<Figure> {
     let mut draw = random_below(TAGS);
     let deliver = |endpoint: &mut Endpoint, index: u64, receive| {
         endpoint.send(own, tag::FREE + index, &index.to_le_bytes())?;
-        let mut arrived = vector_of(endpoint.wait(receive)?)?;
+        let mut arrived = endpoint.wait(receive)?.into_vec()?;
         check_stamp(&arrived, index)?;
         stamp(&mut arrived, TAGS);
         anyhow::Ok(arrived)

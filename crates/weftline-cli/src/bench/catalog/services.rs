@@ -130,7 +130,7 @@ fn echo(side: &mut Side, server: &Server, calls: usize) -> Result<Figure> {
                 body.resize(size, 0);
                 request.read_body(&mut body)?;
                 let finished = request.reply_with(&[], std::mem::take(&mut body)).wait();
-                body = finished.result.map(|_| finished.buffer.into_vec())?;
+                body = finished.into_vec()?;
             }
         }
         Ok(())

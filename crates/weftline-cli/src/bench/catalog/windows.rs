@@ -4,7 +4,7 @@ use std::mem::take;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use weftline::{Filter, Finished};
+use weftline::Filter;
 
 use super::{KIB, MIB, window};
 use crate::bench::pattern::{check_pattern, check_stamp, patterned, stamp};
@@ -31,13 +31,6 @@ pub fn stream(side: &mut Side) -> Result<Timing> {
     }
 }
 
-#[inline(always)]
-pub fn vector_of(Finished { result, buffer, .. }: Finished) -> Result<Vec<u8>> {
-    let bytes = buffer.into_vec();
-    result?;
-    Ok(bytes)
-}
-
 fn send_vectors(side: &mut Side) -> Result<Timing> {
     let (size, peer) = (side.job.size, side.peer());
     let (mut vectors, mut turn) = (vec![patterned(size); depth(size)], 0);
@@ -49,11 +42,11 @@ fn send_vectors(side: &mut Side) -> Result<Timing> {
             endpoint.start_send(peer, tag::DATA, take(bytes));
         }
         for _ in vectors.len()..window(size) {
-            let bytes = vector_of(endpoint.wait_any()?)?;
+            let bytes = endpoint.wait_any()?.into_vec()?;
             endpoint.start_send(peer, tag::DATA, bytes);
         }
         for bytes in &mut vectors {
-            *bytes = vector_of(endpoint.wait_any()?)?;
+            *bytes = endpoint.wait_any()?.into_vec()?;
         }
         wire.await_signal(peer, tag::WINDOW)
     })
@@ -84,11 +77,11 @@ fn receive_posted(side: &mut Side) -> Result<Timing> {
             endpoint.start_recv(filter, take(room));
         }
         for _ in depth..window(size) {
-            let room = vector_of(endpoint.wait_any()?)?;
+            let room = endpoint.wait_any()?.into_vec()?;
             endpoint.start_recv(filter, room);
         }
         for arrived in &mut vectors {
-            *arrived = vector_of(endpoint.wait_any()?)?;
+            *arrived = endpoint.wait_any()?.into_vec()?;
         }
         check_stamp(&vectors[depth - 1], turn)?;
         wire.signal(peer, tag::WINDOW)
