@@ -351,7 +351,7 @@ fn fetch_gives_the_exposed_bytes_or_declines(joined: &mut Joined) {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
-    use crate::Options;
+    use crate::{InPlaceLink, Options, Reach};
 
     fn run(link: LinkId, options: &Options) {
         for (name, case) in CASES {
@@ -365,8 +365,7 @@ mod tests {
         run(LinkId::SHM, &Options { shm: true, cross_copy: Some(true), ..Options::default() });
     }
 
-    #[test]
-    fn short_bulk_stays_bulk_on_a_pair_that_has_no_bulk_area() {
+    fn pair_with_no_bulk_area() -> (Joined, Vec<Links>) {
         let open = || Links::open(&Options { shm: true, ..Options::default() }).unwrap();
         let (mut hub, mut others) = (open(), Vec::new());
         // These take the areas that are free.
@@ -377,7 +376,22 @@ mod tests {
             hub = first;
             others.push(second);
         }
-        let mut joined = Joined::new([hub, open()], LinkId::SHM);
+        (Joined::new([hub, open()], LinkId::SHM), others)
+    }
+
+    #[test]
+    fn frame_too_long_for_the_ring_waits_until_its_pair_has_a_bulk_area() {
+        let (mut joined, _others) = pair_with_no_bulk_area();
+        let (head, bytes) = (Head { code: 0, words: &[1] }, pattern(1, Reach::Frame as usize));
+        let mut send = || joined.links[0].send_in_place(joined.paths[0], (head, bytes[..].into()), || ());
+        assert_eq!(send(), None);
+        assert!((0..1000).any(|_| send().is_some()), "it never got one");
+        joined.expect(1, &[Arrival::Frame { code: 0, words: vec![1], payload: bytes }]);
+    }
+
+    #[test]
+    fn short_bulk_stays_bulk_on_a_pair_that_has_no_bulk_area() {
+        let (mut joined, _others) = pair_with_no_bulk_area();
         for number in 0..100 {
             let chunk = Chunk { transfer: number as u64, offset: 0 };
             let bulk = Arrival::Bulk { chunk, bytes: pattern(number, 8) };

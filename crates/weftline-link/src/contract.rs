@@ -358,8 +358,9 @@ pub enum Access<'a> {
 pub enum Reach {
     /// It is copied with no call. With its head, it fills a pair of cache lines, which travel together.
     Line = 112,
-    /// Every link sends this much eagerly, in one frame.
-    Frame = 4096,
+    /// A frame that is built in place may hold this much, if its pair has a bulk area. A longer message gains more
+    /// from being copied by both ends at once than it loses by needing a request.
+    Frame = 2 * MAX_PAYLOAD,
 }
 
 /// What the engine asks of a link. Calls on a path that is down are harmless.

@@ -6,7 +6,7 @@ use crate::{Span, SpanMut};
 pub(crate) const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
 
 /// Copies `parts` end to end into `room`, past the cache where the processor can.
-pub fn stream(mut room: SpanMut<'_>, parts: &[Span<'_>]) {
+pub(crate) fn stream(mut room: SpanMut<'_>, parts: &[Span<'_>]) {
     copy_each(parts.iter().map(|&part| {
         let to = room.take(part.len());
         room = room.skip(to.len());

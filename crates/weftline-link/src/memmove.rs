@@ -128,6 +128,17 @@ mod x86 {
                 std::arch::asm!("", options(nostack, preserves_flags));
             }
         };
+        if len <= crate::Reach::Frame as usize && next.is_none() {
+            // Backwards, or the processor's prefetching takes the lines of the next frame from their writer, which
+            // adds a third to a round trip (`weftline bench latency --size 4k`).
+            copy_line(len - 64);
+            let mut at = len - (to.addr() + len) % 64;
+            while at > 64 {
+                at -= 64;
+                copy_line(at);
+            }
+            return copy_line(0);
+        }
         copy_line(0);
         let mut at = 64 - to.addr() % 64;
         while at + 64 < len {

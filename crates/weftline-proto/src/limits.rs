@@ -22,7 +22,7 @@ pub(crate) const MAX_ACCESSES: usize = 4096;
 /// The longest message that is ever sent without waiting for its receive.
 pub(crate) const MAX_EAGER: usize = 256 << 10;
 /// Up to this length, every link would send a message eagerly.
-pub(crate) const ALWAYS_EAGER: usize = weftline_link::Reach::Frame as usize;
+pub(crate) const ALWAYS_EAGER: usize = 4096;
 /// What a waiting message costs its receiver, beyond its bytes.
 pub(crate) const MESSAGE_OVERHEAD: usize = 128;
 /// With this much that the link has yet to take, new operations wait in their own buffers.

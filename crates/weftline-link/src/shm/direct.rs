@@ -80,7 +80,7 @@ impl DirectAccess {
             return Direct::Declined;
         }
         let started = Instant::now();
-        match self.copy(path, pid, &ticket, fetch) {
+        match self.copy(path, pid, &ticket, fetch, len as usize) {
             Ok(true) => {
                 path.pair.chooser.fetched(len, started.elapsed());
                 return Direct::Done;
@@ -98,17 +98,17 @@ impl DirectAccess {
         Direct::Declined
     }
 
-    /// Fetches, with the sender's help if the bytes are many.
+    /// Fetches `len` bytes, with the sender's help if they are many and it is of our user.
     fn copy(
         &mut self,
         path: &mut Path,
         pid: i32,
         ticket: &Ticket,
         fetch: &Fetch<'_>,
+        len: usize,
     ) -> Result<bool, CopyError> {
-        let (Path { pair, grants, .. }, len) =
-            (path, fetch.into.iter().map(|part| part.len()).sum::<usize>());
-        if len >= LEAST_HALVED {
+        let Path { pair, grants, may_write, .. } = path;
+        if len >= LEAST_HALVED && *may_write {
             let [first, second] = split(fetch.into, len / 2);
             let room =
                 Vec::from_iter(second.iter().map(|part| [part.as_ptr().expose_provenance(), part.len()]));

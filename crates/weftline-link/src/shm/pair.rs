@@ -138,7 +138,7 @@ impl Pair {
     pub fn send_large(&mut self, head: Head<'_>, payload: Span<'_>) -> bool {
         if !self.has_bulk {
             self.bulk_missed += payload.len() as u64;
-            return self.send_inline(head, payload, || ()).is_some();
+            return payload.len() <= MAX_PAYLOAD && self.send_inline(head, payload, || ()).is_some();
         }
         let fits = self.bulk_fits(payload.len()) && self.segment.duplex.has_room(head.words.len(), 0);
         if fits {
@@ -205,7 +205,7 @@ impl Pair {
         }
         parts.duplex.push(head, Payload::Apart(marked));
         if len <= MOST_PREFETCHED && !self.stores.is_streaming() {
-            for at in (0..len).step_by(64) {
+            for at in (len.saturating_sub(BULK_PREFETCH_BYTES)..len).step_by(64) {
                 memory::prefetch_for_writing::<BULK_PREFETCH_BYTES>(room.as_ptr().wrapping_add(at));
             }
         }
@@ -458,7 +458,7 @@ fn deliver_large<S: Sink + ?Sized>(
             *grant = Some(zerocopy::transmute!(words));
             Flow::Pause
         }
-        _ if bytes.len() > MAX_PAYLOAD => return Err(Corrupt(bytes.len() as u64)),
+        _ if bytes.len() > Reach::Frame as usize => return Err(Corrupt(bytes.len() as u64)),
         _ => sink.frame(path, head, bytes),
     })
 }

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use hashbrown::HashMap;
-use weftline_link::{Link, Reach};
+use weftline_link::Link;
 use weftline_proto::{Fault, Peer};
 
 use super::chunks::Chunks;
@@ -23,7 +23,7 @@ pub const WINDOW_BYTES: usize = 2 << 20;
 /// How many streams may wait at one listener to be accepted. More are refused.
 pub const BACKLOG: usize = 4096;
 /// The most in a message that goes straight through a ring of shared memory.
-pub(crate) const BRIEF_BYTES: usize = Reach::Frame as usize;
+pub(crate) const BRIEF_BYTES: usize = 4096;
 /// The most messages of one stream that may wait here to be sent.
 const MOST_CHUNKS: usize = 64;
 /// With this many, a writer looks for the answers that give their buffers back.

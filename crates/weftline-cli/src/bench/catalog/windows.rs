@@ -19,7 +19,7 @@ fn depth(size: usize) -> usize {
     (bytes / size.max(1)).clamp(2, window(size))
 }
 
-const SHORT_BYTES: usize = 4 * KIB;
+const SHORT_BYTES: usize = 8 * KIB;
 
 pub fn stream(side: &mut Side) -> Result<Timing> {
     let size = side.job.size;

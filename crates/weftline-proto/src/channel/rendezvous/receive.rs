@@ -189,12 +189,16 @@ impl Channel {
         }
     }
 
-    /// The part of a rendezvous receive that `len` bytes at `chunk` fall in.
-    fn place_of(&mut self, chunk: Chunk, len: usize) -> Option<(&mut Target, Range<usize>)> {
+    /// The part of a rendezvous receive that `len` bytes at `chunk` fall in, and whether the whole outruns the cache.
+    fn place_of(&mut self, chunk: Chunk, len: usize) -> Option<(&mut Target, Range<usize>, bool)> {
         let receive =
             self.rendezvous.receives.get_mut(&chunk.transfer).filter(|receive| receive.fault.is_none())?;
         let start = usize::try_from(chunk.offset).ok().filter(|&start| start < receive.len)?;
-        Some((&mut receive.target, start..start + len.min(receive.len - start)))
+        Some((
+            &mut receive.target,
+            start..start + len.min(receive.len - start),
+            receive.len >= UNCACHED_BYTES,
+        ))
     }
 
     /// Bulk for a transfer that has ended, or was never matched, is dropped.
@@ -205,9 +209,7 @@ impl Channel {
         chunk: Chunk,
         bytes: Span<'_>,
     ) -> Result<Flow, Violation> {
-        let is_vast =
-            self.rendezvous.receives.get(&chunk.transfer).is_some_and(|it| it.len >= UNCACHED_BYTES);
-        let Some((target, range)) = self.place_of(chunk, bytes.len()) else {
+        let Some((target, range, is_vast)) = self.place_of(chunk, bytes.len()) else {
             self.rendezvous.pushing = None;
             return Ok(Flow::Continue);
         };
@@ -228,7 +230,7 @@ impl Channel {
         len: usize,
         fill: &mut dyn FnMut(&[SpanMut<'_>]) -> usize,
     ) -> Option<Range<usize>> {
-        let (target, range) = self.place_of(chunk, len)?;
+        let (target, range, _) = self.place_of(chunk, len)?;
         if let Some(device) = target.device() {
             return device.fill(range.start, range.len(), fill).map(|len| range.start..range.start + len);
         }
