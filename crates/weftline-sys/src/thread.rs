@@ -79,7 +79,9 @@ pub fn delay(cycles: u32) {
         for _ in 0..cycles / 12 {
             std::arch::asm!(".rept 4", "imul {0}, {0}", ".endr", inout(reg) product, options(nomem, nostack));
         }
-        std::arch::x86_64::_mm_lfence();
+        if cycles >= 12 {
+            std::arch::x86_64::_mm_lfence();
+        }
     }
     #[cfg(not(target_arch = "x86_64"))]
     for _ in 0..cycles / 32 {

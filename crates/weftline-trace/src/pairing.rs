@@ -13,42 +13,42 @@ use crate::{Op, Ops, clock};
 #[derive(Debug)]
 #[must_use]
 pub struct Paired {
+    call: Op,
     began: u64,
-    fields: u64,
+}
+
+/// Its record, as far as that is known before it ends. Until then its thread may end no other [`Paired`].
+#[derive(Debug)]
+#[must_use]
+pub struct Draft {
+    began: u64,
+    /// The length is missing.
+    values: [u64; 7],
+    /// The word that would stand for it, but for its length in ticks; or 0.
+    repeat: u64,
 }
 
 impl Paired {
-    /// Begins a send, or an [`Op::Recv`], unless a tool must hear of it as it goes or neither half is wanted.
+    /// Begins a send, or an [`Op::Recv`], unless a tool must hear of it as it goes.
     #[inline(always)]
     pub fn begin(call: Op) -> Option<Self> {
-        Self::fields(call).map(|fields| Self { began: clock::ticks(), fields })
+        is_plain(call).then(|| Self { call, began: clock::ticks() })
     }
 
     /// The same for a call that takes less time than a reading of the clock. It begins as it ends, unless it
     /// calls [`now`](crate::hook::now) on its way.
     #[inline(always)]
     pub fn begin_brief(call: Op) -> Option<Self> {
-        let fields = Self::fields(call)?;
-        local::with(|local| local.call_began.set(0));
-        Some(Self { began: 0, fields })
+        is_plain(call).then(|| {
+            local::with(|local| local.call_began.set(0));
+            Self { call, began: 0 }
+        })
     }
 
     /// Reads the clock, for [`Self::end`].
     #[inline(always)]
     pub fn now() -> Ticks {
         Ticks(clock::ticks())
-    }
-
-    #[inline(always)]
-    fn fields(call: Op) -> Option<u64> {
-        let activity = if call == Op::Recv { Op::Received } else { Op::Sent };
-        let recorded = Ops(SWITCHES.recorded.load(Relaxed));
-        let wanted = HAS_CALL.put(recorded.contains(call).into())
-            | HAS_ACTIVITY.put(recorded.contains(activity).into());
-        let is_plain = local::with(|local| {
-            local.correlation.get() == 0 && !local.in_tool.get() && local.external.get().is_none()
-        });
-        (wanted != 0 && is_plain && !is_called_back(call)).then(|| CALL.put(call as u64) | wanted)
     }
 
     /// Has the general call that follows count this one's time as its own.
@@ -59,50 +59,92 @@ impl Paired {
 
     /// Ends it. The values are those of its activity, and a send has no mask.
     #[inline(always)]
-    pub fn end(
-        self,
-        Ticks(ended): Ticks,
-        [own, remote, peer, link, space, tag, len, number]: [u64; 8],
-        mask: u64,
-    ) {
-        let fields = self.fields | PEER.put(peer) | LINK.put(link) | SPACE.put(space);
+    pub fn end(self, ended: Ticks, values @ [.., len, _]: [u64; 8], mask: u64) {
+        let began = [self.began, local::with(|local| local.call_began.get())].into_iter().find(|&at| at != 0);
+        Self { began: began.unwrap_or(ended.0), ..self }.draft(values, mask).end(ended, len);
+    }
+
+    /// Does most of that, for a call that was not brief and can foresee all values but the length. One that is
+    /// waiting has the time for it.
+    #[inline(always)]
+    pub fn draft(&self, [own, remote, peer, link, space, tag, _, number]: [u64; 8], mask: u64) -> Draft {
+        let &Self { call, began } = self;
+        let activity = if call == Op::Recv { Op::Received } else { Op::Sent };
+        let recorded = Ops(SWITCHES.recorded.load(Relaxed));
+        let fields = CALL.put(call as u64)
+            | HAS_CALL.put(recorded.contains(call).into())
+            | HAS_ACTIVITY.put(recorded.contains(activity).into())
+            | PEER.put(peer)
+            | LINK.put(link)
+            | SPACE.put(space);
         let place = (fields ^ tag).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - PLACES.ilog2());
+        let repeat = local::with(
+            #[inline(always)]
+            |Local { recent, .. }| {
+                let known = &recent.places[place as usize];
+                let differs = |index: usize, word: u64| known[index].get() ^ word;
+                let (step, delay) =
+                    (number.wrapping_sub(known[5].get()), began.wrapping_sub(recent.began.get()));
+                let is_repeat = differs(0, own) | differs(1, fields) | differs(2, tag) | differs(4, mask)
+                    == 0
+                    && STEP.fits(step)
+                    && DELAY.fits(delay)
+                    && !recent.correlation.get().is_multiple_of(local::IDS_PER_BLOCK);
+                if is_repeat {
+                    u64::from(REPEAT) | REPEATED.put(place) | STEP.put(step) | DELAY.put(delay)
+                } else {
+                    0
+                }
+            },
+        );
+        Draft { began, values: [own, remote, fields | PLACE.put(place), tag, 0, number, mask], repeat }
+    }
+}
+
+impl Draft {
+    /// Ends its call, whose message had this length.
+    #[inline(always)]
+    pub fn end(self, Ticks(ended): Ticks, len: u64) {
+        let Self { began, values: [own, remote, fields, tag, _, number, mask], repeat } = self;
         local::with(
             #[inline(always)]
             |local| {
-                let began =
-                    [self.began, local.call_began.get()].into_iter().find(|&at| at != 0).unwrap_or(ended);
-                let recent = &local.recent;
-                let known = &recent.places[place as usize];
-                let differs = |index: usize, word: u64| known[index].get() ^ word;
-                let step = number.wrapping_sub(known[5].replace(number));
-                let ticks = ended.wrapping_sub(began);
-                let delay = began.wrapping_sub(recent.began.replace(began));
-                let correlation = recent.correlation.get() + 1;
-                let repeat = REPEATED.put(place) | STEP.put(step) | TICKS.put(ticks) | DELAY.put(delay);
+                let (recent, ticks) = (&local.recent, ended.wrapping_sub(began));
+                let known = &recent.places[PLACE.get(fields) as usize];
                 // A tool that collects may have come since the record that this would repeat.
-                if differs(0, own) | differs(1, fields) | differs(2, tag) | differs(3, len) | differs(4, mask)
-                    == 0
+                if repeat != 0
+                    && known[3].get() == len
                     && known[6].get() == local.lap.get()
-                    && STEP.fits(step)
                     && TICKS.fits(ticks)
-                    && DELAY.fits(delay)
-                    && !recent.correlation.get().is_multiple_of(local::IDS_PER_BLOCK)
                     && !SWITCHES.is_collected.load(Relaxed)
-                    && local.write_word(u64::from(REPEAT) | repeat)
+                    && local.write_word(repeat | TICKS.put(ticks))
                 {
-                    return recent.correlation.set(correlation);
+                    known[5].set(number);
+                    recent.began.set(began);
+                    recent.correlation.set(recent.correlation.get() + 1);
+                } else {
+                    write_whole(local, [began, ended], [own, remote, fields, tag, len, number, mask]);
                 }
-                let values = [own, remote, fields | PLACE.put(place), tag, len, number, mask];
-                write_whole(local, [began, ended], values);
             },
         );
     }
 }
 
+#[inline(always)]
+fn is_plain(call: Op) -> bool {
+    !is_called_back(call)
+        && local::with(|local| {
+            local.correlation.get() == 0 && !local.in_tool.get() && local.external.get().is_none()
+        })
+}
+
 #[inline(never)]
 fn write_whole(local: &Local, [began, ended]: [u64; 2], values: [u64; 7]) {
     let ([own, _, fields, tag, len, number, mask], recent) = (values, &local.recent);
+    if HAS_CALL.get(fields) | HAS_ACTIVITY.get(fields) == 0 {
+        return;
+    }
+    recent.began.set(began);
     let kind = if CALL.get(fields) == Op::Recv as u64 { RECEIVING } else { SENDING };
     recent.correlation.set(local::id_after(recent.correlation.get()));
     // If it is dropped, the lap changes.

@@ -130,6 +130,12 @@ impl Filter {
         Pattern::new(self.source, self.tag, !self.mask)
     }
 
+    /// The one sender and the one tag that it accepts, unless there are more.
+    #[inline(always)]
+    pub(crate) fn exact(self) -> Option<(Peer, u64)> {
+        self.source.filter(|_| self.mask == u64::MAX).map(|peer| (peer, self.tag))
+    }
+
     /// Those of a traced receive or probe.
     #[inline(always)]
     pub(crate) fn values(self, len: usize) -> [u64; 6] {

@@ -7,7 +7,7 @@ use super::tap::Tap;
 use super::{CONNECTOR, Links, find};
 use crate::connect::Order;
 use crate::loopback::Loopback;
-use crate::{Answer, Driver, Link, LinkId, PathEvent, PathInfo, PeerSink, Sink};
+use crate::{Driver, Link, LinkId, PathEvent, PathInfo, PeerSink, Sink};
 
 /// While shared memory is busy and the other links are not, they wait up to this many polls.
 const MOST_SKIPS: u32 = 127;
@@ -21,11 +21,10 @@ macro_rules! tap {
 }
 
 impl Links {
-    /// Spins, up to `spins` times, until a frame is in place. Returns whether one is. It does not wait while
-    /// another path is busy.
+    /// Whether a caller may [wait](crate::InPlace::wait) for the frames in place, since no other path is busy.
     #[inline(always)]
-    pub fn await_in_place(&mut self, spins: u32, answer: Answer, on_look: impl FnMut()) -> bool {
-        !self.slow_work && self.shm.await_frame(spins, answer, on_look)
+    pub fn may_wait_in_place(&mut self) -> bool {
+        !self.slow_work && self.shm.turn_to_lone_ring()
     }
 
     /// Delivers what has come on busy paths. Returns whether anything happened.

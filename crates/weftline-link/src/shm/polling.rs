@@ -7,6 +7,7 @@ use weftline_sys::thread::delay;
 
 use super::pair::{Found, Pair};
 use super::ring::{CELL_BYTES, traffic_between};
+use super::segment::MappedDoorbell;
 use super::{NO_PATH, Path, Shm, doorbell, path_in};
 use crate::stream::BULK_CODE;
 use crate::{Flow, Head, Link, PathId, Reach, Sink, Span, sync};
@@ -29,9 +30,9 @@ pub struct Answer {
 impl Answer {
     /// It leaves a peer that calls from C, or serves a call, the time to turn round. A look that is early costs
     /// more than one that is late (`weftline bench latency rpc`).
-    pub const PLAIN: Self = Self { first: 132, between: 12 };
-    /// Our own records have taken some of that time, and each look reads the clock.
-    pub const TRACED: Self = Self { first: 72, between: 0 };
+    pub const PLAIN: Self = Self { first: 96, between: 12 };
+    /// Our own records have taken that time, and each look reads the clock.
+    pub const TRACED: Self = Self { first: 0, between: 0 };
 }
 
 /// A link whose frames can be built where they travel, and read where they have landed, with no further call.
@@ -69,7 +70,7 @@ impl InPlaceLink for Shm {
             return None;
         }
         let Path { pair, next, .. } = self.paths.get(self.first)?;
-        Some(InPlace { id: self.first, pair, next, first: &mut self.first })
+        Some(InPlace { id: self.first, pair, next, first: &mut self.first, doorbell: &self.doorbell })
     }
 }
 
@@ -80,6 +81,7 @@ pub struct InPlace<'a> {
     /// Once it has given a frame, the path whose turn follows is read first.
     next: &'a PathId,
     first: &'a mut PathId,
+    doorbell: &'a MappedDoorbell,
 }
 
 impl InPlace<'_> {
@@ -87,6 +89,25 @@ impl InPlace<'_> {
     #[inline(always)]
     pub fn path(&self) -> PathId {
         self.id
+    }
+
+    /// Looks up to `spins` times for a frame, or until another path has one. Returns whether this one has.
+    /// `on_look` runs while each look waits for its cache line.
+    #[inline(always)]
+    pub fn wait(&self, spins: u32, answer: Answer, mut on_look: impl FnMut()) -> bool {
+        if spins > 0 && self.pair.awaits_slot() {
+            delay(answer.first);
+        }
+        for _ in 0..spins {
+            self.pair.prefetch_slot();
+            if self.pair.has_news_with(&mut on_look) {
+                return true;
+            } else if self.doorbell.has_rung() {
+                break;
+            }
+            delay(answer.between);
+        }
+        false
     }
 
     /// Shows `take` the next frame, if it has come and is within `reach`. It is gone if that makes something
@@ -133,26 +154,12 @@ impl Shm {
         flow == Some(Flow::Pause) || self.read_in_turn(sink) | flow.is_some()
     }
 
-    /// Spins until a frame has come, if only one ring is busy. Returns whether one has. `on_look` runs while each
-    /// look waits for its cache line.
+    /// Whether just one ring is busy. It is then read first.
     #[inline(always)]
-    pub fn await_frame(&mut self, spins: u32, answer: Answer, mut on_look: impl FnMut()) -> bool {
+    pub fn turn_to_lone_ring(&mut self) -> bool {
         let &[id] = &self.polled[..] else { return false };
-        let Some(path) = self.paths.get(id) else { return false };
         self.first = id;
-        if spins > 0 && path.pair.awaits_slot() {
-            delay(answer.first);
-        }
-        for _ in 0..spins {
-            path.pair.prefetch_slot();
-            if path.pair.has_news_with(&mut on_look) {
-                return true;
-            } else if self.doorbell.has_rung() {
-                break;
-            }
-            delay(answer.between);
-        }
-        false
+        true
     }
 
     /// Reads until the sink pauses. The next poll goes on from there, or a flood would starve the rest.

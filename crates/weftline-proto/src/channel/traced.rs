@@ -42,12 +42,18 @@ impl Channel {
         self.traffic.iter().map(|traffic| traffic.messages_received).sum()
     }
 
-    /// The values of the record of a message that has just been moved in place, and counted.
+    /// The values of the record of a message that is moved in place: the last, or else the next.
     #[inline(always)]
-    pub fn moved_values(&self, common: &Common, op: Op, label: Label, len: usize) -> [u64; 8] {
+    pub fn moved_values(
+        &self,
+        common: &Common,
+        (op, is_last): (Op, bool),
+        label: Label,
+        len: usize,
+    ) -> [u64; 8] {
         let count = if op == Op::Sent { self.messages_sent() } else { self.messages_received() };
         let names = [common.inbox.tracer.name, self.name];
-        tracer::message_values(names, self.peer, LinkId::IN_PLACE, label, len, count - 1)
+        tracer::message_values(names, self.peer, LinkId::IN_PLACE, label, len, count - u64::from(is_last))
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 //! after they have completed.
 
 use weftline_link::{
-    Address, Chunk, Flow, Head, InPlaceLink, PathEvent, PathId, PeerSink, Reach, Sink, Span, SpanMut,
+    Address, Answer, Chunk, Flow, Head, InPlaceLink, PathEvent, PathId, PeerSink, Reach, Sink, Span, SpanMut,
     Transport,
 };
 use weftline_trace::{hook, is_on};
@@ -110,17 +110,19 @@ impl Engine {
         Intercept { engine: self, take }
     }
 
-    /// Offers `take` the next frame, if it is such a message and the link has it in place. The caller sees to
-    /// tracing.
+    /// Offers `take` the next frame, if it is such a message and the link has it in place within `spins` looks. The
+    /// caller sees to tracing.
     #[inline(always)]
     pub fn intercept_in_place<T>(
         &mut self,
         links: &mut impl InPlaceLink,
+        spins: u32,
         take: impl FnOnce(Envelope, Span<'_>) -> Option<T>,
     ) -> Option<T> {
         let context = self.common.drained_context.filter(|&context| !self.has_waiting(context))?;
         let mut frames = links.in_place()?;
         let (channel, _) = self.unnumbered_channel(frames.path())?;
+        frames.wait(spins, Answer::PLAIN, || ());
         frames.take(
             Reach::Line,
             #[inline(always)]

@@ -223,7 +223,14 @@ impl Engine {
     #[inline(always)]
     pub fn moved_values(&mut self, op: Op, peer: Peer, label: Label, len: usize) -> [u64; 8] {
         let Some(channel) = self.channels.get_mut(peer) else { return [0; 8] };
-        channel.moved_values(&self.common, op, label, len)
+        channel.moved_values(&self.common, (op, true), label, len)
+    }
+
+    /// The same for the next to be received, but for its length.
+    #[inline(always)]
+    pub fn next_received_values(&mut self, peer: Peer, label: Label) -> [u64; 8] {
+        let Some(channel) = self.channels.get_mut(peer) else { return [0; 8] };
+        channel.moved_values(&self.common, (Op::Received, false), label, 0)
     }
 
     /// Samples the queues as they are now, however lately that was done.

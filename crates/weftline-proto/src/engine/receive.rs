@@ -1,6 +1,6 @@
 //! Posting receives, probing and claiming.
 
-use weftline_link::{InPlaceLink, Link, Reach, SpanMut, Transport};
+use weftline_link::{InPlace, InPlaceLink, Link, Reach, SpanMut, Transport};
 use weftline_trace::is_on;
 
 use super::{Engine, Standing};
@@ -27,37 +27,54 @@ impl Engine {
         pattern: Pattern,
         room: SpanMut<'_>,
     ) -> Option<Envelope> {
-        if self.common.inbox.has_waiting(context) {
-            if reach == Reach::Line {
-                return None;
-            } else if let Some(slot) = self.common.inbox.find_waiting(context, pattern) {
-                // Field by field, or the other way's envelope would go through memory too.
-                let Envelope { peer, tag, data, len } = self.copy_waiting(context, slot, room)?;
-                return Some(Envelope { peer, tag, data, len });
-            }
+        match self.waiting_slot(reach, context, pattern)? {
+            Some(slot) => self.take_here(context, slot, room),
+            None => self.take_in_place(reach, links, (context, pattern, room), |_| ()),
         }
-        self.take_in_place(reach, links, (context, pattern, room))
     }
 
-    /// The same for a caller who may [put it back](Engine::put_back).
+    /// The same with [`Reach::Line`]. It runs `wait` once nothing is left to check but the frame, so that a reply
+    /// can follow that the sooner.
+    #[inline(always)]
+    pub fn take_awaited(
+        &mut self,
+        links: &mut impl InPlaceLink,
+        wanted @ (context, ..): (u16, Pattern, SpanMut<'_>),
+        wait: impl FnOnce(&InPlace<'_>),
+    ) -> Option<Envelope> {
+        if self.has_waiting(context) { None } else { self.take_in_place(Reach::Line, links, wanted, wait) }
+    }
+
+    /// As [`Engine::take_next`], for a caller who may [put it back](Engine::put_back).
     #[inline(always)]
     pub fn take_next_for_now(
         &mut self,
         reach: Reach,
         links: &mut impl InPlaceLink,
-        (context, pattern, room): (u16, Pattern, SpanMut<'_>),
+        wanted @ (context, pattern, room): (u16, Pattern, SpanMut<'_>),
     ) -> Option<(Envelope, Standing)> {
-        if self.common.inbox.has_waiting(context) {
-            if reach == Reach::Line {
-                return None;
-            } else if let Some(slot) = self.common.inbox.find_waiting(context, pattern) {
-                let arrival = self.common.inbox.waiting(context, slot).incoming.arrival;
-                let Envelope { peer, tag, data, len } = self.copy_waiting(context, slot, room)?;
-                return Some((Envelope { peer, tag, data, len }, Standing { context, arrival }));
-            }
+        if let Some(slot) = self.waiting_slot(reach, context, pattern)? {
+            let arrival = self.common.inbox.waiting(context, slot).incoming.arrival;
+            return Some((self.take_here(context, slot, room)?, Standing { context, arrival }));
         }
-        let envelope = self.take_in_place(reach, links, (context, pattern, room))?;
+        let envelope = self.take_in_place(reach, links, wanted, |_| ())?;
         Some((envelope, Standing { context, arrival: self.common.next_serial() }))
+    }
+
+    /// The slot of the waiting message that comes first, if there is one; unless a search is out of `reach`.
+    #[inline(always)]
+    fn waiting_slot(&mut self, reach: Reach, context: u16, pattern: Pattern) -> Option<Option<usize>> {
+        if !self.has_waiting(context) {
+            return Some(None);
+        }
+        (reach != Reach::Line).then(|| self.common.inbox.find_waiting(context, pattern))
+    }
+
+    #[inline(always)]
+    fn take_here(&mut self, context: u16, slot: usize, room: SpanMut<'_>) -> Option<Envelope> {
+        // Field by field, or the other way's envelope would go through memory too.
+        let Envelope { peer, tag, data, len } = self.copy_waiting(context, slot, room)?;
+        Some(Envelope { peer, tag, data, len })
     }
 
     #[inline(always)]
@@ -66,6 +83,7 @@ impl Engine {
         reach: Reach,
         links: &mut impl InPlaceLink,
         (context, pattern, room): (u16, Pattern, SpanMut<'_>),
+        wait: impl FnOnce(&InPlace<'_>),
     ) -> Option<Envelope> {
         let (channel, common, mut frames);
         if let Some(peer) = pattern.source() {
@@ -77,6 +95,7 @@ impl Engine {
             frames = links.in_place()?;
             (channel, common) = self.unnumbered_channel(frames.path())?;
         }
+        wait(&frames);
         frames.take(
             reach,
             #[inline(always)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use weftline_link::SpanMut;
 use weftline_proto::{Completion, Engine, Envelope, Peer, Room, Source};
-use weftline_trace::Op;
+use weftline_trace::{Op, is_on};
 
 use super::Endpoint;
 use crate::buffer::aside;
@@ -27,7 +27,7 @@ impl Endpoint {
     #[inline(always)]
     pub fn send(&mut self, to: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<()> {
         let header = header.into();
-        if self.caller().send_in_place(to, header, bytes.into(), None) || self.send_now(to, header, bytes) {
+        if self.caller().send_line(to, header, bytes.into()) || self.send_now(to, header, bytes) {
             return Ok(());
         }
         // SAFETY: `block` ends the loan before it returns.
@@ -67,9 +67,14 @@ impl Endpoint {
     #[inline(always)]
     pub fn recv(&mut self, filter: impl Into<Filter>, buffer: &mut [u8]) -> Result<Envelope> {
         let filter = filter.into();
-        if let Some(envelope) = self.caller().receive_in_place(filter, buffer.into()) {
+        let received = if is_on() {
+            self.receive_traced(filter, buffer)
+        } else if let Some(envelope) = self.caller().receive_in_place(filter, buffer.into()) {
             return Ok(envelope);
-        } else if let Some(envelope) = self.receive_now(filter, buffer) {
+        } else {
+            self.receive_now(filter, buffer)
+        };
+        if let Some(envelope) = received {
             return Ok(envelope);
         }
         // SAFETY: `block` ends the loan before it returns.
@@ -78,10 +83,12 @@ impl Endpoint {
 
     #[inline(never)]
     fn receive_now(&mut self, filter: Filter, room: &mut [u8]) -> Option<Envelope> {
-        match weftline_trace::is_on() {
-            true => self.caller().receive_traced(filter, room.into(), self.timeout),
-            false => self.caller().receive_now(filter, room.into(), self.timeout),
-        }
+        self.caller().receive_now(filter, room.into(), self.timeout)
+    }
+
+    #[inline(never)]
+    fn receive_traced(&mut self, filter: Filter, room: &mut [u8]) -> Option<Envelope> {
+        self.caller().receive_traced(filter, room.into(), self.timeout)
     }
 
     #[inline(never)]

@@ -12,7 +12,7 @@ use super::messages::Kind;
 use super::{CHUNK, Services};
 use crate::error::Result;
 
-/// The most in one message: two of `tcp`'s writes, and a quarter of the window.
+/// The most in one message: just under eight of the kernel's largest packets, and a quarter of the window.
 pub(super) const CHUNK_BYTES: usize = 496 << 10;
 
 /// What a stream's writer has left with us.

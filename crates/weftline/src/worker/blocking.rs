@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use weftline_link::{Answer, Links, Reach, Span, SpanMut};
+use weftline_link::{Answer, InPlace, InPlaceLink, Links, Reach, Span, SpanMut};
 use weftline_proto::{
     AccessOptions, Completion, Engine, Envelope, Fault, Kind, Lane, OpId, Pattern, Peer, Place, Posted,
     Report, Request, RequestId, Room, Source,
@@ -206,11 +206,13 @@ impl<'a> Caller<'a> {
         timeout: Option<Duration>,
     ) -> Option<Envelope> {
         let mut guard = (!is_on()).then(|| self.try_lock())??;
-        // A longer message should find its receive posted.
-        if room.len() <= Reach::Frame as usize && !guard.engine.has_waiting(filter.context) {
-            guard.await_frame(timeout);
-        }
-        guard.receive_awaited(filter, room)
+        guard.receive_awaited(
+            filter,
+            room,
+            timeout,
+            #[inline(always)]
+            |frames, spins| _ = frames.wait(spins, Answer::PLAIN, || ()),
+        )
     }
 
     /// Completes the receives whose messages are in place, if the caller `must_wait`, spinning for a moment
@@ -219,8 +221,10 @@ impl<'a> Caller<'a> {
     pub fn match_soon(self, timeout: Option<Duration>, must_wait: impl FnOnce(&mut Core) -> bool) {
         let Some(mut entered) = self.enter_untraced() else { return };
         if self.worker.signals.get() == 0 && must_wait(entered.core()) {
-            entered.0.await_frame(timeout);
-            let Core { engine, links, .. } = entered.core();
+            let (spins, Core { engine, links, .. }) = (entered.0.spins_in_place(timeout), entered.core());
+            if let Some(frames) = links.in_place() {
+                frames.wait(spins, Answer::PLAIN, || ());
+            }
             engine.match_in_place(links);
         }
         entered.leave();
@@ -284,36 +288,41 @@ impl<'a> Caller<'a> {
 }
 
 impl Guard<'_> {
-    /// Spins for a moment until a frame is in place, if nothing else is to be done. A message that is then
-    /// taken in place is answered sooner than one that comes through the wait loop.
+    /// How many looks for a frame in place are worth their time: none, if anything else is to be done. A message
+    /// that is then taken in place is answered sooner than one that comes through the wait loop.
     #[inline(always)]
-    pub(super) fn await_frame(&mut self, timeout: Option<Duration>) {
-        self.await_frame_with(timeout, Answer::PLAIN, || ());
+    fn spins_in_place(&mut self, timeout: Option<Duration>) -> u32 {
+        let is_idle =
+            self.flags == 0 && timeout != Some(Duration::ZERO) && !self.worker().needs_more_than_poll(self);
+        if is_idle && self.state().core.links.may_wait_in_place() { self.spins() } else { 0 }
     }
 
-    /// The same, with work for the time that each look takes. Returns whether the last found a frame.
+    /// As [`Self::receive_now`], where a reply may hang on it. It first has `wait` spend some looks.
     #[inline(always)]
-    pub(super) fn await_frame_with(
+    pub(super) fn receive_awaited(
         &mut self,
+        filter: Filter,
+        room: SpanMut<'_>,
         timeout: Option<Duration>,
-        answer: Answer,
-        on_look: impl FnMut(),
-    ) -> bool {
-        if self.flags == 0 && timeout != Some(Duration::ZERO) && !self.worker().needs_more_than_poll(self) {
-            let spins = self.spins();
-            return self.state().core.links.await_in_place(spins, answer, on_look);
-        }
-        false
-    }
-
-    /// As [`Self::receive_now`], where a reply may hang on it.
-    #[inline(always)]
-    pub(super) fn receive_awaited(&mut self, filter: Filter, room: SpanMut<'_>) -> Option<Envelope> {
-        let (worker, Core { engine, links, .. }) = (self.worker(), &mut self.state().core);
-        if room.len() <= Reach::Line as usize
-            && worker.signals.get() == 0
-            && let taken @ Some(_) =
-                engine.take_next(Reach::Line, links, filter.context, filter.pattern(), room)
+        wait: impl FnOnce(&InPlace<'_>, u32),
+    ) -> Option<Envelope> {
+        let (spins, worker) = (self.spins_in_place(timeout), self.worker());
+        let Core { engine, links, .. } = &mut self.state().core;
+        if room.len() > Reach::Line as usize {
+            // A longer message should find its receive posted.
+            if room.len() <= Reach::Frame as usize
+                && !engine.has_waiting(filter.context)
+                && let Some(frames) = links.in_place()
+            {
+                wait(&frames, spins);
+            }
+        } else if worker.signals.get() == 0
+            && let taken @ Some(_) = engine.take_awaited(
+                links,
+                (filter.context, filter.pattern(), room),
+                #[inline(always)]
+                |frames| wait(frames, spins),
+            )
         {
             return taken;
         }

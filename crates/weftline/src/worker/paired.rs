@@ -3,15 +3,37 @@
 use std::time::Duration;
 
 use weftline_link::{Answer, Reach, Span, SpanMut};
-use weftline_proto::{Envelope, Kind, Label, Peer, Report};
-use weftline_trace::Op;
+use weftline_proto::{Engine, Envelope, Kind, Label, Peer, Report};
 use weftline_trace::hook::{Paired, Ticks};
+use weftline_trace::{Op, is_on};
 
 use super::Caller;
 use super::core::Core;
 use crate::header::{Filter, Header};
 
+#[inline(never)]
+fn end_send(call: Paired, engine: &mut Engine, (to, context): (Peer, u16), tag: u64, len: usize) {
+    let ended = Paired::now();
+    call.end(ended, engine.moved_values(Op::Sent, to, Label { context, tag, data: None }, len), 0);
+}
+
 impl Caller<'_> {
+    /// As [`Caller::send_in_place`] with no report, as an [`Op::Send`]. It takes the same steps while that is
+    /// traced, so that a reply is not held up.
+    #[inline(always)]
+    pub fn send_line(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
+        let call = is_on().then(|| Paired::begin_brief(Op::Send));
+        let may_enter = header.suits(Reach::Line, bytes.len()) && !matches!(call, Some(None));
+        let Some(mut entered) = may_enter.then(|| self.enter()).flatten() else { return false };
+        let (Core { engine, links, .. }, label) = (entered.core(), header.label());
+        let sent = engine.send_in_place(Reach::Line, links, to, label, bytes);
+        if let Some(call) = call.flatten().filter(|_| sent) {
+            end_send(call, engine, (to, label.context), label.tag, bytes.len());
+        }
+        entered.leave();
+        sent
+    }
+
     /// As [`Caller::send_now`], as the call `op`.
     #[inline(always)]
     pub(super) fn send_traced(
@@ -34,11 +56,10 @@ impl Caller<'_> {
         if !sent {
             return false;
         }
-        let ended = Paired::now();
         if let Some(report) = report {
             engine.requests().report(report, Kind::Send, Some(to), Ok(0));
         }
-        call.end(ended, engine.moved_values(Op::Sent, to, header.label(), bytes.len()), 0);
+        end_send(call, engine, (to, header.label().context), header.label().tag, bytes.len());
         true
     }
 
@@ -52,19 +73,35 @@ impl Caller<'_> {
     ) -> Option<Envelope> {
         let call = Paired::begin(Op::Recv)?;
         // A message that has waited has a record of that.
-        let mut guard = self.try_lock().filter(|guard| !guard.engine.has_waiting(filter.context))?;
-        let mut looked = Ticks::default();
-        let has_come = room.len() <= Reach::Frame as usize
-            && guard.await_frame_with(timeout, Answer::TRACED, || looked = Paired::now());
-        let Some(envelope @ Envelope { peer, tag, data, len, .. }) = guard.receive_awaited(filter, room)
-        else {
+        let mut guard = self.try_lock()?;
+        if guard.engine.has_waiting(filter.context) {
+            return None;
+        }
+        let label = |tag| Label { context: filter.context, tag, data: None };
+        let draft = filter.exact().map(|(peer, tag)| {
+            call.draft(guard.state().core.engine.next_received_values(peer, label(tag)), filter.mask)
+        });
+        let (mut looked, mut has_come) = (Ticks::default(), false);
+        let received = guard.receive_awaited(
+            filter,
+            room,
+            timeout,
+            #[inline(always)]
+            |frames, spins| has_come = frames.wait(spins, Answer::TRACED, || looked = Paired::now()),
+        );
+        let Some(envelope @ Envelope { peer, tag, len, .. }) = received else {
             call.hand_over();
             return None;
         };
-        let label = Label { context: filter.context, tag, data };
         // A brief message costs no more than the look that found it.
         let ended = if has_come && len <= Reach::Line as usize { looked } else { Paired::now() };
-        call.end(ended, guard.state().core.engine.moved_values(Op::Received, peer, label, len), filter.mask);
+        match draft {
+            Some(draft) => draft.end(ended, len as u64),
+            None => {
+                let values = guard.state().core.engine.moved_values(Op::Received, peer, label(tag), len);
+                call.end(ended, values, filter.mask);
+            }
+        }
         Some(envelope)
     }
 }

@@ -1,6 +1,6 @@
 //! One step of progress: a poll of the links and all that follows it.
 
-use weftline_link::{Answer, Span};
+use weftline_link::Span;
 use weftline_proto::Envelope;
 
 use super::core::{Core, HELD_SLOWLY, Signals, UNSETTLED};
@@ -117,12 +117,14 @@ impl Guard<'_> {
         }
         let (core, service) = state.with_service::<S>();
         if core.flags == 0
-            && core.links.await_in_place(spins, Answer::PLAIN, || ())
+            && spins > 0
+            && core.links.may_wait_in_place()
             && !weftline_trace::is_on()
             && !worker.needs_more_than_poll(core)
         {
             let taken = core.engine.intercept_in_place(
                 &mut core.links,
+                spins,
                 #[inline(always)]
                 |envelope, bytes| take(service, envelope, bytes),
             );
