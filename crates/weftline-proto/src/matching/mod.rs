@@ -145,8 +145,7 @@ mod tests {
                     // A message in another context takes none of them, and may pass over all.
                     assert!(action % 11 != 0 || posted.find(requests, (peer, Some(queue)), 1, tag).is_none());
                     let in_front = posted.front_queue(requests, queue).and_then(|list| requests.front(list));
-                    let label = crate::frame::Label { context: 0, tag, data: None };
-                    let in_front = in_front.filter(|&it| posted.room_for(&requests[it], label, 0).is_some());
+                    let in_front = in_front.filter(|&it| posted.room_for(&requests[it], tag, 0).is_some());
                     let found = posted.find(requests, (peer, Some(queue)), 0, tag);
                     assert!(
                         in_front.is_none_or(|it| found == Some(it) && requests[it].stage == Stage::Posted)
