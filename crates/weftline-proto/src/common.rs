@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
+use std::time::Instant;
 
 use hashbrown::HashMap;
 use weftline_link::{Exposure, Link, PathId, SpanMut};
@@ -64,16 +65,17 @@ pub(crate) struct Common {
     pub path_changes: VecDeque<PathChange>,
     /// Counts what a user may be waiting for, other than completions.
     pub news: u64,
-    /// How many channels have ended.
-    pub endings: u64,
+    /// The peers whose channels have ended, until the layer above has heard.
+    pub endings: VecDeque<Peer>,
     /// The layer above takes each message of this context as soon as it has come.
     pub drained_context: Option<u16>,
     /// Several threads call, and share cores.
     pub callers_take_turns: bool,
     /// The channels to pump.
     pub marked: Vec<Peer>,
-    /// The channels with timers. One that ends leaves a gap until the next tick.
-    pub timed: Vec<Option<Peer>>,
+    /// The channels whose timers the next tick runs, of which some may have ended; and when the rest must run.
+    pub timed: Vec<Peer>,
+    pub deadlines: BTreeSet<(Instant, Peer)>,
     /// To be retracted before any completion is seen.
     pub retractions: Vec<Exposure>,
     pub paths: Vec<PathState>,
@@ -94,11 +96,12 @@ impl Common {
             events: VecDeque::new(),
             path_changes: VecDeque::new(),
             news: 0,
-            endings: 0,
+            endings: VecDeque::new(),
             drained_context: None,
             callers_take_turns: false,
             marked: Vec::new(),
             timed: Vec::new(),
+            deadlines: BTreeSet::new(),
             retractions: Vec::new(),
             paths: Vec::new(),
             logs: LogPool::default(),
@@ -153,7 +156,10 @@ impl Common {
             self.events.pop_front();
         }
         self.events.push_back(event);
-        self.endings += 1;
+        if self.drained_context.is_some() {
+            let PeerEvent::Ended(peer) = event;
+            self.endings.push_back(peer);
+        }
         self.note_news();
     }
 

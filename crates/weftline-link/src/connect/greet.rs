@@ -9,6 +9,7 @@ use weftline_sys::net::Socket;
 use super::attempt::{Attempt, Failure, Step};
 use super::card::{Card, Rails};
 use super::contact::{Local, Target};
+use super::greetings::{Callee, Greeting, Role};
 use super::handshake::{Purpose, Refusal, Secret};
 use super::{Candidate, Connector, Notice, Order, Token, sockets};
 use crate::greeted::ends;
@@ -23,19 +24,6 @@ const MAX_STRANGERS: usize = 512;
 /// When descriptors run out, callers that have been silent this long are dropped.
 const PRESSED_PATIENCE: Duration = Duration::from_millis(250);
 
-pub(super) enum Role {
-    Dial(EndpointId, Target),
-    Introduce(u64, SocketAddr),
-    /// With the number and key of the listener that it came to, if any.
-    Accept(Option<(u64, Secret)>),
-}
-
-pub(super) struct Greeting {
-    attempt: Attempt,
-    pub role: Role,
-    pub deadline: Instant,
-}
-
 impl Connector {
     fn call(
         &mut self,
@@ -44,15 +32,11 @@ impl Connector {
         (purpose, secret): (Purpose, Secret),
         deadline: Instant,
     ) {
-        let token = Token::Greeting(self.greetings.vacant_key()).encode();
+        let token = Token::Greeting(self.greetings.vacant_index()).encode();
         match socket.and_then(|socket| self.poller.watch(socket, token, Interest::ReadWrite)) {
             Ok(socket) => {
                 let local = matches!(role, Role::Dial(_, Target::LOCAL));
-                self.greetings.insert(Greeting {
-                    attempt: Attempt::dial(socket, local, purpose, secret),
-                    role,
-                    deadline,
-                });
+                self.greetings.insert(Attempt::dial(socket, local, purpose, secret), role, deadline);
             }
             Err(error) => self.failed(role, error.into(), Instant::now()),
         }
@@ -85,21 +69,16 @@ impl Connector {
     /// Stops an introduction, and returns what was tried.
     pub fn abandon(&mut self, request: u64) -> String {
         let mut tried = self.introductions.remove(&request).unwrap_or_default();
-        self.greetings.retain(|_, greeting| match greeting.role {
-            Role::Introduce(number, at) if number == request => {
+        for greeting in self.greetings.remove_calls_to(Callee::Introduction(request)) {
+            if let Role::Introduce(_, at) = greeting.role {
                 tried.push(format!("{at}: no answer"));
-                false
             }
-            _ => true,
-        });
+        }
         tried.join("; ")
     }
 
     fn conclude_if_failed(&mut self, request: u64) {
-        let mut greetings = self.greetings.iter();
-        if !greetings
-            .any(|(_, greeting)| matches!(greeting.role, Role::Introduce(number, _) if number == request))
-        {
+        if self.greetings.calls_to(Callee::Introduction(request)).next().is_none() {
             let tried = self.abandon(request);
             self.notices.push_back(Notice::Introduced(request, Err(tried)));
         }
@@ -107,43 +86,25 @@ impl Connector {
 
     pub(super) fn admit(&mut self, index: usize, now: Instant) {
         for _ in 0..16 {
-            let token = Token::Greeting(self.greetings.vacant_key()).encode();
+            let token = Token::Greeting(self.greetings.vacant_index()).encode();
             let admitted = self.listeners.accept(index, now).and_then(|caller| {
                 let Some((socket, listener)) = caller else { return Ok(None) };
                 let attempt =
                     Attempt::accept(self.poller.watch(socket, token, Interest::Read)?, listener.is_local());
-                Ok(Some(Greeting {
-                    attempt,
-                    role: Role::Accept(listener.user.clone()),
-                    deadline: now + PATIENCE,
-                }))
+                Ok(Some((attempt, Role::Accept(listener.user.clone()))))
             });
             match admitted {
-                Ok(Some(greeting)) => _ = self.greetings.insert(greeting),
+                Ok(Some((attempt, role))) => self.greetings.insert(attempt, role, now + PATIENCE),
                 Ok(None) => return self.complained = false,
                 Err(error) => return self.cannot_accept(&error, now),
             }
-            if self.greetings.len() > MAX_STRANGERS {
-                let strangers =
-                    self.greetings.iter().filter(|(_, greeting)| matches!(greeting.role, Role::Accept(_)));
-                let mut strangers: Vec<_> =
-                    strangers.map(|(index, greeting)| (greeting.deadline, index)).collect();
-                strangers.sort_unstable();
-                strangers
-                    .iter()
-                    .rev()
-                    .skip(MAX_STRANGERS)
-                    .for_each(|&(_, index)| _ = self.greetings.remove(index));
-            }
+            self.greetings.drop_strangers(MAX_STRANGERS, None);
         }
     }
 
     fn cannot_accept(&mut self, error: &io::Error, now: Instant) {
-        let before = self.greetings.len();
-        self.greetings.retain(|_, greeting| {
-            !matches!(greeting.role, Role::Accept(_)) || greeting.deadline + PRESSED_PATIENCE > now + PATIENCE
-        });
-        if self.greetings.len() == before && !std::mem::replace(&mut self.complained, true) {
+        let made_room = self.greetings.drop_strangers(MAX_STRANGERS, Some(now + PATIENCE - PRESSED_PATIENCE));
+        if !made_room && !std::mem::replace(&mut self.complained, true) {
             let reason = explain(error);
             weftline_trace::log_later!(WARN, "cannot accept a connection: {reason}");
             self.notices.push_back(Notice::CannotAccept(reason));
@@ -151,14 +112,13 @@ impl Connector {
     }
 
     pub(super) fn expire_greetings(&mut self, now: Instant) {
-        let late = self.greetings.iter().filter(|(_, greeting)| greeting.deadline <= now);
-        for index in Vec::from_iter(late.map(|(index, _)| index)) {
+        for index in self.greetings.late(now) {
             // It may be we who were away.
             self.advance(index, now);
-            if self.greetings.get(index).is_some_and(|greeting| greeting.deadline <= now)
+            if self.greetings.get_mut(index).is_some_and(|greeting| greeting.deadline() <= now)
                 && !self.hold_for_busy_peer(index, now)
+                && let Some(Greeting { role, .. }) = self.greetings.remove(index)
             {
-                let role = self.greetings.remove(index).role;
                 self.failed(role, io::Error::new(io::ErrorKind::TimedOut, "no answer").into(), now);
             }
         }
@@ -167,7 +127,7 @@ impl Connector {
     /// A call that the peer's kernel has taken, and keeps open, shows that the peer is only busy. If
     /// it is our only sign of that, it stays: new calls would in time fill the peer's backlog.
     fn hold_for_busy_peer(&mut self, index: usize, now: Instant) -> bool {
-        let Greeting { attempt, role: Role::Dial(id, _), deadline } = &mut self.greetings[index] else {
+        let Greeting { attempt, role: Role::Dial(id, _), .. } = &self.greetings[index] else {
             return false;
         };
         let Some(contact) = self.contacts.get(id).filter(|contact| !contact.has_path()) else { return false };
@@ -175,13 +135,13 @@ impl Connector {
             return false;
         }
         self.orders.push_back(Order::Alive(contact.address));
-        *deadline = now + self.patience_when_pathless;
+        self.greetings.set_deadline(index, now + self.patience_when_pathless);
         true
     }
 
     pub(super) fn advance(&mut self, index: usize, now: Instant) {
         let Err(failure) = self.step(index, now) else { return };
-        let Some(Greeting { role, .. }) = self.greetings.try_remove(index) else { return };
+        let Some(Greeting { role, .. }) = self.greetings.remove(index) else { return };
         let request = if let Role::Introduce(request, _) = role { Some(request) } else { None };
         self.failed(role, failure, now);
         request.into_iter().for_each(|request| self.conclude_if_failed(request));
@@ -192,16 +152,19 @@ impl Connector {
         let was_connecting = greeting.attempt.is_connecting();
         let step = greeting.attempt.advance()?;
         let moved = !matches!(step, Step::Waiting) || was_connecting != greeting.attempt.is_connecting();
+        let mut deadline = greeting.deadline();
         if moved {
-            greeting.deadline = greeting.deadline.max(now + PATIENCE);
+            deadline = deadline.max(now + PATIENCE);
         }
         if let (true, &Role::Dial(id, target)) = (moved, &greeting.role)
             && let Some(contact) = self.contacts.get(&id).filter(|contact| !contact.has_path())
         {
             self.orders.extend(contact.hangs_on(target).then_some(Order::Alive(contact.address)));
             // So that `hold_for_busy_peer` speaks up well within the peer's timeout.
-            greeting.deadline = now + self.patience_when_pathless;
+            deadline = now + self.patience_when_pathless;
         }
+        self.greetings.set_deadline(index, deadline);
+        let greeting = &mut self.greetings[index];
         let allowed = || ends(&greeting.attempt.socket).is_none_or(|(ours, _)| self.own.allows(ours.ip()));
         match (step, &greeting.role) {
             (Step::Hello(purpose), Role::Accept(listener)) => {
@@ -244,7 +207,7 @@ impl Connector {
                     && matches!(purpose, Purpose::Path { .. })
                     && self.prevails_over(card.address.id(), index);
                 self.greetings[index].attempt.answer(crossed, &self.own.card)?;
-                let greeting = self.greetings.remove(index);
+                let Some(greeting) = self.greetings.remove(index) else { return Ok(()) };
                 match (purpose, &greeting.role) {
                     (Purpose::Path { link, rail, .. }, _) if !crossed => {
                         self.greeted(greeting.attempt, card, (link, rail), false, now);
@@ -262,7 +225,7 @@ impl Connector {
                 if !greeting.attempt.local {
                     sockets::unwatch_far_host(&greeting.attempt.socket)?;
                 }
-                let attempt = self.greetings.remove(index).attempt;
+                let Some(Greeting { attempt, .. }) = self.greetings.remove(index) else { return Ok(()) };
                 self.ended(id, target, None, now);
                 if !crossed {
                     self.greeted(attempt, card, (target.link, target.rail), true, now);
@@ -289,9 +252,14 @@ impl Connector {
 
     /// Whether a call of ours to the peer, on the rail of `target`, may already be a path there.
     fn is_proving(&self, id: EndpointId, target: Target) -> bool {
-        self.greetings.iter().any(|(_, greeting)| {
-            greeting.attempt.has_proved()
-                && matches!(greeting.role, Role::Dial(peer, other) if peer == id && other.same_rail(target))
+        self.proved_targets(id).any(|other| other.same_rail(target))
+    }
+
+    /// Where those of our calls to the peer go that have proved themselves.
+    fn proved_targets(&self, id: EndpointId) -> impl Iterator<Item = Target> {
+        self.greetings.calls_to(Callee::Peer(id)).filter_map(|(_, greeting)| match greeting.role {
+            Role::Dial(_, target) if greeting.attempt.has_proved() => Some(target),
+            _ => None,
         })
     }
 
@@ -304,10 +272,7 @@ impl Connector {
             |target: Target| (target == Target::LOCAL) == local && (!local || self.own.card.has(LinkId::SHM));
         contact.paths.iter().any(|live| live.dialed && !live.stalled && rival(live.target))
             || self.adoptions(id).any(|candidate| candidate.dialed && rival(candidate.target))
-            || self.greetings.iter().any(|(_, greeting)| {
-                greeting.attempt.has_proved()
-                    && matches!(greeting.role, Role::Dial(peer, target) if peer == id && rival(target))
-            })
+            || self.proved_targets(id).any(rival)
     }
 
     fn learn(&mut self, card: Card, now: Instant) -> EndpointId {

@@ -8,6 +8,7 @@ mod contact;
 #[cfg(test)]
 mod fuzz;
 mod greet;
+mod greetings;
 mod handshake;
 mod listeners;
 mod own;
@@ -28,7 +29,7 @@ use weftline_sys::process::ProcessHandle;
 pub use self::card::Rails;
 use self::carrier::CarrierWatch;
 use self::contact::{Contact, Live, Local, Target};
-use self::greet::{Greeting, Role};
+use self::greetings::{Callee, Greetings};
 pub use self::handshake::{Secret, WIRE_VERSION};
 use self::{listeners::Listeners, own::Own};
 use crate::{Address, EndpointId, Greeted, LinkId, Options, PathEvent, PathId, Poller, Watched};
@@ -109,7 +110,7 @@ impl Token {
 pub(crate) struct Connector {
     own: Own,
     listeners: Listeners,
-    greetings: Slab<Greeting>,
+    greetings: Greetings,
     contacts: HashMap<EndpointId, Contact>,
     /// The contacts that may have something to do.
     restless: HashSet<EndpointId>,
@@ -155,7 +156,7 @@ impl Connector {
         Ok(Self {
             own,
             listeners,
-            greetings: Slab::new(),
+            greetings: Greetings::default(),
             contacts: HashMap::new(),
             restless: HashSet::new(),
             peer_of: HashMap::new(),
@@ -214,7 +215,7 @@ impl Connector {
 
     pub fn forget(&mut self, id: EndpointId) -> String {
         let Some(contact) = self.contacts.remove(&id) else { return String::new() };
-        self.greetings.retain(|_, greeting| !matches!(greeting.role, Role::Dial(peer, _) if peer == id));
+        self.greetings.remove_calls_to(Callee::Peer(id));
         contact.process.map(|slot| self.processes.remove(slot));
         contact.account(&self.own)
     }
@@ -260,7 +261,7 @@ impl Connector {
     pub fn tick(&mut self, now: Instant) -> Option<Instant> {
         self.expire_greetings(now);
         let next = self.attend_all(now).into_iter().chain(self.listeners.tick(now));
-        self.greetings.iter().map(|(_, greeting)| greeting.deadline).chain(next).min()
+        next.chain(self.greetings.next_deadline()).min()
     }
 
     /// Does what contacts have due, and returns when the next thing is.

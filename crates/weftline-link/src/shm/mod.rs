@@ -17,7 +17,7 @@ mod segment;
 mod setup;
 mod stores;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -108,7 +108,7 @@ pub(crate) struct Shm {
     slots: Slab<Option<Box<Setup>>>,
     doorbell_file: OwnedFd,
     /// The paths that hold bulk areas, and whether another was refused long laps.
-    bulk_holders: Vec<PathId>,
+    bulk_holders: BTreeSet<PathId>,
     bulk_wanted: bool,
     /// How many of them take long laps.
     long_laps: usize,
@@ -133,7 +133,7 @@ impl Shm {
             rung: VecDeque::new(),
             slots: Slab::new(),
             doorbell_file,
-            bulk_holders: Vec::new(),
+            bulk_holders: BTreeSet::new(),
             bulk_wanted: false,
             long_laps: 0,
             heavy_fences: sync::accept_heavy_fences(),
@@ -162,7 +162,7 @@ impl Shm {
             pair.has_bulk =
                 self.bulk_holders.len() < FREE_BULK_AREAS || pair.bulk_missed >= BYTES_FOR_BULK_AREA;
             if pair.has_bulk {
-                self.bulk_holders.push(id);
+                self.bulk_holders.insert(id);
             }
         } else if pair.bulk_use() - *swept_bulk_use >= BYTES_FOR_LONG_LAPS {
             if self.long_laps < most_long {
@@ -270,9 +270,7 @@ impl Shm {
             if path.has_rung {
                 self.rung.retain(|&rung| rung != id);
             }
-            if path.pair.has_bulk {
-                self.bulk_holders.retain(|&holder| holder != id);
-            }
+            self.bulk_holders.remove(&id);
         }
     }
 }

@@ -7,6 +7,7 @@ mod inbox;
 mod outbox;
 mod socket;
 
+use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -32,8 +33,9 @@ struct Connection {
     socket: Watched<Socket>,
     inbox: Inbox,
     outbox: Outbox,
-    /// It is in `unflushed`.
+    /// Whether it is in `unflushed`, and in `paused`.
     listed: bool,
+    is_queued: bool,
     /// Since when it has had unacknowledged bytes.
     outstanding_since: Option<Instant>,
     stalled: bool,
@@ -49,7 +51,7 @@ pub(crate) struct Tcp {
     favourite: Option<usize>,
     favourite_reads: u32,
     unflushed: Vec<usize>,
-    paused: Vec<usize>,
+    paused: VecDeque<usize>,
     news: Vec<(PathId, PathEvent)>,
     next_check: Option<Instant>,
     used_since_check: bool,
@@ -67,7 +69,7 @@ impl Tcp {
             favourite: None,
             favourite_reads: 0,
             unflushed: Vec::new(),
-            paused: Vec::new(),
+            paused: VecDeque::new(),
             news: Vec::new(),
             next_check: None,
             used_since_check: false,
@@ -106,8 +108,8 @@ impl Tcp {
             Ok(false) => return false,
             Ok(true) => {
                 (connection.heard, self.used_since_check) = (true, true);
-                if connection.inbox.paused && !self.paused.contains(&slot) {
-                    self.paused.push(slot);
+                if connection.inbox.paused && !std::mem::replace(&mut connection.is_queued, true) {
+                    self.paused.push_back(slot);
                 }
                 self.favour(slot);
             }
@@ -156,8 +158,10 @@ impl Tcp {
         if !self.news.is_empty() {
             return self.report(sink);
         }
-        if !self.paused.is_empty() {
-            let slot = self.paused.remove(0);
+        if let Some(slot) = self.paused.pop_front() {
+            if let Some(connection) = self.connection(slot) {
+                connection.is_queued = false;
+            }
             if self.read(slot, sink) {
                 return true;
             }
@@ -271,6 +275,7 @@ impl Driver for Tcp {
             inbox: Inbox::default(),
             outbox: Outbox::new(on_host),
             listed: false,
+            is_queued: false,
             outstanding_since: None,
             stalled: false,
             heard: false,

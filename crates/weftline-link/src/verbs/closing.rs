@@ -16,10 +16,9 @@ const XRC_GRACE: Duration = Duration::from_millis(250);
 
 impl Verbs {
     pub(super) fn set_deadline(&mut self, slot: usize, after: Duration) {
-        self.paths[slot].deadline = Some(Instant::now() + after);
-        if !self.timed.contains(&slot) {
-            self.timed.push(slot);
-        }
+        let due = Instant::now() + after;
+        self.paths[slot].deadline = Some(due);
+        self.deadlines.insert((due, slot));
     }
 
     /// Ends a path for a reason, which both ends then report.
@@ -121,6 +120,7 @@ impl Verbs {
         self.settle(slot);
         if stage == Stage::Up && self.paths[slot].shared.is_empty() && !self.has_operations(slot) {
             self.paths[slot].stage = Stage::Lingering;
+            self.lingering.insert(slot);
             self.set_deadline(slot, LINGER);
             self.probe(slot, Purpose::Farewell);
         } else {
@@ -131,6 +131,7 @@ impl Verbs {
     }
 
     pub(super) fn finish_closing(&mut self, slot: usize) {
+        self.lingering.remove(&slot);
         let path = &mut self.paths[slot];
         path.stage = Stage::Closed;
         let grace = if path.route.own.method == method::XRC { XRC_GRACE } else { Duration::ZERO };

@@ -376,7 +376,7 @@ impl Verbs {
             let Some(registration) = registration else { return };
             lane.rail.regions.insert(share.key, registration);
         }
-        lane.path.shared.push(share.key);
+        lane.path.shared.insert(share.key);
         lane.path.notices.push_back(Notice {
             key: share.key.into(),
             base: share.base.into(),
@@ -385,18 +385,19 @@ impl Verbs {
             remote_key: lane.rail.regions[&share.key].remote_key.into(),
             access: access.into(),
         });
+        self.shared.entry(share.key).or_default().insert(slot);
         self.settle(slot);
     }
 
     pub(super) fn unshare_region(&mut self, key: u64) {
-        if self.rails.iter_mut().filter_map(|(_, rail)| rail.regions.remove(&key)).count() == 0 {
-            return;
+        for (_, rail) in &mut self.rails {
+            rail.regions.remove(&key);
         }
-        let told: Vec<_> =
-            self.paths.iter().filter(|(_, path)| path.shared.contains(&key)).map(|(slot, _)| slot).collect();
-        for slot in told {
-            if let Some((lane, _)) = self.sending_lane(slot) {
-                lane.path.shared.retain(|&shared| shared != key);
+        for slot in self.shared.remove(&key).unwrap_or_default() {
+            if self.paths.get(slot).is_some_and(|path| path.shared.contains(&key))
+                && let Some((lane, _)) = self.sending_lane(slot)
+            {
+                lane.path.shared.remove(&key);
                 // An access with a dead key breaks the queue pair, so the peer hears before any later frame.
                 lane.path.notices.push_back(Notice { key: key.into(), ..Notice::default() });
                 self.settle(slot);

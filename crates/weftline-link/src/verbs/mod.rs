@@ -38,11 +38,12 @@ mod transmit;
 mod wire;
 mod xrc;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hashbrown::{HashMap, HashSet};
 use slab::Slab;
 use weftline_probe::Unavailable;
 use weftline_sys::fork::Origin;
@@ -112,8 +113,12 @@ struct Verbs {
     rails: Slab<Rail>,
     /// Paths that have sent since the last flush, or have something to send.
     unsettled: Vec<usize>,
-    /// Paths that may have a deadline.
-    timed: Vec<usize>,
+    /// Those of the paths, and some that they had before.
+    deadlines: BTreeSet<(Instant, usize)>,
+    /// The paths at [`Stage::Lingering`].
+    lingering: HashSet<usize>,
+    /// By a region's key, the paths that it has been shared along. Some have closed since.
+    shared: HashMap<u64, BTreeSet<usize>>,
     /// Events that come before a path's arrivals.
     news: VecDeque<(PathId, PathEvent)>,
     /// Paths whose end comes after their arrivals, with the reasons.
@@ -143,7 +148,9 @@ impl Verbs {
             paths: Slab::new(),
             rails: Slab::new(),
             unsettled: Vec::new(),
-            timed: Vec::new(),
+            deadlines: BTreeSet::new(),
+            lingering: HashSet::new(),
+            shared: HashMap::new(),
             news: VecDeque::new(),
             deaths: Vec::new(),
             work: Work::default(),
@@ -351,27 +358,25 @@ impl Driver for Verbs {
             return None;
         }
         let next_check = self.keep_up(now, sink);
-        let deadline = |link: &Self, slot: usize| link.paths.get(slot).and_then(|path| path.deadline);
-        for place in (0..self.timed.len()).rev() {
-            let slot = self.timed[place];
-            if deadline(self, slot).is_some_and(|due| due <= now) {
+        let holds =
+            |link: &Self, (due, slot)| link.paths.get(slot).is_some_and(|it| it.deadline == Some(due));
+        while let Some(&first @ (due, slot)) = self.deadlines.first()
+            && (due <= now || !holds(self, first))
+        {
+            self.deadlines.remove(&first);
+            if holds(self, first) {
                 self.run(true, sink);
             }
             // That may have changed its stage.
-            if deadline(self, slot).is_some_and(|due| due <= now) {
+            if holds(self, first) {
                 self.expire(slot);
-            }
-            if deadline(self, slot).is_none() {
-                self.timed.swap_remove(place);
             }
         }
         // No one polls a link whose only paths are closed ones.
-        if !(self.deaths.is_empty()
-            && self.timed.iter().all(|&slot| self.paths[slot].stage != Stage::Lingering))
-        {
+        if !(self.deaths.is_empty() && self.lingering.is_empty()) {
             self.run(true, sink);
         }
-        self.timed.iter().filter_map(|&slot| deadline(self, slot)).chain(next_check).min()
+        self.deadlines.first().map(|first| first.0).into_iter().chain(next_check).min()
     }
 
     fn arm(&mut self) {
@@ -397,7 +402,7 @@ impl Drop for Verbs {
         }
         (0..self.paths.capacity()).for_each(|slot| self.close_path(slot));
         let end = Instant::now() + LINGER;
-        while self.paths.iter().any(|(_, path)| path.stage == Stage::Lingering) && Instant::now() < end {
+        while !self.lingering.is_empty() && Instant::now() < end {
             if (0..self.rails.capacity()).filter(|&index| self.gather(index)).count() == 0 {
                 std::thread::sleep(Duration::from_micros(50));
             }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use weftline_sys::net::Socket;
 
 use super::credits::Credits;
@@ -49,7 +49,7 @@ pub struct Path {
     /// The peer's regions, by key.
     pub regions: HashMap<u64, Notice>,
     /// The keys of our regions that the peer has been told of.
-    pub shared: Vec<u64>,
+    pub shared: HashSet<u64>,
     pub health: Health,
     pub route: Choice,
     /// For people: the port and both addresses, once they are known.

@@ -70,6 +70,8 @@ pub struct Sender {
     completed: u32,
     unsignalled: u32,
     pieces: u32,
+    /// It is on the list of the blocked, which may also name senders that have gone.
+    is_blocked: bool,
 }
 
 pub struct Transmitter {
@@ -122,6 +124,7 @@ impl Transmitter {
             completed: 0,
             unsignalled: 0,
             pieces: 0,
+            is_blocked: false,
         };
         self.senders.insert(sender)
     }
@@ -131,7 +134,6 @@ impl Transmitter {
         let Sender { pair, packets, in_flight, .. } = self.senders.remove(index);
         drop(pair);
         self.in_flight -= in_flight.len() as u32;
-        self.blocked.retain(|&blocked| blocked != index);
         for ends in packets.iter().map(|packet| packet.ends).chain(in_flight.iter().map(|(ends, _)| *ends)) {
             if let Ends::Buffer(buffer) = ends {
                 self.free.push(buffer);
@@ -219,7 +221,7 @@ impl Transmitter {
             let number = sender.completed.wrapping_add(sender.in_flight.len() as u32);
             chain.push(request.for_device(u64::from(sender.key) << 32 | u64::from(number), flags));
         }
-        if !sender.is_idle() && !self.blocked.contains(&index) {
+        if !sender.is_idle() && !std::mem::replace(&mut sender.is_blocked, true) {
             self.blocked.push(index);
         }
         if chain.is_empty() {
@@ -244,7 +246,11 @@ impl Transmitter {
     /// Moves the senders that may have room by now to `into`.
     #[inline]
     pub fn take_blocked(&mut self, into: &mut Vec<usize>) {
-        into.append(&mut self.blocked);
+        for index in self.blocked.drain(..) {
+            if self.senders.get_mut(index).is_some_and(|sender| std::mem::take(&mut sender.is_blocked)) {
+                into.push(index);
+            }
+        }
     }
 
     /// The sender that a completion belongs to, unless that has gone.

@@ -135,9 +135,7 @@ impl Channel {
         for exposure in common.retractions.drain(..) {
             links.retract(exposure);
         }
-        if let Some(slot) = self.timer_slot.take() {
-            common.timed[slot] = None;
-        }
+        self.set_deadline(common, None);
         common.inbox.fail_queue(&mut common.requests, self.receives, Fault::PeerFailed);
         self.receives.discard(&mut common.requests);
 

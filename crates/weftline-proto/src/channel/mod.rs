@@ -84,8 +84,10 @@ pub(crate) struct Channel {
     name: u64,
     /// It is on the engine's list of channels to pump.
     marked: bool,
-    /// Its place on the engine's list of channels with timers, if it is there.
-    timer_slot: Option<usize>,
+    /// It is on the list of those whose timers the next tick runs.
+    is_timed: bool,
+    /// When they must run otherwise, as the engine's deadlines have it.
+    deadline: Option<Instant>,
     phase: Phase,
     /// Once this is set, the channel ends at the next pump.
     close_reason: Option<CloseReason>,
@@ -112,7 +114,8 @@ impl Channel {
             accesses: Accesses::default(),
             name: 0,
             marked: false,
-            timer_slot: None,
+            is_timed: false,
+            deadline: None,
             phase: Phase::Open,
             close_reason: None,
         })
@@ -174,20 +177,28 @@ impl Channel {
         self.marked = false;
     }
 
-    /// Has the channel looked at in each tick, for as long as it has a timer.
+    /// Has the next tick run its timers.
     pub fn start_timers(&mut self, common: &mut Common) {
-        if self.timer_slot.is_none() {
-            self.timer_slot = Some(common.timed.len());
-            common.timed.push(Some(self.peer));
+        if !std::mem::replace(&mut self.is_timed, true) {
+            common.timed.push(self.peer);
         }
     }
 
-    /// Returns when the timers next need to run. If they do, the caller keeps the channel listed at `slot`.
-    pub fn run_timers(&mut self, common: &mut Common, now: Instant, slot: usize) -> Option<Instant> {
+    /// Runs them, and notes when they next need to run.
+    pub fn run_timers(&mut self, common: &mut Common, now: Instant) {
+        self.is_timed = false;
         let deadlines = [self.check_timeout(common, now), self.check_ack_delay(common, now)];
-        let due = deadlines.into_iter().flatten().filter(|&due| due > now).min();
-        self.timer_slot = due.map(|_| slot);
-        due
+        self.set_deadline(common, deadlines.into_iter().flatten().filter(|&due| due > now).min());
+    }
+
+    fn set_deadline(&mut self, common: &mut Common, due: Option<Instant>) {
+        let old = std::mem::replace(&mut self.deadline, due);
+        if old != due {
+            if let Some(old) = old {
+                common.deadlines.remove(&(old, self.peer));
+            }
+            common.deadlines.extend(due.map(|due| (due, self.peer)));
+        }
     }
 
     /// Does what the links allow of all that is waiting. Returns whether anything moved.

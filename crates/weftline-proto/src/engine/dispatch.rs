@@ -11,6 +11,7 @@ use super::Engine;
 use crate::frame::Label;
 use crate::matching::Pattern;
 use crate::message::{Body, ClaimId, Envelope, Incoming, Message};
+use crate::peer::Peer;
 use crate::request::RequestId;
 
 /// Where a receive stands in the order of arrival, for [`Engine::put_back`].
@@ -203,9 +204,8 @@ impl Engine {
         }
     }
 
-    /// How many channels have ended so far.
-    #[inline(always)]
-    pub fn endings(&self) -> u64 {
-        self.common.endings
+    /// The next peer whose channel has ended. They are kept only while a context is [drained](Engine::drain_context).
+    pub fn next_ending(&mut self) -> Option<Peer> {
+        self.common.endings.pop_front()
     }
 }

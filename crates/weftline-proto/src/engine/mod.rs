@@ -199,18 +199,14 @@ impl Engine {
         if is_on() {
             self.trace_queues();
         }
-        let (mut timed, mut kept, mut next) = (std::mem::take(&mut self.common.timed), 0, None);
-        timed.retain(|peer| {
-            let channel = peer.and_then(|peer| self.channels.get_mut(peer));
-            let Some(due) = channel.and_then(|channel| channel.run_timers(&mut self.common, now, kept))
-            else {
-                return false;
-            };
-            next = Some(next.map_or(due, |next: Instant| next.min(due)));
-            kept += 1;
-            true
-        });
-        self.common.timed = timed;
+        let common = &mut self.common;
+        common.timed.extend(common.deadlines.iter().take_while(|due| due.0 <= now).map(|due| due.1));
+        while let Some(peer) = common.timed.pop() {
+            if let Some(channel) = self.channels.get_mut(peer) {
+                channel.run_timers(common, now);
+            }
+        }
+        let next = common.deadlines.first().map(|due| due.0);
         next.into_iter().chain(self.common.devices.tick(now, !self.common.marked.is_empty())).min()
     }
 

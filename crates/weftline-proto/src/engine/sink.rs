@@ -166,7 +166,7 @@ impl PeerSink for Engine {
     fn alive(&mut self, address: &Address) {
         let Some(peer) = self.peers.find(address) else { return };
         if let Some(channel) = self.channels.get_mut(peer) {
-            channel.restart_timeout();
+            channel.restart_timeout(&mut self.common);
         }
     }
 

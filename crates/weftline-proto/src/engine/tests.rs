@@ -112,8 +112,10 @@ fn channel_that_ends_moves_no_other_timer_and_leaves_none_behind() {
         peer
     });
     engine.give_up(&mut Links, peers[0], "");
-    assert_eq!(engine.common.timed, [None, Some(peers[1]), Some(peers[2])]);
-    assert!(engine.tick(Instant::now()).is_some());
+    let now = Instant::now();
+    let due = engine.tick(now).expect("two acknowledgements are owed");
+    assert!(engine.common.timed.is_empty(), "the next tick would look at them again");
     engine.give_up(&mut Links, peers[2], "");
-    assert_eq!(engine.common.timed, [Some(peers[1]), None]);
+    assert_eq!(Vec::from_iter(&engine.common.deadlines), [&(due, peers[1])]);
+    assert_eq!([engine.tick(now), engine.tick(due)], [Some(due), None]);
 }

@@ -69,7 +69,7 @@ impl Services<'_> {
             body: Buffer::NONE,
             outcome: None,
         };
-        self.calls.outgoing.insert(id, entry);
+        self.calls.outgoing.insert(id, peer, entry);
         if let Some(deadline) = deadline {
             self.core.set_timer(deadline, Timer::Service(id));
         }
@@ -201,21 +201,17 @@ impl Services<'_> {
         Some((entry.outcome?, entry.body))
     }
 
-    fn unanswered(&self) -> Vec<(u64, Peer)> {
-        let open = self
-            .calls
-            .outgoing
-            .iter()
-            .filter(|(_, entry)| entry.outcome.is_none() || entry.sending.is_some());
-        open.map(|(id, entry)| (id, entry.peer)).collect()
+    fn is_unanswered(&mut self, id: u64) -> bool {
+        self.calls.outgoing.get(id).is_some_and(|entry| entry.outcome.is_none() || entry.sending.is_some())
     }
 
-    pub fn fail_calls_of_lost_peers(&mut self) {
-        self.calls.windows.retain(|&(peer, _), _| !self.core.has_lost(peer));
-        self.calls.awaited.retain(|&peer, _| !self.core.has_lost(peer));
-        self.core.wake(topics::CANCELLATIONS);
-        for (id, peer) in self.unanswered() {
-            if self.core.has_lost(peer) {
+    pub fn fail_calls_of(&mut self, peer: Peer) {
+        self.calls.windows.extract_if((peer, 0)..=(peer, u16::MAX), |_, _| true).for_each(drop);
+        if self.calls.awaited.remove(&peer).is_some() {
+            self.core.wake(topics::CANCELLATIONS);
+        }
+        for id in self.calls.outgoing.ids_of(peer) {
+            if self.is_unanswered(id) {
                 let error = self.core.explain(peer, Fault::PeerFailed);
                 self.fail_call(id, error);
             }
@@ -224,7 +220,11 @@ impl Services<'_> {
 
     pub fn end_calls(&mut self) {
         self.calls.windows.clear();
-        self.unanswered().into_iter().for_each(|(id, _)| self.fail_call(id, Error::Closed));
+        for id in self.calls.outgoing.ids() {
+            if self.is_unanswered(id) {
+                self.fail_call(id, Error::Closed);
+            }
+        }
         Vec::from_iter(self.calls.servers.keys().copied())
             .into_iter()
             .for_each(|port| self.stop_serving(port));

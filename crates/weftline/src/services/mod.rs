@@ -13,7 +13,7 @@ pub(crate) mod streams;
 pub(crate) mod topics;
 mod unread;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::HashMap;
 use weftline_proto::Peer;
@@ -39,7 +39,7 @@ const CALL_BYTES: u8 = 3;
 #[derive(Default)]
 pub(crate) struct Calls {
     outgoing: Slots<calls::Entry>,
-    windows: HashMap<(Peer, u16), calls::Window>,
+    windows: BTreeMap<(Peer, u16), calls::Window>,
     /// By port, the requests that have yet to be taken.
     servers: HashMap<u16, VecDeque<Arrived>>,
     /// For each client, the id of the call that it awaits in each of its slots.
@@ -134,10 +134,12 @@ impl Service for Tables {
         self.on(core).fail_call(call, crate::error::Error::TimedOut);
     }
 
-    fn on_peers_ended(&mut self, core: &mut Core) {
-        let mut services = self.on(core);
-        services.fail_streams_of_lost_peers();
-        services.fail_calls_of_lost_peers();
+    fn on_peer_ended(&mut self, core: &mut Core, peer: Peer) {
+        if core.has_lost(peer) {
+            let mut services = self.on(core);
+            services.fail_streams_of(peer);
+            services.fail_calls_of(peer);
+        }
     }
 
     fn on_close(&mut self, core: &mut Core) {

@@ -1,9 +1,23 @@
 //! A table whose ids travel in tags.
 
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
+use smallvec::SmallVec;
+use weftline_proto::Peer;
+
 /// A slab whose ids are not reused for a long time, so that a late message finds nothing.
 pub(crate) struct Slots<T> {
-    slab: slab::Slab<(u64, T)>,
+    slab: slab::Slab<Slot<T>>,
+    by_peer: HashMap<Peer, SmallVec<[u64; 2]>>,
     last_serial: u32,
+}
+
+struct Slot<T> {
+    id: u64,
+    peer: Peer,
+    /// Where its peer's list has it.
+    place: u32,
+    item: T,
 }
 
 /// An id is a slot below this, and a serial number above.
@@ -16,7 +30,7 @@ pub(crate) fn slot_of(id: u64) -> usize {
 
 impl<T> Default for Slots<T> {
     fn default() -> Self {
-        Self { slab: slab::Slab::new(), last_serial: 0 }
+        Self { slab: slab::Slab::new(), by_peer: HashMap::new(), last_serial: 0 }
     }
 }
 
@@ -30,23 +44,59 @@ impl<T> Slots<T> {
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, id: u64, item: T) {
-        let slot = self.slab.insert((id, item));
+    pub fn insert(&mut self, id: u64, peer: Peer, item: T) {
+        let ids = self.by_peer.entry(peer).or_default();
+        let slot = self.slab.insert(Slot { id, peer, place: ids.len() as u32, item });
+        ids.push(id);
         debug_assert_eq!(slot, slot_of(id));
     }
 
     #[inline(always)]
     pub fn get(&mut self, id: u64) -> Option<&mut T> {
-        self.slab.get_mut(slot_of(id)).filter(|entry| entry.0 == id).map(|entry| &mut entry.1)
+        self.slab.get_mut(slot_of(id)).filter(|slot| slot.id == id).map(|slot| &mut slot.item)
     }
 
     #[inline(always)]
     pub fn remove(&mut self, id: u64) -> Option<T> {
         self.get(id)?;
-        Some(self.slab.remove(slot_of(id)).1)
+        let Slot { peer, place, item, .. } = self.slab.remove(slot_of(id));
+        if let Entry::Occupied(mut ids) = self.by_peer.entry(peer) {
+            ids.get_mut().swap_remove(place as usize);
+            if let Some(&moved) = ids.get().get(place as usize) {
+                self.slab[slot_of(moved)].place = place;
+            } else if ids.get().is_empty() {
+                ids.remove();
+            }
+        }
+        Some(item)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {
-        self.slab.iter().map(|(_, (id, item))| (*id, item))
+    pub fn ids(&self) -> Vec<u64> {
+        self.slab.iter().map(|(_, slot)| slot.id).collect()
     }
+
+    pub fn ids_of(&self, peer: Peer) -> Vec<u64> {
+        self.by_peer.get(&peer).map_or(Vec::new(), |ids| ids.to_vec())
+    }
+}
+
+#[test]
+fn each_peers_ids_follow_insertions_and_removals() {
+    let (mut slots, mut model) = (Slots::default(), Vec::new());
+    for step in 0..600 {
+        if step % 5 < 3 && step < 400 {
+            let (id, peer) = (slots.next_id().unwrap(), Peer::from_index(step % 7 % 3));
+            slots.insert(id, peer, step);
+            model.push((id, peer, step));
+        } else if !model.is_empty() {
+            let (id, _, item) = model.remove(step as usize * 13 % model.len());
+            assert_eq!([slots.remove(id), slots.remove(id)], [Some(item), None]);
+        }
+        for peer in (0..3).map(Peer::from_index) {
+            let mut ids = slots.ids_of(peer);
+            ids.sort_unstable();
+            assert!(ids.into_iter().eq(model.iter().filter(|it| it.1 == peer).map(|it| it.0)));
+        }
+    }
+    assert!(model.is_empty() && slots.by_peer.is_empty());
 }

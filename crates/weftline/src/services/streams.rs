@@ -153,7 +153,7 @@ impl Services<'_> {
         let id = self.streams.entries.next_id().ok_or_else(too_many)?;
         let posted = self.post(peer, Kind::Open.header(id).data(port.into()), &[]);
         posted.map_err(|fault| self.core.explain(peer, fault))?;
-        self.streams.entries.insert(id, Entry::new(peer, port, 0));
+        self.streams.entries.insert(id, peer, Entry::new(peer, port, 0));
         Ok(id)
     }
 
@@ -172,7 +172,7 @@ impl Services<'_> {
         let Some(id) = entries.next_id().filter(|_| waiting.len() < BACKLOG) else {
             return self.tell(peer, Kind::Refuse, theirs, FULL);
         };
-        entries.insert(id, Entry::new(peer, port, theirs));
+        entries.insert(id, peer, Entry::new(peer, port, theirs));
         waiting.push_back(id);
         self.core.wake_for_one(topics::streams(port), waiting.len());
         self.tell(peer, Kind::Accept, theirs, id);
@@ -360,13 +360,9 @@ impl Services<'_> {
         self.streams.entries.remove(id);
     }
 
-    fn stream_ids(&self) -> Vec<(u64, Peer)> {
-        self.streams.entries.iter().map(|(id, entry)| (id, entry.peer)).collect()
-    }
-
-    pub fn fail_streams_of_lost_peers(&mut self) {
-        for (id, peer) in self.stream_ids() {
-            if self.core.has_lost(peer) && self.stream(id).failure.is_none() {
+    pub fn fail_streams_of(&mut self, peer: Peer) {
+        for id in self.streams.entries.ids_of(peer) {
+            if self.stream(id).failure.is_none() {
                 self.stream(id).failure = Some(Failure::PeerLost);
                 self.wake_stream(id);
             }
@@ -374,6 +370,6 @@ impl Services<'_> {
     }
 
     pub fn end_streams(&mut self) {
-        self.stream_ids().into_iter().for_each(|(id, _)| self.shut_stream(id, WRITING | READING));
+        self.streams.entries.ids().into_iter().for_each(|id| self.shut_stream(id, WRITING | READING));
     }
 }

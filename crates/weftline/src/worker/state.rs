@@ -31,8 +31,8 @@ pub(crate) trait Service: Any + Send {
     /// A timer that it set has run out.
     fn on_timer(&mut self, core: &mut Core, number: u64);
 
-    /// One or more channels have ended.
-    fn on_peers_ended(&mut self, core: &mut Core);
+    /// The channel to a peer has ended.
+    fn on_peer_ended(&mut self, core: &mut Core, peer: Peer);
 
     /// The endpoint is about to close.
     fn on_close(&mut self, core: &mut Core);
@@ -43,20 +43,13 @@ pub(crate) struct State {
     service: Option<Box<dyn Service>>,
     /// Its type, which would otherwise take a call to learn.
     service_type: TypeId,
-    /// How many channels had ended, and the newest requests of the polled lanes, when last passed on.
-    seen_endings: u64,
+    /// The newest requests of the polled lanes, when last passed on.
     seen_newest: [Option<OpId>; 2],
 }
 
 impl State {
     pub(super) fn new(core: Core) -> Self {
-        Self {
-            core,
-            service: None,
-            service_type: TypeId::of::<()>(),
-            seen_endings: 0,
-            seen_newest: [None; 2],
-        }
+        Self { core, service: None, service_type: TypeId::of::<()>(), seen_newest: [None; 2] }
     }
 
     pub fn install<S: Service>(&mut self, service: S) {
@@ -116,7 +109,7 @@ impl State {
 
     #[inline(never)]
     fn dispatch_all(&mut self) {
-        let Self { core, service, seen_endings, .. } = self;
+        let Self { core, service, .. } = self;
         loop {
             if let Some(service) = service {
                 while service.take_messages(core) {}
@@ -126,10 +119,10 @@ impl State {
                     (Some(purpose), Some(service)) => service.on_finished(core, purpose, finished),
                     _ => core.defer(Errand::Free(finished.buffer)),
                 }
-            } else if std::mem::replace(seen_endings, core.engine.endings()) != core.engine.endings()
+            } else if let Some(peer) = core.engine.next_ending()
                 && let Some(service) = service
             {
-                service.on_peers_ended(core);
+                service.on_peer_ended(core, peer);
             } else {
                 break;
             }

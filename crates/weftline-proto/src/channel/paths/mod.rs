@@ -320,8 +320,9 @@ impl Channel {
     }
 
     /// The peer has shown that it lives.
-    pub fn restart_timeout(&mut self) {
+    pub fn restart_timeout(&mut self, common: &mut Common) {
         self.paths.pathless = None;
+        self.start_timers(common);
     }
 
     /// Closes every path of a channel that has ended.
