@@ -103,6 +103,26 @@ fn each_message_is_sent_and_received_once_under_one_name() {
 }
 
 #[test]
+fn receive_that_names_its_sender_and_tag_records_each_messages_own_number_and_length() {
+    let _alone = ONE_AT_A_TIME.lock();
+    let Pair { mut alice, mut bob, to_bob } = connected("shm");
+    let filter = weftline::Filter::tag(5).peer(bob.peer(&alice.address()));
+    let len_of = |number: u64| [8, 8, 8, 100, 0, 3000][number as usize % 6];
+    let found = records(|| {
+        for number in 1..=300 {
+            alice.send(to_bob, 5, &vec![7; len_of(number)]).unwrap();
+            bob.recv(filter, &mut [0; 3000]).unwrap();
+        }
+    });
+    for op in [Op::Sent, Op::Received] {
+        let values = |record: &Record<'_>| [Arg::Number, Arg::Bytes].map(|arg| record.get(arg).unwrap());
+        let mut all = Vec::from_iter(of(&found, op).into_iter().map(values));
+        all.sort_unstable();
+        assert_eq!(all, Vec::from_iter((1..=300).map(|number| [number, len_of(number) as u64])), "{op:?}");
+    }
+}
+
+#[test]
 fn accesses_and_queue_depths_are_recorded() {
     let _alone = ONE_AT_A_TIME.lock();
     let Pair { mut alice, mut bob, to_bob } = connected("shm");

@@ -91,7 +91,7 @@ fn send_that_is_cancelled_as_it_is_matched_has_one_outcome_on_both_sides() {
             let mut sent = Vec::new();
             for round in 0..ROUNDS {
                 let header = Header::tag(1).data(round).level(Level::Matched);
-                let send = a.start_send(job.peer, header, pattern([8, 12_000, LONG][round as usize % 3], 0));
+                let send = a.start_send(job.peer, header, pattern([8, 20_000, LONG][round as usize % 3], 0));
                 (0..round % 7).for_each(|_| a.progress());
                 a.cancel(send);
                 match a.wait(send).unwrap().result {

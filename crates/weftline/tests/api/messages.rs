@@ -9,7 +9,7 @@ use crate::job::{Plan, alone, pair};
 use crate::support::*;
 
 /// A message in one frame, one in several, and one that waits for its receive.
-const KINDS: [usize; 3] = [8, 12_000, LONG];
+const KINDS: [usize; 3] = [8, 20_000, LONG];
 
 #[test]
 fn every_size_makes_the_round_trip() {
@@ -95,6 +95,48 @@ fn windows_of_mixed_short_messages_fill_their_receives_in_order() {
             );
         },
     );
+}
+
+#[test]
+fn window_whose_receives_ignore_bits_and_cross_spaces_reports_each_messages_own_tag() {
+    // In every other window the messages of the two spaces come in another order than their receives.
+    let (space_of, numbers) = (|number: u64| u8::from(number % 8 >= 5), || 0..64u64);
+    pair(
+        |mut a, job| {
+            for window in 0..50 {
+                let mut order = Vec::from_iter(numbers());
+                order.sort_by_key(|&number| space_of(number) * (window % 2));
+                a.recv(9, &mut []).unwrap();
+                for number in order {
+                    let header = Header::tag(0x100 | number).space(space_of(number));
+                    a.send(job.peer, header, &number.to_ne_bytes()).unwrap();
+                }
+            }
+        },
+        |mut b, job| {
+            for _ in 0..50 {
+                let filter = |number| Filter::tag(0x100).mask(!0xff).space(space_of(number)).peer(job.peer);
+                let receives = Vec::from_iter(numbers().map(|it| b.start_recv(filter(it), vec![0; 8])));
+                b.send(job.peer, 9, b"").unwrap();
+                for (number, receive) in numbers().zip(receives) {
+                    let finished = b.wait(receive).unwrap();
+                    assert_eq!(finished.result.as_ref().unwrap().unwrap().tag, 0x100 | number);
+                    assert_eq!(finished.into_vec().unwrap(), number.to_ne_bytes());
+                }
+            }
+        },
+    );
+}
+
+#[test]
+fn end_of_an_operation_gives_its_bytes_as_one_vector_or_else_its_error() {
+    alone(|mut a, _| {
+        let me = a.peer(&a.address());
+        let parts = a.start_send(me, 1, vec![b"to".to_vec(), b"ken".to_vec()]);
+        let short = a.start_recv(1, vec![0; 2]);
+        assert!(matches!(a.wait(short).unwrap().into_vec(), Err(Error::Truncated { .. })));
+        assert_eq!(a.wait(parts).unwrap().into_vec().unwrap(), b"token");
+    });
 }
 
 #[test]

@@ -33,7 +33,7 @@ fn wake_for_everything(plan: Plan) {
             job.tell(listener.local_addr());
             assert_eq!(in_event_loop(&mut a, |a| a.try_accept(&listener).unwrap()), job.peer);
             let _region = Origin::Allocated.offer(&mut a, job, 8, Rights::ALL);
-            for (round, len) in [8, 12_000, LONG].repeat(10).into_iter().enumerate() {
+            for (round, len) in [8, 20_000, LONG].repeat(10).into_iter().enumerate() {
                 assert_eq!(in_event_loop(&mut a, |a| a.try_probe(1).unwrap()).len, len);
                 a.start_recv(1, vec![0; len]);
                 let bytes = in_event_loop(&mut a, Endpoint::test_any).buffer;
@@ -46,7 +46,7 @@ fn wake_for_everything(plan: Plan) {
         |mut b, job| {
             b.connect(job.hear::<String>(), crate::listen::KEY).unwrap();
             let remote = offered(job);
-            for (round, len) in [8, 12_000, LONG].repeat(10).into_iter().enumerate() {
+            for (round, len) in [8, 20_000, LONG].repeat(10).into_iter().enumerate() {
                 // Some pauses are long enough for the other side's thread to take over.
                 let pause = || std::thread::sleep(Duration::from_micros(round as u64 * 100));
                 pause();

@@ -46,9 +46,7 @@ fn send(endpoint: &SharedEndpoint, peer: Peer, tag: u64, size: usize) -> Result<
         for _ in 0..window(size) {
             turn += 1;
             stamp(&mut bytes, turn);
-            let finished = endpoint.send(peer, tag, bytes).wait();
-            finished.result?;
-            bytes = finished.buffer.into_vec();
+            bytes = endpoint.send(peer, tag, bytes).wait().into_vec()?;
         }
         endpoint.recv(Filter::tag(tag).peer(peer), Vec::<u8>::new()).wait().result?;
     }
@@ -60,9 +58,7 @@ fn receive(endpoint: &SharedEndpoint, peer: Peer, tag: u64, size: usize) -> Resu
     for _ in 0..WINDOWS_PER_STEP {
         for _ in 0..window(size) {
             turn += 1;
-            let finished = endpoint.recv(Filter::tag(tag).peer(peer), bytes).wait();
-            finished.result?;
-            bytes = finished.buffer.into_vec();
+            bytes = endpoint.recv(Filter::tag(tag).peer(peer), bytes).wait().into_vec()?;
             check_stamp(&bytes, turn)?;
         }
         endpoint.send(peer, tag, Vec::<u8>::new()).wait().result?;

@@ -221,7 +221,7 @@ fn signals_that_interrupt_every_call_fail_none() {
             }
         });
         eventually(|| (CAUGHT[libc::SIGUSR1 as usize].load(SeqCst) > 0).then_some(()));
-        for (round, len) in [8, 12_000, LONG].repeat(7).into_iter().enumerate() {
+        for (round, len) in [8, 20_000, LONG].repeat(7).into_iter().enumerate() {
             if round % 2 == job.rank {
                 // So that the other side is asleep.
                 std::thread::sleep(Duration::from_millis(1));

@@ -54,7 +54,7 @@ fn paths(endpoint: &mut Endpoint, peer: Peer) -> String {
     paths.collect::<Vec<_>>().join("; ")
 }
 
-const LENGTHS: [usize; 3] = [8, 12_000, LONG];
+const LENGTHS: [usize; 3] = [8, 20_000, LONG];
 
 fn ask(endpoint: &mut Endpoint, peer: Peer) -> weftline::Result<String> {
     for len in LENGTHS {
