@@ -15,7 +15,8 @@ use crate::{Address, Greeted, SharedMemory, Span, SpanMut};
 
 /// The most words in a frame's head.
 pub const MAX_HEAD_WORDS: usize = 7;
-/// The most bytes in a frame's payload. Every link carries this much.
+/// Every link carries a frame with this many bytes of payload. Only one that is built in place may have
+/// [more](Reach::Frame).
 pub const MAX_PAYLOAD: usize = 8192;
 /// The most that [`Link::expose`] may add to a ticket. It bounds what a waiting message costs its receiver.
 pub const MAX_TICKET: usize = 256;

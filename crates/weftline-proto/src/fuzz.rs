@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use weftline_link::{
     Address, Chunk, Head, Limits, Link, LinkId, MAX_HEAD_WORDS, MAX_PAYLOAD, PathEvent, PathId, PathInfo,
-    PeerSink, Rights, Sink, Span, SpanMut, Transport,
+    PeerSink, Reach, Rights, Sink, Span, SpanMut, Transport,
 };
 
 use crate::frame::Frame;
@@ -59,7 +59,7 @@ impl Transport for Void {
 const LENGTHS: [usize; 8] = [0, 1, 8, 16, 32, 3000, MAX_PAYLOAD, 12_000];
 const GUARD_BYTES: usize = 16;
 /// What the peer writes. Our own memory starts as zeros.
-static PAYLOAD: [u8; MAX_PAYLOAD] = [1; MAX_PAYLOAD];
+static PAYLOAD: [u8; Reach::Frame as usize] = [1; _];
 
 /// Memory that the engine has been lent.
 struct Loan {
@@ -179,7 +179,7 @@ impl Victim {
             self.meet(flags % 2 == 0);
         }
         let (words, len) = (picks.map(|pick| self.word(pick)), LENGTHS[usize::from(len % 8)]);
-        let (payload, chosen) = (&PAYLOAD[..len.min(MAX_PAYLOAD)], usize::from(kind) % self.loans.len());
+        let (payload, chosen) = (&PAYLOAD[..len], usize::from(kind) % self.loans.len());
         match (action % 16, self.loans[chosen].op) {
             (0..8, _) => {
                 // The first kinds stand for the frames that begin a message.

@@ -91,11 +91,13 @@ impl InPlace<'_> {
         self.id
     }
 
-    /// Looks up to `spins` times for a frame, or until another path has one. Returns whether this one has.
-    /// `on_look` runs while each look waits for its cache line.
+    /// Looks up to `spins` times for a frame, if this is the only busy ring and until another has one. Returns whether
+    /// it found one. `on_look` runs while each look waits for its cache line.
     #[inline(always)]
     pub fn wait(&self, spins: u32, answer: Answer, mut on_look: impl FnMut()) -> bool {
-        if spins > 0 && self.pair.awaits_slot() {
+        if spins == 0 || *self.next != self.id {
+            return false;
+        } else if self.pair.awaits_slot() {
             delay(answer.first);
         }
         for _ in 0..spins {

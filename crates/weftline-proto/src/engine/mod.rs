@@ -200,7 +200,10 @@ impl Engine {
             self.trace_queues();
         }
         let common = &mut self.common;
-        common.timed.extend(common.deadlines.iter().take_while(|due| due.0 <= now).map(|due| due.1));
+        while let Some(&(_, peer)) = common.deadlines.first().filter(|first| first.0 <= now) {
+            common.deadlines.pop_first();
+            common.timed.push(peer);
+        }
         while let Some(peer) = common.timed.pop() {
             if let Some(channel) = self.channels.get_mut(peer) {
                 channel.run_timers(common, now);
