@@ -57,8 +57,9 @@ pub(crate) const DELAY: Field = Field(39, 25);
 
 /// What a thread has lately written.
 pub(crate) struct Recent {
-    /// The endpoint, fields, tag, length and mask; and the number, and the [`Local::lap`] that it was written in.
-    pub places: [[Cell<u64>; 7]; PLACES],
+    /// The endpoint, fields, tag, length and mask; and the number, the [`Local::lap`] that it was written in, and the
+    /// operations that were being recorded.
+    pub places: [[Cell<u64>; 8]; PLACES],
     pub began: Cell<u64>,
     pub correlation: Cell<u64>,
 }
@@ -66,7 +67,7 @@ pub(crate) struct Recent {
 impl Recent {
     pub const fn new() -> Self {
         Self {
-            places: [const { [const { Cell::new(0) }; 7] }; PLACES],
+            places: [const { [const { Cell::new(0) }; 8] }; PLACES],
             began: Cell::new(0),
             correlation: Cell::new(0),
         }

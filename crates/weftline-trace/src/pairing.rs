@@ -69,14 +69,7 @@ impl Paired {
     #[inline(always)]
     pub fn draft(&self, [own, remote, peer, link, space, tag, _, number]: [u64; 8], mask: u64) -> Draft {
         let &Self { call, began } = self;
-        let activity = if call == Op::Recv { Op::Received } else { Op::Sent };
-        let recorded = Ops(SWITCHES.recorded.load(Relaxed));
-        let fields = CALL.put(call as u64)
-            | HAS_CALL.put(recorded.contains(call).into())
-            | HAS_ACTIVITY.put(recorded.contains(activity).into())
-            | PEER.put(peer)
-            | LINK.put(link)
-            | SPACE.put(space);
+        let fields = CALL.put(call as u64) | PEER.put(peer) | LINK.put(link) | SPACE.put(space);
         let place = (fields ^ tag).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - PLACES.ilog2());
         let repeat = local::with(
             #[inline(always)]
@@ -87,6 +80,7 @@ impl Paired {
                     (number.wrapping_sub(known[5].get()), began.wrapping_sub(recent.began.get()));
                 let is_repeat = differs(0, own) | differs(1, fields) | differs(2, tag) | differs(4, mask)
                     == 0
+                    && known[7].get() == SWITCHES.recorded.load(Relaxed)
                     && STEP.fits(step)
                     && DELAY.fits(delay)
                     && !recent.correlation.get().is_multiple_of(local::IDS_PER_BLOCK);
@@ -139,16 +133,22 @@ fn is_plain(call: Op) -> bool {
 }
 
 #[inline(never)]
-fn write_whole(local: &Local, [began, ended]: [u64; 2], values: [u64; 7]) {
+fn write_whole(local: &Local, [began, ended]: [u64; 2], mut values: [u64; 7]) {
     let ([own, _, fields, tag, len, number, mask], recent) = (values, &local.recent);
-    if HAS_CALL.get(fields) | HAS_ACTIVITY.get(fields) == 0 {
+    let (call, recorded) = (CALL.get(fields), SWITCHES.recorded.load(Relaxed));
+    let (kind, activity) =
+        if call == Op::Recv as u64 { (RECEIVING, Op::Received) } else { (SENDING, Op::Sent) };
+    let halves =
+        HAS_CALL.put(recorded >> call & 1) | HAS_ACTIVITY.put(Ops(recorded).contains(activity).into());
+    if halves == 0 {
         return;
     }
+    values[2] |= halves;
     recent.began.set(began);
-    let kind = if CALL.get(fields) == Op::Recv as u64 { RECEIVING } else { SENDING };
     recent.correlation.set(local::id_after(recent.correlation.get()));
     // If it is dropped, the lap changes.
-    let known = [own, fields & !PLACE.put(PLACES as u64 - 1), tag, len, mask, number, local.lap.get()];
+    let known =
+        [own, fields & !PLACE.put(PLACES as u64 - 1), tag, len, mask, number, local.lap.get(), recorded];
     recent.places[PLACE.get(fields) as usize].iter().zip(known).for_each(|(cell, word)| cell.set(word));
     local.write(kind, [began, ended, recent.correlation.get()], values);
 }

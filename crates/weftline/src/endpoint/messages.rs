@@ -67,13 +67,11 @@ impl Endpoint {
     #[inline(always)]
     pub fn recv(&mut self, filter: impl Into<Filter>, buffer: &mut [u8]) -> Result<Envelope> {
         let filter = filter.into();
-        let received = if is_on() {
-            self.receive_traced(filter, buffer)
-        } else if let Some(envelope) = self.caller().receive_in_place(filter, buffer.into()) {
+        if let Some(envelope) = self.caller().receive_in_place(filter, buffer.into()) {
             return Ok(envelope);
-        } else {
-            self.receive_now(filter, buffer)
-        };
+        }
+        let received =
+            if is_on() { self.receive_traced(filter, buffer) } else { self.receive_now(filter, buffer) };
         if let Some(envelope) = received {
             return Ok(envelope);
         }

@@ -170,29 +170,24 @@ impl BiasedLock {
     /// Enters, if the lock is biased to `caller`. Follow it with [`Self::leave`].
     #[inline(always)]
     pub fn enter(&self, caller: Token) -> bool {
-        self.enter_despite(caller, TRACED)
+        self.enter_asking(caller, || true)
     }
 
-    /// The same, unless calls are being traced.
+    /// The same, unless calls are being traced and `may_enter`, which is asked only then, says no.
     #[inline(always)]
-    pub fn enter_untraced(&self, caller: Token) -> bool {
-        self.enter_despite(caller, 0)
-    }
-
-    #[inline(always)]
-    fn enter_despite(&self, caller: Token, ignored: usize) -> bool {
+    pub fn enter_asking(&self, caller: Token, may_enter: impl FnOnce() -> bool) -> bool {
         let (word, presence) = (caller.word(), self.presence());
         if presence.load(Relaxed) != word {
             std::hint::cold_path();
             return false;
         }
-        self.pass_gate(presence, word, ignored)
+        self.pass_gate(presence, word, may_enter)
     }
 
-    /// As [`Self::enter_untraced`] for [`Token::EXCLUSIVE`], whose borrow shows that it is not inside already.
+    /// Enters as [`Token::EXCLUSIVE`], whose borrow shows that it is not inside already, unless calls are traced.
     #[inline(always)]
     pub fn enter_exclusively(&self) -> bool {
-        self.pass_gate(&self.exclusive, Token::EXCLUSIVE.word(), 0)
+        self.pass_gate(&self.exclusive, Token::EXCLUSIVE.word(), || false)
     }
 
     #[inline(always)]
@@ -202,14 +197,17 @@ impl BiasedLock {
     }
 
     #[inline(always)]
-    fn pass_gate(&self, presence: &AtomicUsize, word: usize, ignored: usize) -> bool {
+    fn pass_gate(&self, presence: &AtomicUsize, word: usize, if_traced: impl FnOnce() -> bool) -> bool {
         presence.store(word + INSIDE, Relaxed);
         // Either we see the gate shut, or whoever shuts it sees us inside.
         light_fence();
-        if self.gate.load(Relaxed) & !ignored != word {
+        let gate = self.gate.load(Relaxed);
+        if gate != word {
             std::hint::cold_path();
-            presence.store(word, Release);
-            return false;
+            if !(gate == word | TRACED && if_traced()) {
+                presence.store(word, Release);
+                return false;
+            }
         }
         true
     }

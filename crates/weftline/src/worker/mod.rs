@@ -195,19 +195,20 @@ impl<'a> Caller<'a> {
     /// The lock, if it is biased to this caller.
     #[inline(always)]
     fn enter(self) -> Option<Entered<'a>> {
-        self.worker
-            .lock
-            .enter(self.token)
-            .then(|| Entered(Guard { worker: self.worker.into(), borrow: PhantomData }))
+        self.enter_asking(|| true)
     }
 
     /// The lock for work in place, unless calls are being traced.
     #[inline(always)]
     fn enter_untraced(self) -> Option<Entered<'a>> {
-        self.worker
-            .lock
-            .enter_untraced(self.token)
-            .then(|| Entered(Guard { worker: self.worker.into(), borrow: PhantomData }))
+        self.enter_asking(|| false)
+    }
+
+    /// The same, unless they are and `may_enter`, which is asked only then, says no.
+    #[inline(always)]
+    fn enter_asking(self, may_enter: impl FnOnce() -> bool) -> Option<Entered<'a>> {
+        let has_entered = self.worker.lock.enter_asking(self.token, may_enter);
+        has_entered.then(|| Entered(Guard { worker: self.worker.into(), borrow: PhantomData }))
     }
 
     /// The lock, unless this is a forked child.

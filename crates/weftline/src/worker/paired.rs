@@ -22,12 +22,23 @@ impl Caller<'_> {
     /// traced, so that a reply is not held up.
     #[inline(always)]
     pub fn send_line(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
-        let call = is_on().then(|| Paired::begin_brief(Op::Send));
-        let may_enter = header.suits(Reach::Line, bytes.len()) && !matches!(call, Some(None));
-        let Some(mut entered) = may_enter.then(|| self.enter()).flatten() else { return false };
+        if !header.suits(Reach::Line, bytes.len()) {
+            return false;
+        }
+        let mut call = None;
+        let Some(mut entered) = self.enter_asking(
+            #[inline(always)]
+            || {
+                call = is_on().then(|| Paired::begin_brief(Op::Send)).flatten();
+                call.is_some()
+            },
+        ) else {
+            return false;
+        };
         let (Core { engine, links, .. }, label) = (entered.core(), header.label());
         let sent = engine.send_in_place(Reach::Line, links, to, label, bytes);
-        if let Some(call) = call.flatten().filter(|_| sent) {
+        if let Some(call) = call.filter(|_| sent) {
+            std::hint::cold_path();
             end_send(call, engine, (to, label.context), label.tag, bytes.len());
         }
         entered.leave();
