@@ -15,6 +15,10 @@ const LEAST_VECTORED: usize = 2 << 10;
 #[cfg(target_arch = "x86_64")]
 const MOST_VECTORED: usize = 64 << 10;
 
+/// The longest frame.
+#[cfg(target_arch = "x86_64")]
+const MOST_BACKWARDS: usize = 16 << 10;
+
 /// `ptr::copy`, without the call for the sizes at which the call costs more than the copy.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
@@ -128,7 +132,7 @@ mod x86 {
                 std::arch::asm!("", options(nostack, preserves_flags));
             }
         };
-        if len <= crate::Reach::Frame as usize && next.is_none() {
+        if len <= super::MOST_BACKWARDS && next.is_none() {
             // Backwards, or the processor's prefetching takes the lines of the next frame from their writer, which
             // adds a third to a round trip (`weftline bench latency --size 4k`).
             copy_line(len - 64);

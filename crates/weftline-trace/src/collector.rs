@@ -41,6 +41,8 @@ struct Scratch {
     packer: Packer,
     /// The rings whose latest records the file did not take.
     gaps: BTreeSet<usize>,
+    /// How many words of each ring have their pages.
+    populated: Vec<usize>,
 }
 
 struct Started {
@@ -120,8 +122,9 @@ impl Collector {
 
     fn empty_rings(&self) {
         let Some(started) = self.started.get() else { return };
-        let Scratch { words, packer, gaps } = &mut *lock(&self.scratch);
+        let Scratch { words, packer, gaps, populated } = &mut *lock(&self.scratch);
         let rings = lock(&self.rings).clone();
+        populated.resize(rings.len(), 0);
         for (number, ring) in rings.iter().enumerate() {
             let (mut taken, written) = (ring.taken(), ring.written());
             while taken < written {
@@ -159,6 +162,7 @@ impl Collector {
                     self.dropped(),
                 );
             }
+            populated[number] = ring.populate(populated[number]);
         }
     }
 }

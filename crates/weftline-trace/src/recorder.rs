@@ -10,9 +10,6 @@ use crate::local::{self, Local};
 use crate::record::Head;
 use crate::ring::Ring;
 
-/// The collector is woken each time that one such share of a ring has been written.
-const WAKES_PER_LAP: u64 = 8;
-
 /// A ring outruns the cache, and a store that misses holds up those of the next message.
 const PREFETCH_WORDS: usize = 64;
 
@@ -81,7 +78,7 @@ impl Local {
             if end > room {
                 return ring.count_dropped(1);
             }
-            self.limit.set(room.min(end + capacity / WAKES_PER_LAP));
+            self.limit.set(room.min(end + ring.words_per_wake()));
             Collector::get().wake();
         }
         let mut number = start;

@@ -62,6 +62,22 @@ impl Ring {
         self.header[WRITTEN].store(written, Release);
     }
 
+    /// How much its thread writes before it next wakes the collector: an eighth of a lap, and less at first.
+    pub fn words_per_wake(&self) -> u64 {
+        self.written().max(1 << 12).min(self.words.len() as u64 / 8)
+    }
+
+    /// Gives it the pages that its thread will fill by the wake after next, from word `ready` on. Returns their end.
+    /// A page fault in a traced call would cost as much as the hundreds of records that the page holds.
+    pub fn populate(&self, ready: usize) -> usize {
+        let written = self.written();
+        let end = self.words.len().min((written + 2 * self.words_per_wake().min(written)) as usize);
+        if let Some(words) = self.words.get(ready..end).filter(|words| !words.is_empty()) {
+            weftline_sys::memory::populate_words(words);
+        }
+        end.max(ready)
+    }
+
     pub fn taken(&self) -> u64 {
         // Pairs with the Release in `free_up_to`.
         self.header[TAKEN].load(Acquire)

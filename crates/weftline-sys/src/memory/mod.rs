@@ -10,7 +10,7 @@ mod words;
 
 pub use latch::Latch;
 pub use pages::{DevicePages, Pages};
-pub use shared::{SharedMapping, populate, release_shared};
+pub use shared::{SharedMapping, populate, populate_words, release_shared};
 pub use unmap_events::{StepFailed, UnmapEvents};
 pub use words::{leak_file_words, leak_words};
 

@@ -60,6 +60,12 @@ pub fn populate(bytes: IoVecMut<'_>) {
     let _ = unsafe { mm::madvise(start.cast(), len, Advice::LinuxPopulateWrite) };
 }
 
+/// The same for words that other threads may be using.
+pub fn populate_words(words: &[std::sync::atomic::AtomicU64]) {
+    // SAFETY: atomics may be written through any reference, and only the range's bounds are used.
+    populate(unsafe { IoVecMut::from_raw(words.as_ptr().cast_mut().cast(), size_of_val(words)) });
+}
+
 /// Gives back the whole pages within `bytes`, which lie in a [`SharedMapping`]. They read as zeros afterwards.
 pub fn release_shared(bytes: IoVecMut<'_>) {
     let (start, len) = pages_within(&bytes);

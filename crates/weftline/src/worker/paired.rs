@@ -36,11 +36,15 @@ impl Caller<'_> {
             return false;
         };
         let (Core { engine, links, .. }, label) = (entered.core(), header.label());
-        let sent = engine.send_in_place(Reach::Line, links, to, label, bytes);
-        if let Some(call) = call.filter(|_| sent) {
-            std::hint::cold_path();
-            end_send(call, engine, (to, label.context), label.tag, bytes.len());
-        }
+        // There are two calls, so that the first needs no test afterwards.
+        let sent = match call {
+            None => engine.send_in_place(Reach::Line, links, to, label, bytes),
+            Some(call) => {
+                std::hint::cold_path();
+                let sent = engine.send_in_place(Reach::Line, links, to, label, bytes);
+                sent.then(|| end_send(call, engine, (to, label.context), label.tag, bytes.len())).is_some()
+            }
+        };
         entered.leave();
         sent
     }
