@@ -28,9 +28,11 @@ pub struct Answer {
 }
 
 impl Answer {
-    /// It leaves a peer that calls from C, or serves a call, the time to turn round. A look that is early costs
-    /// more than one that is late (`weftline bench latency rpc`).
+    /// It leaves a peer that calls from C the time to turn round. A look that is early costs more than one that is
+    /// late (`weftline bench latency rpc`).
     pub const PLAIN: Self = Self { first: 96, between: 12 };
+    /// A server takes longer over a call.
+    pub const REPLY: Self = Self { first: 144, between: 12 };
     /// Our own records have taken that time, and each look reads the clock.
     pub const TRACED: Self = Self { first: 0, between: 0 };
 }

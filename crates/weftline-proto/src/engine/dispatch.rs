@@ -117,13 +117,13 @@ impl Engine {
     pub fn intercept_in_place<T>(
         &mut self,
         links: &mut impl InPlaceLink,
-        spins: u32,
+        (spins, answer): (u32, Answer),
         take: impl FnOnce(Envelope, Span<'_>) -> Option<T>,
     ) -> Option<T> {
         let context = self.common.drained_context.filter(|&context| !self.has_waiting(context))?;
         let mut frames = links.in_place()?;
         let (channel, _) = self.unnumbered_channel(frames.path())?;
-        frames.wait(spins, Answer::PLAIN, || ());
+        frames.wait(spins, answer, || ());
         frames.take(
             Reach::Line,
             #[inline(always)]

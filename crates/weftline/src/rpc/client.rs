@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use weftline_link::Span;
+use weftline_link::{Answer, Span};
 use weftline_proto::{Envelope, Peer};
 
 use super::message::Message;
@@ -71,7 +71,7 @@ impl Client {
         posted.map_err(|fault| services.core.explain(peer, fault))?;
         // Most replies come before the call would even be worth noting.
         let reply = guard.intercept(
-            true,
+            Some(Answer::REPLY),
             #[inline(always)]
             |tables: &mut Tables, envelope: Envelope, bytes: Span<'_>| {
                 let shape = Shape::decode(envelope.data.unwrap_or(0));

@@ -12,8 +12,8 @@ use super::messages::Kind;
 use super::{CHUNK, Services};
 use crate::error::Result;
 
-/// The most in one message: just under eight of the kernel's largest packets, and a quarter of the window.
-pub(super) const CHUNK_BYTES: usize = 496 << 10;
+/// The most in one message: one of `tcp`'s writes.
+pub(super) const CHUNK_BYTES: usize = 310 << 10;
 
 /// What a stream's writer has left with us.
 #[derive(Default)]

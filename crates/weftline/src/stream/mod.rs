@@ -33,7 +33,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 pub use listener::Listener;
-use weftline_link::{Span, SpanMut};
+use weftline_link::{Answer, Span, SpanMut};
 use weftline_proto::{Envelope, Peer};
 
 use crate::error::{Error, Result};
@@ -186,7 +186,7 @@ impl Stream {
         while done < room.len() && guard.services().stream(id).reads_direct() {
             let rest = &mut room[done..];
             let taken = guard.intercept(
-                patient && done == 0,
+                (patient && done == 0).then_some(Answer::PLAIN),
                 #[inline(always)]
                 |tables: &mut Tables, envelope: Envelope, bytes: Span<'_>| {
                     let fits = (envelope.peer, envelope.tag) == (peer, Kind::Data.tag(id))

@@ -1,6 +1,6 @@
 //! One step of progress: a poll of the links and all that follows it.
 
-use weftline_link::Span;
+use weftline_link::{Answer, Span};
 use weftline_proto::Envelope;
 
 use super::core::{Core, HELD_SLOWLY, Signals, UNSETTLED};
@@ -100,23 +100,24 @@ impl Guard<'_> {
     }
 
     /// Polls, unless another thread leads, and offers `take` the next short message for the service where it
-    /// has landed. If `patient`, it goes on for a moment or until anything has moved.
+    /// has landed. If it expects an `answer`, it goes on for a moment or until anything has moved.
     #[inline(always)]
     pub fn intercept<S: super::Service, T>(
         &mut self,
-        patient: bool,
+        answer: Option<Answer>,
         mut take: impl FnMut(&mut S, Envelope, Span<'_>) -> Option<T>,
     ) -> Option<T> {
         if self.flags & HELD_SLOWLY != 0 && !self.may_lead_briefly() {
             return None;
         }
-        let (worker, spins) = (self.worker(), if patient { self.spins() } else { 0 });
+        let (worker, spins) = (self.worker(), if answer.is_some() { self.spins() } else { 0 });
         let (mut taken, state) = (None, self.state());
         if state.core.flags != 0 || state.core.service_holds {
             worker.send_held_frames_now(state);
         }
         let (core, service) = state.with_service::<S>();
-        if core.flags == 0
+        if let Some(answer) = answer
+            && core.flags == 0
             && spins > 0
             && core.links.may_wait_in_place()
             && !weftline_trace::is_on()
@@ -124,7 +125,7 @@ impl Guard<'_> {
         {
             let taken = core.engine.intercept_in_place(
                 &mut core.links,
-                spins,
+                (spins, answer),
                 #[inline(always)]
                 |envelope, bytes| take(service, envelope, bytes),
             );
