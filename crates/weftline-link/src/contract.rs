@@ -364,6 +364,8 @@ pub enum Reach {
     Frame = 2 * MAX_PAYLOAD,
 }
 
+const _: () = assert!(Reach::Frame as usize == crate::memmove::MOST_BACKWARDS);
+
 /// What the engine asks of a link. Calls on a path that is down are harmless.
 pub trait Link {
     /// Takes a frame, or returns `false` if there is no room; it then wakes a sleeper when there is.

@@ -1,5 +1,6 @@
 //! Copying spans past the cache, on processors that can.
 
+use crate::gather::prefetch_starts;
 use crate::{Span, SpanMut};
 
 /// Whether [`stream`] is any different from a plain copy.
@@ -7,45 +8,49 @@ pub(crate) const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
 
 /// Copies `parts` end to end into `room`, past the cache where the processor can.
 pub(crate) fn stream(mut room: SpanMut<'_>, parts: &[Span<'_>]) {
-    copy_each(parts.iter().map(|&part| {
+    prefetch_starts(parts);
+    copy_each(parts.iter().enumerate().map(|(index, &part)| {
         let to = room.take(part.len());
         room = room.skip(to.len());
-        (to, part.take(to.len()))
+        (to, part, parts.get(index + 1).map(|next| next.as_ptr()))
     }));
 }
 
 /// The same from one span into many, which it is long enough to fill.
 pub fn scatter<'a>(rooms: impl Iterator<Item = SpanMut<'a>>, mut bytes: Span<'_>) {
     copy_each(rooms.map(|room| {
-        let from = bytes.take(room.len());
-        bytes = bytes.skip(from.len());
-        (room.take(from.len()), from)
+        let from = bytes;
+        bytes = bytes.skip(room.len());
+        (room, from, None)
     }));
 }
 
-/// The two of each pair have one length.
-fn copy_each<'a, 'b>(pairs: impl Iterator<Item = (SpanMut<'a>, Span<'b>)>) {
+/// Where to, where from, and where the next copy will start to read unless that is where this one ends.
+type Step<'a, 'b> = (SpanMut<'a>, Span<'b>, Option<*const u8>);
+
+fn copy_each<'a, 'b>(steps: impl Iterator<Item = Step<'a, 'b>>) {
     #[cfg(target_arch = "x86_64")]
-    x86::stream(pairs);
+    x86::stream(steps);
     #[cfg(not(target_arch = "x86_64"))]
-    pairs.for_each(|(to, from)| _ = to.copy_from(from));
+    steps.for_each(|(to, from, _)| _ = to.copy_from(from));
 }
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
 
-    use crate::memmove::prefetch_ahead;
-    use crate::{Span, SpanMut};
+    use super::Step;
+    use crate::memmove::{AHEAD_BYTES, prefetch};
 
-    pub fn stream<'a, 'b>(pairs: impl Iterator<Item = (SpanMut<'a>, Span<'b>)>) {
-        let mut pairs = pairs.peekable();
-        while let Some((to, from)) = pairs.next() {
-            let (to, next) = (to.take(from.len()), pairs.peek().map(|pair| pair.1.as_ptr()));
+    pub fn stream<'a, 'b>(steps: impl Iterator<Item = Step<'a, 'b>>) {
+        for (to, from, next) in steps {
+            let to = to.take(from.len());
             let head = to.take(to.as_ptr().align_offset(64)).copy_from(from);
             let end = head + (to.len() - head) / 64 * 64;
             for line in (head..end).step_by(64) {
-                prefetch_ahead((from.as_ptr(), from.len()), line, next);
+                let past_end = next.filter(|_| line + AHEAD_BYTES >= to.len());
+                let start = past_end.map_or(from.as_ptr(), |next| next.wrapping_sub(to.len()));
+                prefetch(start.wrapping_add(line + AHEAD_BYTES));
                 for at in [0, 16, 32, 48].map(|quarter| line + quarter) {
                     // SAFETY: these 16 bytes lie in both spans, are aligned in `to`, and are fenced below.
                     unsafe {

@@ -12,6 +12,7 @@ mod contract;
 mod copy;
 #[cfg(test)]
 mod fuzz;
+mod gather;
 mod greeted;
 mod io_vec;
 mod links;
@@ -46,6 +47,7 @@ pub use poller::{Poller, Watched};
 pub use shared_memory::SharedMemory;
 pub use shm::{Answer, InPlace, InPlaceLink};
 pub use span::{Span, SpanMut};
+pub use tcp::BULK_BYTES as TCP_BULK_BYTES;
 pub use weftline_sys::poll::Interest;
 
 /// A system error for people, with the limit and the remedy where it is a limit that was met.

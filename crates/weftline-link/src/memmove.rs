@@ -15,20 +15,16 @@ const LEAST_VECTORED: usize = 2 << 10;
 #[cfg(target_arch = "x86_64")]
 const MOST_VECTORED: usize = 64 << 10;
 
-/// The longest frame.
+/// Up to this length, a copy is taken to be a whole frame.
+pub(crate) const MOST_BACKWARDS: usize = 16 << 10;
+
+/// How far ahead a long copy asks for its bytes. The processor's own prefetching stops at every page's end.
 #[cfg(target_arch = "x86_64")]
-const MOST_BACKWARDS: usize = 16 << 10;
+pub(crate) const AHEAD_BYTES: usize = 2048;
 
 /// `ptr::copy`, without the call for the sizes at which the call costs more than the copy.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: as the caller says.
-    unsafe { copy_before(from, to, len, None) }
-}
-
-/// The same. `next` is where the next copy will start to read, unless that is where this one ends.
-#[inline(always)]
-pub(crate) unsafe fn copy_before(from: *const u8, to: *mut u8, len: usize, next: Option<*const u8>) {
     /// Two runs of `N` moves, which may overlap, cover any length from one run to two.
     #[inline(always)]
     unsafe fn both_ends<T, const N: usize>(from: *const u8, to: *mut u8, len: usize) {
@@ -49,7 +45,7 @@ pub(crate) unsafe fn copy_before(from: *const u8, to: *mut u8, len: usize, next:
         if len.wrapping_sub(8) <= 8 {
             both_ends::<u64, 1>(from, to, len)
         } else if len > 128 {
-            if len < LEAST_VECTORED { ptr::copy(from, to, len) } else { copy_long(from, to, len, next) }
+            if len < LEAST_VECTORED { ptr::copy(from, to, len) } else { copy_long(from, to, len) }
         } else if len < 8 {
             if len >= 4 {
                 both_ends::<u32, 1>(from, to, len)
@@ -69,27 +65,17 @@ pub(crate) unsafe fn copy_before(from: *const u8, to: *mut u8, len: usize, next:
 }
 
 #[inline(never)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize, next: Option<*const u8>) {
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if (len <= MOST_VECTORED || x86::is_awkward(from, to))
         && from.addr().abs_diff(to.addr()) >= len
         && x86::prefers_vectors()
     {
         // SAFETY: the processor has AVX2, and the caller's two ranges are apart and long enough.
-        return unsafe { x86::copy_vectors(from, to, len, next) };
+        return unsafe { x86::copy_vectors(from, to, len) };
     }
     // SAFETY: the caller vouches for `len` bytes at each address.
     unsafe { ptr::copy(from, to, len) }
-}
-
-/// Asks for what a copy that has read `at` bytes will soon read, there or from `next` on. The processor's own
-/// prefetching stops at every page's end.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-pub(crate) fn prefetch_ahead((from, len): (*const u8, usize), at: usize, next: Option<*const u8>) {
-    let start = next.filter(|_| at + 2048 >= len).map_or(from, |next| next.wrapping_sub(len));
-    prefetch(start.wrapping_add(at + 2048));
 }
 
 #[inline(always)]
@@ -121,7 +107,7 @@ mod x86 {
     /// # Safety
     /// The processor has AVX2. Both ranges hold `len` bytes, which is at least 64, and they are apart.
     #[target_feature(enable = "avx2")]
-    pub unsafe fn copy_vectors(from: *const u8, to: *mut u8, len: usize, next: Option<*const u8>) {
+    pub unsafe fn copy_vectors(from: *const u8, to: *mut u8, len: usize) {
         let copy_line = |at: usize| {
             // SAFETY: every `at` below is at most `len - 64`.
             unsafe {
@@ -132,7 +118,7 @@ mod x86 {
                 std::arch::asm!("", options(nostack, preserves_flags));
             }
         };
-        if len <= super::MOST_BACKWARDS && next.is_none() {
+        if len <= super::MOST_BACKWARDS {
             // Backwards, or the processor's prefetching takes the lines of the next frame from their writer, which
             // adds a third to a round trip (`weftline bench latency --size 4k`).
             copy_line(len - 64);
@@ -146,7 +132,7 @@ mod x86 {
         copy_line(0);
         let mut at = 64 - to.addr() % 64;
         while at + 64 < len {
-            super::prefetch_ahead((from, len), at, next);
+            super::prefetch(from.wrapping_add(at + super::AHEAD_BYTES));
             copy_line(at);
             at += 64;
         }

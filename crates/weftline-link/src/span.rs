@@ -165,19 +165,6 @@ impl<'a> SpanMut<'a> {
         unsafe { crate::memmove::copy(source.start, self.as_ptr(), len) };
         len
     }
-
-    /// Copies `parts` end to end, as far as they fit.
-    #[inline(always)]
-    pub fn gather(mut self, parts: &[Span<'_>]) {
-        // So that their pages are all looked up at once.
-        parts.iter().skip(1).for_each(|part| crate::memmove::prefetch(part.start));
-        for (index, part) in parts.iter().enumerate() {
-            let (len, next) = (self.len().min(part.len), parts.get(index + 1).map(|next| next.start));
-            // SAFETY: as in `copy_from`.
-            unsafe { crate::memmove::copy_before(part.start, self.as_ptr(), len, next) };
-            self = self.skip(len);
-        }
-    }
 }
 
 impl<'a> From<&'a [u8]> for Span<'a> {

@@ -15,6 +15,7 @@ use super::notice::Notice;
 use super::ring::{Corrupt, Payload, RING_BYTES, ring_bytes_between};
 use super::segment::{GrantWords, MappedDoorbell, Segment};
 use super::stores::Stores;
+use crate::gather::gather;
 use crate::stream::BULK_CODE;
 use crate::sync::{fence, light_fence};
 use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathId, Reach, Sink, Span, SpanMut, Watched};
@@ -165,7 +166,7 @@ impl Pair {
         } else {
             self.bulk_missed += len as u64;
             let mut gathered = [0; RING_CHUNK_BYTES];
-            SpanMut::from(&mut gathered[..]).gather(parts);
+            gather(SpanMut::from(&mut gathered[..len]), parts);
             self.send_inline(head, gathered[..len].into(), || ());
         }
     }
@@ -201,7 +202,7 @@ impl Pair {
         if len >= LEAST_STREAMED && (is_timed || self.stores.is_streaming()) {
             self.stores.copy(room, payload, is_timed);
         } else {
-            room.gather(payload);
+            gather(room, payload);
         }
         parts.duplex.push(head, Payload::Apart(marked));
         if len <= MOST_PREFETCHED && !self.stores.is_streaming() {

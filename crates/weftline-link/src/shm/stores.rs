@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::chooser::Cost;
 use crate::copy::{self, CAN_STREAM};
+use crate::gather::gather;
 use crate::sync::fence;
 use crate::{Span, SpanMut};
 
@@ -36,7 +37,7 @@ impl Stores {
         if streamed {
             copy::stream(room, payload)
         } else {
-            room.gather(payload)
+            gather(room, payload)
         }
         if let Some(started) = started {
             // Until the stores have left the core, their cost has not been paid.

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use weftline_sys::net::Socket;
 
+pub use self::outbox::BULK_BYTES;
 use self::{inbox::Inbox, outbox::Outbox};
 use crate::meter::Meter;
 use crate::{

@@ -13,7 +13,7 @@ use crate::{Chunk, Head, Span, stream};
 const WRITE_BYTES: usize = 120 << 10;
 /// Bulk goes in pieces of just under five of those, so that 256 KiB takes one call. Longer ones gain nothing, and
 /// what the kernel refuses of one must be copied.
-const BULK_BYTES: usize = 310 << 10;
+pub const BULK_BYTES: usize = 310 << 10;
 /// With this much refused by the kernel, the outbox is full.
 const FULL_BYTES: usize = 256 << 10;
 /// Within one host nothing is paced, and the kernel seldom refuses.

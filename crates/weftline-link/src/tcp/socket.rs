@@ -6,6 +6,7 @@ use std::{io, iter};
 use weftline_sys::net::{Keepalive, Socket};
 use weftline_sys::{IoVec, IoVecMut};
 
+use crate::gather::prefetch_starts;
 use crate::{MAX_PARTS, Span, SpanMut};
 
 // A write or a read is a frame's parts and one buffer of the link's own.
@@ -49,6 +50,7 @@ pub(super) fn write(socket: &Socket, bytes: &[u8], parts: &[Span<'_>]) -> io::Re
     let result = if parts.is_empty() {
         socket.send(bytes)
     } else {
+        prefetch_starts(parts);
         socket.send_vectored(iter::once(bytes.into()).chain(parts.iter().copied().map(IoVec::from)))
     };
     Ok(moved(result)?.unwrap_or(0))
