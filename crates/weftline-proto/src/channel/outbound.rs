@@ -103,6 +103,26 @@ impl Channel {
         self.replay.needs_no_replay() && self.inline_limit > 0 && self.inline_path.link() == LinkId::IN_PLACE
     }
 
+    /// Whether an expected message of this length would now be handed to the link whole, within its post.
+    pub fn pushes_at_once(&self, links: &mut impl Link, len: usize) -> bool {
+        let is_idle = self.outbound.queue.is_empty() && !self.rendezvous.has_bulk_to_send();
+        self.ready_path().is_some_and(|path| {
+            is_idle && len <= self.limit_push(links.limits(path).push_bytes) && links.bulk_room(path) > 0
+        })
+    }
+
+    /// Has a send that is under way read its bytes from `source` from now on.
+    pub fn replace_source(&mut self, common: &mut Common, id: u64, source: Source) {
+        if let Some(send) = self.outbound.dequeue(id) {
+            self.outbound.queue.insert(id, QueuedSend { source, ..send });
+        } else if let Some(op) = self.ops.get_mut(id) {
+            // A fetch from the old bytes then fails, and the peer pulls.
+            common.retractions.extend(op.exposure.take());
+            op.source = source;
+            self.mark(common);
+        }
+    }
+
     /// Issues a send that could not go in one frame at once, or queues it.
     #[inline]
     pub fn post_send(

@@ -5,12 +5,12 @@ use weftline_trace::hook::Origin;
 use weftline_trace::is_on;
 
 use super::Engine;
-use crate::completion::{Fault, Kind, Level, Posted, Report};
+use crate::completion::{Fault, Kind, Level, OpId, Posted, Report};
 use crate::frame::Label;
 use crate::limits::{ALWAYS_EAGER, CONTEXTS, MAX_INJECT};
 use crate::memory::Source;
 use crate::peer::Peer;
-use crate::request::{Record, Requests};
+use crate::request::{Record, Requests, Stage};
 use crate::send::SendOptions;
 
 impl Engine {
@@ -113,6 +113,23 @@ impl Engine {
     /// Whether [`Engine::send_now`] can fail for this peer only until the peer has read some more.
     pub fn sends_in_place(&self, peer: Peer) -> bool {
         self.channel(peer).is_some_and(|channel| channel.sends_in_place())
+    }
+
+    /// Whether an expected message of this length would now be handed to the link whole, within its post.
+    pub fn pushes_at_once(&self, links: &mut impl Link, peer: Peer, len: usize) -> bool {
+        self.channel(peer).is_some_and(|channel| channel.pushes_at_once(links, len))
+    }
+
+    /// Gives a send from host memory a copy of its bytes, unless it has ended. On return nothing touches the original.
+    pub fn replace_source(&mut self, links: &mut impl Transport, op: OpId, copy: Source) {
+        let Some(request) = self.common.requests.resolve(op) else { return };
+        let record = &self.common.requests[request];
+        if let (Stage::Active, Kind::Send, Some(peer)) = (record.stage, record.kind(), record.completion.peer)
+            && let Some(channel) = self.channels.get_mut(peer)
+        {
+            channel.replace_source(&mut self.common, op.serial, copy);
+            self.pump(links);
+        }
     }
 
     /// Posts a send.

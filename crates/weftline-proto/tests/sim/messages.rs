@@ -60,6 +60,17 @@ impl Run {
         self.posted(id, posted, inject);
     }
 
+    /// Gives a send a copy of its bytes, and takes the first buffer back.
+    pub fn replace_source(&mut self, id: usize) {
+        let op = &mut self.ops[id];
+        let Purpose::Send(Send { len, .. }) = op.purpose else { return };
+        let mut first = std::mem::replace(&mut op.buffer, Buffer::holding(content(id, len)));
+        let (handle, copy) = (op.handle.unwrap(), op.buffer.lend(0..len).span().into());
+        self.cluster.call(op.node, |engine, port| engine.replace_source(port, handle, copy));
+        first.poison();
+        self.replaced.push(first);
+    }
+
     /// Far more than the receiver's budget, all at once.
     pub fn flood(&mut self, node: usize, to: usize) {
         (0..1500).for_each(|_| self.send(node, to, 2000));

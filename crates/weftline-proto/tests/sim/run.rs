@@ -47,6 +47,8 @@ pub struct Run {
     pub plan: Plan,
     pub random: Random,
     pub ops: Vec<Op>,
+    /// The buffers that sends have given up for copies.
+    pub replaced: Vec<Buffer>,
     pub regions: Regions,
     pub crashed: Vec<bool>,
     /// Whether two nodes have an excuse for losing each other, and whether the first closed on purpose.
@@ -79,6 +81,7 @@ impl Run {
             cluster,
             random,
             ops: Vec::new(),
+            replaced: Vec::new(),
             crashed: vec![false; plan.nodes],
             parted: pairs.clone(),
             closed: pairs,
@@ -188,7 +191,11 @@ impl Run {
             Action::Receive | Action::Flood => self.receive(node, other),
             Action::Claim => _ = self.claim(node),
             Action::Put | Action::Get | Action::Atomic | Action::Flush => self.access(node, other, action),
-            Action::Cancel | Action::Abandon => self.stop_one(node, action == Action::Abandon),
+            Action::Cancel | Action::Abandon | Action::Replace => match self.pick_pending(node) {
+                Some(id) if action == Action::Replace => self.replace_source(id),
+                Some(id) => self.stop(id, action == Action::Abandon),
+                None => {}
+            },
             Action::Revoke => self.revoke(node),
             Action::Disconnect => {
                 self.part(node, other);
@@ -241,15 +248,13 @@ impl Run {
         self.regions.part(a, b);
     }
 
-    fn stop_one(&mut self, node: usize, abandon: bool) {
+    fn pick_pending(&mut self, node: usize) -> Option<usize> {
         let pending = self.ops.iter().enumerate().filter(|(_, op)| op.node == node && op.outcome.is_none());
         let pending: Vec<_> = pending.map(|(id, _)| id).collect();
-        if !pending.is_empty() {
-            // The newest are the likeliest to be on their way.
-            let among = pending.len().min(self.random.pick(&[1, 3, usize::MAX]));
-            let id = pending[pending.len() - 1 - self.random.below(among)];
-            self.stop(id, abandon);
-        }
+        let newest = pending.len().checked_sub(1)?;
+        // The newest are the likeliest to be on their way.
+        let among = pending.len().min(self.random.pick(&[1, 3, usize::MAX]));
+        Some(pending[newest - self.random.below(among)])
     }
 
     pub fn stop(&mut self, id: usize, abandon: bool) {

@@ -1,6 +1,6 @@
 //! The chunks in which a stream's longer writes travel, and the joining of a burst of writes into one.
 //!
-//! A write must be copied anyway, since a path may fail after it has returned. Copying a burst of them into one
+//! A write of one chunk must be copied anyway, since a path may fail after it has returned. Copying a burst of them into one
 //! buffer costs nothing more, and spares most of the system calls, short packets and answers.
 
 use std::time::Instant;
@@ -12,8 +12,8 @@ use super::messages::Kind;
 use super::{CHUNK, Services};
 use crate::error::Result;
 
-/// The most in one message: one of `tcp`'s writes.
-pub(super) const CHUNK_BYTES: usize = 310 << 10;
+/// The most in one message.
+pub(super) const CHUNK_BYTES: usize = weftline_link::TCP_BULK_BYTES;
 
 /// What a stream's writer has left with us.
 #[derive(Default)]

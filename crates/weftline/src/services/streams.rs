@@ -22,7 +22,7 @@ use crate::finished::Finished;
 pub const WINDOW_BYTES: usize = 2 << 20;
 /// How many streams may wait at one listener to be accepted. More are refused.
 pub const BACKLOG: usize = 4096;
-/// The most in a message that goes straight through a ring of shared memory.
+/// A write to a ring of shared memory is cut into messages of this length, so that both ends copy at once.
 pub(crate) const BRIEF_BYTES: usize = 4096;
 /// The most messages of one stream that may wait here to be sent.
 const MOST_CHUNKS: usize = 64;
@@ -101,9 +101,27 @@ impl Entry {
     fn is_writable(&self) -> bool {
         (self.shut & WRITING | self.peer_shut & READING) == 0 && self.failure.is_none()
     }
+
+    /// How many bytes a write may send from where they lie.
+    pub(super) fn lendable(&self) -> usize {
+        let is_ready =
+            self.is_writable() && !self.chunks.holds_bytes() && self.chunks.in_flight < MOST_CHUNKS;
+        if is_ready { self.credit } else { 0 }
+    }
+
+    /// A chunk of those has gone.
+    pub(super) fn count_chunk(&mut self, len: usize) {
+        self.credit -= len;
+        self.chunks.in_flight += 1;
+    }
 }
 
 impl Streams {
+    #[inline(always)]
+    pub fn entry(&mut self, id: u64) -> &mut Entry {
+        self.entries.get(id).expect("a stream's entry lasts as long as it does")
+    }
+
     /// Whether a read may take `len` bytes straight from the link. If so, they are counted as read.
     #[inline(always)]
     pub fn admit_direct(&mut self, id: u64, len: usize) -> bool {
@@ -126,7 +144,7 @@ pub(crate) enum Written {
 impl Services<'_> {
     #[inline(always)]
     pub fn stream(&mut self, id: u64) -> &mut Entry {
-        self.streams.entries.get(id).expect("a stream's entry lasts as long as it does")
+        self.streams.entry(id)
     }
 
     pub fn listen_for_streams(&mut self, port: u16) -> Result<()> {

@@ -207,6 +207,9 @@ impl Stream {
     #[inline]
     pub fn write_for(&self, bytes: &[u8], timeout: Option<Duration>) -> Result<usize> {
         let mut guard = self.0.endpoint.lock()?;
+        if let len @ 1.. = guard.lend_to_stream(self.0.id, bytes) {
+            return Ok(len);
+        }
         match guard.services().write_stream(self.0.id, bytes, true)? {
             Written::Bytes(len) if len <= BRIEF_BYTES => Ok(len),
             written => self.write_slowly(guard, written, bytes, timeout),
@@ -266,10 +269,11 @@ impl Stream {
 
     /// As [`Stream::write_for`], for any executor.
     pub fn poll_write(&self, context: &mut Context<'_>, bytes: &[u8]) -> Poll<Result<usize>> {
-        let id = self.0.id;
-        self.0
-            .endpoint
-            .lock()?
+        let (mut guard, id) = (self.0.endpoint.lock()?, self.0.id);
+        if let len @ 1.. = guard.lend_to_stream(id, bytes) {
+            return Poll::Ready(Ok(len));
+        }
+        guard
             .poll(topics::writable(id), context, |state| try_write(state, id, bytes))
             .map_or(Poll::Pending, Poll::Ready)
     }

@@ -131,13 +131,6 @@ impl Guard<'_> {
 
 impl Core {
     #[inline(always)]
-    fn keep_vector(&mut self, request: RequestId, bytes: &mut Vec<u8>) -> Operation {
-        let record = &mut self.engine.requests()[request];
-        self.buffers.put_vector(record, bytes);
-        Operation(record.id())
-    }
-
-    #[inline(always)]
     fn start_receive_in_place(
         &mut self,
         (lane, filter): (Lane, Filter),
@@ -147,7 +140,9 @@ impl Core {
         let (room, report) = (unsafe { lend::span_mut(bytes) }, Report::new(lane, 0));
         let request =
             self.engine.post_in_place(&mut self.links, filter.context, filter.pattern(), room, report)?;
-        Some((request, self.keep_vector(request, bytes)))
+        let record = &mut self.engine.requests()[request];
+        self.buffers.put_vector(record, bytes);
+        Some((request, Operation(record.id())))
     }
 
     /// Starts an operation, which always gets a request. `post` may lend the buffer, which is kept, unused,
@@ -182,10 +177,25 @@ impl Core {
             let posted = core.send(to, header, source, false, report)?;
             Ok(core.request_of(posted))
         });
+        self.replace_buffer(request, ManuallyDrop::into_inner(buffer));
+        request
+    }
+
+    /// Gives a send of borrowed bytes a copy of them, and so ends the loan.
+    pub fn replace_source(&mut self, request: RequestId, copy: Vec<u8>) {
+        // SAFETY: the bytes stay where they are when the vector moves, and the request keeps that.
+        let source = unsafe { lend::span(&copy) }.into();
+        self.replace_buffer(request, copy.into());
+        let op = self.engine.requests()[request].id();
+        self.engine.replace_source(&mut self.links, op, source);
+        self.disturb();
+    }
+
+    /// For a request that was started with none.
+    fn replace_buffer(&mut self, request: RequestId, buffer: Buffer) {
         let record = &mut self.engine.requests()[request];
         self.buffers.take(record);
-        self.buffers.put(record, ManuallyDrop::into_inner(buffer), true);
-        request
+        self.buffers.put(record, buffer, true);
     }
 
     #[cold]

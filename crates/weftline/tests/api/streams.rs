@@ -197,6 +197,28 @@ fn end_of_a_burst_arrives_though_its_writer_makes_no_further_call() {
 }
 
 #[test]
+fn long_write_has_let_go_of_its_bytes_though_its_reader_has_none_yet() {
+    let sent = pattern(WINDOW_BYTES / 2, 3);
+    joined(
+        Plan::of(2).set("WEFTLINE_PROGRESS", "manual"),
+        |mut stream, job| {
+            job.meet();
+            let mut buffer = sent.clone();
+            stream.write_all(&buffer).unwrap();
+            buffer.fill(0);
+            job.meet();
+            stream.shutdown(Shutdown::Write).unwrap();
+            assert_eq!(read_all(&stream), b"");
+        },
+        |stream, job| {
+            job.meet();
+            job.meet();
+            assert_same(&read_all(&stream), &sent);
+        },
+    );
+}
+
+#[test]
 fn half_closed_stream_still_carries_the_answer() {
     joined(
         Plan::of(2),

@@ -97,10 +97,13 @@ fn call() {
         }
     };
     let echo = |number| {
-        let mut back = vec![0; bytes(number).len()];
-        (&stream).write_all(bytes(number)).unwrap();
-        (&stream).read_exact(&mut back).unwrap();
-        assert!(back == bytes(number), "piece {number} of the stream has wrong bytes");
+        // Every fourth is long enough to be sent from where it lies, and must not be read there again.
+        let sent = if number % 4 == 3 { content(number, 1 << 20) } else { bytes(number) };
+        let mut buffer = sent.to_vec();
+        (&stream).write_all(&buffer).unwrap();
+        buffer.fill(0);
+        (&stream).read_exact(&mut buffer).unwrap();
+        assert!(buffer == sent, "piece {number} of the stream has wrong bytes");
     };
     let three_calls = |round: u64| {
         let start = |number: u64| (number, client.start_call(&number.to_le_bytes(), bytes(number).to_vec()));
@@ -121,7 +124,7 @@ fn call() {
             until(&|| rails(&endpoint, peer) == wanted);
             for count in &counts {
                 let before = count.load(Relaxed);
-                until(&|| count.load(Relaxed) >= before + 3);
+                until(&|| count.load(Relaxed) >= before + 4);
             }
             tell("flowing");
         }
