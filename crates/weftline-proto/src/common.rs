@@ -1,8 +1,7 @@
 //! What all channels of an engine share.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::time::Duration;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use weftline_link::{Exposure, Link, PathId, SpanMut};

@@ -8,7 +8,7 @@ use crate::{Op, Ops, Phase, clock, control, local, registry};
 
 pub use crate::clock::Ticks;
 pub use crate::control::mirror;
-pub use crate::pairing::{Draft, Paired};
+pub use crate::pairing::Paired;
 pub use crate::settings::rank;
 pub use crate::switches::{Mirror, is_on};
 pub use crate::warn::warn;

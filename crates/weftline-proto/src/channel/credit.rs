@@ -124,20 +124,10 @@ impl Credit {
         self.freed >= self.grant_at
     }
 
-    /// Frees it, unless that makes a grant due. Returns whether it did.
+    /// Whether freeing this much makes a grant due.
     #[inline(always)]
-    pub fn free_quietly(&mut self, len: usize) -> bool {
-        let freed = self.freed + eager_cost(len);
-        if freed < self.grant_at {
-            self.freed = freed;
-        }
-        freed < self.grant_at
-    }
-
-    /// The cost whose freeing makes a grant due.
-    #[inline(always)]
-    pub fn until_grant(&self) -> u64 {
-        self.grant_at.saturating_sub(self.freed)
+    pub fn is_due_after(&self, cost: u64) -> bool {
+        self.freed + cost >= self.grant_at
     }
 
     /// Frees this much. The caller sees to a grant.

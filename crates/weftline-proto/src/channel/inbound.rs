@@ -78,9 +78,10 @@ impl Channel {
         let Common { inbox, requests, .. } = common;
         let record = Some(&requests[request]).filter(|record| record.context_id == label.context)?;
         let room = inbox.posted.room_for(record, label.tag, payload.len())?;
-        if self.is_mid_message() || !self.credit.free_quietly(payload.len()) {
+        if self.is_mid_message() || self.credit.is_due_after(eager_cost(payload.len())) {
             return None;
         }
+        self.credit.free_cost(eager_cost(payload.len()));
         self.count_received(LinkId::IN_PLACE, payload.len());
         inbox.posted.remove_only(requests, queue);
         room.copy_from(payload);
@@ -120,7 +121,7 @@ impl Channel {
     /// If the link has no room for it, the next message brings the grant, or else the peer asks for it.
     #[inline(always)]
     pub fn grant_if_due(&mut self, common: &Common, links: &mut impl Link) {
-        if self.credit.until_grant() == 0 {
+        if self.credit.is_due_after(0) {
             std::hint::cold_path();
             self.acknowledge(common, links);
         }
@@ -136,21 +137,19 @@ impl Channel {
         head: Head<'_>,
         payload: Span<'_>,
     ) -> Option<Envelope> {
-        let (label @ Label { tag, data, .. }, len) = (Label::of_short(head)?, payload.len());
-        if label.context != context
-            || !pattern.accepts(self.peer, tag)
-            || len > room.len()
-            || self.is_mid_message()
-        {
-            return None;
-        }
-        if !common.inbox.posted.has_none_for(&common.requests, self.receives, tag)
-            || !self.credit.free_quietly(len)
-        {
-            return None;
-        }
-        self.count_received(LinkId::IN_PLACE, len);
-        let envelope = Envelope { peer: self.peer, tag, data, len };
+        let receives = self.receives;
+        let envelope = self.offer(
+            context,
+            head,
+            payload,
+            #[inline(always)]
+            |envelope @ Envelope { peer, tag, len, .. }, _| {
+                let is_ours = pattern.accepts(peer, tag)
+                    && len <= room.len()
+                    && common.inbox.posted.has_none_for(&common.requests, receives, tag);
+                is_ours.then_some(envelope)
+            },
+        )?;
         room.copy_from(payload);
         Some(envelope)
     }
@@ -165,7 +164,7 @@ impl Channel {
         take: impl FnOnce(Envelope, Span<'_>) -> Option<T>,
     ) -> Option<T> {
         let (label @ Label { tag, data, .. }, len) = (Label::of_short(head)?, payload.len());
-        if label.context != context || self.is_mid_message() || eager_cost(len) >= self.credit.until_grant() {
+        if label.context != context || self.is_mid_message() || self.credit.is_due_after(eager_cost(len)) {
             return None;
         }
         let taken = take(Envelope { peer: self.peer, tag, data, len }, payload)?;

@@ -218,18 +218,11 @@ impl Engine {
         self.common.inbox.tracer.name = name.to_bits();
     }
 
-    /// The values of the record of a message that has just been sent or received in place.
+    /// The values of the record of a message that is moved in place: the last that was, or else the next.
     #[inline(always)]
-    pub fn moved_values(&mut self, op: Op, peer: Peer, label: Label, len: usize) -> [u64; 8] {
+    pub fn moved_values(&mut self, which: (Op, bool), peer: Peer, label: Label, len: usize) -> [u64; 8] {
         let Some(channel) = self.channels.get_mut(peer) else { return [0; 8] };
-        channel.moved_values(&self.common, (op, true), label, len)
-    }
-
-    /// The same for the next to be received, but for its length.
-    #[inline(always)]
-    pub fn next_received_values(&mut self, peer: Peer, label: Label) -> [u64; 8] {
-        let Some(channel) = self.channels.get_mut(peer) else { return [0; 8] };
-        channel.moved_values(&self.common, (Op::Received, false), label, 0)
+        channel.moved_values(&self.common, which, label, len)
     }
 
     /// Samples the queues as they are now, however lately that was done.

@@ -18,31 +18,20 @@ impl Engine {
     /// Gives a caller who would post a receive and wait the very message that this would get, if it is the
     /// next frame and the link has it in place. With [`Reach::Frame`] it may also be one that waits here,
     /// which can make the engine [alert](Engine::is_alert). The caller sees to tracing.
+    ///
+    /// It runs `wait` once nothing is left to check but the frame, so that a reply can follow that the sooner.
     #[inline(always)]
     pub fn take_next(
         &mut self,
         reach: Reach,
         links: &mut impl InPlaceLink,
-        context: u16,
-        pattern: Pattern,
-        room: SpanMut<'_>,
+        wanted @ (context, pattern, room): (u16, Pattern, SpanMut<'_>),
+        wait: impl FnOnce(&InPlace<'_>),
     ) -> Option<Envelope> {
         match self.waiting_slot(reach, context, pattern)? {
             Some(slot) => self.take_here(context, slot, room),
-            None => self.take_in_place(reach, links, (context, pattern, room), |_| ()),
+            None => self.take_in_place(reach, links, wanted, wait),
         }
-    }
-
-    /// The same with [`Reach::Line`]. It runs `wait` once nothing is left to check but the frame, so that a reply
-    /// can follow that the sooner.
-    #[inline(always)]
-    pub fn take_awaited(
-        &mut self,
-        links: &mut impl InPlaceLink,
-        wanted @ (context, ..): (u16, Pattern, SpanMut<'_>),
-        wait: impl FnOnce(&InPlace<'_>),
-    ) -> Option<Envelope> {
-        if self.has_waiting(context) { None } else { self.take_in_place(Reach::Line, links, wanted, wait) }
     }
 
     /// As [`Engine::take_next`], for a caller who may [put it back](Engine::put_back).

@@ -191,7 +191,7 @@ impl<'a> Caller<'a> {
         let Core { engine, links, .. } = entered.core();
         let mut taken = None;
         if self.worker.signals.get() == 0 {
-            taken = engine.take_next(Reach::Line, links, filter.context, filter.pattern(), room);
+            taken = engine.take_next(Reach::Line, links, (filter.context, filter.pattern(), room), |_| ());
         }
         entered.leave();
         taken
@@ -317,7 +317,8 @@ impl Guard<'_> {
                 wait(&frames, spins);
             }
         } else if worker.signals.get() == 0
-            && let taken @ Some(_) = engine.take_awaited(
+            && let taken @ Some(_) = engine.take_next(
+                Reach::Line,
                 links,
                 (filter.context, filter.pattern(), room),
                 #[inline(always)]
@@ -335,7 +336,9 @@ impl Guard<'_> {
         self.take_now(
             filter,
             #[inline(always)]
-            |engine, links| engine.take_next(Reach::Frame, links, filter.context, filter.pattern(), room),
+            |engine, links| {
+                engine.take_next(Reach::Frame, links, (filter.context, filter.pattern(), room), |_| ())
+            },
         )
     }
 

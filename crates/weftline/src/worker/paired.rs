@@ -14,7 +14,7 @@ use crate::header::{Filter, Header};
 #[inline(never)]
 fn end_send(call: Paired, engine: &mut Engine, (to, context): (Peer, u16), tag: u64, len: usize) {
     let ended = Paired::now();
-    call.end(ended, engine.moved_values(Op::Sent, to, Label { context, tag, data: None }, len), 0);
+    call.end(ended, engine.moved_values((Op::Sent, true), to, Label { context, tag, data: None }, len), 0);
 }
 
 impl Caller<'_> {
@@ -64,11 +64,7 @@ impl Caller<'_> {
         };
         let Some(mut guard) = self.try_lock() else { return false };
         let Core { engine, links, .. } = &mut guard.state().core;
-        let sent = match is_brief {
-            true => engine.send_in_place(Reach::Line, links, to, header.label(), bytes),
-            false => engine.send_in_place(Reach::Frame, links, to, header.label(), bytes),
-        };
-        if !sent {
+        if !engine.send_in_place(Reach::Frame, links, to, header.label(), bytes) {
             return false;
         }
         if let Some(report) = report {
@@ -94,7 +90,10 @@ impl Caller<'_> {
         }
         let label = |tag| Label { context: filter.context, tag, data: None };
         let draft = filter.exact().map(|(peer, tag)| {
-            call.draft(guard.state().core.engine.next_received_values(peer, label(tag)), filter.mask)
+            call.draft(
+                guard.state().core.engine.moved_values((Op::Received, false), peer, label(tag), 0),
+                filter.mask,
+            )
         });
         let (mut looked, mut has_come) = (Ticks::default(), false);
         let received = guard.receive_awaited(
@@ -113,7 +112,8 @@ impl Caller<'_> {
         match draft {
             Some(draft) => draft.end(ended, len as u64),
             None => {
-                let values = guard.state().core.engine.moved_values(Op::Received, peer, label(tag), len);
+                let values =
+                    guard.state().core.engine.moved_values((Op::Received, true), peer, label(tag), len);
                 call.end(ended, values, filter.mask);
             }
         }
