@@ -1,6 +1,5 @@
 //! The calls on a shared receive context.
 
-use std::collections::VecDeque;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
@@ -12,7 +11,7 @@ use crate::cq::{Failed, Origin};
 use crate::domain::{Domain, Member, State};
 use crate::endpoint::{bare_entry, check_parts};
 use crate::failure::Failure;
-use crate::pool::{Pool, Receive};
+use crate::pool::{Pool, Receive, Receives};
 
 pub struct Srx(pub Member);
 
@@ -59,7 +58,7 @@ pub unsafe extern "C" fn open(
         let (caps, default_flags) =
             attributes.map_or((0, 0), |attributes| (attributes.caps, attributes.op_flags));
         require(caps & FI_TAGGED == 0 && default_flags & !FI_COMPLETION == 0, FI_ENOSYS)?;
-        let pool = Pool { receives: VecDeque::new(), default_flags, endpoints: Vec::new() };
+        let pool = Pool { receives: Receives::default(), default_flags, endpoints: Vec::new() };
         let member = Member::new(domain, |state| state.bound.pools.insert(pool));
         let (cm, rma, tagged, atomic, collective) = (null(), null(), null(), null(), null_mut());
         *opened = Srx(member).publish(fid_ep {
@@ -97,7 +96,7 @@ impl Srx {
         check_parts(parts, 0)?;
         self.0.with(|State { endpoints, bound, .. }, index| {
             let pool = &mut bound.pools[index];
-            pool.receives.push_back(Receive {
+            pool.receives.push(Receive {
                 parts: parts.to_vec(),
                 context,
                 flags: flags.unwrap_or(pool.default_flags),
@@ -155,13 +154,13 @@ unsafe extern "C" fn cancel(pool: *mut fid, context: *mut c_void) -> isize {
         // SAFETY: the caller's contract.
         unsafe { Srx::of(pool) }.0.with(|State { endpoints, bound, .. }, index| {
             let pool = &mut bound.pools[index];
-            if let Some(at) = pool.receives.iter().position(|receive| receive.context == context) {
+            if let Some(number) = pool.receives.find(context) {
                 let queue = pool
                     .endpoints
                     .iter()
                     .find_map(|&endpoint| endpoints[endpoint].own().rx.queue)
                     .ok_or(Errno(FI_ENOCQ))?;
-                pool.receives.remove(at);
+                pool.receives.remove(number);
                 let failure = Failure::new(FI_ECANCELED, weftline::Fault::Cancelled);
                 bound.queues[queue].push_failed(
                     Failed { entry: bare_entry(FI_MSG | FI_RECV, context as u64), lost: 0, failure },

@@ -1,11 +1,9 @@
 //! `FI_EP_DGRAM`: each message is one UDP datagram with nothing added, as with libfabric's `udp` provider.
 
-use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
-use weftline::raw::Bytes;
 use weftline::{DatagramSocket, Fault};
 use weftline_sys::poll::PollSet;
 
@@ -19,14 +17,9 @@ use crate::cq::{Entry, Failed, Origin, Reader};
 use crate::failure::{Failure, complain};
 use crate::info::{DATAGRAM_TX_FLAGS, IOV_LIMIT, Info, any_address};
 use crate::name::Name;
+use crate::pool::{Receive, Receives};
 use crate::port::{explain, reachable_ip};
 use crate::report::Report;
-
-struct Receive {
-    parts: Vec<Bytes>,
-    context: *mut c_void,
-    flags: u64,
-}
 
 pub struct Datagrams {
     pub own: Bindings,
@@ -36,7 +29,7 @@ pub struct Datagrams {
     poller: PollSet,
     /// Datagrams wait in the kernel until a receive is posted, and must wake no one meanwhile.
     muted: bool,
-    receives: VecDeque<Receive>,
+    receives: Receives,
     report: Option<Report>,
 }
 
@@ -76,7 +69,7 @@ impl Datagrams {
             socket,
             poller,
             muted: true,
-            receives: VecDeque::new(),
+            receives: Receives::default(),
             report: Report::start(),
         })
     }
@@ -125,7 +118,7 @@ impl Datagrams {
             self.poller.add(&self.socket, 0)?;
             self.muted = false;
         }
-        self.receives.push_back(Receive { parts: message.parts.to_vec(), context: message.context, flags });
+        self.receives.push(Receive { parts: message.parts.to_vec(), context: message.context, flags });
         Ok(())
     }
 
@@ -198,8 +191,8 @@ impl Datagrams {
     }
 
     pub fn cancel(&mut self, bound: &mut Bound, context: *mut c_void) {
-        if let Some(at) = self.receives.iter().position(|receive| receive.context == context) {
-            self.receives.remove(at);
+        if let Some(number) = self.receives.find(context) {
+            self.receives.remove(number);
             let failure = Failure::new(FI_ECANCELED, Fault::Cancelled);
             let failed = Failed { entry: bare_entry(FI_MSG | FI_RECV, context as u64), lost: 0, failure };
             self.fail(bound, &mut Reader::NONE.clone(), failed, Origin::Unknown);

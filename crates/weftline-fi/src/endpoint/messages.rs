@@ -75,8 +75,10 @@ impl Endpoint {
     pub fn take_from_pool(&mut self, bound: &mut Bound) {
         let Some(pool) = self.own.pool else { return };
         let (filter, mut raw) = (Filter::ANY.space(UNTAGGED_SPACE), self.port.inner.raw());
-        while let Some(receive) =
-            bound.pools[pool].receives.pop_front_if(|_| matches!(raw.probe(filter), Ok(Some(_))))
+        let receives = &mut bound.pools[pool].receives;
+        while !receives.is_empty()
+            && matches!(raw.probe(filter), Ok(Some(_)))
+            && let Some(receive) = receives.pop_front()
         {
             let post = post(FI_MSG | FI_RECV, receive.flags | self.own.rx.forced, receive.context);
             // SAFETY: whoever posted it to the pool vouched for its memory.

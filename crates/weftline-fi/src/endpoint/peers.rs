@@ -3,8 +3,8 @@
 //! A socket address only names a listener. Its peer is known once we have called there, or once that peer has
 //! called us and said by which name it goes.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 
 use weftline::{Connecting, Peer};
@@ -20,11 +20,14 @@ use crate::port::{Topic, explain};
 pub struct Directory {
     /// By `fi_addr_t`.
     peers: Vec<Option<Peer>>,
+    /// Where each peer is in `peers`.
+    cached: BTreeSet<(Peer, fi_addr_t)>,
     /// By peer.
     sources: HashMap<Peer, fi_addr_t>,
     calls: HashMap<SocketAddr, Connecting>,
     by_socket: HashMap<SocketAddr, Peer>,
-    sockets: HashMap<Peer, SocketAddr>,
+    /// Every name that each has gone by, oldest first.
+    sockets: HashMap<Peer, Vec<SocketAddr>>,
 }
 
 impl Directory {
@@ -35,22 +38,34 @@ impl Directory {
     }
 
     pub fn learn(&mut self, at: SocketAddr, peer: Peer) {
-        if let Some(replaced) = self.by_socket.insert(at, peer).filter(|&replaced| replaced != peer) {
-            self.drop_cached(replaced);
+        let replaced = self.by_socket.insert(at, peer);
+        if replaced != Some(peer) {
+            replaced.into_iter().for_each(|replaced| self.drop_cached(replaced));
+            self.sockets.entry(peer).or_default().push(at);
         }
-        self.sockets.entry(peer).or_insert(at);
     }
 
     /// Another process may come to listen there, so it is called afresh.
     pub fn peer_gone(&mut self, peer: Peer) {
-        if self.sockets.contains_key(&peer) {
-            self.by_socket.retain(|_, known| *known != peer);
-            self.drop_cached(peer);
+        let Some(names) = self.sockets.get(&peer) else { return };
+        for at in names {
+            if self.by_socket.get(at) == Some(&peer) {
+                self.by_socket.remove(at);
+            }
         }
+        self.drop_cached(peer);
+    }
+
+    fn cache(&mut self, address: fi_addr_t, peer: Peer) {
+        self.peers.resize(self.peers.len().max(address as usize + 1), None);
+        self.peers[address as usize] = Some(peer);
+        self.cached.insert((peer, address));
     }
 
     fn drop_cached(&mut self, peer: Peer) {
-        self.peers.iter_mut().for_each(|cached| _ = cached.take_if(|cached| *cached == peer));
+        for (_, address) in self.cached.extract_if((peer, 0)..=(peer, fi_addr_t::MAX), |_| true) {
+            self.peers[address as usize] = None;
+        }
     }
 }
 
@@ -71,9 +86,8 @@ impl Endpoint {
             Name::Native(address) => self.port.inner.peer(&address),
             Name::Socket(at) => self.call(at)?,
         };
-        let peers = &mut self.directory.peers;
-        peers.resize(peers.len().max(address as usize + 1), None);
-        Ok(*peers[address as usize].insert(peer))
+        self.directory.cache(address, peer);
+        Ok(peer)
     }
 
     /// Fails with `FI_EAGAIN` until whoever is at `at` has answered.
@@ -101,7 +115,7 @@ impl Endpoint {
         }
         let table = &bound.tables[self.own.table?];
         let names = [
-            self.directory.sockets.get(&peer).copied().map(Name::Socket),
+            self.directory.sockets.get(&peer).map(|names| Name::Socket(names[0])),
             self.port.inner.address_of(peer).map(Name::Native),
         ];
         let address = *names.iter().flatten().find_map(|name| table.addresses_of(name).first())?;
@@ -111,7 +125,9 @@ impl Endpoint {
 
     /// An entry has been removed from the address vector.
     pub fn forget(&mut self, address: fi_addr_t, name: Name) {
-        self.directory.peers.get_mut(address as usize).map(Option::take);
+        if let Some(peer) = self.directory.peers.get_mut(address as usize).and_then(Option::take) {
+            self.directory.cached.remove(&(peer, address));
+        }
         self.directory.sources.clear();
         name.socket().map(|at| self.directory.calls.remove(&at));
     }

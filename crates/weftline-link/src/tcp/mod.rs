@@ -7,7 +7,7 @@ mod inbox;
 mod outbox;
 mod socket;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -34,15 +34,45 @@ struct Connection {
     socket: Watched<Socket>,
     inbox: Inbox,
     outbox: Outbox,
-    /// Whether it is in `unflushed`, and in `paused`.
+    /// Whether it is in `unflushed`, in `paused`, and in `to_check`.
     listed: bool,
     is_queued: bool,
+    is_checked: bool,
     /// Since when it has had unacknowledged bytes.
     outstanding_since: Option<Instant>,
     stalled: bool,
     /// Something came since the last check.
     heard: bool,
     meter: Meter,
+}
+
+impl Connection {
+    #[inline(always)]
+    fn note_use(&mut self, slot: usize, to_check: &mut BTreeSet<usize>) {
+        if !std::mem::replace(&mut self.is_checked, true) {
+            to_check.insert(slot);
+        }
+    }
+
+    /// Looks for a stall or its end. A quiet connection frees what it holds, and is checked no more.
+    fn check(&mut self, now: Instant) -> Option<PathEvent> {
+        self.is_checked = std::mem::take(&mut self.heard) || self.outbox.unconfirmed;
+        if !self.is_checked {
+            self.inbox.shrink();
+            self.outbox.shrink();
+        }
+        if !self.outbox.unconfirmed {
+            return None;
+        }
+        let (info, outstanding) = (self.socket.tcp_info(), self.socket.queued_bytes() > 0);
+        self.outbox.unconfirmed = outstanding;
+        let since = self.outstanding_since.take().unwrap_or(now);
+        self.outstanding_since = outstanding.then_some(since);
+        let silence = info.since_answer.min(now - since);
+        let stalled = outstanding && info.expects_answer && silence >= STALL + 4 * info.round_trip;
+        let event = if stalled { PathEvent::Stalled } else { PathEvent::Healed };
+        (std::mem::replace(&mut self.stalled, stalled) != stalled).then_some(event)
+    }
 }
 
 /// The `tcp` link of one endpoint.
@@ -55,7 +85,8 @@ pub(crate) struct Tcp {
     paused: VecDeque<usize>,
     news: Vec<(PathId, PathEvent)>,
     next_check: Option<Instant>,
-    used_since_check: bool,
+    /// The connections that have been used since a check last found them quiet.
+    to_check: BTreeSet<usize>,
     armed: bool,
     probe_idle: Duration,
     poller: Poller,
@@ -73,7 +104,7 @@ impl Tcp {
             paused: VecDeque::new(),
             news: Vec::new(),
             next_check: None,
-            used_since_check: false,
+            to_check: BTreeSet::new(),
             armed: false,
             probe_idle,
             poller,
@@ -94,7 +125,7 @@ impl Tcp {
         if !std::mem::replace(&mut connection.listed, true) {
             self.unflushed.push(slot);
         }
-        self.used_since_check = true;
+        connection.note_use(slot, &mut self.to_check);
         write(&mut connection.outbox, &connection.socket).unwrap_or_else(|_| {
             connection.outbox = Outbox::default();
             let _ = connection.socket.shutdown(std::net::Shutdown::Both);
@@ -108,7 +139,8 @@ impl Tcp {
         match connection.inbox.deliver(&connection.socket, path, sink) {
             Ok(false) => return false,
             Ok(true) => {
-                (connection.heard, self.used_since_check) = (true, true);
+                connection.heard = true;
+                connection.note_use(slot, &mut self.to_check);
                 if connection.inbox.paused && !std::mem::replace(&mut connection.is_queued, true) {
                     self.paused.push_back(slot);
                 }
@@ -170,32 +202,12 @@ impl Tcp {
         self.favourite.is_some_and(|slot| self.read(slot, sink))
     }
 
-    /// Looks for stalls, and frees what quiet connections hold. Returns whether to look again.
-    fn check(&mut self, now: Instant) -> bool {
-        let mut again = false;
-        for (slot, connection) in &mut self.connections {
-            let Some(connection) = connection else { continue };
-            let heard = std::mem::take(&mut connection.heard);
-            again |= heard || connection.outbox.unconfirmed;
-            if !connection.outbox.unconfirmed {
-                if !heard {
-                    connection.inbox.shrink();
-                    connection.outbox.shrink();
-                }
-                continue;
-            }
-            let (info, outstanding) = (connection.socket.tcp_info(), connection.socket.queued_bytes() > 0);
-            connection.outbox.unconfirmed = outstanding;
-            let since = connection.outstanding_since.take().unwrap_or(now);
-            connection.outstanding_since = outstanding.then_some(since);
-            let silence = info.since_answer.min(now - since);
-            let stalled = outstanding && info.expects_answer && silence >= STALL + 4 * info.round_trip;
-            if std::mem::replace(&mut connection.stalled, stalled) != stalled {
-                let event = if stalled { PathEvent::Stalled } else { PathEvent::Healed };
-                self.news.push((PathId::new(LinkId::TCP, slot), event));
-            }
-        }
-        again
+    fn check(&mut self, now: Instant) {
+        self.to_check.retain(|&slot| {
+            let Some(Some(connection)) = self.connections.get_mut(slot) else { return false };
+            self.news.extend(connection.check(now).map(|event| (PathId::new(LinkId::TCP, slot), event)));
+            connection.is_checked
+        });
     }
 }
 
@@ -256,6 +268,7 @@ impl Link for Tcp {
         if self.favourite == Some(path.slot()) {
             (self.favourite, self.favourite_reads) = (None, 0);
         }
+        self.to_check.remove(&path.slot());
         self.unflushed.retain(|&slot| slot != path.slot());
         self.news.retain(|(about, _)| *about != path);
     }
@@ -277,6 +290,7 @@ impl Driver for Tcp {
             outbox: Outbox::new(on_host),
             listed: false,
             is_queued: false,
+            is_checked: false,
             outstanding_since: None,
             stalled: false,
             heard: false,
@@ -305,10 +319,10 @@ impl Driver for Tcp {
 
     fn tick(&mut self, now: Instant, sink: &mut dyn Sink) -> Option<Instant> {
         if self.next_check.is_some_and(|due| now >= due) {
-            self.used_since_check = self.check(now);
+            self.check(now);
             self.next_check = None;
         }
-        if self.used_since_check {
+        if !self.to_check.is_empty() {
             self.next_check.get_or_insert(now + CHECK);
         }
         self.report(sink);
