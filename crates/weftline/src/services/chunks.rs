@@ -9,11 +9,15 @@ use weftline_link::{Burst, Span};
 use weftline_proto::Lane;
 
 use super::messages::Kind;
+use super::streams::Entry;
 use super::{CHUNK, Services};
 use crate::error::Result;
+use crate::worker::Guard;
 
 /// The most in one message.
 pub(super) const CHUNK_BYTES: usize = weftline_link::TCP_BULK_BYTES;
+/// With this many in flight, a writer looks for the answers that give their buffers back.
+const CHUNKS_BEFORE_POLL: usize = 2;
 
 /// What a stream's writer has left with us.
 #[derive(Default)]
@@ -34,7 +38,34 @@ impl Chunks {
     }
 }
 
+impl Guard<'_> {
+    /// Makes progress for a writer, who might never wait, if its stream needs that. The time is ours and not the
+    /// program's, so it neither ends a burst nor counts as a pause in one.
+    pub(crate) fn poll_between_writes(&mut self, id: u64) {
+        let services = self.services();
+        let Entry { peer, chunks, .. } = services.streams.entry(id);
+        let is_due = chunks.in_flight >= CHUNKS_BEFORE_POLL || services.core.engine.waits_for_links(*peer);
+        if chunks.holds_bytes() || !is_due {
+            return;
+        }
+        let mut burst = std::mem::take(&mut chunks.burst);
+        self.help();
+        let mut services = self.services();
+        if burst.is_open() {
+            burst.note_write(Instant::now());
+            services.list_burst(id);
+        }
+        services.stream(id).chunks.burst = burst;
+    }
+}
+
 impl Services<'_> {
+    fn list_burst(&mut self, id: u64) {
+        if !std::mem::replace(&mut self.stream(id).chunks.is_listed, true) {
+            self.streams.bursting.push(id);
+        }
+    }
+
     /// Takes some of `bytes`, and returns how many. If the write `may_wait`, it may be held for those that follow.
     #[inline(never)]
     pub(super) fn write_chunk(&mut self, id: u64, bytes: &[u8], may_wait: bool) -> Result<usize> {
@@ -45,8 +76,8 @@ impl Services<'_> {
         }
         let (chunks, may_wait) = (&mut self.stream(id).chunks, may_wait && bytes.len() <= CHUNK_BYTES / 2);
         let waits = may_wait && chunks.burst.may_hold(Instant::now);
-        if may_wait && !std::mem::replace(&mut chunks.is_listed, true) {
-            self.streams.bursting.push(id);
+        if may_wait {
+            self.list_burst(id);
         }
         let bytes = &bytes[..bytes.len().min(CHUNK_BYTES - held)];
         let mut chunk = match held {

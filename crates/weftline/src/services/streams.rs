@@ -26,8 +26,6 @@ pub const BACKLOG: usize = 4096;
 pub(crate) const BRIEF_BYTES: usize = 4096;
 /// The most messages of one stream that may wait here to be sent.
 const MOST_CHUNKS: usize = 64;
-/// With this many, a writer looks for the answers that give their buffers back.
-const CHUNKS_BEFORE_POLL: usize = 2;
 
 /// In a `Shut`: its sender writes no more; reads no more; has lost some of what it was sent.
 pub(crate) const WRITING: u64 = 1;
@@ -325,13 +323,6 @@ impl Services<'_> {
         }
         self.stream(id).credit -= len;
         Ok(Written::Bytes(len))
-    }
-
-    /// Whether a writer, who might never wait, should now make some progress.
-    pub fn stream_needs_progress(&mut self, id: u64) -> bool {
-        let Entry { peer, ref chunks, .. } = *self.stream(id);
-        !chunks.holds_bytes()
-            && (chunks.in_flight >= CHUNKS_BEFORE_POLL || self.core.engine.waits_for_links(peer))
     }
 
     pub fn on_chunk_sent(&mut self, id: u64, finished: Finished) {

@@ -234,9 +234,7 @@ impl Stream {
             written = guard.services().write_stream(id, bytes, picky)?;
         }
         if let Written::Bytes(len) = written {
-            if guard.services().stream_needs_progress(id) {
-                guard.help();
-            }
+            guard.poll_between_writes(id);
             return Ok(len);
         }
         guard
