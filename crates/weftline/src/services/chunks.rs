@@ -17,7 +17,7 @@ use crate::worker::Guard;
 /// The most in one message.
 pub(super) const CHUNK_BYTES: usize = weftline_link::TCP_BULK_BYTES;
 /// With this many in flight, a writer looks for the answers that give their buffers back.
-const CHUNKS_BEFORE_POLL: usize = 2;
+const CHUNKS_BEFORE_POLL: usize = 4;
 
 /// What a stream's writer has left with us.
 #[derive(Default)]
