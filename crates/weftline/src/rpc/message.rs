@@ -39,6 +39,12 @@ impl Message {
         Self { carried: contents.carried, far: contents.apart.map(far) }
     }
 
+    /// All of it that needs dropping.
+    #[inline(always)]
+    pub(super) fn into_heap(self) -> impl Sized {
+        (self.carried.into_heap(), self.far)
+    }
+
     /// The header.
     #[inline]
     pub fn header(&self) -> &[u8] {

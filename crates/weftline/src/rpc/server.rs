@@ -1,7 +1,9 @@
 //! Serving calls.
 
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -58,6 +60,7 @@ impl Server {
         let (endpoint, port) = (self.endpoint.clone(), self.port);
         let mut guard = self.endpoint.lock()?;
         let (_, tables) = guard.state().with_service::<Tables>();
+        tables.calls.file_awaited();
         if !self.closed.load(Relaxed) && tables.calls.is_idle(port) && tables.lines.is_empty() {
             let taken = guard.intercept(
                 (timeout != Some(Duration::ZERO)).then_some(Answer::PLAIN),
@@ -192,9 +195,16 @@ impl Request {
 
     /// Answers with a header alone. It never waits.
     #[inline(always)]
-    pub fn reply(mut self, header: &[u8]) -> Result<()> {
-        check_header(header)?;
-        self.answer(Kind::Reply.header(self.id), header)
+    pub fn reply(self, header: &[u8]) -> Result<()> {
+        // Taken apart, since a copy of the whole would hold the reply up.
+        let this = ManuallyDrop::new(self);
+        if this.answered || header.len() > MAX_HEADER {
+            drop(aside(ManuallyDrop::into_inner(this)));
+            return check_header(header);
+        }
+        // SAFETY: the request is not dropped, so these are the only copies.
+        let (endpoint, _heap) = unsafe { (ptr::read(&this.endpoint), ptr::read(&this.message).into_heap()) };
+        answer(&endpoint, this.peer, Kind::Reply.header(this.id), header)
     }
 
     /// Answers with a header and a body, and never waits. The future ends when the caller has read the
@@ -226,20 +236,20 @@ impl Request {
     #[cold]
     fn answer_with_failure(&mut self, reason: &str) -> Result<()> {
         let reason = &reason[..reason.floor_char_boundary(MAX_HEADER)];
-        self.answer(Kind::Fail.header(self.id).data(HANDLER), reason.as_bytes())
-    }
-
-    #[inline(always)]
-    fn answer(&mut self, label: Header, bytes: &[u8]) -> Result<()> {
         if std::mem::replace(&mut self.answered, true) {
             return Ok(());
         }
-        let mut guard = self.endpoint.lock()?;
-        let mut services = guard.services();
-        services.post(self.peer, label, bytes).map_err(|fault| services.core.explain(self.peer, fault))?;
-        services.end_burst_of_replies();
-        Ok(())
+        answer(&self.endpoint, self.peer, Kind::Fail.header(self.id).data(HANDLER), reason.as_bytes())
     }
+}
+
+#[inline(always)]
+fn answer(endpoint: &SharedEndpoint, to: Peer, label: Header, bytes: &[u8]) -> Result<()> {
+    let mut guard = endpoint.lock()?;
+    let mut services = guard.services();
+    services.post(to, label, bytes).map_err(|fault| services.core.explain(to, fault))?;
+    services.end_burst_of_replies();
+    Ok(())
 }
 
 impl Deref for Request {

@@ -207,6 +207,7 @@ impl Services<'_> {
 
     pub fn fail_calls_of(&mut self, peer: Peer) {
         self.calls.windows.extract_if((peer, 0)..=(peer, u16::MAX), |_, _| true).for_each(drop);
+        self.calls.file_awaited();
         if self.calls.awaited.remove(&peer).is_some() {
             self.core.wake(topics::CANCELLATIONS);
         }

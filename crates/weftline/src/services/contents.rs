@@ -200,6 +200,11 @@ impl Carried {
     }
 
     #[inline(always)]
+    pub fn into_heap(self) -> Option<Box<[u8]>> {
+        self.long
+    }
+
+    #[inline(always)]
     fn bytes(&self) -> &[u8] {
         self.long.as_deref().unwrap_or_else(|| &self.inline.as_bytes()[..self.len as usize])
     }

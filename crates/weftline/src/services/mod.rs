@@ -45,6 +45,8 @@ pub(crate) struct Calls {
     servers: HashMap<u16, VecDeque<Arrived>>,
     /// For each client, the id of the call that it awaits in each of its slots.
     awaited: HashMap<Peer, Vec<u64>>,
+    /// The latest of those, unless it has been filed there.
+    last_awaited: Option<(Peer, u64)>,
 }
 
 #[derive(Default)]

@@ -34,8 +34,16 @@ pub(crate) struct Arrived {
 }
 
 impl Calls {
+    /// Notes that a client awaits this call. Only the next to come files it, so that a reply need not wait for that.
     #[inline(always)]
     pub fn note_awaited(&mut self, peer: Peer, id: u64) {
+        self.file_awaited();
+        self.last_awaited = Some((peer, id));
+    }
+
+    #[inline(always)]
+    pub fn file_awaited(&mut self) {
+        let Some((peer, id)) = self.last_awaited.take() else { return };
         match self.awaited.get_mut(&peer).and_then(|slots| slots.get_mut(slot_of(id))) {
             Some(slot) => *slot = id,
             None => self.add_slot(peer, id),
@@ -73,7 +81,8 @@ impl Services<'_> {
         self.core.wake(topics::requests(port));
     }
 
-    pub fn is_awaited(&self, peer: Peer, id: u64) -> bool {
+    pub fn is_awaited(&mut self, peer: Peer, id: u64) -> bool {
+        self.calls.file_awaited();
         self.calls.awaited.get(&peer).and_then(|slots| slots.get(slot_of(id))) == Some(&id)
     }
 
