@@ -389,7 +389,7 @@ typedef struct weftline_piece {
 typedef uint32_t weftline_atomic_op;
 
 /**
- * The type of an atomic's elements, which must be aligned to their size.
+ * The type of an atomic's elements. Those that are not aligned are atomic only against other remote atomics.
  */
 typedef uint32_t weftline_datatype;
 
@@ -836,7 +836,8 @@ weftline_status weftline_accept(struct weftline_endpoint *endpoint,
 
 /**
  * Connects to whoever listens at "host:port" with the same key. The channel then takes the best
- * link that the two have, so on one host shared memory.
+ * link that the two have, so on one host shared memory. If the endpoint has a timeout, this waits
+ * that long for a server that is not up yet.
  */
 weftline_status weftline_connect(struct weftline_endpoint *endpoint,
                                  const char *to,

@@ -69,7 +69,8 @@ pub unsafe extern "C" fn weftline_accept(
 }
 
 /// Connects to whoever listens at "host:port" with the same key. The channel then takes the best
-/// link that the two have, so on one host shared memory.
+/// link that the two have, so on one host shared memory. If the endpoint has a timeout, this waits
+/// that long for a server that is not up yet.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftline_connect(
     endpoint: *mut weftline_endpoint,
@@ -83,7 +84,7 @@ pub unsafe extern "C" fn weftline_connect(
         let (endpoint, to, key, peer) = unsafe {
             (given(endpoint, "endpoint")?, text(to, "to")?, key_of(key, key_len)?, out(peer, "peer")?)
         };
-        let found = wait(endpoint.shared().connect(to, key), endpoint.timeout());
+        let found = wait(endpoint.shared().connect_within(to, key, endpoint.timeout()), None);
         peer.write(found??.index());
         Ok(())
     })

@@ -53,7 +53,7 @@ pub const WEFTLINE_OR: weftline_atomic_op = 6;
 /// `^`, on integers.
 pub const WEFTLINE_XOR: weftline_atomic_op = 7;
 
-/// The type of an atomic's elements, which must be aligned to their size.
+/// The type of an atomic's elements. Those that are not aligned are atomic only against other remote atomics.
 pub type weftline_datatype = u32;
 /// `uint64_t`.
 pub const WEFTLINE_U64: weftline_datatype = 0;

@@ -90,7 +90,8 @@ pub fn run(args: &Args) -> Result<()> {
 
 impl Report {
     fn gather(config: &Config) -> Result<Self> {
-        let interfaces = weftline_probe::interfaces().context("cannot list the network interfaces")?;
+        // If they cannot be listed, the rows of the links that need them say why.
+        let interfaces = weftline_probe::interfaces().unwrap_or_default();
         let interfaces = interfaces.into_iter().map(|found| Interface {
             addresses: found.addresses.iter().map(|(ip, prefix)| format!("{ip}/{prefix}")).collect(),
             name: found.name,

@@ -109,9 +109,9 @@ fn over_interfaces(config: &Config) -> Finding {
     let all = weftline_probe::interfaces().map_err(|error| {
         Unavailable::absent(format!("cannot list the interfaces: {error}"), "allow netlink sockets")
     })?;
-    let allowed = |name: &String| config.interfaces.is_empty() || config.interfaces.contains(name);
-    let usable =
-        all.into_iter().filter(|found| found.up && !found.addresses.is_empty() && allowed(&found.name));
+    let allowed =
+        weftline_probe::choose_interfaces(&config.interfaces, &all).into_iter().map(|(_, found)| found);
+    let usable = allowed.filter(|found| found.up && !found.addresses.is_empty());
     match usable.map(|found| found.name).collect::<Vec<_>>().join(", ") {
         names if !names.is_empty() => Ok(format!("over {names}")),
         _ if config.interfaces.is_empty() => Err(Unavailable::absent(

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Write;
 
 use crate::abi::FI_EIO;
 use crate::failure::complain;
@@ -37,7 +36,7 @@ impl Drop for Report {
             text += &format!("{link} {messages} {bytes}\n");
         }
         if self.process == std::process::id()
-            && let Err(error) = self.file.write_all(text.as_bytes())
+            && let Err(error) = weftline_sys::file::write_all_at(&self.file, text.as_bytes(), 0)
         {
             complain(FI_EIO, format_args!("cannot write a report to FI_WEFTLINE_REPORT_DIR: {error}"));
         }

@@ -34,12 +34,17 @@ impl SharedMemory {
         // A segment's pages are charged only when touched, which would turn a refusal into a crash.
         Vec::<u8>::new().try_reserve_exact(len).map_err(|_| io::ErrorKind::OutOfMemory)?;
         let bytes = segment_bytes(len)?;
-        let create = |peers_write| SharedMapping::create("weftline-region", bytes, peers_write);
-        let (mapping, file) = match create(peers_write) {
+        let (mapping, file) = match SharedMapping::create("weftline-region", bytes, peers_write) {
             Ok((mapping, file)) => (mapping, Some(file)),
-            // Before Linux 5.1 no seal keeps a peer from writing, so frames must serve its reads.
-            Err(error) if error.kind() == io::ErrorKind::InvalidInput => (create(true)?.0, None),
-            Err(error) => return Err(error),
+            // There may be no segments, or before Linux 5.1 no seal that keeps a peer from writing.
+            Err(error) => {
+                let (mapping, why) = (SharedMapping::private(bytes)?, crate::explain(&error));
+                weftline_trace::log_later!(
+                    INFO,
+                    "local peers cannot map a region, so frames serve it: {why}"
+                );
+                (mapping, None)
+            }
         };
         open_word(&mapping).store(1, Ordering::Release);
         Ok(Self { mapping, file, len })

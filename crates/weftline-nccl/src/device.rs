@@ -17,7 +17,11 @@ const NO_ID: i16 = -1;
 pub fn speed_mbps(config: &Config) -> c_int {
     let mut speed = if config.allows_link("verbs") { rdma_speed_mbps(config) } else { 0 };
     if speed == 0 {
-        speed = interface_speed_mbps(Path::new("/sys/class/net"), &config.interfaces);
+        let all = weftline_probe::interfaces().unwrap_or_default();
+        let chosen = weftline_probe::choose_interfaces(&config.interfaces, &all);
+        let names = Vec::from_iter(chosen.into_iter().map(|(_, interface)| interface.name));
+        let is_named = config.interfaces.first().is_some_and(|first| !first.starts_with('^'));
+        speed = interface_speed_mbps(Path::new("/sys/class/net"), &names, is_named);
     }
     if speed == 0 { DEFAULT_SPEED_MBPS } else { speed }
 }
@@ -34,21 +38,14 @@ fn parse_rate_mbps(rate: &str) -> Option<c_int> {
     Some((gigabits * 1000.0) as c_int)
 }
 
-/// Adds up the chosen interfaces, or with no choice the physical ones: a bridge or a bond adds no speed.
-fn interface_speed_mbps(folder: &Path, chosen: &[String]) -> c_int {
-    let mut total: c_int = 0;
-    for entry in folder.read_dir().into_iter().flatten().flatten() {
-        let counts = if chosen.is_empty() {
-            entry.path().join("device").exists()
-        } else {
-            chosen.iter().any(|name| entry.file_name() == name.as_str())
-        };
-        if counts && let Ok(speed) = std::fs::read_to_string(entry.path().join("speed")) {
-            // An unknown speed reads as -1.
-            total = total.saturating_add(speed.trim().parse().unwrap_or(0).max(0));
-        }
-    }
-    total
+/// Adds up the allowed interfaces. Unless the user named them only physical ones count: a bridge or a bond adds no
+/// speed.
+fn interface_speed_mbps(folder: &Path, allowed: &[String], is_named: bool) -> c_int {
+    let counted =
+        allowed.iter().map(|name| folder.join(name)).filter(|it| is_named || it.join("device").exists());
+    let speeds = counted.filter_map(|interface| std::fs::read_to_string(interface.join("speed")).ok());
+    // An unknown speed reads as -1.
+    speeds.fold(0, |total, speed| total.saturating_add(speed.trim().parse().unwrap_or(0).max(0)))
 }
 
 /// A version of the device's properties.
@@ -135,7 +132,8 @@ mod tests {
             fs::create_dir_all(interface.join(if is_physical { "device" } else { "" })).unwrap();
             fs::write(interface.join("speed"), format!("{speed}\n")).unwrap();
         }
-        assert_eq!(interface_speed_mbps(folder.path(), &[]), 50_000);
-        assert_eq!(interface_speed_mbps(folder.path(), &["bond0".into()]), 40_000);
+        let all = ["eth0", "eth1", "eth2", "bond0"].map(String::from);
+        assert_eq!(interface_speed_mbps(folder.path(), &all, false), 50_000);
+        assert_eq!(interface_speed_mbps(folder.path(), &all[3..], true), 40_000);
     }
 }

@@ -1,7 +1,6 @@
 //! The file in which an endpoint tells `weftline run` what it carried. The format is described there.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 
 use weftline::Traffic;
 
@@ -25,7 +24,7 @@ impl Report {
         for (link, traffic) in totals {
             text += &format!("{link} {} {}\n", traffic.messages_sent, traffic.bytes_sent);
         }
-        if let Err(error) = self.0.write_all_at(text.as_bytes(), 0) {
+        if let Err(error) = weftline_sys::file::write_all_at(&self.0, text.as_bytes(), 0) {
             log::warn(format_args!("cannot write a report to {FOLDER_VARIABLE}: {error}"));
         }
     }

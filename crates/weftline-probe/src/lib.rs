@@ -5,12 +5,14 @@
 
 mod cores;
 mod cross_copy;
+mod interfaces;
 mod library;
 mod numa;
 mod optional;
 
 pub use cores::cores;
 pub use cross_copy::cross_copy;
+pub use interfaces::{check_interface_pattern, choose_interfaces};
 pub use library::{Library, LibrarySpec};
 pub use numa::{NumaNode, numa_nodes};
 pub use optional::{BadWanted, Unavailable, Wanted};

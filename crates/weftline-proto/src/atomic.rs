@@ -2,11 +2,13 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::{Mutex, PoisonError};
 
 use weftline_link::{Access, SpanMut};
+use zerocopy::IntoBytes;
 
+use crate::Target;
 use crate::limits::MAX_ATOMIC_BYTES;
-use crate::{Fault, Target};
 
 macro_rules! numbered {
     ($(#[$doc:meta])* $name:ident { $($(#[$item_doc:meta])* $item:ident),* $(,)? }) => {
@@ -99,10 +101,13 @@ impl AtomicRequest {
         self.len() <= MAX_ATOMIC_BYTES && room && self.operation().fits(self.len(), self.operands.len())
     }
 
-    pub(crate) fn apply(&mut self, elements: SpanMut<'_>) -> Result<(), Fault> {
+    /// Runs it in another process's memory. Elements that are not aligned must be left to their owner.
+    pub(crate) fn apply(&mut self, elements: SpanMut<'_>) -> Option<()> {
         let (operation, old) = (self.operation(), &mut self.old);
-        operation.apply(elements, &self.operands, |offset, value| {
-            _ = old.as_mut().map(|old| old.write(offset, value.into()))
+        operation.is_aligned(elements).then(|| {
+            operation.apply(elements, &self.operands, |offset, value| {
+                _ = old.as_mut().map(|old| old.write(offset, value.into()))
+            })
         })
     }
 
@@ -193,16 +198,36 @@ impl Operation {
         self.1.supports(self.0) && len.is_multiple_of(self.1.size()) && operand_len == len * self.0.arity()
     }
 
+    fn is_aligned(self, elements: SpanMut<'_>) -> bool {
+        elements.as_ptr().addr().is_multiple_of(self.1.size())
+    }
+
     /// Runs it, and tells `old` the offset and bytes of what each element was.
-    pub fn apply(
-        self,
-        elements: SpanMut<'_>,
-        operands: &[u8],
-        old: impl FnMut(usize, &[u8]),
-    ) -> Result<(), Fault> {
-        if !elements.as_ptr().addr().is_multiple_of(self.1.size()) && !elements.is_empty() {
-            return Err(Fault::Misaligned);
+    pub fn apply(self, elements: SpanMut<'_>, operands: &[u8], old: impl FnMut(usize, &[u8])) {
+        if self.is_aligned(elements) {
+            self.apply_aligned(elements, operands, old)
+        } else {
+            self.apply_to_copy(elements, operands, old)
         }
+    }
+
+    /// Not every processor has unaligned atomics. So these take turns, whichever endpoint they came to.
+    #[cold]
+    fn apply_to_copy(self, elements: SpanMut<'_>, operands: &[u8], old: impl FnMut(usize, &[u8])) {
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let (mut before, size) = (Vec::new(), self.1.size());
+        elements.span().append_to_words(&mut before);
+        let mut after = before.clone();
+        self.apply_aligned(SpanMut::from(after.as_mut_bytes()).take(elements.len()), operands, old);
+        let pairs = before.as_bytes().chunks(size).zip(after.as_bytes().chunks(size));
+        for (index, (_, new)) in pairs.enumerate().filter(|(_, (was, new))| was != new) {
+            elements.skip(index * size).copy_from(new.into());
+        }
+    }
+
+    fn apply_aligned(self, elements: SpanMut<'_>, operands: &[u8], old: impl FnMut(usize, &[u8])) {
+        assert!(self.is_aligned(elements));
         let (op, arguments) = (self.0, (elements, operands, old));
         match self.1 {
             Datatype::I8 => run!(op, arguments, i8, AtomicU8, u8),
@@ -216,14 +241,11 @@ impl Operation {
             Datatype::F32 => run!(op, arguments, f32, AtomicU32, u32, std::ops::Add::add, std::ops::Mul::mul),
             Datatype::F64 => run!(op, arguments, f64, AtomicU64, u64, std::ops::Add::add, std::ops::Mul::mul),
         }
-        Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use zerocopy::IntoBytes;
-
     use super::*;
 
     #[test]
@@ -245,23 +267,29 @@ mod tests {
         ];
         let compared = [[5, -3], [6, 0], [5, 0], [6, 0], [5, -3], [6, -3], [4, 1]];
         for (&op, expected) in AtomicOp::ALL.iter().zip([&expected[..], &compared].concat()) {
-            let (mut elements, mut old) = ([6i16, -3], Vec::new());
-            let operands = &[5i16, 0, 6, -4].as_bytes()[..4 * op.arity()];
-            Operation(op, Datatype::I16)
-                .apply(elements.as_mut_bytes().into(), operands, |_, was| old.extend_from_slice(was))
-                .unwrap();
-            assert_eq!((elements, &old[..]), (expected, [6i16, -3].as_bytes()), "{op:?}");
+            for start in [2, 3] {
+                let (mut memory, mut old) = ([0u16; 4], Vec::new());
+                let elements = &mut memory.as_mut_bytes()[start..][..4];
+                elements.copy_from_slice([6i16, -3].as_bytes());
+                let operands = &[5i16, 0, 6, -4].as_bytes()[..4 * op.arity()];
+                Operation(op, Datatype::I16)
+                    .apply((&mut *elements).into(), operands, |_, was| old.extend(was));
+                let expected: [i16; 2] = expected;
+                assert_eq!((&*elements, &old[..]), (expected.as_bytes(), [6i16, -3].as_bytes()), "{op:?}");
+                elements.fill(0);
+                assert_eq!(memory, [0; 4]);
+            }
         }
     }
 
     #[test]
-    fn floats_add_as_floats_and_must_be_aligned() {
-        let (mut elements, add) = ([1.5f64, 0.0], Operation(AtomicOp::Add, Datatype::F64));
-        assert_eq!(add.apply(elements[..1].as_mut_bytes().into(), (-4.0f64).as_bytes(), |_, _| ()), Ok(()));
-        assert_eq!(
-            add.apply((&mut elements.as_mut_bytes()[4..12]).into(), 1f64.as_bytes(), |_, _| ()),
-            Err(Fault::Misaligned)
+    fn floats_add_as_floats() {
+        let mut elements = [1.5f64];
+        Operation(AtomicOp::Add, Datatype::F64).apply(
+            elements.as_mut_bytes().into(),
+            (-4.0f64).as_bytes(),
+            |_, _| (),
         );
-        assert_eq!(elements, [-2.5, 0.0]);
+        assert_eq!(elements, [-2.5]);
     }
 }

@@ -34,7 +34,7 @@ pub enum Fault {
     /// The region lacks the right.
     #[error("the region's rights do not allow this access")]
     Forbidden,
-    /// An atomic's target is not aligned to its size.
+    /// No operation ends so, since an atomic may have any address. Stored traces may name it.
     #[error("the atomic's address is not a multiple of its size")]
     Misaligned,
     /// A link broke under a network card's atomic, which may or may not have happened.
@@ -56,8 +56,7 @@ impl Fault {
     /// `None` if it is nothing that a peer may say.
     pub(crate) fn from_wire(status: u64) -> Option<Result<(), Self>> {
         use Fault::*;
-        let mut faults =
-            [Cancelled, PeerClosing, BadKey, OutOfBounds, Forbidden, Misaligned, Device].into_iter();
+        let mut faults = [Cancelled, PeerClosing, BadKey, OutOfBounds, Forbidden, Device].into_iter();
         if status == 0 { Some(Ok(())) } else { faults.find(|&fault| fault as u64 == status).map(Err) }
     }
 }

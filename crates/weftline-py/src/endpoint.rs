@@ -11,8 +11,9 @@ use crate::closable::Closable;
 use crate::errors::plain;
 use crate::memory::{MAX_LEN, Memory};
 use crate::messages::{self, filter};
-use crate::opened::Opened;
+use crate::opened::{Opened, close_or_interrupt};
 use crate::operation::Answer;
+use crate::pace::duration;
 use crate::region::Region;
 use crate::remote::{self, remote};
 use crate::rpc::{self, Server};
@@ -58,7 +59,8 @@ impl Endpoint {
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.site.check(py.detach(|| self.site.shared().close()))
+        let (closed, interrupted) = close_or_interrupt(py, self.site.shared());
+        interrupted.and_then(|()| self.site.check(closed))
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {
@@ -149,8 +151,10 @@ impl Endpoint {
 
     #[pyo3(signature = (to, *, key=None, timeout=None))]
     fn connect(&self, py: Python<'_>, to: &str, key: Option<&[u8]>, timeout: Option<f64>) -> Answer {
-        let (site, pace) = self.site.pace(timeout)?;
-        let connecting = py.detach(|| site.shared().connect(to.trim(), key));
+        let ((site, pace), timeout) = (self.site.pace(timeout)?, duration(timeout)?);
+        // It keeps the time itself, so that it can say how its calls failed.
+        let (connecting, pace) =
+            (py.detach(|| site.shared().connect_within(to.trim(), key, timeout)), pace.untimed());
         pace.run(py, async move { Ok(site.wrap(site.check(pace.wait(connecting).await?)?)) })
     }
 

@@ -19,12 +19,24 @@ pub fn note_fork() {
 }
 
 #[pyfunction]
-pub fn close_all(py: Python<'_>) {
+pub fn close_all(py: Python<'_>) -> PyResult<()> {
     let all = std::mem::take(&mut *OPENED.lock().unwrap_or_else(PoisonError::into_inner));
     // The engine has logged any peer that failed.
     all.iter()
         .filter_map(Weak::upgrade)
-        .for_each(|opened| _ = py.detach(|| opened.endpoint.shared().close()));
+        .try_for_each(|opened| close_or_interrupt(py, opened.endpoint.shared()).1)
+}
+
+/// Closes an endpoint. If a signal's handler raises meanwhile, what is left is given up, and that comes second.
+pub fn close_or_interrupt(py: Python<'_>, endpoint: &SharedEndpoint) -> (weftline::Result<()>, PyResult<()>) {
+    let mut interrupted = Ok(());
+    let closed = py.detach(|| {
+        endpoint.close_unless(|| {
+            interrupted = Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()));
+            interrupted.is_err()
+        })
+    });
+    (closed, interrupted)
 }
 
 pub struct Opened {

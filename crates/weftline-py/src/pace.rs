@@ -49,6 +49,11 @@ impl Pace {
         Ok(Self::Blocking(duration(timeout)?.and_then(|timeout| Instant::now().checked_add(timeout))))
     }
 
+    /// The same way of waiting, with no deadline.
+    pub fn untimed(self) -> Self {
+        if let Self::Deferred = self { self } else { Self::Blocking(None) }
+    }
+
     /// The call's result, or the [`Operation`] that will give it.
     #[inline(always)]
     pub fn run<T: for<'py> IntoPyObject<'py>>(

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,28 @@ def test_ctrl_c_interrupts_a_wait_and_leaves_the_endpoint_good(wait: str) -> Non
             process.send_signal(signal.SIGINT)
             assert endpoint.recv(1, timeout=PATIENCE)[0] == b"interrupted"
         assert process.returncode == 0
+
+
+def test_ctrl_c_interrupts_a_close() -> None:
+    code = """
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        endpoint = weftline.Endpoint(close_timeout=3600, log="off")
+        parent = endpoint.peer(weftline.Address(sys.argv[1]))
+        threading.Thread(target=endpoint.send, args=(parent, 1, bytes(1 << 20)), daemon=True).start()
+        endpoint.recv(2)
+        try:
+            print("closing", flush=True)
+            endpoint.close()
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    with Endpoint(log="off") as endpoint, python(code, endpoint.address) as process:
+        endpoint.send(endpoint.probe(1, timeout=PATIENCE).peer, 2, b"")
+        assert process.stdout.readline() == "closing\n"
+        time.sleep(0.2)
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.readline() == "interrupted\n"
 
 
 def test_exit_delivers_though_a_daemon_thread_still_waits() -> None:

@@ -33,5 +33,6 @@ pub fn read_exact_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<(
 
 /// Writes all of `bytes` at `offset`.
 pub fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    crate::limits::check_file_size(offset.saturating_add(bytes.len() as u64))?;
     file.write_all_at(bytes, offset)
 }

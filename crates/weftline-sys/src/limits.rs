@@ -1,5 +1,7 @@
 //! The limits that the system puts on this process, and the privileges that lift them.
 
+use std::io;
+
 use rustix::process::{self, DumpableBehavior, Resource};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -20,6 +22,17 @@ pub fn locked_memory_limit() -> Limit {
 /// Descriptors that this process may hold open, which bounds its peers.
 pub fn descriptor_limit() -> Limit {
     limit(Resource::Nofile)
+}
+
+/// Fails if a file of this length would pass the process's limit, for which the kernel would send it a signal.
+pub(crate) fn check_file_size(len: u64) -> io::Result<()> {
+    match limit(Resource::Fsize).soft {
+        Some(most) if len > most => Err(io::Error::new(
+            io::ErrorKind::FileTooLarge,
+            format!("this process may make no file of more than {most} bytes; raise that with `ulimit -f`"),
+        )),
+        _ => Ok(()),
+    }
 }
 
 /// Whether [`locked_memory_limit`] does not apply to this process.

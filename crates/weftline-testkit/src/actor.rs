@@ -112,13 +112,22 @@ impl Actor {
 
     /// Waits for the child to end, for at most [`PATIENCE`], and checks that it passed.
     pub fn finish(mut self) {
+        let status = self.end();
+        assert!(status.success(), "{} ended with {status}", self.role);
+    }
+
+    /// Waits in the same way, and returns the signal that ended it, if one did.
+    pub fn death(mut self) -> Option<i32> {
+        self.end().signal()
+    }
+
+    fn end(&mut self) -> std::process::ExitStatus {
         match self.lines.recv_timeout(PATIENCE) {
             Ok(line) => panic!("{} said {line:?}, which nobody heard", self.role),
             Err(RecvTimeoutError::Timeout) => panic!("{} did not end in {PATIENCE:?}", self.role),
             Err(RecvTimeoutError::Disconnected) => {}
         }
-        let status = self.child.wait().unwrap();
-        assert!(status.success(), "{} ended with {status}", self.role);
+        self.child.wait().unwrap()
     }
 }
 

@@ -29,7 +29,7 @@ mod seccomp;
 pub use actor::{Actor, PATIENCE, hear, isolated, role, tell, this_test};
 pub use host::{Host, Network};
 pub use rig::{Fault, Rig};
-pub use seccomp::forbid_system_calls;
+pub use seccomp::{forbid_system_call_with, forbid_system_calls};
 
 /// The size of a test that can run long: `short` under `cargo test`, and `full` when
 /// `WEFTLINE_TEST_FULL` is set, as it is by `cargo xtask full`.

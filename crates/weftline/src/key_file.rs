@@ -1,7 +1,7 @@
 //! The file that holds the key which listeners and their clients share by default.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
@@ -44,8 +44,9 @@ fn create(path: &Path) -> io::Result<()> {
     let mut key = [0; 32];
     getrandom::fill(&mut key).map_err(io::Error::other)?;
     // It is private from the start, and appears whole. Of several processes, the first wins.
-    let mut file = tempfile::NamedTempFile::new_in(directory)?;
-    writeln!(file, "{}", data_encoding::HEXLOWER.encode(&key))?;
+    let file = tempfile::NamedTempFile::new_in(directory)?;
+    let line = data_encoding::HEXLOWER.encode(&key) + "\n";
+    weftline_sys::file::write_all_at(file.as_file(), line.as_bytes(), 0)?;
     match file.persist_noclobber(path) {
         Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => Err(lost.error),
         _ => Ok(()),

@@ -40,6 +40,8 @@ impl Drop for Listener {
 pub struct Connecting {
     pub(crate) number: u64,
     pub(crate) deadline: Option<Instant>,
+    /// The deadline is the caller's own, and until then it waits for a server that is not up yet.
+    pub(crate) is_patient: bool,
     /// Who listens there, once that is known.
     pub(crate) peer: Option<Peer>,
     pub(crate) endpoint: Arc<Worker>,
@@ -57,28 +59,32 @@ impl Connecting {
 
     fn look(&mut self, core: &mut Core) -> Option<Result<Peer>> {
         core.sort_notices();
+        let is_late = self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
         let peer = match (self.peer, core.introductions.get(&self.number)) {
             (Some(peer), _) => peer,
-            (None, Some(None)) if self.deadline.is_none_or(|deadline| Instant::now() < deadline) => {
-                return None;
-            }
-            _ => match core
-                .introductions
-                .remove(&self.number)
-                .flatten()
-                .unwrap_or_else(|| Err(core.links.abandon_introduction(self.number)))
-            {
-                Ok(address) => {
+            _ if core.is_closed() => return Some(Err(Error::Closed)),
+            (None, Some(None)) if !is_late => return None,
+            _ => match core.introductions.remove(&self.number).flatten() {
+                Some(Ok(address)) => {
                     let peer = *self.peer.insert(core.engine.peer(&address));
                     // A failure shows below, as a peer with no channel.
                     let _ = core.engine.connect(&mut core.links, peer);
                     core.disturb();
                     peer
                 }
-                Err(tried) => return Some(Err(Error::Connect { tried })),
+                Some(Err(tried)) => return Some(Err(Error::Connect { tried })),
+                None => {
+                    let (tried, any_failed) = core.links.abandon_introduction(self.number);
+                    return Some(Err(if self.is_patient && !any_failed {
+                        Error::TimedOut
+                    } else {
+                        Error::Connect { tried }
+                    }));
+                }
             },
         };
         match core.engine.is_connected(peer) {
+            Some(false) if is_late && self.is_patient => Some(Err(Error::TimedOut)),
             Some(connected) => connected.then_some(Ok(peer)),
             // A server may send and close before we look: what it sent is still to be received.
             None if core.engine.ending(peer).is_some_and(|ending| !ending.retryable)

@@ -98,7 +98,9 @@ pub struct Piece {
     pub len: usize,
 }
 
-/// An integer that remote atomics work on: `u32`, `i32`, `u64` or `i64`. It must be aligned.
+/// An integer that remote atomics work on: `u32`, `i32`, `u64` or `i64`.
+///
+/// One that is not aligned is changed by the region's owner, and is atomic only against other remote atomics.
 pub trait Word: sealed::Word {}
 
 pub(crate) mod sealed {

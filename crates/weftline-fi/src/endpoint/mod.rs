@@ -131,9 +131,14 @@ impl Endpoint {
         let narrowed =
             Info { caps: info.caps, endpoint: info.endpoint, domain: info.domain, ..Info::default() };
         info.caps = crate::info::capabilities(kind, &narrowed).ok_or(Errno(FI_EINVAL))?;
+        let (own, mut port) = (Bindings::new(&info)?, Port::open()?);
+        if kind == FI_EP_RDM {
+            // A rank that has finalized has not failed, and an MPI ends the job at any error.
+            port.inner.raw().outlast_closes();
+        }
         Ok(Self {
-            own: Bindings::new(&info)?,
-            port: Port::open()?,
+            own,
+            port,
             directory: Default::default(),
             connection: Default::default(),
             min_multi_recv: DEFAULT_MIN_MULTI_RECV,

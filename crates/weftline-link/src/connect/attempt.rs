@@ -25,7 +25,7 @@ impl Failure {
     pub fn is_final(&self) -> bool {
         use io::ErrorKind::{ConnectionRefused, NotFound};
         match self {
-            Self::Refused(_) => true,
+            Self::Refused(refusal) => *refusal != Refusal::Full,
             Self::Io(error) => matches!(error.kind(), ConnectionRefused | NotFound),
         }
     }

@@ -20,6 +20,8 @@ const SPARE_RETRY: Duration = Duration::from_secs(2);
 const TRIES_OF_A_NEW_RAIL: u32 = 4;
 /// On one host loopback goes first, by this much.
 const LOOPBACK_LEAD: Duration = Duration::from_millis(50);
+/// A peer whose port refuses for this long on every route has gone. A firewall that is being reloaded is quicker.
+const REFUSALS: Duration = Duration::from_millis(1500);
 /// The rail of a way that is on no card.
 const UNLISTED: u8 = u8::MAX;
 
@@ -60,6 +62,8 @@ struct Route {
     is_proven: bool,
     /// How it last failed, and whether that showed the peer not to be there.
     failure: Option<(String, bool)>,
+    /// The times of the first and the last in the present run of such failures.
+    refused: Option<(Instant, Instant)>,
 }
 
 /// A path that a link has adopted.
@@ -187,9 +191,15 @@ impl Contact {
             let due = Some(if behind { now + LOOPBACK_LEAD } else { now });
             self.routes.push(match old.iter().position(|route| route.target == target) {
                 Some(index) => old.swap_remove(index),
-                None => {
-                    Route { target, due, failures: 0, has_worked: false, is_proven: false, failure: None }
-                }
+                None => Route {
+                    target,
+                    due,
+                    failures: 0,
+                    has_worked: false,
+                    is_proven: false,
+                    failure: None,
+                    refused: None,
+                },
             });
         }
     }
@@ -237,6 +247,8 @@ impl Contact {
         let Some(route) = self.routes.iter_mut().find(|route| route.target == target) else { return };
         route.due = Some(now + longest.min(FIRST_RETRY * (1 << route.failures.min(10))));
         route.failures = route.failures.saturating_add(failure.is_some().into());
+        let first = route.refused.map_or(now, |(first, _)| first);
+        route.refused = failure.as_ref().is_some_and(|failure| failure.1).then_some((first, now));
         route.failure = failure.or(route.failure.take());
     }
 
@@ -245,10 +257,27 @@ impl Contact {
         !self.has_path() && self.routes.iter().any(|route| route.target == target && route.is_proven)
     }
 
+    /// An answer at `target` is no longer a reason to wait for the peer.
+    pub fn doubt(&mut self, target: Target) {
+        self.routes
+            .iter_mut()
+            .filter(|route| route.target == target)
+            .for_each(|route| route.is_proven = false);
+    }
+
+    /// Whether it has no path, and every port at which it has answered keeps refusing.
+    pub fn is_refused_everywhere(&self, now: Instant) -> bool {
+        let keeps_refusing = |route: &Route| {
+            route.refused.is_some_and(|(first, last)| last - first >= REFUSALS && now - last < REFUSALS)
+        };
+        let mut proven = self.routes.iter().filter(|route| route.is_proven).peekable();
+        !self.has_path() && proven.peek().is_some() && proven.all(keeps_refusing)
+    }
+
     /// A path on `target`'s rail came up.
     pub fn worked(&mut self, target: Target) {
         for route in self.routes.iter_mut().filter(|route| route.target.same_rail(target)) {
-            (route.failures, route.has_worked, route.failure) = (0, true, None);
+            (route.failures, route.has_worked, route.failure, route.refused) = (0, true, None, None);
             route.is_proven |= route.target.way.zip(target.way).is_some_and(|(a, b)| a.ip() == b.ip());
         }
     }

@@ -1,7 +1,6 @@
 //! The connector's decisions in each handshake: whom to let in, and which of two crossed calls stays.
 
 use std::io;
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use weftline_sys::net::Socket;
@@ -25,7 +24,7 @@ const MAX_STRANGERS: usize = 512;
 const PRESSED_PATIENCE: Duration = Duration::from_millis(250);
 
 impl Connector {
-    fn call(
+    pub(super) fn call(
         &mut self,
         socket: io::Result<Socket>,
         role: Role,
@@ -52,46 +51,15 @@ impl Connector {
         self.call(socket, Role::Dial(id, target), (purpose, secret), deadline);
     }
 
-    /// Asks who listens at any of `candidates`. It ends in [`Notice::Introduced`], or by `abandon`.
-    pub fn introduce(&mut self, request: u64, candidates: &[SocketAddr], secret: &Secret) {
-        let never = Instant::now() + Duration::from_secs(1 << 30);
-        for &at in candidates {
-            self.call(
-                Socket::connect_tcp(at),
-                Role::Introduce(request, at),
-                (Purpose::Introduction, secret.clone()),
-                never,
-            );
-        }
-        self.conclude_if_failed(request);
-    }
-
-    /// Stops an introduction, and returns what was tried.
-    pub fn abandon(&mut self, request: u64) -> String {
-        let mut tried = self.introductions.remove(&request).unwrap_or_default();
-        for greeting in self.greetings.remove_calls_to(Callee::Introduction(request)) {
-            if let Role::Introduce(_, at) = greeting.role {
-                tried.push(format!("{at}: no answer"));
-            }
-        }
-        tried.join("; ")
-    }
-
-    fn conclude_if_failed(&mut self, request: u64) {
-        if self.greetings.calls_to(Callee::Introduction(request)).next().is_none() {
-            let tried = self.abandon(request);
-            self.notices.push_back(Notice::Introduced(request, Err(tried)));
-        }
-    }
-
     pub(super) fn admit(&mut self, index: usize, now: Instant) {
         for _ in 0..16 {
             let token = Token::Greeting(self.greetings.vacant_index()).encode();
             let admitted = self.listeners.accept(index, now).and_then(|caller| {
                 let Some((socket, listener)) = caller else { return Ok(None) };
+                let role = Role::Accept(listener.user_for(&socket));
                 let attempt =
                     Attempt::accept(self.poller.watch(socket, token, Interest::Read)?, listener.is_local());
-                Ok(Some((attempt, Role::Accept(listener.user.clone()))))
+                Ok(Some((attempt, role)))
             });
             match admitted {
                 Ok(Some((attempt, role))) => self.greetings.insert(attempt, role, now + PATIENCE),
@@ -142,9 +110,7 @@ impl Connector {
     pub(super) fn advance(&mut self, index: usize, now: Instant) {
         let Err(failure) = self.step(index, now) else { return };
         let Some(Greeting { role, .. }) = self.greetings.remove(index) else { return };
-        let request = if let Role::Introduce(request, _) = role { Some(request) } else { None };
         self.failed(role, failure, now);
-        request.into_iter().for_each(|request| self.conclude_if_failed(request));
     }
 
     fn step(&mut self, index: usize, now: Instant) -> Result<(), Failure> {
@@ -169,6 +135,7 @@ impl Connector {
         match (step, &greeting.role) {
             (Step::Hello(purpose), Role::Accept(listener)) => {
                 let verdict = purpose.and_then(|purpose| match (purpose, listener) {
+                    _ if !self.listeners.has_room(now) => Err(Refusal::Full),
                     (Purpose::Introduction, Some((_, key))) => Ok((purpose, key.clone())),
                     (Purpose::Introduction, None) => Err(Refusal::NotListening),
                     (Purpose::Path { target, link, .. }, _)
@@ -336,9 +303,7 @@ impl Connector {
     fn failed(&mut self, role: Role, failure: Failure, now: Instant) {
         match role {
             Role::Accept(_) => weftline_trace::log_later!(DEBUG, "dropped a caller: {failure}"),
-            Role::Introduce(request, at) => {
-                self.introductions.entry(request).or_default().push(format!("{at}: {failure}"))
-            }
+            Role::Introduce(request, at) => self.introduction_failed(request, at, &failure, now),
             Role::Dial(id, target) => {
                 self.ended(id, target, Some((failure.to_string(), failure.is_final())), now);
                 let denied =
@@ -348,6 +313,11 @@ impl Connector {
                     && contact.hangs_on(target)
                 {
                     return self.lose(id, Some("another process has taken its address"));
+                }
+                if matches!(failure, Failure::Refused(Refusal::Full)) {
+                    contact.doubt(target);
+                } else if contact.is_refused_everywhere(now) {
+                    return self.lose(id, Some("its process has ended: its port refuses every call"));
                 }
                 match contact.local {
                     _ if target != Target::LOCAL || !(failure.is_final() || denied) => {}

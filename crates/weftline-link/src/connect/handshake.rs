@@ -32,6 +32,8 @@ pub(super) enum Refusal {
     NotListening,
     #[error("the two sides hold different keys")]
     WrongKey,
+    #[error("it is at its limit of open descriptors; raise that there with `ulimit -n`")]
+    Full,
 }
 
 /// A secret to prove: an address's, or a listener's.
@@ -100,6 +102,7 @@ impl Opening {
         let code = match refusal {
             None => 0,
             Some(Refusal::NotListening) => 1,
+            Some(Refusal::Full) => 3,
             Some(_) => 2,
         };
         Self::new(code, nonce)
@@ -136,6 +139,7 @@ impl Opening {
         match self.code {
             0 => Ok(()),
             1 => Err(Refusal::NotListening),
+            3 => Err(Refusal::Full),
             _ => Err(Refusal::OtherEndpoint),
         }
     }

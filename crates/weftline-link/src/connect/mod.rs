@@ -10,6 +10,7 @@ mod fuzz;
 mod greet;
 mod greetings;
 mod handshake;
+mod introductions;
 mod listeners;
 mod own;
 mod sockets;
@@ -23,7 +24,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
 use slab::Slab;
-use weftline_sys::net::{Listener, SocketFile};
+use weftline_sys::net::SocketFile;
 use weftline_sys::process::ProcessHandle;
 
 pub use self::card::Rails;
@@ -31,7 +32,7 @@ use self::carrier::CarrierWatch;
 use self::contact::{Contact, Live, Local, Target};
 use self::greetings::{Callee, Greetings};
 pub use self::handshake::{Secret, WIRE_VERSION};
-use self::{listeners::Listeners, own::Own};
+use self::{introductions::Introductions, listeners::Listeners, own::Own};
 use crate::{Address, EndpointId, Greeted, LinkId, Options, PathEvent, PathId, Poller, Watched};
 
 /// After a peer's process ends, how long what it sent has to come out of the kernel.
@@ -118,8 +119,7 @@ pub(crate) struct Connector {
     processes: Slab<(EndpointId, Watched<ProcessHandle>)>,
     /// Opened with the first path that leaves this host.
     carrier: Option<CarrierWatch>,
-    /// For each introduction under way, how its calls have failed so far.
-    introductions: HashMap<u64, Vec<String>>,
+    introductions: Introductions,
     /// The user has been told that callers cannot be accepted, and none has been since.
     complained: bool,
     /// How often a peer that has no path, and holds a call unanswered, is reported to be busy.
@@ -127,7 +127,7 @@ pub(crate) struct Connector {
     pub orders: VecDeque<Order>,
     pub notices: VecDeque<Notice>,
     poller: Poller,
-    _socket_file: Option<SocketFile>,
+    socket_file: Option<SocketFile>,
 }
 
 fn context(what: String) -> impl FnOnce(io::Error) -> io::Error {
@@ -136,21 +136,21 @@ fn context(what: String) -> impl FnOnce(io::Error) -> io::Error {
 
 impl Connector {
     pub fn new(poller: Poller, options: &Options, links: [Rails; LinkId::COUNT]) -> io::Result<Self> {
-        let (mut listeners, mut port, mut socket_file) = (Listeners::default(), 0, None);
+        let (mut listeners, mut port, mut socket_file) = (Listeners::new(poller.clone())?, 0, None);
         if links[LinkId::SHM.index() + 1..].iter().any(|&rails| rails != Rails::None) {
             let ports = options.ports.clone().unwrap_or(0..=0);
             let what =
                 format!("listening on a port from {} to {} (WEFTLINE_PORTS)", ports.start(), ports.end());
             let socket = sockets::listen_everywhere(ports).map_err(context(what))?;
             port = socket.local_addr()?.port();
-            listeners.add(&poller, socket, None)?;
+            listeners.add(socket)?;
         }
         let own = Own::new(options, links, port)?;
-        listeners.add(&poller, sockets::listen_local(own.id)?, None)?;
+        listeners.add(sockets::listen_local(own.id)?)?;
         if let Some(directory) = &own.socket_dir {
             let what = format!("listening in {} (WEFTLINE_SOCKET_DIR)", directory.display());
             let (socket, file) = sockets::listen_in(directory, own.id).map_err(context(what))?;
-            listeners.add(&poller, socket, None)?;
+            listeners.add(socket)?;
             socket_file = Some(file);
         }
         Ok(Self {
@@ -162,7 +162,7 @@ impl Connector {
             peer_of: HashMap::new(),
             processes: Slab::new(),
             carrier: None,
-            introductions: HashMap::new(),
+            introductions: Introductions::default(),
             complained: false,
             patience_when_pathless: options
                 .peer_timeout
@@ -170,7 +170,7 @@ impl Connector {
             orders: VecDeque::new(),
             notices: VecDeque::new(),
             poller,
-            _socket_file: socket_file,
+            socket_file,
         })
     }
 
@@ -184,14 +184,21 @@ impl Connector {
     }
 
     pub fn listen(&mut self, number: u64, at: SocketAddr, secret: Secret) -> io::Result<SocketAddr> {
-        let socket = Listener::tcp(at)?;
-        let bound = socket.local_addr()?;
-        self.listeners.add(&self.poller, socket, Some((number, secret)))?;
-        Ok(bound)
+        self.listeners.listen(number, at, secret)
     }
 
     pub fn unlisten(&mut self, number: u64) {
         self.listeners.remove(number);
+    }
+
+    /// Closes every socket, once no peer has a channel.
+    pub fn close(&mut self) {
+        self.listeners.close();
+        (self.greetings, self.introductions) = Default::default();
+        (self.carrier, self.socket_file) = (None, None);
+        self.contacts.clear();
+        self.processes.clear();
+        self.orders.clear();
     }
 
     fn contact(&mut self, address: &Address, now: Instant) -> &mut Contact {
@@ -260,7 +267,8 @@ impl Connector {
 
     pub fn tick(&mut self, now: Instant) -> Option<Instant> {
         self.expire_greetings(now);
-        let next = self.attend_all(now).into_iter().chain(self.listeners.tick(now));
+        let retry = self.retry_introductions(now);
+        let next = self.attend_all(now).into_iter().chain(retry).chain(self.listeners.tick(now));
         next.chain(self.greetings.next_deadline()).min()
     }
 

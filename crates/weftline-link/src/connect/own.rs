@@ -1,7 +1,8 @@
 //! This endpoint as peers see it: its secret, and the ways in that its interfaces give.
 
+use std::cmp::Reverse;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use weftline_probe::Interface;
@@ -24,7 +25,7 @@ pub(super) struct Own {
 
 impl Own {
     pub fn new(options: &Options, links: [Rails; LinkId::COUNT], port: u16) -> io::Result<Self> {
-        let interfaces = chosen_interfaces(options)?;
+        let interfaces = chosen_interfaces(options, port != 0)?;
         let ips = |interface: &Interface| interface.addresses.iter().map(|&(ip, _)| ip).collect::<Vec<_>>();
         let loopback = interfaces.iter().filter(|interface| interface.loopback).flat_map(ips).min();
         let mut ways = ways(&interfaces, port);
@@ -65,23 +66,34 @@ impl Own {
 }
 
 /// The interfaces that are up and allowed, best first.
-fn chosen_interfaces(options: &Options) -> io::Result<Vec<Interface>> {
-    let mut interfaces = weftline_probe::interfaces()?;
-    let place = |name: &str| options.interfaces.iter().position(|wanted| wanted == name);
-    if !options.interfaces.is_empty() {
-        let names = interfaces.iter().map(|interface| interface.name.as_str()).collect::<Vec<_>>().join(", ");
+fn chosen_interfaces(options: &Options, has_network: bool) -> io::Result<Vec<Interface>> {
+    let listed = match weftline_probe::interfaces() {
+        Err(error) if weftline_sys::descriptor::is_exhausted(&error) => return Err(error),
+        listed => listed,
+    };
+    let addresses = vec![(Ipv4Addr::LOCALHOST.into(), 8)];
+    let loopback =
+        [Interface { name: "lo".into(), addresses, up: true, loopback: true, ..Interface::default() }];
+    let mut chosen =
+        weftline_probe::choose_interfaces(&options.interfaces, listed.as_deref().unwrap_or(&loopback));
+    match listed {
         // One list often serves hosts that differ, so only matching nothing is an error.
-        interfaces.retain(|interface| place(&interface.name).is_some());
-        if interfaces.is_empty() {
+        Ok(all) if chosen.is_empty() && !options.interfaces.is_empty() => {
+            let names = Vec::from_iter(all.into_iter().map(|interface| interface.name)).join(", ");
             let wanted = options.interfaces.join(",");
             return Err(io::Error::other(format!("WEFTLINE_INTERFACES={wanted} names none of {names}")));
         }
+        Err(error) if has_network && options.advertise.is_empty() => weftline_trace::log_later!(
+            WARN,
+            "cannot list the network interfaces ({error}), so other hosts cannot call this endpoint; \
+             allow netlink sockets, or set WEFTLINE_ADVERTISE"
+        ),
+        _ => {}
     }
-    interfaces.retain(|interface| interface.up);
-    interfaces.sort_by_key(|interface| {
-        (place(&interface.name), !interface.default_route, std::cmp::Reverse(interface.speed_mbps))
-    });
-    Ok(interfaces)
+    chosen.retain(|(_, interface)| interface.up);
+    chosen
+        .sort_by_key(|(place, interface)| (*place, !interface.default_route, Reverse(interface.speed_mbps)));
+    Ok(chosen.into_iter().map(|(_, interface)| interface).collect())
 }
 
 /// One way for each interface and family. The best of each family come first, so that an address

@@ -57,7 +57,9 @@ impl Links {
         let poller_of = |link: LinkId| poller.for_owner(link.index() as u32);
         let mut rails = [Rails::None; LinkId::COUNT];
         let mut drivers: Vec<(LinkId, Box<dyn Driver>)> = Vec::new();
-        if options.shm {
+        let mut shm = Shm::new(poller_of(LinkId::SHM), options.cross_copy)?;
+        let enabled = options.shm.then(|| shm.enable());
+        if let Some(Ok(())) = enabled {
             rails[LinkId::SHM.index()] = Rails::Fixed(1);
         }
         if let Some(settings) = &options.verbs {
@@ -89,10 +91,23 @@ impl Links {
                 drivers.push((link, driver));
             }
         }
+        match enabled {
+            Some(Err(error)) if weftline_sys::descriptor::is_exhausted(&error) => return Err(error),
+            Some(Err(error)) if drivers.is_empty() => {
+                return Err(io::Error::other(format!(
+                    "shm is the only link, and cannot make a segment: {error}"
+                )));
+            }
+            Some(Err(error)) => weftline_trace::log_later!(
+                WARN,
+                "cannot make a segment of shared memory, so local peers go by the network: {error}"
+            ),
+            _ => {}
+        }
         let mut polls_memory = [false; LinkId::COUNT];
         drivers.iter().for_each(|(link, driver)| polls_memory[link.index()] = driver.polls_memory());
         Ok(Self {
-            shm: Shm::new(poller_of(LinkId::SHM), options.cross_copy)?,
+            shm,
             slow_work: false,
             sent_since_flush: false,
             slow_paths: 0,
@@ -141,15 +156,23 @@ impl Links {
         self.connector.unlisten(number);
     }
 
-    /// Asks who listens at any of `candidates`. The answer is a [`Notice::Introduced`].
-    pub fn introduce(&mut self, request: u64, candidates: &[SocketAddr], secret: &Secret) {
-        self.connector.introduce(request, candidates, secret);
+    /// Asks who listens at any of `candidates`. The answer is a [`Notice::Introduced`]. If it `is_patient`, it goes
+    /// on asking where nothing listens yet.
+    pub fn introduce(&mut self, request: u64, candidates: &[SocketAddr], secret: Secret, is_patient: bool) {
+        self.connector.introduce(request, candidates, secret, is_patient);
         (self.slow_work, self.skips_left) = (true, 0);
     }
 
-    /// Stops an introduction, and returns for people what was tried.
-    pub fn abandon_introduction(&mut self, request: u64) -> String {
+    /// Stops an introduction, and returns for people what was tried, and whether any of that failed.
+    pub fn abandon_introduction(&mut self, request: u64) -> (String, bool) {
         self.connector.abandon(request)
+    }
+
+    /// Frees every port and socket, once no peer has a channel. The last bytes of a path may take a moment to go.
+    pub fn shut_down(&mut self) {
+        self.connector.close();
+        self.shm.shut_down();
+        self.drivers.clear();
     }
 
     /// The next news of listeners and introductions.

@@ -106,7 +106,8 @@ pub(crate) struct Shm {
     rung: VecDeque<PathId>,
     /// The slots in use, each with its set-up while that lasts.
     slots: Slab<Option<Box<Setup>>>,
-    doorbell_file: OwnedFd,
+    /// `None` if the link is not to have paths.
+    doorbell_file: Option<OwnedFd>,
     /// The paths that hold bulk areas, and whether another was refused long laps.
     bulk_holders: BTreeSet<PathId>,
     bulk_wanted: bool,
@@ -123,16 +124,15 @@ pub(crate) struct Shm {
 impl Shm {
     /// `cross_copy` forces or forbids fetching from a peer's memory; `None` measures.
     pub fn new(poller: Poller, cross_copy: Option<bool>) -> io::Result<Self> {
-        let (doorbell, doorbell_file) = MappedDoorbell::create()?;
         Ok(Self {
             paths: Paths::default(),
             first: NO_PATH,
-            doorbell,
+            doorbell: MappedDoorbell::private()?,
             polled: Vec::new(),
             rotation: 0,
             rung: VecDeque::new(),
             slots: Slab::new(),
-            doorbell_file,
+            doorbell_file: None,
             bulk_holders: BTreeSet::new(),
             bulk_wanted: false,
             long_laps: 0,
@@ -143,6 +143,18 @@ impl Shm {
             direct: DirectAccess::new(cross_copy)?,
             poller,
         })
+    }
+
+    /// Lets it have paths. Until then a poll of it finds nothing.
+    pub fn enable(&mut self) -> io::Result<()> {
+        let (doorbell, file) = MappedDoorbell::create()?;
+        (self.doorbell, self.doorbell_file) = (doorbell, Some(file));
+        Ok(())
+    }
+
+    /// Drops the pairs that were still being set up.
+    pub fn shut_down(&mut self) {
+        self.slots.retain(|_, setup| setup.is_none());
     }
 
     /// The pair of `id`, given a bulk area if it has earned one.
@@ -188,12 +200,13 @@ impl Shm {
         });
     }
 
-    fn own(&self, slot: usize) -> Own<'_> {
-        Own { doorbell: &self.doorbell_file, slot, heavy_fences: self.heavy_fences }
+    fn own(&self, slot: usize) -> io::Result<Own<'_>> {
+        let doorbell = self.doorbell_file.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        Ok(Own { doorbell, slot, heavy_fences: self.heavy_fences })
     }
 
     fn advance_setup(&mut self, slot: usize, setup: Setup, sink: &mut dyn Sink) -> io::Result<()> {
-        let mut pair = match setup.advance(self.own(slot))? {
+        let mut pair = match setup.advance(self.own(slot)?)? {
             Step::Waiting(setup) => {
                 self.slots[slot] = Some(Box::new(setup));
                 return Ok(());
@@ -341,7 +354,7 @@ impl Driver for Shm {
     fn adopt(&mut self, greeted: Greeted) -> io::Result<PathId> {
         let slot = self.slots.vacant_key();
         let socket = self.poller.watch(greeted.socket, slot as u32, Interest::Read)?;
-        let setup = Setup::start(socket, greeted.dialed, self.own(slot))?;
+        let setup = Setup::start(socket, greeted.dialed, self.own(slot)?)?;
         Ok(path_in(self.slots.insert(Some(Box::new(setup)))))
     }
 

@@ -153,6 +153,11 @@ impl MappedDoorbell {
             .map(|(mapping, file)| (Self(mapping), file))
     }
 
+    /// One that nobody can ring.
+    pub fn private() -> io::Result<Self> {
+        SharedMapping::private(size_of::<Doorbell>()).map(Self)
+    }
+
     pub fn open(file: &OwnedFd) -> io::Result<Self> {
         SharedMapping::open(file, size_of::<Doorbell>(), true).map(Self)
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use weftline_sys::memory::is_bad_address;
 use weftline_sys::net::Socket;
 
 use super::socket;
@@ -79,7 +80,8 @@ impl Inbox {
                 (landed, offered) = (room.min(*result.as_ref().unwrap_or(&0)), room + tail);
                 landed
             });
-            if let Some(flow) = flow {
+            // If the kernel cannot write there, our own copy faults, as on any other link.
+            if let Some(flow) = flow.filter(|_| !result.as_ref().is_err_and(is_bad_address)) {
                 let read = result?;
                 self.decoder.bulk_arrived(landed);
                 self.end = read - landed;

@@ -53,7 +53,11 @@ pub(super) fn write(socket: &Socket, bytes: &[u8], parts: &[Span<'_>]) -> io::Re
         prefetch_starts(parts);
         socket.send_vectored(iter::once(bytes.into()).chain(parts.iter().copied().map(IoVec::from)))
     };
-    Ok(moved(result)?.unwrap_or(0))
+    match result {
+        // A new connection would fare no better. Our own copy of the rest faults, as on any other link.
+        Err(error) if weftline_sys::memory::is_bad_address(&error) => Ok(0),
+        result => Ok(moved(result)?.unwrap_or(0)),
+    }
 }
 
 /// Reads into `parts` and then `bytes`, and returns how much came. The stream's end is an error.

@@ -109,7 +109,7 @@ impl Channel {
         self.ops.insert(id, op.into_abandoned());
     }
 
-    /// Fails all that is pending on a closed channel, and returns what is to be kept of it.
+    /// Fails all that is pending on a closed channel but its posted receives, and returns what is to be kept of it.
     pub fn end(
         &mut self,
         common: &mut Common,
@@ -136,8 +136,6 @@ impl Channel {
             links.retract(exposure);
         }
         self.set_deadline(common, None);
-        common.inbox.fail_queue(&mut common.requests, self.receives, Fault::PeerFailed);
-        self.receives.discard(&mut common.requests);
 
         if orderly {
             weftline_trace::log_later!(DEBUG, "{peer:?}: channel ended: {text}");

@@ -47,22 +47,18 @@ impl Devices {
             .map_err(device_fault)
     }
 
-    /// Lets `change` work on a copy of `part` that is aligned as it is, and writes back what changed.
+    /// Lets `change` work on a copy of `part`, and writes that back if it has changed.
     #[cold]
     pub fn modify(
         &mut self,
         key: u64,
         part: Span<'_>,
-        change: impl FnOnce(SpanMut<'_>) -> Result<(), Fault>,
+        change: impl FnOnce(SpanMut<'_>),
     ) -> Result<(), Fault> {
-        const ALIGNMENT: usize = 16;
         let old = self.read(key, part)?;
-        let mut room = vec![0; part.len() + ALIGNMENT];
-        let skip = part.as_ptr().addr().wrapping_sub(room.as_ptr().addr()) % ALIGNMENT;
-        let copy = &mut room[skip..][..part.len()];
-        copy.copy_from_slice(&old);
-        change((&mut *copy).into())?;
-        if *copy == old[..] { Ok(()) } else { self.write(key, part, (&*copy).into()) }
+        let mut copy = old.clone();
+        change((&mut copy[..]).into());
+        if copy == old { Ok(()) } else { self.write(key, part, copy[..].into()) }
     }
 
     /// Opens a region to the network card of `path`, if that can reach a GPU.

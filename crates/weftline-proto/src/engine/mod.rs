@@ -42,6 +42,8 @@ pub struct Engine {
     /// By link, that of the channels that have ended.
     past_traffic: [Traffic; LinkId::COUNT],
     trusts_paths: bool,
+    /// Where receives from peers that have closed wait to be cancelled, if they are not to fail.
+    unanswerable: Option<ReceiveQueue>,
 }
 
 impl Engine {
@@ -56,12 +58,24 @@ impl Engine {
             pumping: Vec::new(),
             past_traffic: Default::default(),
             trusts_paths: false,
+            unanswerable: None,
         }
     }
 
     /// Assumes that no later path needs replay: a yardstick for what failover costs. Peers must do the same.
     pub fn trust_paths(&mut self) {
         self.trusts_paths = true;
+    }
+
+    /// From now on a peer that closes its channel is merely silent: receives from it stay posted, and probes find
+    /// nothing. One that fails still fails them.
+    pub fn outlast_closes(&mut self) {
+        self.unanswerable.get_or_insert_with(|| ReceiveQueue::new(&mut self.common.requests));
+    }
+
+    /// The queue for receives from a peer that is silent in that way.
+    fn queue_of_silent(&self, peer: Peer) -> Option<ReceiveQueue> {
+        self.unanswerable.filter(|_| !self.closing && self.ending(peer).is_some_and(|ending| ending.orderly))
     }
 
     #[inline(always)]

@@ -212,7 +212,8 @@ impl Engine {
         }
         // Connecting now is what lets the receive fail if the peer dies.
         let queue = match pattern.source() {
-            Some(peer) => self.reach(links, peer).map(|channel| channel.expect_message(links)),
+            Some(peer) => (self.reach(links, peer).map(|channel| channel.expect_message(links)))
+                .or_else(|fault| self.queue_of_silent(peer).ok_or(fault)),
             None => Ok(self.common.inbox.posted.wildcards()),
         };
         let Common { inbox, requests, .. } = &mut self.common;
@@ -254,7 +255,9 @@ impl Engine {
             return Err(Fault::Invalid);
         }
         let found = self.common.inbox.find_waiting(context, pattern);
-        if let Some(peer) = pattern.source().filter(|_| found.is_none()) {
+        if let Some(peer) =
+            pattern.source().filter(|&peer| found.is_none() && self.queue_of_silent(peer).is_none())
+        {
             // A probe has no completion to fail, so the next one reports a call that came to nothing.
             let has_no_channel = self.channel(peer).is_none();
             if let Some(record) = self.peers.get_mut(peer)

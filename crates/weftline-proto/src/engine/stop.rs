@@ -78,7 +78,7 @@ impl Engine {
         self.closing = true;
         let Common { inbox, requests, .. } = &mut self.common;
         let queues = self.channels.iter().map(|channel| channel.receives());
-        for queue in queues.chain([inbox.posted.wildcards()]) {
+        for queue in queues.chain([inbox.posted.wildcards()]).chain(self.unanswerable) {
             inbox.fail_queue(requests, queue, Fault::Cancelled);
         }
         self.abandon_parked(None);
@@ -116,6 +116,15 @@ impl Engine {
             *total = [*total, *more].into_iter().sum();
         }
         self.peers.end(peer, past);
+        let (receives, silent) = (channel.receives(), self.queue_of_silent(peer));
+        let Common { inbox, requests, .. } = &mut self.common;
+        while let Some((queue, request)) = { silent.zip(receives.iter(requests).next()) } {
+            inbox.posted.remove(requests, request);
+            requests[request].stage = Stage::Posted;
+            inbox.posted.push(requests, queue, request);
+        }
+        inbox.fail_queue(requests, receives, Fault::PeerFailed);
+        receives.discard(requests);
         self.common.announce(PeerEvent::Ended(peer));
     }
 }

@@ -242,15 +242,15 @@ class Endpoint:
     def fetch_add(
         self, at: Peer, key: Key, value: int, *, offset: int = 0, timeout: float | None = None
     ) -> int:
-        """Adds to an aligned int64 in a peer's region, and returns what it was."""
+        """Adds to an int64 in a peer's region, and returns what it was."""
 
     def swap(self, at: Peer, key: Key, value: int, *, offset: int = 0, timeout: float | None = None) -> int:
-        """Replaces an aligned int64, and returns what it was."""
+        """Replaces an int64, and returns what it was."""
 
     def compare_swap(
         self, at: Peer, key: Key, expected: int, new: int, *, offset: int = 0, timeout: float | None = None
     ) -> int:
-        """Replaces an aligned int64 if it is `expected`, and returns what it was."""
+        """Replaces an int64 if it is `expected`, and returns what it was."""
 
     def notification(self, *, timeout: float | None = None) -> Notification:
         """Waits until a put with `notify` is visible in one of our regions."""

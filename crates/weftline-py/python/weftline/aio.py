@@ -271,15 +271,15 @@ class Endpoint(_Handle):
         await self._run(self._native.get(source, key, buffer, offset=offset, pieces=pieces))
 
     async def fetch_add(self, at: Peer, key: Key, value: int, *, offset: int = 0) -> int:
-        """Adds to an aligned int64 in a peer's region, and returns what it was."""
+        """Adds to an int64 in a peer's region, and returns what it was."""
         return cast(int, await self._run(self._native.fetch_add(at, key, value, offset=offset)))
 
     async def swap(self, at: Peer, key: Key, value: int, *, offset: int = 0) -> int:
-        """Replaces an aligned int64, and returns what it was."""
+        """Replaces an int64, and returns what it was."""
         return cast(int, await self._run(self._native.swap(at, key, value, offset=offset)))
 
     async def compare_swap(self, at: Peer, key: Key, expected: int, new: int, *, offset: int = 0) -> int:
-        """Replaces an aligned int64 if it is `expected`, and returns what it was."""
+        """Replaces an int64 if it is `expected`, and returns what it was."""
         return cast(int, await self._run(self._native.compare_swap(at, key, expected, new, offset=offset)))
 
     async def notification(self) -> Notification:

@@ -30,3 +30,8 @@ pub fn prefetch_for_writing<const AHEAD: usize>(_at: *const u8) {
         std::arch::asm!("prefetchw [{} + {}]", in(reg) _at, const AHEAD, options(nostack, preserves_flags, readonly));
     }
 }
+
+/// Whether a system call failed because it could not touch the memory that it was given.
+pub fn is_bad_address(error: &std::io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EFAULT)
+}

@@ -23,6 +23,7 @@ impl SharedMapping {
     /// Whoever is given the descriptor can write only if `peers_write`. Linux before 5.1 cannot forbid
     /// that, and the error is then [`io::ErrorKind::InvalidInput`].
     pub fn create(label: &str, len: usize, peers_write: bool) -> io::Result<(Self, OwnedFd)> {
+        crate::limits::check_file_size(len as u64)?;
         let file = fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, len as u64)?;
         let mapping = Mapping::shared(file.as_fd(), 0, len, READ_WRITE)?;
@@ -30,6 +31,11 @@ impl SharedMapping {
         seals.set(SealFlags::FUTURE_WRITE, !peers_write);
         fs::fcntl_add_seals(&file, seals)?;
         Ok((Self(mapping), file))
+    }
+
+    /// Zeros that no peer can be given, for where a segment cannot be made.
+    pub fn private(len: usize) -> io::Result<Self> {
+        Mapping::private(len, READ_WRITE).map(Self)
     }
 
     /// Maps a segment that a peer sent, which must have `len` bytes.

@@ -17,6 +17,7 @@ pub fn leak_words(count: usize) -> io::Result<&'static [AtomicU64]> {
 /// hold them, and must not be cut short afterwards.
 pub fn leak_file_words(file: &File, offset: u64, count: usize) -> io::Result<&'static [AtomicU64]> {
     let len = bytes_of(count)?;
+    crate::limits::check_file_size(offset.saturating_add(len as u64))?;
     // Otherwise a full disk would show as SIGBUS at some later store.
     // SAFETY: it touches no memory.
     match unsafe { libc::posix_fallocate(file.as_raw_fd(), offset as libc::off_t, len as libc::off_t) } {

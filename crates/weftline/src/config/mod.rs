@@ -46,7 +46,7 @@ pub struct Config {
     pub links: Option<Vec<String>>,
     /// The only directories from which links are loaded.
     pub plugin_path: Vec<PathBuf>,
-    /// The network interfaces that may be used. Empty allows all.
+    /// The network interfaces that may be used, as the items of `WEFTLINE_INTERFACES`. Empty allows all.
     pub interfaces: Vec<String>,
     /// The ports to listen on. `None` lets the kernel choose.
     pub ports: Option<RangeInclusive<u16>>,

@@ -65,7 +65,7 @@ pub const TABLE: &[Entry] = &[
         interfaces,
         values::interfaces,
         |names| values::show_list_or("all", names.iter().cloned()),
-        "The network interfaces that may be used, such as `eth0,ib0`."
+        "The network interfaces that may be used: names, patterns or subnets, such as `eth0,ib*` or `10.1.0.0/16`. Those from a `^` on are left out, as in `^docker0`."
     ),
     entry!(
         "WEFTLINE_PORTS",
@@ -105,14 +105,14 @@ pub const TABLE: &[Entry] = &[
     entry!(
         "WEFTLINE_PEER_TIMEOUT",
         peer_timeout,
-        |text| values::unless("never", text, values::positive_time),
+        |text| values::unless("never", text, values::positive_timeout),
         |timeout| values::show_or("never", timeout.map(Time)),
         "How long every path to a peer may stay dead before the peer has failed. `never` lets a peer sit in a debugger."
     ),
     entry!(
         "WEFTLINE_CLOSE_TIMEOUT",
         close_timeout,
-        values::time,
+        values::timeout,
         |timeout| Time(*timeout),
         "How long closing an endpoint waits for its pending sends."
     ),

@@ -19,6 +19,8 @@ fn values_are_read_as_people_type_them() {
     assert_eq!(with("WEFTLINE_PROGRESS", "Manual").progress, Progress::Manual);
     assert_eq!(with("WEFTLINE_PEER_TIMEOUT", "NEVER").peer_timeout, None);
     assert_eq!(with("WEFTLINE_CLOSE_TIMEOUT", "1.5 s").close_timeout, Duration::from_millis(1500));
+    assert_eq!(with("WEFTLINE_PEER_TIMEOUT", "5").peer_timeout, Some(Duration::from_secs(5)));
+    assert_eq!(with("WEFTLINE_CLOSE_TIMEOUT", " 0.25\r\n").close_timeout, Duration::from_millis(250));
     assert_eq!(with("WEFTLINE_SPIN", "0").spin, Duration::ZERO);
     assert_eq!(with("WEFTLINE_SPIN", "20µs").spin, Duration::from_micros(20));
     assert!(with("WEFTLINE_STATS", "1").stats);

@@ -82,7 +82,10 @@ pub fn links(text: &str, names: &[String]) -> Result<Option<Vec<String>>, BadVal
 }
 
 pub fn interfaces(text: &str) -> Result<Vec<String>, BadValue> {
-    Ok(unless("all", text, |text| list(text, |name| Ok(name.into())))?.unwrap_or_default())
+    let pattern = |word: &str| {
+        weftline_probe::check_interface_pattern(word).map(|()| word.into()).map_err(BadValue::new)
+    };
+    Ok(unless("all", text, |text| list(text, pattern))?.unwrap_or_default())
 }
 
 pub fn ports(text: &str) -> Result<RangeInclusive<u16>, BadValue> {
@@ -126,8 +129,13 @@ pub fn time(text: &str) -> Result<Duration, BadValue> {
     text.parse().map(|Time(time)| time)
 }
 
-pub fn positive_time(text: &str) -> Result<Duration, BadValue> {
-    Some(time(text)?).filter(|time| !time.is_zero()).ok_or_else(|| BadValue::new("must be more than zero"))
+/// A time, or a bare number of seconds.
+pub fn timeout(text: &str) -> Result<Duration, BadValue> {
+    if text.parse::<f64>().is_ok() { time(&format!("{text}s")) } else { time(text) }
+}
+
+pub fn positive_timeout(text: &str) -> Result<Duration, BadValue> {
+    Some(timeout(text)?).filter(|time| !time.is_zero()).ok_or_else(|| BadValue::new("must be more than zero"))
 }
 
 pub fn bytes_within(text: &str, range: RangeInclusive<usize>) -> Result<usize, BadValue> {

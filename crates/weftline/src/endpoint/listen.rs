@@ -77,27 +77,38 @@ impl Endpoint {
 
     /// Connects to whoever listens at `host:port` with the same `key`; see [`Endpoint::listen`]. The
     /// channel then takes the best link that the two have, so on one host shared memory.
+    ///
+    /// With a [timeout](Endpoint::set_timeout), it waits that long for a server that is not up yet.
     pub fn connect(&mut self, to: impl ToSocketAddrs, key: Option<&[u8]>) -> Result<Peer> {
         let call = self.worker().enter_call(Op::Connect, MEETING);
-        let connected = self.start_connect(to, key).and_then(|mut connecting| {
-            self.wait_for_news(self.timeout, |core| connecting.advance(core))?.ok_or(Error::TimedOut)
+        let connected = self.start_connect_within(to, key, self.timeout).and_then(|mut connecting| {
+            self.wait_for_news(None, |core| connecting.advance(core))?.ok_or(Error::TimedOut)
         });
         end(call, connected)
     }
 
-    /// Starts a [`connect`](Endpoint::connect). Only looking up a host's name blocks.
+    /// Starts a [`connect`](Endpoint::connect) with no timeout. Only looking up a host's name blocks.
     pub fn start_connect(&mut self, to: impl ToSocketAddrs, key: Option<&[u8]>) -> Result<Connecting> {
-        let (candidates, secret) = (resolve(to)?, self.secret(key)?);
-        let deadline =
-            self.worker().config.peer_timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        self.start_connect_within(to, key, None)
+    }
+
+    pub(crate) fn start_connect_within(
+        &mut self,
+        to: impl ToSocketAddrs,
+        key: Option<&[u8]>,
+        timeout: Option<Duration>,
+    ) -> Result<Connecting> {
+        let (candidates, secret, is_patient) = (resolve(to)?, self.secret(key)?, timeout.is_some());
+        let timeout = timeout.or(self.worker().config.peer_timeout);
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let mut core = self.caller().lock_open()?;
         let number = core.next_number();
         core.introductions.insert(number, None);
-        core.links.introduce(number, &candidates, &secret);
+        core.links.introduce(number, &candidates, secret, is_patient);
         if let Some(deadline) = deadline {
             core.set_timer(deadline, Timer::Connection(number));
         }
-        Ok(Connecting { number, deadline, peer: None, endpoint: self.owner.worker().clone() })
+        Ok(Connecting { number, deadline, is_patient, peer: None, endpoint: self.owner.worker().clone() })
     }
 
     /// The peer, once the connection has been made.

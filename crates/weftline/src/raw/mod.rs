@@ -172,6 +172,12 @@ impl<'a> Raw<'a> {
         self.0.try_lock()?.state().core.engine.next_completion(Lane::Raw)
     }
 
+    /// From now on a peer that closes is merely silent, as MPI has it: receives from it stay posted until they are
+    /// cancelled, and probes find nothing. A peer that fails still fails them.
+    pub fn outlast_closes(&mut self) {
+        self.0.try_lock().into_iter().for_each(|mut guard| guard.engine.outlast_closes());
+    }
+
     /// Shows `take` the completions that are ready, with no copy, until it returns `false`. That one
     /// stays next. It makes no progress itself.
     #[inline(always)]

@@ -209,6 +209,7 @@ impl Request {
 
     /// Answers with a header and a body, and never waits. The future ends when the caller has read the
     /// body or dropped it, and hands the buffer back; dropping the future does not cancel anything.
+    /// At the call's [deadline](Request::deadline) it ends as [`Error::Cancelled`], whatever the caller does.
     pub fn reply_with(mut self, header: &[u8], body: impl Into<Buffer>) -> Pending {
         let body = body.into();
         if let outcome @ (Err(_) | Ok(true)) = check_header(header).map(|()| self.answered) {
@@ -223,7 +224,10 @@ impl Request {
         services.end_burst_of_replies();
         self.answered = !matches!(posted, Err((_, Err(_))));
         match posted {
-            Ok(request) => Pending::new(guard, request, OnDrop::GoOn),
+            Ok(request) => {
+                self.deadline.into_iter().for_each(|deadline| guard.set_deadline(request, deadline));
+                Pending::new(guard, request, OnDrop::GoOn)
+            }
             Err((body, sent)) => Pending::over(body, sent.map(|()| None)),
         }
     }

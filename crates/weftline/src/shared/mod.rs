@@ -232,6 +232,11 @@ impl SharedEndpoint {
     pub fn close(&self) -> Result<()> {
         self.this_thread().close()
     }
+
+    /// The same, but while it waits it asks `is_interrupted` every 50 ms, and gives up what is left if so.
+    pub fn close_unless(&self, mut is_interrupted: impl FnMut() -> bool) -> Result<()> {
+        self.this_thread().close_unless(&mut is_interrupted)
+    }
 }
 
 impl std::fmt::Debug for SharedEndpoint {

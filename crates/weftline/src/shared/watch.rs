@@ -169,7 +169,17 @@ impl SharedEndpoint {
 
     /// See [`Endpoint::connect`](crate::Endpoint::connect). Looking up a host's name blocks this call.
     pub fn connect(&self, to: impl ToSocketAddrs, key: Option<&[u8]>) -> Watch<Peer> {
-        match self.view().start_connect(to, key) {
+        self.connect_within(to, key, None)
+    }
+
+    /// The same. With a `timeout` it ends by then, and meanwhile waits for a server that is not up yet.
+    pub fn connect_within(
+        &self,
+        to: impl ToSocketAddrs,
+        key: Option<&[u8]>,
+        timeout: Option<Duration>,
+    ) -> Watch<Peer> {
+        match self.view().start_connect_within(to, key, timeout) {
             Ok(mut connecting) => self.watch(move |core| connecting.advance(core)),
             Err(error) => Watch::failed(self, error),
         }

@@ -7,7 +7,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use weftline_link::{Address, Links, Notice};
-use weftline_proto::{Engine, Fault, Peer};
+use weftline_proto::{Engine, Fault, OpId, Peer};
 use weftline_trace::is_on;
 
 use super::buffers::Buffers;
@@ -55,6 +55,8 @@ pub(crate) enum Timer {
     News,
     /// The same, since the introduction with this number has run out of time.
     Connection(u64),
+    /// The operation whose request has this slot is to be abandoned.
+    Operation(usize),
     /// The service's, with this number.
     Service(u64),
 }
@@ -69,6 +71,8 @@ pub(crate) struct Core {
     pub(super) buffers: Buffers,
     /// By slot, why an operation was refused before the engine saw it.
     pub(super) refusals: HashMap<usize, Error>,
+    /// By slot, the operations that have a [`Timer::Operation`].
+    pub(super) deadlines: HashMap<usize, (Instant, OpId)>,
     pub waiters: Waiters,
     pub(super) closed: bool,
     /// The service may be holding bytes back.
@@ -107,6 +111,7 @@ impl Core {
             links,
             buffers: Buffers::default(),
             refusals: HashMap::new(),
+            deadlines: HashMap::new(),
             waiters: Waiters::default(),
             closed: false,
             service_holds: false,
@@ -255,6 +260,12 @@ impl Core {
         if std::mem::take(&mut self.owes_stats) {
             crate::status::print(&self.engine, self.links.address().id().to_bits());
         }
+    }
+
+    /// Frees the ports and sockets of an endpoint that has closed, however long its handles live.
+    pub(super) fn shut_down(&mut self) {
+        self.responder = None;
+        self.links.shut_down();
     }
 
     pub fn sort_notices(&mut self) -> bool {

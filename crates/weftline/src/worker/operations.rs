@@ -1,6 +1,7 @@
 //! Operations that own their buffers. The core keeps each with its request, so no handle need be kept.
 
 use std::mem::ManuallyDrop;
+use std::time::Instant;
 
 use weftline_link::Reach;
 use weftline_proto::{
@@ -10,7 +11,7 @@ use weftline_proto::{
 
 use weftline_trace::Op;
 
-use super::core::{Core, UNSETTLED};
+use super::core::{Core, Timer, UNSETTLED};
 use super::state::Purpose;
 use super::{Caller, Exclusive, Guard, Lease};
 use crate::buffer::Buffer;
@@ -337,6 +338,7 @@ impl Core {
     #[inline(never)]
     fn take_slowly(&mut self, request: RequestId) -> Finished {
         self.redirect(request, Lane::Caller);
+        self.clear_deadline(request);
         let record = &mut self.engine.requests()[request];
         let (operation, slot) = (Operation(record.id()), record.slot());
         let completion = *record.completion().expect("only a complete request is taken");
@@ -359,6 +361,31 @@ impl Core {
         self.take_slowly(request)
     }
 
+    /// Has an operation abandoned at `deadline`, unless it has been taken or detached by then.
+    pub fn set_deadline(&mut self, request: RequestId, deadline: Instant) {
+        let record = &mut self.engine.requests()[request];
+        // So that it is taken by the way that clears the deadline.
+        let buffer = self.buffers.take(record);
+        self.buffers.put(record, buffer, false);
+        let (slot, op) = (record.slot(), record.id());
+        self.deadlines.insert(slot, (deadline, op));
+        self.set_timer(deadline, Timer::Operation(slot));
+    }
+
+    fn clear_deadline(&mut self, request: RequestId) {
+        let slot = self.engine.requests()[request].slot();
+        if let Some((deadline, _)) = self.deadlines.remove(&slot) {
+            self.cancel_timer(deadline, Timer::Operation(slot));
+        }
+    }
+
+    pub(super) fn on_deadline(&mut self, slot: usize) {
+        if let Some((_, op)) = self.deadlines.remove(&slot) {
+            self.engine.abandon(&mut self.links, op);
+            self.disturb();
+        }
+    }
+
     /// Asks an operation to end early.
     pub fn cancel(&mut self, request: RequestId) {
         let op = self.engine.requests()[request].id();
@@ -373,6 +400,7 @@ impl Core {
         let (kind, number) = purpose.map_or((0, 0), |(kind, number)| (u32::from(kind) + 1, number));
         requests.relabel(request, number, kind << 1 | requests[request].label() & ALLOCATES);
         self.redirect(request, Lane::Detached);
+        self.clear_deadline(request);
         self.flags |= UNSETTLED;
     }
 

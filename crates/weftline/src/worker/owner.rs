@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use weftline_link::{Links, Options};
 use weftline_proto::{Engine, Fault, Settings};
@@ -115,26 +116,43 @@ impl Owner {
 impl Caller<'_> {
     /// Closes every channel, waiting up to the close timeout for what is pending.
     pub fn close(self) -> Result<()> {
+        self.close_unless(&mut || false)
+    }
+
+    /// The same, unless the wait `is_interrupted`, which is asked with the lock let go.
+    pub fn close_unless(self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
         if self.try_lock().is_none_or(|guard| guard.is_closed()) {
             return Ok(());
         }
         let call = self.worker.enter_call(Op::Close, [0; 2]);
-        let outcome = self.lock_open().map_or(Ok(()), |mut guard| guard.close());
+        let outcome = self.lock_open().map_or(Ok(()), |mut guard| guard.close(is_interrupted));
         self.worker.stop_thread();
         crate::traced::end(call, outcome)
     }
 }
 
 impl Guard<'_> {
-    fn close(&mut self) -> Result<()> {
-        let timeout = self.worker().config.close_timeout;
+    /// Waits for every channel to end. Returns what to say of any that has not.
+    fn await_closes(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> String {
+        const SLICE: Duration = Duration::from_millis(50);
+        let (timeout, start) = (self.worker().config.close_timeout, Instant::now());
+        let have_ended = |state: &mut State| state.core.engine.open_peers().next().is_none().then_some(());
+        loop {
+            let left = timeout.saturating_sub(start.elapsed());
+            if self.wait(Topic::News, Some(left.min(SLICE)), have_ended).is_some() || left <= SLICE {
+                return format!(
+                    "it had not taken all that was sent to it after {timeout:?} (WEFTLINE_CLOSE_TIMEOUT)"
+                );
+            } else if self.unlocked(&mut *is_interrupted) {
+                return "the close was interrupted before it had taken all that was sent to it".into();
+            }
+        }
+    }
+
+    fn close(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
         let open: Vec<_> = self.engine.open_peers().collect();
         self.state().begin_closing();
-        self.wait(Topic::News, Some(timeout), |state| {
-            state.core.engine.open_peers().next().is_none().then_some(())
-        });
-        let reason =
-            format!("it had not taken all that was sent to it after {timeout:?} (WEFTLINE_CLOSE_TIMEOUT)");
+        let reason = self.await_closes(is_interrupted);
         let Core { engine, links, .. } = &mut **self;
         for peer in Vec::from_iter(engine.open_peers()) {
             engine.give_up(links, peer, &reason);
@@ -143,6 +161,7 @@ impl Guard<'_> {
             engine.revoke(links, key);
         }
         self.print_stats();
+        self.shut_down();
         self.state().dispatch();
         self.waiters.wake_everyone();
         let engine = &self.engine;

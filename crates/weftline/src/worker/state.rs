@@ -150,6 +150,7 @@ impl State {
             any = true;
             match (timer, &mut self.service) {
                 (Timer::Service(number), Some(service)) => service.on_timer(&mut self.core, number),
+                (Timer::Operation(slot), _) => self.core.on_deadline(slot),
                 _ => self.core.wake(Topic::News),
             }
         }

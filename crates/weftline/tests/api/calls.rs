@@ -287,3 +287,27 @@ fn death_of_the_client_cancels_its_requests() {
         },
     );
 }
+
+#[test]
+fn reply_to_a_stopped_caller_ends_at_its_deadline() {
+    Plan::of(2).share(
+        |endpoint, job| {
+            let server = Server::new(&endpoint, PORT).unwrap();
+            job.meet();
+            // On a busy machine a request may be late before it is taken, so the caller goes on calling.
+            let request = server.recv().unwrap();
+            job.stop();
+            let deadline = request.deadline().unwrap();
+            let finished = request.reply_with(b"", pattern(LONG, 1)).wait();
+            assert!(matches!(finished.result, Err(Error::Cancelled)) && Instant::now() >= deadline);
+            assert_same(&finished.buffer.into_vec(), &pattern(LONG, 1));
+            job.kill();
+        },
+        |endpoint, job| {
+            job.meet();
+            let client =
+                Client::new(&endpoint, job.peer, PORT).with_timeout(Some(Duration::from_millis(300)));
+            while matches!(client.call(b"", &[]), Err(Error::TimedOut)) {}
+        },
+    );
+}

@@ -1,11 +1,13 @@
 //! Servers and clients that meet at a `host:port`, and their keys.
 
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+use std::time::Duration;
 
-use weftline::{Config, Endpoint, Error, Filter};
-use weftline_testkit::{Actor, role};
+use weftline::{Config, Endpoint, Error, Filter, Header, Level, SharedEndpoint};
+use weftline_testkit::{Actor, PATIENCE, role};
 
-use crate::job::{Plan, alone, be_patient, on_loopback, open, pair};
+use crate::job::{Plan, alone, be_patient, links, on_loopback, open, pair};
 use crate::support::*;
 
 pub const KEY: Option<&[u8]> = Some(b"a key for tests");
@@ -133,4 +135,66 @@ fn default_key_file_is_private_and_shared_by_processes_that_race_to_make_it() {
     let mode = |path: &std::path::Path| path.metadata().unwrap().permissions().mode() & 0o777;
     assert_eq!((mode(&directory), mode(&directory.join("key"))), (0o700, 0o600));
     assert_eq!(directory.read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn connect_with_a_timeout_waits_for_its_server() {
+    weftline_testkit::isolated(|| {
+        let (mut client, mut server) = (open(), open());
+        client.set_timeout(Some(Duration::from_millis(300)));
+        assert_says(client.connect("127.0.0.1:7000", KEY), "127.0.0.1:7000: Connection refused");
+        client.set_timeout(Some(PATIENCE));
+        std::thread::scope(|scope| {
+            let connecting = scope.spawn(|| client.connect("localhost:7000", KEY));
+            std::thread::sleep(Duration::from_millis(300));
+            let listener = server.listen("127.0.0.1:7000", KEY).unwrap();
+            connecting.join().unwrap().unwrap();
+            // Waiting would not mend this, though the name's other address may yet come up.
+            let mut stranger = open();
+            stranger.set_timeout(Some(2 * PATIENCE));
+            assert_says(stranger.connect("localhost:7000", Some(b"another")), "different keys");
+            drop(listener);
+        });
+    });
+}
+
+#[test]
+fn listener_may_have_the_endpoints_own_port() {
+    weftline_testkit::isolated(|| {
+        let mut server =
+            Endpoint::with_config(Config::from_vars([("WEFTLINE_PORTS", "7000")]).unwrap()).unwrap();
+        assert_says(server.listen("192.0.2.1:7000", KEY), "Cannot assign");
+        let listener = server.listen("127.0.0.1:7000", KEY).unwrap();
+        assert_says(server.listen("127.0.0.1:7000", KEY), "already in use");
+        let mut client = open();
+        assert_says(client.connect("127.0.0.2:7000", KEY), "takes no connection by key");
+        client.connect("127.0.0.1:7000", KEY).unwrap();
+        server.accept(&listener).unwrap();
+        drop(listener);
+        assert_says(open().connect("127.0.0.1:7000", KEY), "takes no connection by key");
+        let mut by_address =
+            Endpoint::with_config(Config::from_vars([("WEFTLINE_LINKS", "tcp")]).unwrap()).unwrap();
+        let peer = by_address.peer(&server.address());
+        by_address.send(peer, Header::tag(1).level(Level::Delivered), b"").unwrap();
+    });
+}
+
+#[test]
+fn closed_endpoint_whose_handle_lives_has_no_socket_and_is_not_waited_for() {
+    weftline_testkit::isolated(|| {
+        for link in links() {
+            let config =
+                Config::from_vars([("WEFTLINE_LINKS", &*link), ("WEFTLINE_PEER_TIMEOUT", "never")]).unwrap();
+            let server = SharedEndpoint::with_config(config.clone()).unwrap();
+            let _listener = server.listen("127.0.0.1:7000", KEY).unwrap();
+            Endpoint::with_config(config.clone()).unwrap().connect("127.0.0.1:7000", KEY).unwrap();
+            server.close().unwrap();
+            let listening =
+                Command::new("ss").args(["--no-header", "--listening", "--tcp", "--udp", "--unix"]).output();
+            assert_eq!(String::from_utf8(listening.unwrap().stdout).unwrap(), "", "on {link}");
+            let mut client = Endpoint::with_config(config).unwrap();
+            let peer = client.peer(&server.address());
+            assert_gone(client.send(peer, Header::tag(1).level(Level::Delivered), b""), peer);
+        }
+    });
 }

@@ -303,3 +303,42 @@ fn region_with_a_chosen_key_and_base_takes_atomics_on_vectors() {
         },
     );
 }
+
+#[test]
+fn receives_may_outlast_a_peer_that_closes_but_not_one_that_dies() {
+    let post = |a: &mut Endpoint, filter: Filter| {
+        // SAFETY: it has no memory.
+        unsafe { a.raw().recv(filter, &[], Post::new(0)) }.unwrap()
+    };
+    Plan::of(3).run(
+        |mut a, job| {
+            a.raw().outlast_closes();
+            let [dying, closing] = [job.peers[1], job.peers[2]];
+            let earlier = [dying, closing].map(|peer| post(&mut a, Filter::tag(1).peer(peer)));
+            // These pass the receives above over, which moves those to the index.
+            [dying, closing]
+                .into_iter()
+                .for_each(|peer| _ = a.recv(Filter::tag(2).peer(peer), &mut []).unwrap());
+            job.meet();
+            job.kill();
+            (0..2).for_each(|_| _ = eventually(|| a.next_event()));
+            let failed = a.raw().poll().unwrap();
+            assert_eq!((failed.peer, failed.fault), (Some(dying), Some(Fault::PeerFailed)));
+
+            let later = post(&mut a, Filter::tag(1).peer(closing));
+            (0..2).for_each(|_| assert_eq!(a.raw().probe(Filter::ANY.peer(closing)), Ok(None)));
+            assert!(a.raw().poll().is_none());
+            for op in [earlier[1], later] {
+                a.raw().cancel(op);
+                assert_eq!(a.raw().poll().unwrap().fault, Some(Fault::Cancelled));
+            }
+        },
+        |mut b, job| {
+            b.send(job.peer, 2, b"").unwrap();
+            job.meet();
+            if job.rank == 1 {
+                job.hear::<String>();
+            }
+        },
+    );
+}

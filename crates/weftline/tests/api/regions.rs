@@ -115,7 +115,6 @@ fn access_out_of_bounds_or_with_a_wrong_key_changes_nothing() {
                 assert_refused(a.put_list(remote.at(u64::MAX), b"four", &pieces, None), Fault::OutOfBounds);
                 assert_says(a.put_list(remote, b"two", &pieces, None), "piece 0");
                 assert_refused(a.swap(remote.at(LEN), 1u32), Fault::OutOfBounds);
-                assert_refused(a.swap(remote.at(4), 1u64), Fault::Misaligned);
                 assert_refused(a.put(Remote::new(job.peer, Key::from_bits(key ^ 1)), b"x"), Fault::BadKey);
                 a.put(remote.at(LEN), b"").unwrap();
                 a.put_list(remote, b"", &[], None).unwrap();
@@ -374,6 +373,8 @@ fn atomics_from_several_processes_lose_no_update() {
         let mut guess = 0u32;
         for _ in 0..TURNS {
             let ticket = endpoint.fetch_add(remote, 1u64).unwrap();
+            // It is not aligned, and spans two cache lines of an allocated region.
+            endpoint.fetch_add(remote.at(61), ticket).unwrap();
             endpoint.fetch_add(remote.at(8), ticket).unwrap();
             loop {
                 let found = endpoint.compare_swap(remote.at(16), guess, guess + 1).unwrap();
@@ -386,13 +387,18 @@ fn atomics_from_several_processes_lose_no_update() {
     Plan::of(4).run(
         |mut a, job| {
             for origin in ORIGINS {
-                let region = origin.offer(&mut a, job, 20, Rights::ALL);
+                let region = origin.offer(&mut a, job, 69, Rights::ALL);
                 contend(&mut a, Remote::new(job.peers[0], region.key()));
                 job.meet();
                 let total = 4 * TURNS;
                 let sum_of_tickets = total * (total - 1) / 2;
-                let expected =
-                    [&total.to_ne_bytes()[..], &sum_of_tickets.to_ne_bytes(), &(total as u32).to_ne_bytes()];
+                let expected = [
+                    &total.to_ne_bytes()[..],
+                    &sum_of_tickets.to_ne_bytes(),
+                    &(total as u32).to_ne_bytes(),
+                    &[0; 41],
+                    &sum_of_tickets.to_ne_bytes(),
+                ];
                 assert_eq!(contents(&region), expected.concat());
             }
         },

@@ -86,8 +86,8 @@ fn atomics_work_on_a_gpu_region() {
         }
         assert_eq!(side.endpoint.compare_swap(theirs.at(20), 1_u32, 9).unwrap(), 0);
         assert_eq!(side.endpoint.compare_swap(theirs.at(20), 0_u32, 7).unwrap(), 0);
-        let misaligned = side.endpoint.fetch_add(theirs.at(4), 1_u64);
-        assert!(matches!(misaligned, Err(Error::Refused { fault: Fault::Misaligned, .. })));
+        assert_eq!(side.endpoint.swap(theirs.at(1), 5_u32).unwrap(), 0);
+        assert_eq!(side.endpoint.swap(theirs.at(1), 0_u32).unwrap(), 5);
         side.meet();
         let seen = side.download(&region.revoke_device().unwrap());
         assert_eq!(seen[8..24], [&30_u64.to_ne_bytes()[..], &[0; 4], &7_u32.to_ne_bytes()].concat());

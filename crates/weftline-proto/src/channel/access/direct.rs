@@ -48,7 +48,7 @@ fn apply(window: Window<'_>, request: &mut Request, place: &Place) -> Option<()>
                 }
             },
             Request::Get(target) => _ = target.write(done, remote),
-            Request::Atomic(atomic) => atomic.apply(writable).ok()?,
+            Request::Atomic(atomic) => atomic.apply(writable)?,
             Request::Flush => {}
         }
         done += remote.len();

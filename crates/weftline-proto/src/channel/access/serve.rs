@@ -322,10 +322,11 @@ impl Channel {
                     old[offset..][..value.len()].copy_from_slice(value)
                 })
             };
-            match common.devices.has_region(extent.key) {
-                true => common.devices.modify(extent.key, bytes, apply),
-                false => apply(writable(bytes)),
+            if common.devices.has_region(extent.key) {
+                return common.devices.modify(extent.key, bytes, apply);
             }
+            apply(writable(bytes));
+            Ok(())
         });
         self.answer(common, id, applied.map(|()| if fetch { Span::from(&*old) } else { Span::EMPTY }));
         common.scratch = scratch;

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::process::Command;
 
-use weftline_testkit::{Actor, Network, forbid_system_calls, role, this_test};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use weftline::{Endpoint, Rights};
+use weftline_testkit::{Actor, Network, forbid_system_call_with, forbid_system_calls, role, this_test};
 
 use super::networks::two_hosts;
 use super::puppet::*;
@@ -140,4 +142,51 @@ fn containers_with_one_host_name_use_the_network_unless_they_share_a_directory()
     // The next endpoint clears away the socket of one that was killed.
     let _next = sharing(&far);
     assert_eq!(names_in(shared.path()).len(), 2);
+}
+
+#[test]
+fn missing_netlink_costs_only_calls_from_other_hosts() {
+    if role().as_deref() == Some("without netlink") {
+        forbid_system_call_with(libc::SYS_socket, libc::AF_NETLINK as u64);
+        assert!(weftline_probe::interfaces().is_err());
+    }
+    obey_if_child();
+    let (near, far) = two_hosts(&Network::new());
+    for link in ["shm", "tcp", "udp"] {
+        let start = || Puppet::in_role("without netlink", near.this_test().env("WEFTLINE_LINKS", link));
+        assert_starts(&start().call(&mut start()), link);
+    }
+    assert_starts(
+        &Puppet::in_role("without netlink", &mut near.this_test()).call(&mut Puppet::on(&far)),
+        "tcp",
+    );
+}
+
+#[test]
+fn missing_segments_or_a_low_limit_on_file_size_cost_only_shared_memory() {
+    let limit_files =
+        |bytes| setrlimit(Resource::Fsize, Rlimit { current: Some(bytes), maximum: None }).unwrap();
+    match role().as_deref() {
+        Some("without memfd") => forbid_system_calls(&[libc::SYS_memfd_create]),
+        Some("with no files") => limit_files(0),
+        // A doorbell fits, and a pair's segment does not.
+        Some(_) => limit_files(1 << 20),
+        None => {}
+    }
+    if role().is_some() {
+        assert_eq!(contents(&open().allocate(2 << 20, Rights::ALL).unwrap()), vec![0; 2 << 20]);
+        if role().unwrap() != "with small files" {
+            let only_shm = weftline::Config::from_vars([("WEFTLINE_LINKS", "shm")]).unwrap();
+            assert_says(Endpoint::with_config(only_shm), "cannot make a segment");
+        }
+    }
+    obey_if_child();
+    let traces = tempfile::tempdir().unwrap();
+    for role in ["without memfd", "with no files", "with small files"] {
+        // The limit would stop this test's own output too, were that a file.
+        let mut command = on_loopback("shm,tcp");
+        command.env("WEFTLINE_TRACE", traces.path()).stderr(std::process::Stdio::null());
+        let [mut a, mut b] = [(); 2].map(|()| Puppet::in_role(role, &mut command));
+        assert_starts(&a.call(&mut b), "tcp");
+    }
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, setrlimit};
-use weftline::{Endpoint, Error, Event, Filter, Rights, limits};
+use weftline::{Endpoint, Error, Event, Filter, Header, Level, Rights, limits};
 use weftline_testkit::sized;
 
 use crate::heap;
@@ -175,5 +175,33 @@ fn at_the_descriptor_limit_an_error_names_it_nothing_spins_and_service_resumes()
             }
         },
         |_, job| (0..5).for_each(|spare| visit(&mut open(), &job.hear::<String>(), spare)),
+    );
+}
+
+#[test]
+fn client_of_a_server_that_has_no_descriptor_left_is_told_so() {
+    Plan::of(2).set("WEFTLINE_PEER_TIMEOUT", "2").run(
+        |mut a, job| {
+            let at = job.hear::<String>();
+            assert_says(
+                a.send(job.peer, Header::tag(1).level(Level::Delivered), b""),
+                "limit of open descriptors",
+            );
+            assert_says(a.connect(&at, KEY), "limit of open descriptors");
+            job.meet();
+            job.meet();
+            a.connect(at, KEY).unwrap();
+            job.meet();
+        },
+        |mut b, job| {
+            limit_descriptors();
+            let listener = b.listen("127.0.0.1:0", KEY).unwrap();
+            let hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+            job.tell(listener.local_addr());
+            job.meet();
+            drop(hoard);
+            job.meet();
+            job.meet();
+        },
     );
 }

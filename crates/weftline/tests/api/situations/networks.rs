@@ -139,3 +139,33 @@ fn client_of_a_port_on_its_own_host_moves_to_shared_memory_and_hears_of_a_death(
         second.assert_bereaved();
     }
 }
+
+#[test]
+fn process_killed_on_another_host_is_found_by_its_refusals() {
+    obey_if_child();
+    let (near, far) = two_hosts(&Network::new());
+    for (link, caller_dies) in [("tcp", false), ("tcp", true), ("udp", false), ("udp", true)] {
+        let settings = [("WEFTLINE_LINKS", link), ("WEFTLINE_PEER_TIMEOUT", "never")];
+        let [mut caller, mut called] =
+            [&near, &far].map(|host| Puppet::start(host.this_test().envs(settings)));
+        assert_starts(&caller.call(&mut called), link);
+        let (dead, mut bereft) = if caller_dies { (caller, called) } else { (called, caller) };
+        drop(dead);
+        let news = bereft.order("hear-last");
+        assert!(news.contains("its port refuses every call"), "{news}");
+    }
+}
+
+#[test]
+fn interfaces_may_be_chosen_by_pattern_exclusion_or_subnet() {
+    obey_if_child();
+    let (host, _other) = two_hosts(&Network::new());
+    host.run(&dead_end("docker0", "172.17.0.1/16"));
+    for list in ["eth*", "eth", "^docker0", "^172.16.0.0/12", "10.1.0.0/16"] {
+        assert_eq!(
+            ips(&Puppet::start(host.this_test().env("WEFTLINE_INTERFACES", list))),
+            ["10.1.0.1"],
+            "{list}"
+        );
+    }
+}

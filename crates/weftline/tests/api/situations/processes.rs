@@ -235,3 +235,31 @@ fn signals_that_interrupt_every_call_fail_none() {
     };
     pair(both, both);
 }
+
+#[test]
+fn buffer_that_faults_ends_its_process_as_any_use_of_it_would() {
+    const LEN: usize = 4 << 20;
+    let Some(role) = weftline_testkit::role() else {
+        for (link, role) in crate::job::links().iter().flat_map(|link| [(link, "sender"), (link, "receiver")])
+        {
+            let mut command = crate::job::on_loopback(link);
+            let child = weftline_testkit::Actor::start(role, command.env("WEFTLINE_TEST_TIMEOUT", "20"));
+            assert_eq!(child.death(), Some(libc::SIGSEGV), "the {role} on {link}");
+        }
+        return;
+    };
+    rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable).unwrap();
+    let (mut faulty, mut other) = (crate::job::open(), crate::job::open());
+    let (to_other, to_faulty) = (faulty.peer(&other.address()), other.peer(&faulty.address()));
+    let buffer = vec![1; LEN].leak();
+    let hole = buffer[LEN / 2..].as_mut_ptr().map_addr(|address| address & !0xffff);
+    // SAFETY: the page is the buffer's, and the fault that follows is the point.
+    assert_eq!(unsafe { libc::mprotect(hole.cast(), 1 << 16, libc::PROT_NONE) }, 0);
+    if role == "sender" {
+        let _receiving = other.start_recv(1, vec![0; LEN]);
+        faulty.send(to_other, 1, buffer).unwrap();
+    } else {
+        let _sending = other.start_send(to_faulty, 1, vec![0; LEN]);
+        faulty.recv(1, buffer).unwrap();
+    }
+}
