@@ -335,6 +335,24 @@ static void nothing_is_lost_or_repeated(void) {
         if (rank == 0) printf("ok %s\n", #test), fflush(stdout);                                   \
     } while (0)
 
+// Rank 0 keeps a receive posted for its partner, which meanwhile finalizes. So it comes last.
+static void a_receive_outlasts_a_rank_that_finalizes(void) {
+    int value, flag;
+    MPI_Request request;
+    MPI_Status status;
+    MPI_Irecv(&value, 1, MPI_INT, partner, 99, WORLD, &request);
+    for (int i = 0; i < 50; i++) {
+        MPI_Iprobe(partner, 98, WORLD, &flag, MPI_STATUS_IGNORE);
+        MPI_Test(&request, &flag, MPI_STATUS_IGNORE);
+        CHECK(!flag);
+        usleep(10000);
+    }
+    MPI_Cancel(&request);
+    MPI_Wait(&request, &status);
+    MPI_Test_cancelled(&status, &flag);
+    CHECK(flag);
+}
+
 static void run_every_test(int threaded) {
     RUN(every_size_goes_round_the_ring);
     RUN(unexpected_messages_keep_their_order);
@@ -348,6 +366,7 @@ static void run_every_test(int threaded) {
     RUN(windows_take_puts_and_gets);
     RUN(window_atomics_lose_no_update);
     if (threaded) RUN(threads_share_the_endpoint);
+    if (rank == 0) a_receive_outlasts_a_rank_that_finalizes();
 }
 
 int main(int argc, char **argv) {

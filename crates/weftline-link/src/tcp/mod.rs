@@ -3,6 +3,7 @@
 //! The connection that last brought something is read directly, and the rest through `epoll`. The
 //! kernel's own acknowledgements show whether a path works, so a busy peer never looks dead.
 
+mod closing;
 mod inbox;
 mod outbox;
 mod socket;
@@ -15,7 +16,7 @@ use slab::Slab;
 use weftline_sys::net::Socket;
 
 pub use self::outbox::BULK_BYTES;
-use self::{inbox::Inbox, outbox::Outbox};
+use self::{closing::Lingering, inbox::Inbox, outbox::Outbox};
 use crate::meter::Meter;
 use crate::{
     Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, Pace, PathEvent, PathId, PathInfo, Poller,
@@ -79,6 +80,7 @@ impl Connection {
 pub(crate) struct Tcp {
     /// `None` is a path that is down and not yet closed.
     connections: Slab<Option<Connection>>,
+    lingering: Lingering,
     favourite: Option<usize>,
     favourite_reads: u32,
     unflushed: Vec<usize>,
@@ -98,6 +100,7 @@ impl Tcp {
             .clamp(Duration::from_secs(1), Duration::from_secs(60));
         Self {
             connections: Slab::new(),
+            lingering: Lingering::default(),
             favourite: None,
             favourite_reads: 0,
             unflushed: Vec::new(),
@@ -260,10 +263,8 @@ impl Link for Tcp {
     }
 
     fn close(&mut self, path: PathId) {
-        if let Some(Some(mut connection)) = self.connections.try_remove(path.slot()) {
-            let _ = connection.outbox.flush(&connection.socket);
-            // A forked child may hold the socket too.
-            let _ = connection.socket.shutdown(std::net::Shutdown::Write);
+        if let Some(Some(connection)) = self.connections.try_remove(path.slot()) {
+            self.lingering.close(connection.socket, connection.outbox, connection.stalled);
         }
         if self.favourite == Some(path.slot()) {
             (self.favourite, self.favourite_reads) = (None, 0);
@@ -326,7 +327,7 @@ impl Driver for Tcp {
             self.next_check.get_or_insert(now + CHECK);
         }
         self.report(sink);
-        self.next_check
+        self.next_check.into_iter().chain(self.lingering.tick(now)).min()
     }
 
     fn arm(&mut self) {

@@ -1,7 +1,7 @@
 //! The chunks in which a stream's longer writes travel, and the joining of a burst of writes into one.
 //!
-//! A write of one chunk must be copied anyway, since a path may fail after it has returned. Copying a burst of them into one
-//! buffer costs nothing more, and spares most of the system calls, short packets and answers.
+//! A write of one chunk must be copied anyway, since a path may fail after it has returned. Copying a burst of them
+//! into one buffer costs nothing more, and spares most of the system calls, short packets and answers.
 
 use std::time::Instant;
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use weftline::{Atomic, Error, Event, Fault, Filter, Header, Level, Rights};
+use weftline::{Atomic, Config, Endpoint, Error, Event, Fault, Filter, Header, Level, Rights};
 
 use crate::job::{Plan, alone, open, pair};
 use crate::support::*;
@@ -215,4 +215,30 @@ fn exit_without_closing_fails_the_peers_receives() {
             std::process::exit(0);
         },
     );
+}
+
+#[test]
+fn close_succeeds_though_its_last_answer_is_behind_the_peers_own_messages() {
+    weftline_testkit::isolated(|| {
+        for buffers in ["rmem", "wmem"] {
+            std::fs::write(format!("/proc/sys/net/ipv4/tcp_{buffers}"), "4096 16384 16384").unwrap();
+        }
+        for link in ["tcp", "udp"].repeat(10) {
+            let config = Config::from_vars([("WEFTLINE_LINKS", link)]).unwrap();
+            let [mut a, mut b] = [(); 2].map(|()| Endpoint::with_config(config.clone()).unwrap());
+            let (to_b, to_a) = (a.peer(&b.address()), b.peer(&a.address()));
+            a.send(to_b, Header::tag(0).level(Level::Delivered), b"").unwrap();
+            std::thread::scope(|scope| {
+                scope.spawn(move || {
+                    // The other may close at any moment.
+                    let _ = (0..200).try_for_each(|_| b.send(to_a, 1, &[0; 4000]));
+                    (0..10)
+                        .for_each(|seed| assert_same(&b.recv_vec(1, 4000).unwrap().1, &pattern(4000, seed)));
+                });
+                a.probe(1).unwrap();
+                (0..10).for_each(|seed| a.send(to_b, 1, &pattern(4000, seed)).unwrap());
+                a.close().unwrap();
+            });
+        }
+    });
 }
