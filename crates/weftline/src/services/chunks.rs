@@ -9,7 +9,6 @@ use weftline_link::{Burst, Span};
 use weftline_proto::Lane;
 
 use super::messages::Kind;
-use super::streams::Entry;
 use super::{CHUNK, Services};
 use crate::error::Result;
 use crate::worker::Guard;
@@ -43,8 +42,9 @@ impl Guard<'_> {
     /// program's, so it neither ends a burst nor counts as a pause in one.
     pub(crate) fn poll_between_writes(&mut self, id: u64) {
         let services = self.services();
-        let Entry { peer, chunks, .. } = services.streams.entry(id);
-        let is_due = chunks.in_flight >= CHUNKS_BEFORE_POLL || services.core.engine.waits_for_links(*peer);
+        let entry = services.streams.entry(id);
+        let (peer, chunks) = (entry.peer, &mut entry.chunks);
+        let is_due = chunks.in_flight >= CHUNKS_BEFORE_POLL || services.core.engine.waits_for_links(peer);
         if chunks.holds_bytes() || !is_due {
             return;
         }
