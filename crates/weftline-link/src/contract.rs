@@ -373,6 +373,11 @@ pub trait Link {
     /// frame until `flush`.
     fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, more: bool) -> bool;
 
+    /// Takes the last frame before the path is closed. A link that queues frames takes it however full that is.
+    fn send_last(&mut self, path: PathId, head: Head<'_>) {
+        self.send(path, head, Span::EMPTY, true);
+    }
+
     /// A frame is awaited on `path`, so the next poll might look there first.
     fn expect(&mut self, _path: PathId) {}
 

@@ -36,6 +36,10 @@ impl Link for Links {
         }
     }
 
+    fn send_last(&mut self, path: PathId, head: Head<'_>) {
+        self.link(path.link()).send_last(path, head);
+    }
+
     #[inline(always)]
     fn expect(&mut self, path: PathId) {
         self.shm.expect(path);

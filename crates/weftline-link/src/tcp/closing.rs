@@ -11,9 +11,9 @@ use super::outbox::Outbox;
 use super::socket;
 use crate::{Interest, Watched};
 
-/// How long a peer may take none of them.
-const PATIENCE: Duration = Duration::from_millis(500);
-/// How often they are tried.
+/// The longest that it does, since closing an endpoint waits for that.
+const LINGER: Duration = Duration::from_secs(1);
+/// How often the bytes are tried.
 const STEP: Duration = Duration::from_millis(1);
 /// So that a peer that floods us cannot keep a step from ending.
 const READS_PER_STEP: usize = 64;
@@ -21,8 +21,7 @@ const READS_PER_STEP: usize = 64;
 struct Lingerer {
     socket: Watched<Socket>,
     outbox: Outbox,
-    /// How many bytes were left when that last fell, and when that was.
-    left: (usize, Instant),
+    until: Instant,
 }
 
 impl Lingerer {
@@ -30,16 +29,13 @@ impl Lingerer {
     fn step(&mut self, now: Instant) -> io::Result<bool> {
         self.outbox.flush(&self.socket)?;
         let left = self.outbox.waiting() + self.socket.queued_bytes();
-        if left < self.left.0 {
-            self.left = (left, now);
-        }
         // The peer may be lingering too, and waiting for room here.
         for _ in 0..READS_PER_STEP {
             if left == 0 || socket::read(&self.socket, &[], &mut [0; 16 << 10])? == 0 {
                 break;
             }
         }
-        Ok(left > 0 && now < self.left.1 + PATIENCE)
+        Ok(left > 0 && now < self.until)
     }
 }
 
@@ -57,7 +53,7 @@ impl Lingering {
     /// Closes a connection, at once if its bytes have arrived or it `is_stalled`.
     pub fn close(&mut self, socket: Watched<Socket>, outbox: Outbox, is_stalled: bool) {
         let now = Instant::now();
-        let mut lingerer = Lingerer { socket, outbox, left: (usize::MAX, now) };
+        let mut lingerer = Lingerer { socket, outbox, until: now + LINGER };
         // Its slot may be another connection's by the next look.
         if lingerer.step(now).unwrap_or(false)
             && !is_stalled

@@ -219,6 +219,12 @@ impl Link for Tcp {
         self.write(path.slot(), |outbox, socket| outbox.send(socket, head, payload, more))
     }
 
+    fn send_last(&mut self, path: PathId, head: Head<'_>) {
+        self.connection(path.slot())
+            .into_iter()
+            .for_each(|connection| connection.outbox.queue(head, Span::EMPTY));
+    }
+
     fn bulk_room(&mut self, path: PathId) -> usize {
         self.connection(path.slot()).map_or(0, |connection| connection.outbox.bulk_room())
     }

@@ -45,6 +45,11 @@ impl Outbox {
         self.bytes.is_empty()
     }
 
+    #[inline]
+    pub fn queue(&mut self, head: Head<'_>, payload: Span<'_>) {
+        stream::encode(head, payload, &mut self.bytes);
+    }
+
     pub fn send(
         &mut self,
         socket: &Socket,
@@ -55,7 +60,7 @@ impl Outbox {
         if self.waiting() >= FULL_BYTES {
             return Ok(false);
         }
-        stream::encode(head, payload, &mut self.bytes);
+        self.queue(head, payload);
         let may_wait = more || self.burst.may_hold(Instant::now);
         if !self.blocked && (self.waiting() >= WRITE_BYTES || !may_wait) {
             self.write(socket, &[])?;

@@ -79,11 +79,16 @@ impl FramedPipe {
         if self.is_down() || self.pipe.unsent_bytes() >= FRAME_QUEUE_BYTES {
             return false;
         }
+        self.queue(head, payload, pool);
+        true
+    }
+
+    /// Queues a frame, room or not.
+    pub fn queue(&mut self, head: Head<'_>, payload: Span<'_>, pool: &mut Pool) {
         self.head.clear();
         stream::encode_head(head, payload.len(), &mut self.head);
         self.pipe.write(self.head[..].into(), pool);
         self.pipe.write(payload, pool);
-        true
     }
 
     /// See [`crate::Link::bulk_room`].

@@ -314,6 +314,12 @@ impl Link for Udp {
         true
     }
 
+    fn send_last(&mut self, path: PathId, head: Head<'_>) {
+        if let Some(open) = open_path(&mut self.paths, path.slot()).filter(|open| !open.framed.is_down()) {
+            open.framed.queue(head, Span::EMPTY, &mut self.pool);
+        }
+    }
+
     fn bulk_room(&mut self, path: PathId) -> usize {
         open_path(&mut self.paths, path.slot()).map_or(0, |open| open.framed.bulk_room())
     }

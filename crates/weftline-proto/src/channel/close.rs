@@ -121,8 +121,10 @@ impl Channel {
         // A peer that vanishes once it has everything has cost nothing.
         orderly |= !self.is_open() && self.is_settled() && self.is_flushed();
         let retryable = !self.credit.is_greeted() && !self.holds_copies() && self.is_open() && received == 0;
-        if self.replay.is_ack_due() {
-            self.acknowledge(common, links);
+        if let Some(active) = self.paths.active().filter(|_| self.replay.is_ack_due()) {
+            // The peer's close may wait for it.
+            links
+                .send_last(active, Frame::Ack { received, eager_limit: 0, notifications: 0 }.encode().head());
         }
         let tried = links.forget(address);
         if self.paths.is_timing_out() && !tried.is_empty() && !orderly {

@@ -237,7 +237,7 @@ fn close_succeeds_though_its_last_answer_is_behind_the_peers_own_messages() {
                 });
                 a.probe(1).unwrap();
                 (0..10).for_each(|seed| a.send(to_b, 1, &pattern(4000, seed)).unwrap());
-                a.close().unwrap();
+                a.close().unwrap_or_else(|error| panic!("on {link}: {error}"));
             });
         }
     });
