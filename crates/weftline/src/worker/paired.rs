@@ -58,10 +58,7 @@ impl Caller<'_> {
         bytes: Span<'_>,
         report: Option<Report>,
     ) -> bool {
-        let is_brief = bytes.len() <= Reach::Line as usize;
-        let Some(call) = (if is_brief { Paired::begin_brief(op) } else { Paired::begin(op) }) else {
-            return false;
-        };
+        let Some(call) = Paired::begin(op) else { return false };
         let Some(mut guard) = self.try_lock() else { return false };
         let Core { engine, links, .. } = &mut guard.state().core;
         if !engine.send_in_place(Reach::Frame, links, to, header.label(), bytes) {
