@@ -47,6 +47,10 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    /// Not more, since some programs visit every number below their limit.
+    const DESCRIPTORS: u64 = 1 << 16;
+    // For what it starts. That works under the old limit too.
+    let _ = weftline_sys::limits::raise_descriptor_limit(DESCRIPTORS);
     let outcome = match Command::parse() {
         Command::Info(args) => info::run(&args),
         Command::Bench(args) => bench::run(&args),

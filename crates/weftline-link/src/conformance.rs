@@ -98,7 +98,7 @@ impl Sink for Recorder {
 }
 
 impl PeerSink for Recorder {
-    fn introduce(&mut self, _: PathId, _: &Address, _: u8) {}
+    fn introduce(&mut self, _: PathId, _: crate::Destination) {}
 
     fn alive(&mut self, _: &Address) {
         self.alive = true;

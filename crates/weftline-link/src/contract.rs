@@ -212,15 +212,30 @@ pub trait Sink {
     fn event(&mut self, path: PathId, event: PathEvent);
 }
 
+/// Where a path leads.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination {
+    /// The peer.
+    pub address: Address,
+    /// Of paths that are equally quick, the one with the lowest is preferred.
+    pub rail: u8,
+    /// The peer's number for the channel, which is higher for each that it begins.
+    pub epoch: u64,
+    /// That channel has been [forgotten](Transport::forget) here.
+    pub is_stale: bool,
+}
+
+impl Destination {
+    /// On the first rail, in a first channel.
+    pub fn first(address: Address) -> Self {
+        Self { address, rail: 0, epoch: 1, is_stale: false }
+    }
+}
+
 /// A sink that also follows whole peers: what a [`Transport`] delivers to.
 pub trait PeerSink: Sink {
-    /// `path` leads to `peer`. Comes just before its [`PathEvent::Up`]. Of paths that are equally
-    /// quick, the one with the lowest `rail` is preferred.
-    fn introduce(&mut self, path: PathId, peer: &Address, rail: u8);
-
-    /// `peer` calls as one that has had a path here, and is not being looked after. Comes before that
-    /// call's `introduce`.
-    fn returned(&mut self, _peer: &Address) {}
+    /// Says where `path` leads. Comes just before its [`PathEvent::Up`].
+    fn introduce(&mut self, path: PathId, to: Destination);
 
     /// `peer` has no path that works, but its host still takes calls for it: it is busy, not dead.
     fn alive(&mut self, _peer: &Address) {}
@@ -228,7 +243,8 @@ pub trait PeerSink: Sink {
     /// Whether `path` has been introduced, and not closed since.
     fn knows(&self, path: PathId) -> bool;
 
-    /// `peer` is known to be gone, or not to be there at all.
+    /// `peer` is known to be gone, not to be there at all, or to have begun another channel. No path to it comes up
+    /// until it has been [forgotten](Transport::forget).
     fn lost(&mut self, peer: &Address, reason: String);
 }
 

@@ -10,6 +10,7 @@ pub mod conformance;
 mod connect;
 mod contract;
 mod copy;
+mod descriptors;
 #[cfg(test)]
 mod fuzz;
 mod gather;

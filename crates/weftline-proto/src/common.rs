@@ -25,10 +25,12 @@ const MAX_PATH_CHANGES: usize = 1 << 12;
 /// What the user may choose.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    /// The most that one peer's unexpected messages may hold here.
+    /// The most that the unexpected messages of all peers may hold here.
     pub eager_budget: usize,
     /// How long a peer may have no path before it has failed.
     pub peer_timeout: Option<Duration>,
+    /// How long closing waits at most. With none, it never gives up a send that has completed while its peer lives.
+    pub close_timeout: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -68,6 +70,11 @@ pub(crate) struct Common {
     pub endings: VecDeque<Peer>,
     /// The layer above takes each message of this context as soon as it has come.
     pub drained_context: Option<u16>,
+    /// See [`Engine::follow_mpi`](crate::Engine::follow_mpi).
+    pub follows_mpi: bool,
+    /// The endpoint is closing, and takes no new peers; and the first tick that found it so.
+    pub is_closing: bool,
+    pub closing_since: Option<Instant>,
     /// Several threads call, and share cores.
     pub callers_take_turns: bool,
     /// The channels to pump.
@@ -88,7 +95,7 @@ impl Common {
         let mut requests = Requests::new();
         Self {
             settings,
-            inbox: Inbox::new(&mut requests),
+            inbox: Inbox::new(&mut requests, settings.eager_budget),
             requests,
             regions: HashMap::new(),
             notifications: VecDeque::new(),
@@ -97,6 +104,9 @@ impl Common {
             news: 0,
             endings: VecDeque::new(),
             drained_context: None,
+            follows_mpi: false,
+            is_closing: false,
+            closing_since: None,
             callers_take_turns: false,
             marked: Vec::new(),
             timed: Vec::new(),
@@ -136,6 +146,15 @@ impl Common {
         self.requests.alert = true;
     }
 
+    /// Has the engine pumped, for work that is no channel's.
+    pub fn mark_engine(&mut self) {
+        if self.marked.is_empty() {
+            // No channel has this number.
+            self.marked.push(Peer::from_index(u32::MAX));
+        }
+        self.requests.alert = true;
+    }
+
     pub fn close_path(&mut self, links: &mut impl Link, path: PathId) {
         self.paths[path.index()] = PathState::default();
         links.close(path);
@@ -155,8 +174,12 @@ impl Common {
             self.events.pop_front();
         }
         self.events.push_back(event);
+        self.note_news();
+    }
+
+    /// What that layer has going with a peer is over.
+    pub fn tell_layer_above(&mut self, peer: Peer) {
         if self.drained_context.is_some() {
-            let PeerEvent::Ended(peer) = event;
             self.endings.push_back(peer);
         }
         self.note_news();

@@ -53,6 +53,11 @@ impl Fault {
         outcome.map_or_else(|fault| fault as u64, |()| 0)
     }
 
+    /// What the side that has the bytes is told of a transfer that ended so.
+    pub(crate) fn for_sender(self) -> Self {
+        if matches!(self, Self::BadKey | Self::PeerClosing | Self::Device) { self } else { Self::Cancelled }
+    }
+
     /// `None` if it is nothing that a peer may say.
     pub(crate) fn from_wire(status: u64) -> Option<Result<(), Self>> {
         use Fault::*;

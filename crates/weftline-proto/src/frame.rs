@@ -18,7 +18,7 @@ const CONTROL: u16 = 3;
 /// The frame carries immediate data, or a put notifies.
 const DATA: u16 = 1 << 2;
 /// By kind: confirm only once matched, give the operation up, use the pieces sent before, pull into
-/// a GPU, or more of the ticket follows.
+/// a GPU, more of the ticket follows, or the whole endpoint closes.
 const OTHER: u16 = 1 << 3;
 
 /// What a message is matched by and reported with.
@@ -172,8 +172,10 @@ pub(crate) enum Frame {
     Flush {
         id: u64,
     },
-    /// A message waits for credit: say how much there is now.
-    AskCredit,
+    /// A message of this cost waits for credit: say how much there is now.
+    AskCredit {
+        cost: u64,
+    },
     /// The answer, as a total.
     Credit {
         limit: u64,
@@ -185,8 +187,14 @@ pub(crate) enum Frame {
         name: u64,
         health: Health,
     },
-    /// The sender has closed the channel.
-    Bye,
+    /// Fetch this message now, end its send, and keep it until it is received.
+    Keep {
+        id: u64,
+    },
+    /// The sender has closed the channel, and with `is_final` its endpoint.
+    Bye {
+        is_final: bool,
+    },
     /// The sender's name for this path. It, `Resume` and `Ack` have no numbers.
     Name {
         name: u64,
@@ -213,6 +221,11 @@ impl Encoded {
 }
 
 impl Frame {
+    /// The acknowledgement of a channel that has ended.
+    pub fn last_ack(received: u64) -> Self {
+        Self::Ack { received, eager_limit: 0, notifications: 0 }
+    }
+
     pub fn is_numbered(&self) -> bool {
         !matches!(self, Self::Name { .. } | Self::Resume { .. } | Self::Ack { .. })
     }
@@ -257,9 +270,10 @@ impl Frame {
             }
             Self::Flush { id } => frame(control(14), &[id]),
             Self::Rewind => frame(control(15), &[]),
-            Self::AskCredit => frame(control(17), &[]),
+            Self::AskCredit { cost } => frame(control(17), &[cost]),
+            Self::Keep { id } => frame(control(19), &[id]),
             Self::Credit { limit } => frame(control(18), &[limit]),
-            Self::Bye => frame(control(16), &[]),
+            Self::Bye { is_final } => frame(control(16) | flag(is_final, OTHER), &[]),
             Self::Verdict { name, health } => frame(control(28), &[name, health as u64]),
             Self::Name { name } => frame(control(29), &[name]),
             Self::Resume { next } => frame(control(30), &[next]),
@@ -309,8 +323,9 @@ impl Frame {
             }
             (14, &[id]) => Self::Flush { id },
             (15, []) => Self::Rewind,
-            (16, []) => Self::Bye,
-            (17, []) => Self::AskCredit,
+            (16, []) => Self::Bye { is_final: other },
+            (17, &[cost]) => Self::AskCredit { cost },
+            (19, &[id]) => Self::Keep { id },
             (18, &[limit]) => Self::Credit { limit },
             (28, &[name, health]) => Self::Verdict {
                 name,

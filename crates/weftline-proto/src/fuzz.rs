@@ -85,7 +85,7 @@ impl Victim {
 
     fn new() -> Self {
         let mut victim = Self {
-            engine: Engine::new(Settings { eager_budget: 64 << 10, peer_timeout: None }),
+            engine: Engine::new(Settings { eager_budget: 64 << 10, peer_timeout: None, close_timeout: None }),
             links: Void { has_room: true },
             peer: Peer::from_index(0),
             path: PathId::new(LinkId::TCP, 0),
@@ -119,7 +119,7 @@ impl Victim {
         let mut secret = [0; 16];
         secret[..4].copy_from_slice(&(self.engine.known_peers().len() as u32).to_le_bytes());
         let address = Address::new(secret, [0; 6], 0, &[]);
-        self.engine.introduce(self.path, &address, 0);
+        self.engine.introduce(self.path, weftline_link::Destination::first(address));
         self.engine
             .event(self.path, PathEvent::Up(PathInfo { durable, latency_ns: 0, route: String::new() }));
         self.peer = self.engine.peer(&address);

@@ -1,5 +1,7 @@
 //! The protocol's limits. A peer that passes one has broken the protocol.
 
+use std::time::Duration;
+
 /// Every message is in a context, and matches only receives in the same one. Their ids are below this.
 #[doc(hidden)]
 pub const CONTEXTS: u16 = 1 << 12;
@@ -16,6 +18,9 @@ pub const MAX_NOTIFICATIONS: u64 = 1 << 16;
 /// At least this many of the peers that have ended are remembered. An older one is forgotten as a new
 /// peer comes: its address, counters and event go, and using it still fails.
 pub const PAST_PEERS: usize = 1024;
+/// With no timeout set, closing gives up what has not completed once its channel has been still for this long.
+#[doc(hidden)]
+pub const CLOSE_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The most accesses to one peer that may await an answer. A list counts once more for each 256 pieces.
 pub(crate) const MAX_ACCESSES: usize = 4096;
@@ -23,7 +28,7 @@ pub(crate) const MAX_ACCESSES: usize = 4096;
 pub(crate) const MAX_EAGER: usize = 256 << 10;
 /// Up to this length, every link would send a message eagerly.
 pub(crate) const ALWAYS_EAGER: usize = 4096;
-/// What a waiting message costs its receiver, beyond its bytes.
+/// The credit that an eager message costs, beyond its bytes.
 pub(crate) const MESSAGE_OVERHEAD: usize = 128;
 /// With this much that the link has yet to take, new operations wait in their own buffers.
 pub(crate) const BACKLOG_BYTES: usize = 64 << 10;

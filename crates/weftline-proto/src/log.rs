@@ -139,6 +139,11 @@ impl Log {
         self.unsent_words != before
     }
 
+    /// The number of the first frame that the active path has not taken.
+    pub fn first_unsent(&self) -> u64 {
+        if self.unsent_words > 0 { self.unsent.number } else { self.next }
+    }
+
     /// Makes every frame kept unsent again, and returns the first one's number.
     pub fn rewind(&mut self) -> u64 {
         self.unsent = Cursor { block: 0, at: 0, number: self.oldest };

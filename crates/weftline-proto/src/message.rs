@@ -77,6 +77,8 @@ pub(crate) enum Mode {
     Whole,
     /// The request is a buffer for many, and this is one message's part of it.
     Part,
+    /// The request allocates, and takes the vector that the engine has the message in.
+    Adopt,
     /// The message is not wanted.
     Discard,
 }
@@ -94,10 +96,24 @@ pub(crate) struct Receive {
 pub(crate) enum Body {
     Inline([u8; INLINE_BYTES]),
     Stored(Vec<u8>),
-    /// A receive has taken it before, and freed its credit then.
-    Returned(Vec<u8>),
     /// The bytes are at the sender. This is its ticket, if it gave one.
     Remote(Vec<u8>),
+    /// They are on their way into the engine's own memory.
+    Fetching,
+    /// It has been claimed, and they will never come.
+    Lost(Fault),
+}
+
+impl Body {
+    pub fn is_here(&self) -> bool {
+        matches!(self, Self::Inline(_) | Self::Stored(_))
+    }
+
+    /// The memory that it has allocated.
+    #[inline(always)]
+    pub fn capacity(&self) -> usize {
+        if let Self::Stored(bytes) | Self::Remote(bytes) = self { bytes.capacity() } else { 0 }
+    }
 }
 
 /// A message, but for its bytes.
@@ -109,6 +125,8 @@ pub(crate) struct Incoming {
     /// The sender's operation, if it waits to hear that the message was matched.
     pub id: u64,
     pub arrival: u64,
+    /// A receive has given it up halfway, and the rest has yet to come. Other senders' messages may pass it.
+    pub is_interrupted: bool,
 }
 
 #[derive(Debug)]

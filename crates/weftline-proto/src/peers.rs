@@ -43,6 +43,14 @@ pub struct Ending {
     pub orderly: bool,
     /// It never began and nothing was lost, so the next use tries again.
     pub retryable: bool,
+    /// The peer has closed its endpoint, and so will never be back.
+    pub is_final: bool,
+}
+
+impl Ending {
+    pub(crate) fn new(reason: &str, orderly: bool) -> Self {
+        Self { reason: reason.into(), orderly, retryable: false, is_final: false }
+    }
 }
 
 /// News of a peer.
@@ -70,13 +78,23 @@ pub(crate) struct Past {
     pub traffic: Box<[(LinkId, Traffic)]>,
     /// How many of its frames had come.
     pub received: u64,
+    /// The peer's number for it, or zero if it had no path.
+    pub epoch: u64,
+    /// Puts had completed that no flush had confirmed.
+    pub has_unflushed_puts: bool,
 }
 
 impl Past {
-    /// For a peer that is to have no channel.
-    pub fn never(reason: &str, orderly: bool) -> Self {
-        let ending = Ending { reason: reason.into(), orderly, retryable: false };
-        Self { ending, counters: Default::default(), traffic: Box::default(), received: 0 }
+    /// Of a channel that this endpoint closed before it began.
+    pub fn disconnected() -> Self {
+        Self {
+            ending: Ending::new("this endpoint closed the channel", true),
+            counters: Default::default(),
+            traffic: Box::default(),
+            received: 0,
+            epoch: 0,
+            has_unflushed_puts: false,
+        }
     }
 }
 
@@ -133,6 +151,14 @@ impl Peers {
 
     pub fn has_ended(&self, peer: Peer) -> bool {
         self.past(peer).map_or(self.is_forgotten(peer), |past| !past.ending.retryable)
+    }
+
+    /// Lets a peer that has ended have another channel, unless it has gone for good.
+    pub fn revive(&mut self, peer: Peer) -> Option<&mut Past> {
+        let record = self.get_mut(peer)?;
+        let (_, past) = record.past.as_deref_mut().filter(|(_, past)| !past.ending.is_final)?;
+        record.probed &= std::mem::replace(&mut past.ending.retryable, true);
+        Some(past)
     }
 
     pub fn is_forgotten(&self, peer: Peer) -> bool {
@@ -241,7 +267,7 @@ mod tests {
         let all: Vec<_> = (0..COUNT).map(|index| peers.learn(&address(index))).collect();
         let steps = crate::steps::count(|| {
             for &peer in all.iter().chain(all.iter().rev()) {
-                peers.end(peer, Past::never("", false));
+                peers.end(peer, Past::disconnected());
             }
         });
         assert!(steps <= 20 * COUNT, "{steps} steps");

@@ -227,6 +227,17 @@ impl Memory {
     }
 }
 
+/// As [`PyBytes::new`], which panics if there is no memory.
+pub fn bytes_object(bytes: &[u8]) -> PyResult<Py<PyBytes>> {
+    Python::attach(|py| {
+        // SAFETY: the GIL is held, and it returns a new `bytes` or else null with an exception set.
+        unsafe {
+            let copy = ffi::PyBytes_FromStringAndSize(bytes.as_ptr().cast(), bytes.len() as ffi::Py_ssize_t);
+            Ok(Bound::from_owned_ptr_or_err(py, copy)?.cast_into_unchecked().unbind())
+        }
+    })
+}
+
 #[cold]
 fn no_protocol(object: &Bound<'_, PyAny>) -> PyErr {
     PyTypeError::new_err(format!(

@@ -8,7 +8,7 @@ use weftline::raw::{Bytes, Reach};
 use weftline::{Filter, Header, Level};
 
 use crate::errors::invalid;
-use crate::memory::Memory;
+use crate::memory::{Memory, bytes_object};
 use crate::pace::{Pace, starting};
 use crate::site::Site;
 use crate::values::{Envelope, Peer};
@@ -81,7 +81,12 @@ pub async fn recv(
     filter: Filter,
     max_len: usize,
 ) -> PyResult<(Py<PyBytes>, Envelope)> {
-    let finished = pace.wait(site.shared().recv_vec(filter, max_len)).await?;
+    let (finished, standing) = pace.wait(site.shared().recv_returnable(filter, max_len)).await?;
+    let message = finished.result.as_ref().ok().copied().flatten();
     let (envelope, bytes) = (received(&site, finished.result)?, finished.buffer.into_vec());
-    Ok((Python::attach(|py| PyBytes::new(py, &bytes).unbind()), envelope))
+    let copy = bytes_object(&bytes);
+    if let (Err(_), Some(standing), Some(message)) = (&copy, standing, message) {
+        site.shared().put_back(standing, message, bytes);
+    }
+    Ok((copy?, envelope))
 }

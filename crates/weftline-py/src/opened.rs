@@ -69,6 +69,10 @@ impl Opened {
 impl Drop for Opened {
     fn drop(&mut self) {
         // Dropping the endpoint would close it too, but with the GIL.
-        Python::try_attach(|py| py.detach(|| self.endpoint.shared().close()));
+        Python::try_attach(|py| {
+            if let Err(interruption) = close_or_interrupt(py, self.endpoint.shared()).1 {
+                interruption.write_unraisable(py, None);
+            }
+        });
     }
 }

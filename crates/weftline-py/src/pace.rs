@@ -7,15 +7,13 @@ use std::time::{Duration, Instant};
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use weftline::raw::CANCEL_GRACE;
+use weftline::raw::{CANCEL_GRACE, INTERRUPT_GAP};
 use weftline::{Error, Finished, Pending, Wait};
 
 use crate::errors::{invalid, plain};
 use crate::opened::Opened;
 use crate::operation::{Answer, Operation};
 
-/// How long a blocking call goes without running Python's signal handlers.
-const SLICE: Duration = Duration::from_millis(50);
 /// Starting an operation may copy all its bytes. Past this many, other threads run meanwhile.
 pub const LONG_BYTES: usize = 64 << 10;
 
@@ -86,8 +84,8 @@ impl Pace {
             loop {
                 let left =
                     deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
-                match py.detach(|| wait_for(subject, left.min(SLICE))) {
-                    None if left > SLICE => py.check_signals()?,
+                match py.detach(|| wait_for(subject, left.min(INTERRUPT_GAP))) {
+                    None if left > INTERRUPT_GAP => py.check_signals()?,
                     outcome => return Ok(outcome),
                 }
             }

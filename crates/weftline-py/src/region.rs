@@ -25,12 +25,10 @@ pub struct Region {
 }
 
 enum Storage {
-    Registered(Closable<Memory>),
+    /// With what keeps a tensor's storage from freeing it.
+    Registered(Closable<(Memory, Py<PyAny>)>),
     /// It stays mapped after `close()`, since arrays over it may still be in use.
-    Allocated {
-        start: usize,
-        _region: Closable<weftline::Region>,
-    },
+    Allocated { start: usize, _region: Closable<weftline::Region> },
 }
 
 fn rights_of(letters: &str) -> PyResult<Rights> {
@@ -49,6 +47,7 @@ impl Region {
         let (endpoint, mut registration) = (site.endpoint()?, Registration::new(rights_of(rights)?));
         let only_read = registration.rights | Rights::READ == Rights::READ;
         let memory = if only_read { Memory::of(buffer) } else { Memory::writable(buffer) }?;
+        let hold = buffer.py().import("weftline._torch")?.call_method1("hold", (buffer,))?.unbind();
         registration.location = memory.location();
         let lent = &memory;
         // SAFETY: the region keeps the memory until it has revoked the key.
@@ -57,7 +56,7 @@ impl Region {
         Ok(Self {
             key,
             nbytes: memory.len(),
-            storage: Storage::Registered(Closable::new(memory)),
+            storage: Storage::Registered(Closable::new((memory, hold))),
             site: site.clone(),
         })
     }

@@ -3,12 +3,12 @@
 use std::net::Shutdown;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyTuple};
+use pyo3::types::PyTuple;
 use weftline::{Error, Watch, stream};
 
 use crate::closable::Closable;
 use crate::errors::{invalid, plain};
-use crate::memory::Memory;
+use crate::memory::{Memory, bytes_object};
 use crate::operation::Answer;
 use crate::pace::Pace;
 use crate::site::Site;
@@ -168,9 +168,14 @@ impl Stream {
     fn recv(&self, py: Python<'_>, max_len: usize, timeout: Option<f64>) -> Answer {
         let turn = self.turn(timeout)?;
         turn.pace.run(py, async move {
-            let mut room = vec![0; max_len.min(turn.stream.unread().max(LEAST_ROOM))];
-            let len = turn.read(&mut room).await?;
-            Ok(Python::attach(|py| PyBytes::new(py, &room[..len]).unbind()))
+            // Before the read, so that a lack of memory loses nothing.
+            let (mut room, bytes) = Memory::fresh(max_len.min(turn.stream.unread().max(LEAST_ROOM)))?;
+            let len = turn.read(room.as_mut_slice()).await?;
+            if len == room.len() {
+                Ok(bytes)
+            } else {
+                bytes_object(&room.as_slice()[..len]).map(Py::into_any)
+            }
         })
     }
 

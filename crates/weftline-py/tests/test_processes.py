@@ -110,12 +110,51 @@ def test_ctrl_c_interrupts_a_close() -> None:
         except KeyboardInterrupt:
             print("interrupted")
     """
-    with Endpoint(log="off") as endpoint, python(code, endpoint.address) as process:
+    with Endpoint(log="off", eager_budget="64k") as endpoint, python(code, endpoint.address) as process:
         endpoint.send(endpoint.probe(1, timeout=PATIENCE).peer, 2, b"")
         assert process.stdout.readline() == "closing\n"
         time.sleep(0.2)
         process.send_signal(signal.SIGINT)
         assert process.stdout.readline() == "interrupted\n"
+
+
+def test_receive_that_runs_short_of_memory_raises_and_keeps_its_message() -> None:
+    code = """
+        import resource
+        endpoint = weftline.Endpoint()
+        endpoint.send(endpoint.peer(weftline.Address(sys.argv[1])), 1, b"")
+        size = endpoint.probe(2).nbytes
+        unlimited = resource.getrlimit(resource.RLIMIT_AS)
+        for spare, error in ((size // 2, weftline.TooLongError), (size * 3 // 2, MemoryError)):
+            used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + spare, unlimited[1]))
+            try:
+                endpoint.recv()
+            except error:
+                print("short", flush=True)
+        resource.setrlimit(resource.RLIMIT_AS, unlimited)
+        print([endpoint.recv()[0].count(7) for _ in range(2)])
+    """
+    size = 256 << 20
+    with Endpoint() as endpoint, python(code, endpoint.address) as process:
+        peer = endpoint.recv(1, timeout=PATIENCE)[1].peer
+        endpoint.send(peer, 2, b"\7" * size, timeout=PATIENCE)
+        endpoint.send(peer, 3, b"\7", timeout=PATIENCE)
+        assert process.stdout.read() == f"short\nshort\n[{size}, 1]\n"
+
+
+def test_full_budget_is_reported_once_with_who_fills_it() -> None:
+    code = """
+        import contextlib, os
+        os.dup2(1, 2)
+        with weftline.Endpoint(eager_budget="64k") as full, weftline.Endpoint() as sender:
+            for _ in range(40):
+                with contextlib.suppress(weftline.TimedOutError):
+                    sender.send(sender.peer(full.address), 1, bytes(4000), timeout=0.02)
+    """
+    with python(code) as process:
+        [warning] = process.stdout.readlines()
+    assert "fill the 64 KiB of WEFTLINE_EAGER_BUDGET" in warning and "KiB from peer 0 (endpoint " in warning
 
 
 def test_exit_delivers_though_a_daemon_thread_still_waits() -> None:

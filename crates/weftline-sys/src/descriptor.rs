@@ -17,3 +17,9 @@ pub fn exhausted() -> io::Error {
 pub fn is_exhausted(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::EMFILE)
 }
+
+/// Whether `error` says that this user's processes have sent more descriptors than have been received, by as many as
+/// this process may have open.
+pub fn is_too_many_in_transit(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ETOOMANYREFS)
+}

@@ -24,6 +24,19 @@ pub fn descriptor_limit() -> Limit {
     limit(Resource::Nofile)
 }
 
+/// Raises the soft limit on descriptors to `wanted`, or as far towards it as it may go. It is for a program to call, and
+/// never a library.
+pub fn raise_descriptor_limit(wanted: u64) -> io::Result<()> {
+    let Limit { soft, hard } = descriptor_limit();
+    let current = soft.map(|soft| soft.max(wanted.min(hard.unwrap_or(u64::MAX))));
+    Ok(process::setrlimit(Resource::Nofile, process::Rlimit { current, maximum: hard })?)
+}
+
+/// Bytes that this process may map, or that may be its data if that is less.
+pub fn memory_limit() -> Option<u64> {
+    limit(Resource::As).soft.into_iter().chain(limit(Resource::Data).soft).min()
+}
+
 /// Fails if a file of this length would pass the process's limit, for which the kernel would send it a signal.
 pub(crate) fn check_file_size(len: u64) -> io::Result<()> {
     match limit(Resource::Fsize).soft {

@@ -1,10 +1,9 @@
 //! This process's identity and exit, and what it can learn of another.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
-use rustix::process::{PidfdFlags, getpid, getuid, pidfd_open};
+use rustix::process::getuid;
 
 use crate::{IoVec, IoVecMut};
 
@@ -35,35 +34,6 @@ impl User {
     /// The user who started this process.
     pub fn current() -> Self {
         Self(getuid().as_raw())
-    }
-}
-
-/// Stands for one process even after its id is reused, and is readable once that has ended.
-#[derive(Debug)]
-pub struct ProcessHandle(OwnedFd);
-
-impl ProcessHandle {
-    /// A handle on this process, to pass to a peer. Linux has them since 5.3.
-    pub fn current() -> io::Result<Self> {
-        Ok(Self(pidfd_open(getpid(), PidfdFlags::empty())?))
-    }
-
-    /// Whether the process has ended.
-    pub fn has_ended(&self) -> bool {
-        crate::poll::is_readable(self)
-    }
-}
-
-/// A handle that a peer has passed.
-impl From<OwnedFd> for ProcessHandle {
-    fn from(descriptor: OwnedFd) -> Self {
-        Self(descriptor)
-    }
-}
-
-impl AsFd for ProcessHandle {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 

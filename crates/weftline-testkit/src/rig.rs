@@ -15,6 +15,8 @@ pub enum Fault {
     Loss(u32),
     /// This many packets in a hundred (at least one) arrive twice, in each direction.
     Repeat(u32),
+    /// Every packet of more than this many bytes vanishes.
+    Narrow(u32),
 }
 
 /// Two hosts joined by the veth pairs `rail0` (10.77.0.0/24) and `rail1` (10.77.1.0/24).
@@ -65,6 +67,10 @@ impl Rig {
                 // A veth carries an offloaded burst as one packet. Split it, as a wire would.
                 self.on_both(&format!("ip link set dev rail{rail} gso_max_segs 1"));
                 rule(&format!("{} counter drop", chance(percent)))
+            }
+            Fault::Narrow(bytes) => {
+                self.on_both(&format!("ip link set dev rail{rail} gso_max_segs 1"));
+                rule(&format!("meta length > {bytes} counter drop"))
             }
             Fault::Repeat(percent) => {
                 // The copy comes in by way of loopback, where the rule does not meet it again.

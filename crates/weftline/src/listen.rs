@@ -66,7 +66,7 @@ impl Connecting {
             (None, Some(None)) if !is_late => return None,
             _ => match core.introductions.remove(&self.number).flatten() {
                 Some(Ok(address)) => {
-                    let peer = *self.peer.insert(core.engine.peer(&address));
+                    let peer = *self.peer.insert(core.peer(&address));
                     // A failure shows below, as a peer with no channel.
                     let _ = core.engine.connect(&mut core.links, peer);
                     core.disturb();

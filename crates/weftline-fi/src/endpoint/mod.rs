@@ -134,7 +134,7 @@ impl Endpoint {
         let (own, mut port) = (Bindings::new(&info)?, Port::open()?);
         if kind == FI_EP_RDM {
             // A rank that has finalized has not failed, and an MPI ends the job at any error.
-            port.inner.raw().outlast_closes();
+            port.inner.raw().follow_mpi();
         }
         Ok(Self {
             own,

@@ -1,14 +1,12 @@
 //! One handshake, run over one non-blocking socket.
 
 use std::io;
-use std::os::fd::AsFd;
 
 use weftline_sys::net::Socket;
-use weftline_sys::process::ProcessHandle;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::card::Card;
-use super::handshake::{Opening, Purpose, Refusal, Sealed, Secret, Session, Speaker};
+use super::handshake::{Opening, Purpose, Refusal, Sealed, Secret, Session, Speaker, Stance};
 use crate::{Interest, Watched, explain};
 
 /// Why an attempt failed.
@@ -44,19 +42,18 @@ pub(super) enum Step {
     Waiting,
     /// The dialler has reached the right endpoint: `prove`, or drop.
     Challenged,
-    /// The acceptor has proved itself. The flag says that this call yields to one that it crossed.
-    Answered(bool, Card),
+    /// The acceptor has proved itself.
+    Answered(Stance, Card),
     /// A dialler says what it wants: `challenge`.
     Hello(Result<Purpose, Refusal>),
-    /// The dialler has proved itself: `answer`. The flag says that this is its first path here.
-    Proved(Purpose, bool, Card),
+    /// The dialler has proved itself: `answer`.
+    Proved(Purpose, Stance, Card),
 }
 
 pub(super) struct Attempt {
     pub socket: Watched<Socket>,
-    /// It runs over a Unix socket, on which each side also passes a descriptor of its process.
+    /// It runs over a Unix socket.
     pub local: bool,
-    pub peer_process: Option<ProcessHandle>,
     state: State,
     message: [u8; size_of::<Sealed>()],
     filled: usize,
@@ -70,7 +67,7 @@ fn nonce() -> io::Result<[u8; 16]> {
 
 impl Attempt {
     fn new(socket: Watched<Socket>, local: bool, state: State) -> Self {
-        Self { socket, local, peer_process: None, state, message: [0; _], filled: 0 }
+        Self { socket, local, state, message: [0; _], filled: 0 }
     }
 
     /// `socket` is watched for writing, which shows that it has connected.
@@ -111,14 +108,14 @@ impl Attempt {
         Ok(match &self.state {
             State::AwaitingHello => Step::Hello(self.opening().read_hello()),
             State::AwaitingAnswer(session) => {
-                let (crossed, card) = session.open(Speaker::Acceptor, self.sealed())?;
-                Step::Answered(crossed, card)
+                let (stance, card) = session.open(Speaker::Acceptor, self.sealed())?;
+                Step::Answered(stance, card)
             }
             State::AwaitingProof(purpose, session) => {
                 let opened = session.open(Speaker::Dialler, self.sealed());
                 // An answer that cannot be opened tells the dialler what is wrong.
-                let (first, card) = opened.inspect_err(|_| _ = self.send_sealed(&Sealed::new_zeroed()))?;
-                Step::Proved(*purpose, first, card)
+                let (stance, card) = opened.inspect_err(|_| _ = self.send_sealed(&Sealed::new_zeroed()))?;
+                Step::Proved(*purpose, stance, card)
             }
             _ => self.opening().read_challenge().map(|()| Step::Challenged)?,
         })
@@ -126,18 +123,16 @@ impl Attempt {
 
     /// Reads no further than the message, since what follows it is the link's.
     fn read(&mut self, wanted: usize) -> Result<bool, Failure> {
-        let mut received = match self.socket.receive_with_descriptors(&mut self.message[self.filled..wanted])
-        {
+        let len = match self.socket.receive(&mut self.message[self.filled..wanted]) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
             other => other?,
         };
-        if received.len == 0 {
+        if len == 0 {
             return Err(
                 io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up during the handshake").into()
             );
         }
-        self.peer_process = received.descriptors.pop().map(ProcessHandle::from);
-        self.filled += received.len;
+        self.filled += len;
         if wanted == size_of::<Opening>() && !Opening::may_start_with(&self.message[..self.filled]) {
             return Err(Refusal::Stranger.into());
         }
@@ -154,15 +149,13 @@ impl Attempt {
     }
 
     fn send_sealed(&self, sealed: &Sealed) -> io::Result<()> {
-        // Without it, the socket's end still shows most deaths.
-        let process = self.local.then(|| ProcessHandle::current().ok()).flatten();
-        self.socket.send_with_descriptors(sealed.as_bytes(), process.as_ref().map(AsFd::as_fd).as_slice())
+        self.socket.send_whole(sealed.as_bytes())
     }
 
-    pub fn prove(&mut self, first: bool, own: &Card) -> io::Result<()> {
+    pub fn prove(&mut self, stance: Stance, own: &Card) -> io::Result<()> {
         let State::AwaitingChallenge(hello, secret) = &self.state else { return Ok(()) };
         let session = Session::new(secret, hello, &self.opening());
-        self.send_sealed(&session.seal(Speaker::Dialler, first, own))?;
+        self.send_sealed(&session.seal(Speaker::Dialler, stance, own))?;
         self.state = State::AwaitingAnswer(session);
         Ok(())
     }
@@ -175,8 +168,8 @@ impl Attempt {
         Ok(())
     }
 
-    pub fn answer(&self, crossed: bool, own: &Card) -> io::Result<()> {
+    pub fn answer(&self, stance: Stance, own: &Card) -> io::Result<()> {
         let State::AwaitingProof(_, session) = &self.state else { return Ok(()) };
-        self.send_sealed(&session.seal(Speaker::Acceptor, crossed, own))
+        self.send_sealed(&session.seal(Speaker::Acceptor, stance, own))
     }
 }

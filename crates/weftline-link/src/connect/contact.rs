@@ -9,6 +9,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::card::{Card, Rails};
+use super::handshake::Epochs;
+use super::narrowing::Narrowing;
 use super::own::Own;
 use crate::{Address, LinkId, PathId, plugin};
 
@@ -64,6 +66,7 @@ struct Route {
     failure: Option<(String, bool)>,
     /// The times of the first and the last in the present run of such failures.
     refused: Option<(Instant, Instant)>,
+    narrowing: Narrowing,
 }
 
 /// A path that a link has adopted.
@@ -76,7 +79,8 @@ pub(super) struct Live {
     pub dialed: bool,
     pub born: Instant,
     pub up: bool,
-    pub stalled: bool,
+    /// Since when.
+    pub stalled: Option<Instant>,
 }
 
 /// What trying the local socket showed.
@@ -100,21 +104,24 @@ pub(super) struct Contact {
     /// The engine knows this peer. Until then nothing is dialled.
     pub wanted: bool,
     pub has_had_path: bool,
-    /// When we first heard of it, it already remembered a path to us.
-    pub returned: bool,
+    pub epochs: Epochs,
+    /// It only stands in for one that has been forgotten, to a peer that does not know that yet.
+    pub is_stale: bool,
+    /// A listener was found there after it had had a path, perhaps for the channel that is to follow.
+    pub is_found_again: bool,
     pub keeps_rails: bool,
     /// The listeners that accept it once it has a path.
     pub listeners: Vec<u64>,
-    /// Its process's slot among those watched.
-    pub process: Option<usize>,
-    /// When to report it gone, or to forget it if it is still not wanted.
+    /// Its local call waits for its turn.
+    pub is_deferred: bool,
+    /// When to report that it has given us up, or to forget it if it is still not wanted.
     pub ends_at: Option<Instant>,
     /// When next to report it busy, if it leaves shared memory half set up.
     pub busy_at: Option<Instant>,
 }
 
 impl Contact {
-    pub fn new(address: Address) -> Self {
+    pub fn new(address: Address, epoch: u64) -> Self {
         Self {
             address,
             card: None,
@@ -124,10 +131,12 @@ impl Contact {
             local: Local::Unknown,
             wanted: false,
             has_had_path: false,
-            returned: false,
+            epochs: Epochs { own: epoch, peer: 0 },
+            is_stale: false,
+            is_found_again: false,
             keeps_rails: false,
             listeners: Vec::new(),
-            process: None,
+            is_deferred: false,
             ends_at: None,
             busy_at: None,
         }
@@ -199,21 +208,23 @@ impl Contact {
                     is_proven: false,
                     failure: None,
                     refused: None,
+                    narrowing: Narrowing::default(),
                 },
             });
         }
     }
 
     pub fn has_path(&self) -> bool {
-        self.paths.iter().any(|live| !live.stalled)
+        self.paths.iter().any(|live| live.stalled.is_none())
     }
 
     pub fn is_setting_up_locally(&self) -> bool {
-        self.paths.iter().any(|live| !live.up && live.target == Target::LOCAL)
+        (self.is_deferred && !self.has_path())
+            || self.paths.iter().any(|live| !live.up && live.target == Target::LOCAL)
     }
 
     pub fn covers(&self, target: Target) -> bool {
-        self.paths.iter().any(|live| !live.stalled && live.target.same_rail(target))
+        self.paths.iter().any(|live| live.stalled.is_none() && live.target.same_rail(target))
     }
 
     fn needs(&self, route: &Route) -> bool {
@@ -232,8 +243,17 @@ impl Contact {
         let is_due = |route: &Route| route.due.is_some_and(|due| due <= now) && self.needs(route);
         let index = self.routes.iter().position(is_due)?;
         let route = &mut self.routes[index];
-        route.due = None;
+        (route.due, self.is_deferred) = (None, false);
         Some((route.target, route.failures))
+    }
+
+    /// Puts the local call that was due off.
+    pub fn defer(&mut self, until: Instant) {
+        self.is_deferred = true;
+        self.routes
+            .iter_mut()
+            .filter(|route| route.target == Target::LOCAL)
+            .for_each(|route| route.due = Some(until));
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -272,6 +292,33 @@ impl Contact {
         };
         let mut proven = self.routes.iter().filter(|route| route.is_proven).peekable();
         !self.has_path() && proven.peek().is_some() && proven.all(keeps_refusing)
+    }
+
+    /// Whether an answer to a small packet there may be all that ever comes.
+    pub fn seems_narrow(&self, target: Target) -> bool {
+        self.routes.iter().any(|route| route.target == target && route.narrowing.has_strikes())
+    }
+
+    pub fn segment_bytes(&self, target: Target) -> Option<u32> {
+        self.routes.iter().find(|route| route.target == target)?.narrowing.segment_bytes()
+    }
+
+    /// Has `note` tell each route on the rail of `target` what has become of its large packets.
+    pub fn narrow(&mut self, target: Target, now: Instant, note: impl Fn(&mut Narrowing)) {
+        let before = self.segment_bytes(target);
+        for route in self.routes.iter_mut().filter(|route| route.target.same_rail(target)) {
+            note(&mut route.narrowing);
+            if let Some(rest) = route.narrowing.rest() {
+                route.due = route.due.map(|_| now + rest);
+            }
+        }
+        if let Some(bytes) = self.segment_bytes(target).filter(|&bytes| Some(bytes) != before) {
+            weftline_trace::log_later!(
+                WARN,
+                "{target} passes small packets and seems to drop large ones, so check its MTU; \
+                 the next call asks for segments of {bytes} bytes"
+            );
+        }
     }
 
     /// A path on `target`'s rail came up.

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::attempt::{Attempt, Step};
 use super::card::{Card, Rails, WireCard};
 use super::contact::Contact;
-use super::handshake::{Opening, Purpose, Sealed, Session, Speaker};
+use super::handshake::{Opening, Purpose, Sealed, Session, Speaker, Stance};
 use super::own::Own;
 use crate::fuzz::edited;
 use crate::{Interest, LinkId, Options, Poller};
@@ -40,10 +40,11 @@ fn handshake() {
             ),
             false => (Attempt::accept(socket, false), hello, Speaker::Dialler),
         };
-        let script = [opening.as_bytes(), session.seal(speaker, true, &own.card).as_bytes()].concat();
+        let script =
+            [opening.as_bytes(), session.seal(speaker, Stance::default(), &own.card).as_bytes()].concat();
         let mut step = || match attempt.advance()? {
             Step::Waiting => Ok(()),
-            Step::Challenged => Ok(attempt.prove(true, &own.card)?),
+            Step::Challenged => Ok(attempt.prove(Stance::default(), &own.card)?),
             Step::Hello(purpose) => attempt.challenge(purpose.map(|purpose| (purpose, own.secret.clone()))),
             Step::Answered(..) | Step::Proved(..) => panic!("it was let in"),
         };
@@ -63,7 +64,7 @@ fn card() {
         let wire = WireCard::read_from_bytes(&edited(own.card.to_wire().as_bytes(), edits)).unwrap();
         let Some(card) = Card::from_wire(&wire) else { return };
         assert_eq!(Card::from_wire(&card.to_wire()).as_ref(), Some(&card));
-        let mut contact = Contact::new(card.address);
+        let mut contact = Contact::new(card.address, 1);
         contact.learn(card, &own, Instant::now());
         assert!(contact.account(&own).starts_with("tried"));
     });

@@ -8,9 +8,12 @@ use weftline_sys::net::Socket;
 use super::attempt::{Attempt, Failure, Step};
 use super::card::{Card, Rails};
 use super::contact::{Local, Target};
+use super::epochs::Admission;
 use super::greetings::{Callee, Greeting, Role};
-use super::handshake::{Purpose, Refusal, Secret};
+use super::handshake::{Epochs, Purpose, Refusal, Secret, Stance};
+use super::narrowing::Narrowing;
 use super::{Candidate, Connector, Notice, Order, Token, sockets};
+use crate::descriptors::Use;
 use crate::greeted::ends;
 use crate::{EndpointId, Greeted, Interest, LinkId, explain};
 
@@ -18,6 +21,8 @@ use crate::{EndpointId, Greeted, Interest, LinkId, explain};
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 /// How long a first try may take to connect. It doubles with each failure, up to `PATIENCE`.
 const FIRST_CONNECT: Duration = Duration::from_millis(250);
+/// How long a peer that has ended the channel has to say on a path how far that had come.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 /// Past this many callers that have proved nothing, the oldest is dropped.
 const MAX_STRANGERS: usize = 512;
 /// When descriptors run out, callers that have been silent this long are dropped.
@@ -43,9 +48,10 @@ impl Connector {
 
     pub(super) fn dial(&mut self, id: EndpointId, target: Target, failures: u32, now: Instant) {
         let secret = Secret::new(self.contacts[&id].address.secret());
-        let socket = target
-            .way
-            .map_or_else(|| sockets::connect_local(id, self.own.socket_dir.as_deref()), Socket::connect_tcp);
+        let socket = match target.way {
+            Some(way) => Socket::connect_tcp_narrowly(way, self.contacts[&id].segment_bytes(target)),
+            None => sockets::connect_local(id, self.own.socket_dir.as_deref()),
+        };
         let purpose = Purpose::Path { target: id, link: target.link, rail: target.rail };
         let deadline = now + PATIENCE.min(FIRST_CONNECT * (1 << failures.min(5)));
         self.call(socket, Role::Dial(id, target), (purpose, secret), deadline);
@@ -53,6 +59,9 @@ impl Connector {
 
     pub(super) fn admit(&mut self, index: usize, now: Instant) {
         for _ in 0..16 {
+            if self.listeners.is_local(index) && !self.greetings.has_room(Use::Answer) {
+                return self.listeners.pause(index, now);
+            }
             let token = Token::Greeting(self.greetings.vacant_index()).encode();
             let admitted = self.listeners.accept(index, now).and_then(|caller| {
                 let Some((socket, listener)) = caller else { return Ok(None) };
@@ -95,10 +104,16 @@ impl Connector {
     /// A call that the peer's kernel has taken, and keeps open, shows that the peer is only busy. If
     /// it is our only sign of that, it stays: new calls would in time fill the peer's backlog.
     fn hold_for_busy_peer(&mut self, index: usize, now: Instant) -> bool {
-        let Greeting { attempt, role: Role::Dial(id, _), .. } = &self.greetings[index] else {
+        let Greeting { ref attempt, role: Role::Dial(id, target), .. } = self.greetings[index] else {
             return false;
         };
-        let Some(contact) = self.contacts.get(id).filter(|contact| !contact.has_path()) else { return false };
+        let Some(contact) = self.contacts.get_mut(&id).filter(|contact| !contact.has_path()) else {
+            return false;
+        };
+        if attempt.has_proved() && !attempt.local && attempt.socket.queued_bytes() > 0 {
+            contact.narrow(target, now, Narrowing::strike);
+            return false;
+        }
         if attempt.is_connecting() || (!attempt.local && sockets::watch_far_host(&attempt.socket).is_err()) {
             return false;
         }
@@ -125,7 +140,10 @@ impl Connector {
         if let (true, &Role::Dial(id, target)) = (moved, &greeting.role)
             && let Some(contact) = self.contacts.get(&id).filter(|contact| !contact.has_path())
         {
-            self.orders.extend(contact.hangs_on(target).then_some(Order::Alive(contact.address)));
+            self.orders.extend(
+                (contact.hangs_on(target) && !contact.seems_narrow(target))
+                    .then_some(Order::Alive(contact.address)),
+            );
             // So that `hold_for_busy_peer` speaks up well within the peer's timeout.
             deadline = now + self.patience_when_pathless;
         }
@@ -161,31 +179,33 @@ impl Connector {
                     self.greetings.remove(index);
                     self.ended(id, target, None, now);
                 } else {
-                    self.greetings[index].attempt.prove(!contact.has_had_path, &self.own.card)?;
+                    let peer = if contact.has_had_path { contact.epochs.peer } else { 0 };
+                    let stance = Stance { epochs: Epochs { peer, ..contact.epochs }, ..Stance::default() };
+                    self.greetings[index].attempt.prove(stance, &self.own.card)?;
                 }
             }
-            (Step::Challenged, _) => greeting.attempt.prove(true, &self.own.card)?,
-            (Step::Proved(purpose, first, card), _) => {
-                if !first && self.contacts.get(&card.address.id()).is_none_or(|contact| contact.returned) {
-                    self.contact(&card.address, now).returned = true;
-                    self.orders.push_back(Order::Returned(card.address));
+            (Step::Challenged, _) => greeting.attempt.prove(Stance::default(), &self.own.card)?,
+            (Step::Proved(Purpose::Path { link, rail, .. }, Stance { epochs, .. }, card), _) => {
+                let (id, admission) = (card.address.id(), self.check_call(&card.address, epochs, now));
+                let yields =
+                    admission != Admission::Path || (epochs.peer == 0 && self.prevails_over(id, index));
+                let Some(Greeting { attempt, .. }) = self.greetings.remove(index) else { return Ok(()) };
+                if let Some(contact) = self.contacts.get(&id).filter(|_| admission != Admission::Hangup) {
+                    attempt.answer(
+                        Stance { epochs: contact.epochs, yields, is_stale: contact.is_stale },
+                        &self.own.card,
+                    )?;
                 }
-                let crossed = first
-                    && matches!(purpose, Purpose::Path { .. })
-                    && self.prevails_over(card.address.id(), index);
-                self.greetings[index].attempt.answer(crossed, &self.own.card)?;
-                let Some(greeting) = self.greetings.remove(index) else { return Ok(()) };
-                match (purpose, &greeting.role) {
-                    (Purpose::Path { link, rail, .. }, _) if !crossed => {
-                        self.greeted(greeting.attempt, card, (link, rail), false, now);
-                    }
-                    (Purpose::Introduction, &Role::Accept(Some((listener, _)))) => {
-                        self.introduced(listener, card, now)
-                    }
-                    _ => {}
+                if !yields {
+                    self.greeted(attempt, card, (link, rail), false, now);
                 }
             }
-            (Step::Answered(crossed, card), &Role::Dial(id, target)) => {
+            (Step::Proved(Purpose::Introduction, _, card), &Role::Accept(Some((listener, _)))) => {
+                greeting.attempt.answer(Stance::default(), &self.own.card)?;
+                self.greetings.remove(index);
+                self.introduced(listener, card, now);
+            }
+            (Step::Answered(Stance { epochs, yields, is_stale }, card), &Role::Dial(id, target)) => {
                 if card.address.id() != id {
                     return Err(Refusal::OtherEndpoint.into());
                 }
@@ -194,14 +214,18 @@ impl Connector {
                 }
                 let Some(Greeting { attempt, .. }) = self.greetings.remove(index) else { return Ok(()) };
                 self.ended(id, target, None, now);
-                if !crossed {
+                if is_stale && let Some(contact) = self.contacts.get_mut(&id) {
+                    contact.ends_at.get_or_insert(now + LAST_WORDS);
+                }
+                if self.follow_epoch(id, epochs.own) && !yields {
                     self.greeted(attempt, card, (target.link, target.rail), true, now);
                 }
             }
             (Step::Answered(_, card), &Role::Introduce(request, at)) => {
                 self.abandon(request);
                 self.notices.push_back(Notice::Introduced(request, Ok(card.address)));
-                self.contact(&card.address, now).found_at = Some(at);
+                let contact = self.contact(&card.address, now);
+                (contact.found_at, contact.is_found_again) = (Some(at), contact.has_had_path);
                 self.learn(card, now);
             }
             _ => {}
@@ -237,7 +261,7 @@ impl Connector {
         // A local call that only finds out that there is no shared memory is no rival.
         let rival =
             |target: Target| (target == Target::LOCAL) == local && (!local || self.own.card.has(LinkId::SHM));
-        contact.paths.iter().any(|live| live.dialed && !live.stalled && rival(live.target))
+        contact.paths.iter().any(|live| live.dialed && live.stalled.is_none() && rival(live.target))
             || self.adoptions(id).any(|candidate| candidate.dialed && rival(candidate.target))
             || self.proved_targets(id).any(rival)
     }
@@ -277,21 +301,15 @@ impl Connector {
             // The peer would not be calling this way if the local socket gave shared memory.
             contact.local = Local::Absent;
         }
-        if let (None, Some(process)) = (contact.process, attempt.peer_process) {
-            let watched = self.poller.watch(
-                process,
-                Token::Process(self.processes.vacant_key()).encode(),
-                Interest::Read,
-            );
-            contact.process = watched.ok().map(|process| self.processes.insert((id, process)));
-        }
         if common {
             let target =
                 Target { way, link, rail: way.map_or(0, |way| contact.rail_of(link, way, asked, &self.own)) };
             let by_interface = self.own.card.links[link.index()] == Rails::PerInterface;
             let from = ends(&attempt.socket).filter(|_| by_interface).map(|(ours, _)| ours.ip());
+            let epochs = contact.epochs;
             let greeted = Greeted { socket: attempt.socket.into_inner(), dialed, rail: asked };
-            self.orders.push_back(Order::Adopt(Candidate { peer: id, target, dialed, from }, greeted));
+            self.orders
+                .push_back(Order::Adopt(Candidate { peer: id, epochs, target, dialed, from }, greeted));
         }
     }
 

@@ -10,6 +10,7 @@ use super::attempt::Attempt;
 use super::contact::Target;
 use super::handshake::Secret;
 use crate::EndpointId;
+use crate::descriptors::{Counted, Use};
 
 pub(super) enum Role {
     Dial(EndpointId, Target),
@@ -40,6 +41,8 @@ pub(super) struct Greeting {
     /// It never changes.
     pub role: Role,
     deadline: Instant,
+    /// Its descriptor, if it is local.
+    _counted: Option<Counted>,
 }
 
 impl Greeting {
@@ -55,11 +58,18 @@ pub(super) struct Greetings {
     calls: BTreeSet<(Callee, usize)>,
     /// The deadlines of those that others began.
     strangers: BTreeSet<(Instant, usize)>,
+    /// How many are local, by [`Use`].
+    local: [usize; 2],
 }
 
 impl Greetings {
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
+    }
+
+    /// Whether another local one may begin. One always may, so that no endpoint waits for another.
+    pub fn has_room(&self, what: Use) -> bool {
+        self.local[what as usize] == 0 || what.has_room()
     }
 
     /// The index that the next will get.
@@ -74,7 +84,9 @@ impl Greetings {
             None => self.strangers.insert((deadline, index)),
         };
         self.deadlines.insert((deadline, index));
-        self.all.insert(Greeting { attempt, role, deadline });
+        let what = Use::of_call(role.callee().is_some());
+        self.local[what as usize] += usize::from(attempt.local);
+        self.all.insert(Greeting { _counted: attempt.local.then(|| what.count()), attempt, role, deadline });
     }
 
     pub fn remove(&mut self, index: usize) -> Option<Greeting> {
@@ -84,6 +96,8 @@ impl Greetings {
             None => self.strangers.remove(&(greeting.deadline, index)),
         };
         self.deadlines.remove(&(greeting.deadline, index));
+        self.local[Use::of_call(greeting.role.callee().is_some()) as usize] -=
+            usize::from(greeting.attempt.local);
         Some(greeting)
     }
 

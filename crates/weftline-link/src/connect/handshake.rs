@@ -145,10 +145,30 @@ impl Opening {
     }
 }
 
+/// One side's number for a channel, and the other's, or zero while that is not known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Epochs {
+    pub own: u64,
+    pub peer: u64,
+}
+
+/// What a side says beside its card.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Stance {
+    /// A dialler gives the peer's only once it has had a path. An introduction has none.
+    pub epochs: Epochs,
+    /// The acceptor makes no path of this call, as when it crossed one that stays.
+    pub yields: bool,
+    /// The acceptor has ended the channel, and makes a path only to say so.
+    pub is_stale: bool,
+}
+
 #[derive(Clone, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
 struct Contents {
-    flag: u8,
+    yields: u8,
+    is_stale: u8,
+    epochs: [U64; 2],
     card: WireCard,
 }
 
@@ -183,22 +203,29 @@ impl Session {
         blake3::Hasher::new_keyed(&self.0).update(&[1, speaker as u8]).update(contents.as_bytes()).finalize()
     }
 
-    /// The dialler's flag says that it has never had a path to the acceptor. The acceptor's says that
-    /// their calls crossed, and this one yields.
-    pub fn seal(&self, speaker: Speaker, flag: bool, card: &Card) -> Sealed {
-        let mut contents = Contents { flag: flag.into(), card: card.to_wire() };
+    pub fn seal(&self, speaker: Speaker, stance: Stance, card: &Card) -> Sealed {
+        let Stance { epochs, yields, is_stale } = stance;
+        let epochs = [epochs.own.into(), epochs.peer.into()];
+        let mut contents =
+            Contents { yields: yields.into(), is_stale: is_stale.into(), epochs, card: card.to_wire() };
         self.encipher(speaker, &mut contents);
         Sealed { tag: self.tag(speaker, &contents).into(), contents }
     }
 
-    pub fn open(&self, speaker: Speaker, sealed: &Sealed) -> Result<(bool, Card), Refusal> {
+    pub fn open(&self, speaker: Speaker, sealed: &Sealed) -> Result<(Stance, Card), Refusal> {
         // `Hash` compares in constant time.
         if self.tag(speaker, &sealed.contents) != sealed.tag {
             return Err(Refusal::WrongKey);
         }
         let mut contents = sealed.contents.clone();
         self.encipher(speaker, &mut contents);
-        Ok((contents.flag != 0, Card::from_wire(&contents.card).ok_or(Refusal::Stranger)?))
+        let [own, peer] = contents.epochs.map(U64::get);
+        let stance = Stance {
+            epochs: Epochs { own, peer },
+            yields: contents.yields != 0,
+            is_stale: contents.is_stale != 0,
+        };
+        Ok((stance, Card::from_wire(&contents.card).ok_or(Refusal::Stranger)?))
     }
 }
 
@@ -231,8 +258,9 @@ mod tests {
 
     #[test]
     fn card_opens_only_with_the_same_key_nonces_and_speaker() {
-        let sealed = session(b"key", 2).seal(Speaker::Dialler, true, &card());
-        assert_eq!(session(b"key", 2).open(Speaker::Dialler, &sealed), Ok((true, card())));
+        let stance = Stance { epochs: Epochs { own: 3, peer: 4 }, yields: true, is_stale: false };
+        let sealed = session(b"key", 2).seal(Speaker::Dialler, stance, &card());
+        assert_eq!(session(b"key", 2).open(Speaker::Dialler, &sealed), Ok((stance, card())));
         for (key, nonce, speaker) in
             [(b"kex", 2, Speaker::Dialler), (b"key", 3, Speaker::Dialler), (b"key", 2, Speaker::Acceptor)]
         {

@@ -15,7 +15,7 @@ use crate::greeted::ends;
 use crate::{Interest, Poller, Watched};
 
 /// How long a listener that cannot accept goes unwatched. Watching it meanwhile would spin.
-const PAUSE: Duration = Duration::from_millis(20);
+pub(super) const PAUSE: Duration = Duration::from_millis(20);
 
 /// A listener of the user's.
 struct User {
@@ -114,13 +114,18 @@ impl Listeners {
             self.resume_at.get_or_insert(now);
             accepted = listener.socket.accept();
         }
-        match accepted {
-            Ok(caller) => Ok(caller.map(|socket| (socket, &*listener))),
-            Err(error) => {
-                listener.socket.set_interest(Interest::None)?;
-                self.resume_at = Some(now + PAUSE);
-                Err(error)
-            }
+        let caller = accepted.inspect_err(|_| self.pause(index, now))?;
+        Ok(caller.map(|socket| (socket, &self.all[index])))
+    }
+
+    pub fn is_local(&self, index: usize) -> bool {
+        self.all.get(index).is_some_and(Listener::is_local)
+    }
+
+    /// Leaves its callers in the backlog for a moment.
+    pub fn pause(&mut self, index: usize, now: Instant) {
+        if self.all[index].socket.set_interest(Interest::None).is_ok() {
+            self.resume_at = Some(now + PAUSE);
         }
     }
 

@@ -5,6 +5,7 @@ mod attempt;
 mod card;
 mod carrier;
 mod contact;
+mod epochs;
 #[cfg(test)]
 mod fuzz;
 mod greet;
@@ -12,6 +13,7 @@ mod greetings;
 mod handshake;
 mod introductions;
 mod listeners;
+mod narrowing;
 mod own;
 mod sockets;
 #[cfg(all(test, not(loom)))]
@@ -23,20 +25,18 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
-use slab::Slab;
 use weftline_sys::net::SocketFile;
-use weftline_sys::process::ProcessHandle;
 
 pub use self::card::Rails;
 use self::carrier::CarrierWatch;
 use self::contact::{Contact, Live, Local, Target};
 use self::greetings::{Callee, Greetings};
+use self::handshake::Epochs;
 pub use self::handshake::{Secret, WIRE_VERSION};
 use self::{introductions::Introductions, listeners::Listeners, own::Own};
-use crate::{Address, EndpointId, Greeted, LinkId, Options, PathEvent, PathId, Poller, Watched};
+use crate::descriptors::Use;
+use crate::{Address, Destination, EndpointId, Greeted, LinkId, Options, PathEvent, PathId, Poller};
 
-/// After a peer's process ends, how long what it sent has to come out of the kernel.
-const LAST_WORDS: Duration = Duration::from_millis(100);
 /// Two paths on one rail born this close together come from calls that crossed.
 const CROSSING: Duration = Duration::from_millis(200);
 
@@ -59,8 +59,6 @@ pub(crate) enum Order {
     Retire(PathId),
     /// Report this path down, for this reason.
     Cut(PathId, String),
-    /// Report that this peer remembers a path of which we know nothing.
-    Returned(Address),
     /// Report that this peer is only busy.
     Alive(Address),
     /// Drain these paths, and report the peer lost.
@@ -70,6 +68,7 @@ pub(crate) enum Order {
 /// A path that is yet to be adopted.
 pub(crate) struct Candidate {
     peer: EndpointId,
+    epochs: Epochs,
     target: Target,
     dialed: bool,
     from: Option<IpAddr>,
@@ -86,7 +85,6 @@ impl Candidate {
 enum Token {
     Listener(usize),
     Greeting(usize),
-    Process(usize),
     Carrier,
 }
 
@@ -95,16 +93,18 @@ impl Token {
         let (kind, index) = match self {
             Self::Listener(index) => (0, index),
             Self::Greeting(index) => (1, index),
-            Self::Process(index) => (2, index),
-            Self::Carrier => (3, 0),
+            Self::Carrier => (2, 0),
         };
         (index as u32) << 2 | kind
     }
 
     fn decode(token: u32) -> Self {
-        [Self::Listener, Self::Greeting, Self::Process, |_| Self::Carrier][token as usize % 4](
-            token as usize >> 2,
-        )
+        let index = token as usize >> 2;
+        match token % 4 {
+            0 => Self::Listener(index),
+            1 => Self::Greeting(index),
+            _ => Self::Carrier,
+        }
     }
 }
 
@@ -113,10 +113,12 @@ pub(crate) struct Connector {
     listeners: Listeners,
     greetings: Greetings,
     contacts: HashMap<EndpointId, Contact>,
+    last_epoch: u64,
+    /// The peers that have been reported lost, until the engine has forgotten them.
+    lost: HashSet<EndpointId>,
     /// The contacts that may have something to do.
     restless: HashSet<EndpointId>,
     peer_of: HashMap<PathId, EndpointId>,
-    processes: Slab<(EndpointId, Watched<ProcessHandle>)>,
     /// Opened with the first path that leaves this host.
     carrier: Option<CarrierWatch>,
     introductions: Introductions,
@@ -158,9 +160,10 @@ impl Connector {
             listeners,
             greetings: Greetings::default(),
             contacts: HashMap::new(),
+            last_epoch: 0,
+            lost: HashSet::new(),
             restless: HashSet::new(),
             peer_of: HashMap::new(),
-            processes: Slab::new(),
             carrier: None,
             introductions: Introductions::default(),
             complained: false,
@@ -197,14 +200,14 @@ impl Connector {
         (self.greetings, self.introductions) = Default::default();
         (self.carrier, self.socket_file) = (None, None);
         self.contacts.clear();
-        self.processes.clear();
         self.orders.clear();
     }
 
     fn contact(&mut self, address: &Address, now: Instant) -> &mut Contact {
         self.restless.insert(address.id());
         self.contacts.entry(address.id()).or_insert_with(|| {
-            let mut contact = Contact::new(*address);
+            self.last_epoch += 1;
+            let mut contact = Contact::new(*address, self.last_epoch);
             contact.plan(&self.own, now);
             contact.ends_at = Some(now + greet::PATIENCE * 6);
             contact
@@ -213,6 +216,10 @@ impl Connector {
 
     pub fn reach(&mut self, address: &Address) {
         let now = Instant::now();
+        self.lost.remove(&address.id());
+        if self.contact(address, now).is_stale {
+            self.renew(address.id(), now);
+        }
         let contact = self.contact(address, now);
         if !std::mem::replace(&mut contact.wanted, true) {
             contact.ends_at = None;
@@ -221,10 +228,21 @@ impl Connector {
     }
 
     pub fn forget(&mut self, id: EndpointId) -> String {
-        let Some(contact) = self.contacts.remove(&id) else { return String::new() };
+        self.lost.remove(&id);
+        let Some(contact) = self.contacts.get(&id) else { return String::new() };
+        let account = contact.account(&self.own);
+        if contact.is_found_again || (contact.is_stale && !contact.listeners.is_empty()) {
+            self.renew(id, Instant::now());
+        } else {
+            self.remove_contact(id);
+        }
+        account
+    }
+
+    fn remove_contact(&mut self, id: EndpointId) -> Option<Contact> {
+        let contact = self.contacts.remove(&id)?;
         self.greetings.remove_calls_to(Callee::Peer(id));
-        contact.process.map(|slot| self.processes.remove(slot));
-        contact.account(&self.own)
+        Some(contact)
     }
 
     pub fn ready(&mut self, token: u32) {
@@ -233,18 +251,6 @@ impl Connector {
             Token::Listener(index) => self.admit(index, now),
             Token::Greeting(index) => self.advance(index, now),
             Token::Carrier => self.follow_carrier(now),
-            Token::Process(slot) => {
-                let Some((id, process)) = self.processes.get(slot) else { return };
-                // The slot may have changed hands since `epoll` named it.
-                if process.has_ended() {
-                    let id = *id;
-                    self.processes.remove(slot);
-                    self.restless.insert(id);
-                    if let Some(contact) = self.contacts.get_mut(&id) {
-                        (contact.process, contact.ends_at) = (None, Some(now + LAST_WORDS));
-                    }
-                }
-            }
         }
     }
 
@@ -290,7 +296,11 @@ impl Connector {
         while let Some((target, failures)) =
             self.contacts.get_mut(&id).and_then(|contact| contact.take_due(now))
         {
-            self.dial(id, target, failures, now);
+            if target != Target::LOCAL || self.greetings.has_room(Use::Dial) {
+                self.dial(id, target, failures, now);
+            } else if let Some(contact) = self.contacts.get_mut(&id) {
+                contact.defer(now + listeners::PAUSE);
+            }
         }
         let Some(contact) = self.contacts.get_mut(&id) else { return };
         // Had its process ended, the kernel would have closed the local socket.
@@ -300,7 +310,7 @@ impl Connector {
         let next = contact.busy_at.unwrap_or(now + self.patience_when_pathless);
         contact.busy_at = contact.is_setting_up_locally().then_some(next);
         if contact.ends_at.is_some_and(|end| end <= now) {
-            self.lose(id, Some("its process ended"));
+            self.lose(id, Some("it has given this endpoint up"));
         } else if contact.is_hopeless(&self.own) {
             self.lose(id, None);
         }
@@ -308,20 +318,23 @@ impl Connector {
 
     /// With no `reason`, what was tried is the reason.
     fn lose(&mut self, id: EndpointId, reason: Option<&str>) {
-        let Some(contact) = self.contacts.get(&id) else { return };
-        let (address, wanted) = (contact.address, contact.wanted);
+        let Some(contact) = self.remove_contact(id) else { return };
         let (up, starting): (Vec<_>, Vec<_>) = contact.paths.iter().partition(|live| live.up);
         let paths = up.iter().map(|live| live.path).collect();
         self.orders.extend(starting.iter().map(|live| Order::Retire(live.path)));
-        let account = self.forget(id);
-        if wanted {
-            let reason = reason.map_or_else(|| format!("it cannot be reached: {account}"), str::to_owned);
-            self.orders.push_back(Order::Lose(address, paths, reason));
+        if contact.wanted {
+            let tried = || format!("it cannot be reached: {}", contact.account(&self.own));
+            self.orders.push_back(Order::Lose(
+                contact.address,
+                paths,
+                reason.map_or_else(tried, str::to_owned),
+            ));
+            self.lost.insert(id);
         }
     }
 
     pub fn adopted(&mut self, candidate: Candidate, result: io::Result<PathId>) {
-        let Candidate { peer, target, dialed, from } = candidate;
+        let Candidate { peer, epochs, target, dialed, from } = candidate;
         if self.carrier.is_none() && from.is_some_and(|ip| !ip.is_loopback()) {
             self.carrier = (CarrierWatch::open(&self.poller, Token::Carrier.encode()))
                 .inspect_err(|error| {
@@ -333,9 +346,9 @@ impl Connector {
                 .ok();
         }
         let now = Instant::now();
-        match (result, self.contacts.get_mut(&peer)) {
+        match (result, self.contacts.get_mut(&peer).filter(|contact| contact.epochs == epochs)) {
             (Ok(path), Some(contact)) => {
-                contact.paths.push(Live { path, target, from, dialed, born: now, up: false, stalled: false });
+                contact.paths.push(Live { path, target, from, dialed, born: now, up: false, stalled: None });
                 self.peer_of.insert(path, peer);
                 self.restless.insert(peer);
             }
@@ -354,17 +367,18 @@ impl Connector {
         self.restless.insert(peer);
     }
 
-    /// Follows a path's news, and returns its peer and rail if the engine is to hear it too.
-    pub fn observe(&mut self, path: PathId, event: &PathEvent) -> Option<(Address, u8)> {
+    /// Follows a path's news, and returns where it leads if the engine is to hear it too.
+    pub fn observe(&mut self, path: PathId, event: &PathEvent) -> Option<Destination> {
         let (now, &id) = (Instant::now(), self.peer_of.get(&path)?);
         let contact = self.contacts.get_mut(&id)?;
         let index = contact.paths.iter().position(|live| live.path == path)?;
         let (address, rail) = (contact.address, contact.paths[index].target.rail);
+        let to = Destination { address, rail, epoch: contact.epochs.peer, is_stale: contact.is_stale };
         self.restless.insert(id);
         match event {
             PathEvent::Up(_) => self.came_up(id, index, now),
             PathEvent::Stalled | PathEvent::Healed => {
-                contact.paths[index].stalled = *event == PathEvent::Stalled;
+                contact.paths[index].stalled = (*event == PathEvent::Stalled).then_some(now);
                 contact.hurry(now);
             }
             PathEvent::Down(reason) => {
@@ -380,7 +394,7 @@ impl Connector {
             }
             PathEvent::Finished { .. } | PathEvent::Shared(_) | PathEvent::Unshared(_) => {}
         }
-        Some((address, rail))
+        Some(to)
     }
 
     fn came_up(&mut self, id: EndpointId, index: usize, now: Instant) {
@@ -394,15 +408,21 @@ impl Connector {
         }
         (contact.wanted, contact.has_had_path) = (true, true);
         let address = contact.address;
-        self.notices.extend(contact.listeners.drain(..).map(|listener| Notice::Accepted(listener, address)));
+        if !contact.is_stale {
+            self.notices
+                .extend(contact.listeners.drain(..).map(|listener| Notice::Accepted(listener, address)));
+        }
 
         let twin =
             contact.paths.iter().find(|old| old.up && old.path != path && old.target.same_rail(target));
         if let Some(old) = twin.filter(|_| target.link != LinkId::SHM && target.rail != u8::MAX) {
             // Both sides pick the same one: after a crossing the lower endpoint's, else the newer.
-            let crossed = old.dialed != dialed && !old.stalled && now < old.born + CROSSING;
+            let crossed = old.dialed != dialed && old.stalled.is_none() && now < old.born + CROSSING;
             let keep_old = crossed && old.dialed == (self.own.id < id);
             self.orders.push_back(Order::Retire(if keep_old { path } else { old.path }));
+            if let (born, Some(stalled)) = (old.born, old.stalled) {
+                contact.narrow(target, now, |rail| rail.on_replaced(born, stalled, now));
+            }
         }
     }
 

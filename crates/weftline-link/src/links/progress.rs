@@ -7,7 +7,7 @@ use super::tap::Tap;
 use super::{CONNECTOR, Links, find};
 use crate::connect::Order;
 use crate::loopback::Loopback;
-use crate::{Driver, Link, LinkId, PathEvent, PathInfo, PeerSink, Sink};
+use crate::{Destination, Driver, Link, LinkId, PathEvent, PathInfo, PeerSink, Sink};
 
 /// While shared memory is busy and the other links are not, they wait up to this many polls.
 const MOST_SKIPS: u32 = 127;
@@ -88,7 +88,7 @@ impl Links {
     pub fn look<S: PeerSink>(&mut self, sink: &mut S) -> bool {
         let mut moved = std::mem::take(&mut self.loopback_due);
         if moved {
-            sink.introduce(Loopback::path(), self.connector.address(), 0);
+            sink.introduce(Loopback::path(), Destination::first(*self.connector.address()));
             let info = PathInfo { durable: true, latency_ns: 0, route: "this endpoint".into() };
             sink.event(Loopback::path(), PathEvent::Up(info));
         }
@@ -122,8 +122,13 @@ impl Links {
 
     /// Runs timers, and returns when they next need to run.
     pub fn tick<S: PeerSink>(&mut self, now: Instant, sink: &mut S) -> Option<Instant> {
-        self.shm.tick(now, tap!(self, sink));
-        let next = self.drivers.iter_mut().filter_map(|(_, driver)| driver.tick(now, tap!(self, sink))).min();
+        let shm = self.shm.tick(now, tap!(self, sink));
+        let next = self
+            .drivers
+            .iter_mut()
+            .filter_map(|(_, driver)| driver.tick(now, tap!(self, sink)))
+            .chain(shm)
+            .min();
         self.obey(sink);
         let next = self.connector.tick(now).into_iter().chain(next).min();
         // What these orders set off is found by the next tick, which is therefore due at once.
@@ -149,7 +154,6 @@ impl Links {
                     tap!(self, sink).event(path, PathEvent::Down("another path took its place".into()))
                 }
                 Order::Cut(path, reason) => tap!(self, sink).event(path, PathEvent::Down(reason)),
-                Order::Returned(peer) => sink.returned(&peer),
                 Order::Alive(peer) => sink.alive(&peer),
                 Order::Lose(peer, paths, reason) => {
                     for path in paths {

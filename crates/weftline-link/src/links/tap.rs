@@ -34,7 +34,7 @@ impl<S: PeerSink> Sink for Tap<'_, S> {
     fn event(&mut self, path: PathId, event: PathEvent) {
         if !matches!(event, PathEvent::Finished { .. } | PathEvent::Shared(_) | PathEvent::Unshared(_)) {
             match (self.connector.observe(path, &event), &event) {
-                (Some((peer, rail)), PathEvent::Up(_)) => self.sink.introduce(path, &peer, rail),
+                (Some(to), PathEvent::Up(_)) => self.sink.introduce(path, to),
                 (None, PathEvent::Up(_) | PathEvent::Down(_)) if !self.sink.knows(path) => {
                     return self.stillborn.push(path);
                 }

@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use hashbrown::{HashMap, HashSet};
 use weftline_sys::net::Socket;
-use weftline_sys::poll::has_hung_up;
 use weftline_sys::process::{CopyError, User};
 
 use super::Path;
@@ -48,8 +47,8 @@ impl DirectAccess {
     }
 
     /// The process to fetch from, on the kernel's word and never the peer's, and whether we may write to it.
-    pub fn process_of(&self, socket: &Socket) -> (Option<i32>, bool) {
-        let process = socket.peer_process().filter(|_| self.cross_copy != Some(false));
+    pub fn process_of(&self, process: Option<(i32, User)>) -> (Option<i32>, bool) {
+        let process = process.filter(|_| self.cross_copy != Some(false));
         // Another user could become a program with more rights, and have us write to that.
         (process.map(|(pid, _)| pid), process.is_some_and(|(_, user)| user == User::current()))
     }
@@ -116,8 +115,7 @@ impl DirectAccess {
             if let Some(grant) = grants.open(pair.grant_words().incoming, wanted) {
                 pair.send_grant(grant);
                 let fetched = self.fetcher.fetch(pid, ticket, fetch.offset, &first);
-                let is_written =
-                    grants.settle(pair.grant_words().incoming, grant, || has_hung_up(&*pair.socket));
+                let is_written = grants.settle(pair.grant_words().incoming, grant, || pair.line.is_dead());
                 return Ok(
                     fetched? && (is_written || self.fetcher.fetch(pid, ticket, wanted.offset, &second)?)
                 );

@@ -8,6 +8,7 @@ mod cross_copy;
 mod direct;
 mod doorbell;
 mod grant;
+mod line;
 mod notice;
 mod pair;
 mod polling;
@@ -19,7 +20,6 @@ mod stores;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
@@ -44,6 +44,11 @@ const FEW_PEERS: usize = 32;
 const BYTES_FOR_LONG_LAPS: u64 = 1 << 20;
 /// A polled ring or a bulk area unused for this long goes to whoever needs it.
 const IDLE: Duration = Duration::from_millis(5);
+/// How soon a set-up that the kernel had no room for is tried again.
+const SETUP_RETRY: Duration = Duration::from_millis(20);
+/// How often the pairs that have no socket are checked for a peer that has gone.
+const ROLL_CALL: Duration = Duration::from_secs(2);
+const GONE: &str = "its process ended, or closed the connection";
 
 struct Path {
     pair: Pair,
@@ -107,13 +112,18 @@ pub(crate) struct Shm {
     /// The slots in use, each with its set-up while that lasts.
     slots: Slab<Option<Box<Setup>>>,
     /// `None` if the link is not to have paths.
-    doorbell_file: Option<OwnedFd>,
+    own: Option<Own>,
+    /// The set-ups to try again, and when.
+    blocked: VecDeque<usize>,
+    retry_at: Option<Instant>,
+    /// The paths that have no socket, and when they are next checked.
+    socketless: BTreeSet<PathId>,
+    roll_call_at: Option<Instant>,
     /// The paths that hold bulk areas, and whether another was refused long laps.
     bulk_holders: BTreeSet<PathId>,
     bulk_wanted: bool,
     /// How many of them take long laps.
     long_laps: usize,
-    heavy_fences: bool,
     sleeps: u64,
     armed: bool,
     last_sweep: Instant,
@@ -132,11 +142,14 @@ impl Shm {
             rotation: 0,
             rung: VecDeque::new(),
             slots: Slab::new(),
-            doorbell_file: None,
+            own: None,
+            blocked: VecDeque::new(),
+            retry_at: None,
+            socketless: BTreeSet::new(),
+            roll_call_at: None,
             bulk_holders: BTreeSet::new(),
             bulk_wanted: false,
             long_laps: 0,
-            heavy_fences: sync::accept_heavy_fences(),
             sleeps: 0,
             armed: false,
             last_sweep: Instant::now(),
@@ -148,13 +161,16 @@ impl Shm {
     /// Lets it have paths. Until then a poll of it finds nothing.
     pub fn enable(&mut self) -> io::Result<()> {
         let (doorbell, file) = MappedDoorbell::create()?;
-        (self.doorbell, self.doorbell_file) = (doorbell, Some(file));
+        let (heavy_fences, name) = (sync::accept_heavy_fences(), getrandom::u64().map_err(io::Error::other)?);
+        (self.doorbell, self.own) =
+            (doorbell, Some(Own { doorbell: file, heavy_fences, name, exchange: None }));
         Ok(())
     }
 
     /// Drops the pairs that were still being set up.
     pub fn shut_down(&mut self) {
         self.slots.retain(|_, setup| setup.is_none());
+        self.own = None;
     }
 
     /// The pair of `id`, given a bulk area if it has earned one.
@@ -200,22 +216,24 @@ impl Shm {
         });
     }
 
-    fn own(&self, slot: usize) -> io::Result<Own<'_>> {
-        let doorbell = self.doorbell_file.as_ref().ok_or(io::ErrorKind::Unsupported)?;
-        Ok(Own { doorbell, slot, heavy_fences: self.heavy_fences })
-    }
-
-    fn advance_setup(&mut self, slot: usize, setup: Setup, sink: &mut dyn Sink) -> io::Result<()> {
-        let mut pair = match setup.advance(self.own(slot)?)? {
+    /// Takes a set-up as far as it goes.
+    fn advance_setup(&mut self, slot: usize, sink: &mut dyn Sink) -> io::Result<()> {
+        let (Some(setup), Some(own)) = (self.slots.get_mut(slot).and_then(Option::take), &mut self.own)
+        else {
+            return Ok(());
+        };
+        let (mut pair, process) = match setup.advance(own, &self.poller)? {
             Step::Waiting(setup) => {
+                self.blocked.extend(setup.is_blocked().then_some(slot));
                 self.slots[slot] = Some(Box::new(setup));
                 return Ok(());
             }
-            Step::Done(pair) => pair,
+            Step::Done(pair, process) => (pair, process),
         };
+        self.socketless.extend(pair.line.socket().is_none().then_some(path_in(slot)));
         let info = PathInfo { durable: true, latency_ns: 100, route: "shared memory".into() };
         sink.event(path_in(slot), PathEvent::Up(info));
-        let (pid, may_write) = self.direct.process_of(&pair.socket);
+        let (pid, may_write) = self.direct.process_of(process);
         pair.review(Instant::now(), self.direct.overruled(pid));
         // The peer may have rung already.
         self.rung.push_back(path_in(slot));
@@ -240,7 +258,7 @@ impl Shm {
     fn read_notices(&mut self, slot: usize, sink: &mut dyn Sink) -> io::Result<()> {
         let Some(path) = self.paths.get(path_in(slot)) else { return Ok(()) };
         for _ in 0..16 {
-            match Notice::receive(&path.pair.socket)? {
+            match path.pair.line.socket().map_or(Ok(None), Notice::receive)? {
                 None => break,
                 Some((Notice::Region { key, len, base, rights }, files)) => {
                     // Without the mapping, frames serve.
@@ -269,6 +287,44 @@ impl Shm {
         Ok(())
     }
 
+    /// Ends a path if its socket, or its set-up, has failed.
+    fn check(&mut self, slot: usize, outcome: io::Result<()>, sink: &mut dyn Sink) {
+        if let Err(error) = outcome {
+            self.drain(path_in(slot), sink);
+            let is_gone = error.kind() == io::ErrorKind::ConnectionReset;
+            self.fail(path_in(slot), if is_gone { GONE.into() } else { explain(&error) }, sink);
+        }
+    }
+
+    /// Goes on with the set-ups that have yet to send something, until the kernel refuses one.
+    fn retry_setups(&mut self, now: Instant, sink: &mut dyn Sink) {
+        if self.retry_at.is_some_and(|at| now < at) {
+            return;
+        }
+        while let Some(slot) = self.blocked.pop_front() {
+            let (others, outcome) = (self.blocked.len(), self.advance_setup(slot, sink));
+            self.check(slot, outcome, sink);
+            if self.blocked.len() > others {
+                break;
+            }
+        }
+        self.retry_at = (!self.blocked.is_empty()).then(|| now + SETUP_RETRY);
+    }
+
+    /// Ends the paths with no socket whose peers have gone.
+    fn call_roll(&mut self, now: Instant, sink: &mut dyn Sink) {
+        if self.roll_call_at.take_if(|at| *at <= now).is_some() {
+            self.own.iter().flat_map(|own| &own.exchange).for_each(|exchange| exchange.page_owed());
+            let has_gone = |id: &PathId| self.paths.get(*id).is_some_and(|path| path.pair.peer_has_gone());
+            for id in Vec::from_iter(self.socketless.iter().copied().filter(has_gone)) {
+                self.check(id.slot(), Err(io::ErrorKind::ConnectionReset.into()), sink);
+            }
+        }
+        if !self.socketless.is_empty() {
+            self.roll_call_at.get_or_insert(now + ROLL_CALL);
+        }
+    }
+
     #[cold]
     fn fail<S: Sink + ?Sized>(&mut self, id: PathId, reason: String, sink: &mut S) {
         self.shut(id);
@@ -277,9 +333,9 @@ impl Shm {
 
     fn shut(&mut self, id: PathId) {
         self.unlist(id);
-        if let Some(path) = self.paths.remove(id) {
-            // A forked child may hold the socket too.
-            let _ = path.pair.socket.shutdown(std::net::Shutdown::Both);
+        if let Some(mut path) = self.paths.remove(id) {
+            path.pair.leave();
+            self.socketless.remove(&id);
             if path.has_rung {
                 self.rung.retain(|&rung| rung != id);
             }
@@ -332,15 +388,16 @@ impl Link for Shm {
     }
 
     unsafe fn share(&mut self, id: PathId, share: Share<'_>) {
-        if let Some(path) = self.paths.get(id) {
-            self.direct.share(id.slot(), &path.pair.socket, share);
+        if let Some(socket) = self.paths.get(id).and_then(|path| path.pair.line.socket()) {
+            self.direct.share(id.slot(), socket, share);
         }
     }
 
     fn unshare(&mut self, key: u64) {
         for slot in self.direct.unshare(key) {
             // The region's own word stops the peer. This only lets it unmap sooner.
-            let _ = self.paths.get(path_in(slot)).map(|path| Notice::Revoked.send(&path.pair.socket, &[]));
+            let socket = self.paths.get(path_in(slot)).and_then(|path| path.pair.line.socket());
+            let _ = socket.map(|socket| Notice::Revoked.send(socket, &[]));
         }
     }
 
@@ -352,9 +409,11 @@ impl Link for Shm {
 
 impl Driver for Shm {
     fn adopt(&mut self, greeted: Greeted) -> io::Result<PathId> {
-        let slot = self.slots.vacant_key();
+        let (slot, own) = (self.slots.vacant_key(), self.own.as_mut().ok_or(io::ErrorKind::Unsupported)?);
         let socket = self.poller.watch(greeted.socket, slot as u32, Interest::Read)?;
-        let setup = Setup::start(socket, greeted.dialed, self.own(slot)?)?;
+        let setup = Setup::new(socket, greeted.dialed, slot);
+        let setup = if greeted.dialed { setup.offer(own)? } else { setup };
+        self.blocked.extend(setup.is_blocked().then_some(slot));
         Ok(path_in(self.slots.insert(Some(Box::new(setup)))))
     }
 
@@ -364,17 +423,14 @@ impl Driver for Shm {
 
     fn ready(&mut self, token: u32, sink: &mut dyn Sink) -> bool {
         let slot = token as usize;
-        let result = match self.slots.get_mut(slot).and_then(Option::take) {
-            Some(setup) => self.advance_setup(slot, *setup, sink),
-            None => self.read_notices(slot, sink),
-        };
-        if let Err(error) = result {
-            self.drain(path_in(slot), sink);
-            let reason = match error.kind() {
-                io::ErrorKind::ConnectionReset => "its process ended, or closed the connection".into(),
-                _ => explain(&error),
-            };
-            self.fail(path_in(slot), reason, sink);
+        if token == line::PAGED {
+            self.own.iter().flat_map(|own| &own.exchange).for_each(|exchange| exchange.clear());
+        } else if self.slots.get(slot).is_some_and(Option::is_some) {
+            let outcome = self.advance_setup(slot, sink);
+            self.check(slot, outcome, sink);
+        } else {
+            let outcome = self.read_notices(slot, sink);
+            self.check(slot, outcome, sink);
         }
         true
     }
@@ -395,7 +451,9 @@ impl Driver for Shm {
             self.stop_polling_idle_paths();
             self.sweep_bulk_areas();
         }
-        None
+        self.retry_setups(now, sink);
+        self.call_roll(now, sink);
+        self.retry_at.into_iter().chain(self.roll_call_at).min()
     }
 
     fn arm(&mut self) {

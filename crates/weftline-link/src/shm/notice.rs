@@ -8,13 +8,21 @@ use zerocopy::IntoBytes;
 
 use crate::Rights;
 
+/// What each side says of itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Terms {
+    /// The pair's bit in its doorbell.
+    pub slot: u64,
+    pub heavy_fences: bool,
+    /// Unless both do, each is woken at its `name`.
+    pub keeps_socket: bool,
+    pub name: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Notice {
     /// With the sender's doorbell, and from the dialler the pair's segment.
-    Setup {
-        slot: u64,
-        heavy_fences: bool,
-    },
+    Setup(Terms),
     /// The dialler has mapped everything. Until then neither side sends a frame that could be lost.
     Ready,
     Wake,
@@ -32,18 +40,15 @@ pub(super) enum Notice {
 impl Notice {
     pub fn send(self, socket: &Socket, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
         let words: [u64; 5] = match self {
-            Self::Setup { slot, heavy_fences } => [1, slot, heavy_fences.into(), 0, 0],
+            Self::Setup(terms) => {
+                [1, terms.slot, terms.heavy_fences.into(), terms.keeps_socket.into(), terms.name]
+            }
             Self::Ready => [2, 0, 0, 0, 0],
             Self::Wake => [3, 0, 0, 0, 0],
             Self::Region { key, len, base, rights } => [4, key, len, base, rights.bits().into()],
             Self::Revoked => [5, 0, 0, 0, 0],
         };
         socket.send_with_descriptors(words.as_bytes(), descriptors)
-    }
-
-    pub fn wake(socket: &Socket) {
-        // A full socket wakes the peer already, and a broken one is noticed by reading it.
-        let _ = Self::Wake.send(socket, &[]);
     }
 
     /// The next packet and its descriptors, if one has come.
@@ -56,7 +61,9 @@ impl Notice {
         };
         let notice = match words {
             [1, ..] if received.descriptors_lost => return Err(weftline_sys::descriptor::exhausted()),
-            [1, slot, heavy_fences, ..] => Self::Setup { slot, heavy_fences: heavy_fences != 0 },
+            [1, slot, heavy_fences, keeps, name] => {
+                Self::Setup(Terms { slot, heavy_fences: heavy_fences != 0, keeps_socket: keeps != 0, name })
+            }
             [2, ..] => Self::Ready,
             [3, ..] => Self::Wake,
             [4, key, len, base, rights] => {

@@ -5,20 +5,19 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Instant;
 
 use weftline_sys::memory;
-use weftline_sys::net::Socket;
 
 use super::bulk::{BulkCursor, CHUNK_BYTES, MOST_UNREAD};
 use super::chooser::{Chooser, Cost};
 use super::doorbell::{may_have_to_ring, must_ring};
 use super::grant::Grant;
-use super::notice::Notice;
+use super::line::Line;
 use super::ring::{Corrupt, Payload, RING_BYTES, ring_bytes_between};
 use super::segment::{GrantWords, MappedDoorbell, Segment};
 use super::stores::Stores;
 use crate::gather::gather;
 use crate::stream::BULK_CODE;
 use crate::sync::{fence, light_fence};
-use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathId, Reach, Sink, Span, SpanMut, Watched};
+use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathId, Reach, Sink, Span, SpanMut};
 
 /// Longer payloads go through the bulk area, so that the ring stays deep.
 const MAX_INLINE: usize = 232;
@@ -79,12 +78,12 @@ pub(super) struct Pair {
     pub chooser: Chooser,
     /// One that `deliver` has paused for.
     pub grant: Option<Grant>,
-    pub socket: Watched<Socket>,
+    pub line: Line,
 }
 
 impl Pair {
     pub fn new(
-        socket: Watched<Socket>,
+        line: Line,
         segment: Segment,
         (peer_doorbell, peer_slot): (MappedDoorbell, usize),
         heavy_fences: bool,
@@ -108,7 +107,7 @@ impl Pair {
             stores: Stores::default(),
             chooser: Chooser::default(),
             grant: None,
-            socket,
+            line,
         }
     }
 
@@ -239,7 +238,7 @@ impl Pair {
             self.peer_doorbell.ring(self.peer_slot).filter(|&sleep| sleep != self.ended_sleep)
         {
             self.ended_sleep = sleep;
-            Notice::wake(&self.socket);
+            self.line.wake();
         }
     }
 
@@ -372,7 +371,7 @@ impl Pair {
         let wants_room = &self.segment.parts().incoming.writer.wants_room;
         if wants_room.load(Relaxed) != 0 {
             wants_room.store(0, Relaxed);
-            Notice::wake(&self.socket);
+            self.line.wake();
         }
     }
 
@@ -395,6 +394,20 @@ impl Pair {
     /// After `false`, run a heavy fence and look at the ring once more.
     pub fn set_polled(&mut self, polled: bool) {
         self.segment.parts().incoming.advice.polled.store(polled.into(), Relaxed);
+    }
+
+    /// Tells the peer that nothing more will come.
+    pub fn leave(&mut self) {
+        // Pairs with the Acquire in `peer_has_gone`.
+        self.segment.parts().outgoing.writer.has_left.store(1, Release);
+        if let Some(socket) = self.line.socket() {
+            // A forked child may hold it too.
+            let _ = socket.shutdown(std::net::Shutdown::Both);
+        }
+    }
+
+    pub fn peer_has_gone(&mut self) -> bool {
+        self.segment.parts().incoming.writer.has_left.load(Acquire) != 0 || self.line.is_dead()
     }
 
     pub fn peer_advises_fetch(&mut self) -> bool {

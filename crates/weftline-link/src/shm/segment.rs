@@ -48,6 +48,8 @@ pub(super) struct WriterState {
     pub wants_room: AtomicU64,
     /// What copying into the bulk area costs it, in nanoseconds a MiB.
     pub copy_cost: AtomicU64,
+    /// Nonzero once it has closed the path.
+    pub has_left: AtomicU64,
 }
 
 /// The control words of one direction.

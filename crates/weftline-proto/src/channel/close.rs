@@ -1,13 +1,35 @@
-//! Giving up a channel's operations, and closing the channel.
+//! Closing a channel: delivering what is pending, saying goodbye, and what is kept of it afterwards.
+
+use std::time::{Duration, Instant};
 
 use weftline_link::{Address, Link, Span, Transport};
 
-use super::{Channel, CloseReason, Phase};
+use super::{Channel, Phase, Scope};
 use crate::common::Common;
-use crate::completion::Fault;
-use crate::frame::{Frame, SERVED};
+use crate::completion::{Fault, Kind};
+use crate::frame::Frame;
+use crate::limits::CLOSE_PATIENCE;
 use crate::peers::{Ending, Past};
-use crate::request::RequestId;
+
+/// How often an endpoint that is closing looks whether a channel has moved.
+const CHECK: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
+pub(super) struct Closing {
+    /// Once this is set, the channel ends at the next pump.
+    ending: Option<Ending>,
+    /// The bytes sent and the sends unfinished, and since when those have been so.
+    stillness: Option<((u64, usize), Instant)>,
+    /// The next pump stops waiting, if it may.
+    is_overdue: bool,
+    has_given_up: bool,
+    has_warned: bool,
+}
+
+fn given_up(common: &Common) -> String {
+    let timeout = common.settings.close_timeout.unwrap_or(CLOSE_PATIENCE);
+    format!("it had not taken all that was sent to it after {timeout:?} (WEFTLINE_CLOSE_TIMEOUT)")
+}
 
 impl Channel {
     /// Whether new operations may be posted.
@@ -18,23 +40,50 @@ impl Channel {
     /// Whether it ends at the next pump.
     #[inline(always)]
     pub fn is_closed(&self) -> bool {
-        self.close_reason.is_some()
+        self.closing.ending.is_some()
     }
 
     /// Ends the channel at the next pump.
     pub fn close(&mut self, common: &mut Common, reason: String, orderly: bool) {
-        self.close_reason.get_or_insert(CloseReason { text: reason, orderly });
+        self.closing.ending.get_or_insert(Ending::new(&reason, orderly));
         self.inline_limit = 0;
         self.mark(common);
     }
 
-    pub fn begin_closing(&mut self, common: &mut Common) {
+    pub(super) fn on_bye(&mut self, common: &mut Common, is_final: bool) {
+        self.closing.ending.get_or_insert(Ending { is_final, ..Ending::new("it closed the channel", true) });
+        self.inline_limit = 0;
+        self.ack_soon(common);
+    }
+
+    /// Takes no new operations, and hands the sends in `scope` over.
+    pub fn begin_closing(&mut self, common: &mut Common, scope: Scope) {
         if self.phase == Phase::Open {
             (self.phase, self.inline_limit) = (Phase::Closing, 0);
             // Or two sides that close at once would each wait for the other's receives.
-            self.turn_all_away(common, Fault::PeerClosing);
-            self.mark(common);
+            for id in self.unreceived_ids() {
+                self.turn_away(common, id, Fault::PeerClosing);
+            }
         }
+        self.hand_over(common, scope);
+        self.start_timers(common);
+    }
+
+    /// Has a channel that is closing followed by another.
+    pub fn reopen(&mut self, common: &mut Common) {
+        // The peer may want what follows before it receives those.
+        self.hand_over(common, Scope::Everything);
+        self.successor = Some(Self::new(common, self.peer, self.receives));
+    }
+
+    /// That one, once this has ended.
+    pub fn into_successor(self: Box<Self>, common: &mut Common) -> Option<Box<Self>> {
+        let mut next = self.successor?;
+        // What was asked in its name went to this one.
+        (next.marked, next.is_timed) = (false, false);
+        next.mark(common);
+        next.start_timers(common);
+        Some(next)
     }
 
     /// Whether all that this side started has been done, or handed to the log.
@@ -42,71 +91,60 @@ impl Channel {
         !self.outbound.has_queued() && !self.accesses.has_queued() && !self.ops.any_awaited()
     }
 
+    /// Whether all that has completed would reach the peer if this process ended now.
+    pub fn owes_nothing(&self, links: &mut impl Link) -> bool {
+        !self.holds_copies() && self.has_delivered_owed(links)
+    }
+
+    /// Sees whether the endpoint's close has waited long enough for this channel. Returns when to look again.
+    pub(super) fn check_close(&mut self, common: &mut Common, now: Instant) -> Option<Instant> {
+        let start = *common.is_closing.then(|| common.closing_since.get_or_insert(now))?;
+        let state = (self.total_traffic().bytes_sent, self.unfinished_sends());
+        let stillness = self.closing.stillness.filter(|still| still.0 == state).unwrap_or((state, now));
+        self.closing.stillness = Some(stillness);
+        let due =
+            common.settings.close_timeout.map_or(stillness.1 + CLOSE_PATIENCE, |timeout| start + timeout);
+        if due <= now {
+            self.closing.is_overdue = true;
+            self.mark(common);
+            return Some(now + CHECK);
+        }
+        Some(due.min(now + CHECK))
+    }
+
     pub(super) fn go_on_closing(&mut self, common: &mut Common, links: &mut impl Link) -> bool {
-        let before = self.phase;
-        if self.phase == Phase::Closing && self.is_settled() {
-            self.phase = Phase::SaidBye(self.replay.next_number());
-            self.emit(common, links, Frame::Bye, Span::EMPTY, false);
-        }
-        // With no path, `Bye` is not worth waiting for.
-        if self.phase != Phase::Closing
-            && (!self.replay.keeps_frames() || (self.paths.active().is_none() && self.is_flushed()))
-        {
-            self.close(common, "this endpoint closed the channel".into(), true);
-        }
-        self.phase != before
-    }
-
-    /// Our operations whose requests `chosen` picks, newest first.
-    pub fn pending_ids(&self, chosen: impl Fn(Option<RequestId>) -> bool) -> Vec<u64> {
-        let issued = self.ops.ours().map(|(id, op)| (id, op.request));
-        let queued = self.outbound.queued().map(|send| (send.id, send.request));
-        let all = issued.chain(queued).chain(self.accesses.unfinished());
-        let mut ids: Vec<_> = all.filter(|&(_, request)| chosen(request)).map(|(id, _)| id).collect();
-        ids.sort_unstable_by(|a, b| b.cmp(a));
-        ids.dedup();
-        ids
-    }
-
-    /// Fails an operation that the peer has not heard of, or a flush. Returns whether `id` was one.
-    fn dequeue(&mut self, common: &mut Common, id: u64, fault: Fault) -> bool {
-        if let Some(send) = self.outbound.dequeue(id) {
-            self.outbound.unhold(send.held, send.source.len());
-            common.requests.end(send.request, Err(fault));
-        } else if !self.dequeue_access(common, id, fault) {
-            return false;
-        }
-        self.trace_end(common, id, Err(fault));
-        self.mark(common);
-        true
-    }
-
-    pub fn withdraw(&mut self, common: &mut Common, id: u64) {
-        if !self.dequeue(common, id, Fault::Cancelled)
-            && self.ops.get(id).is_some_and(|op| !op.is_abandoned())
-        {
-            self.queue(common, Frame::Withdraw { id, abandoned: false }, Span::EMPTY);
-        }
-    }
-
-    pub fn abandon(&mut self, common: &mut Common, links: &mut impl Link, id: u64, fault: Fault) {
-        self.stop_rdma(common, links, id, false);
-        self.stop_rdma(common, links, id | SERVED, true);
-        if self.dequeue(common, id, fault) {
-            return;
-        }
-        let Some(mut op) = self.ops.remove(id) else { return };
-        if !op.is_abandoned() {
-            self.release_source(common, &mut op);
-            self.trace_end(common, id, Err(fault));
-            common.requests.end(op.request.take(), Err(fault));
-            self.queue(common, Frame::Withdraw { id, abandoned: true }, Span::EMPTY);
-            if self.rendezvous.drop_get(id) {
-                // Only we would have ended a get that has all been sent.
-                self.queue(common, Frame::Flush { id }, Span::EMPTY);
+        let (before, is_overdue) = (self.phase, std::mem::take(&mut self.closing.is_overdue));
+        // MPI lets a program free the request of a send, which must then arrive as any other.
+        let outwaits_sends = common.follows_mpi && common.settings.close_timeout.is_none();
+        if is_overdue {
+            let requests = &common.requests;
+            let gives_up = |request| !(outwaits_sends && requests[request].kind() == Kind::Send);
+            for id in self.pending_ids(|request| request.is_some_and(gives_up)) {
+                self.closing.has_given_up = true;
+                self.abandon(common, links, id, Fault::PeerFailed);
             }
         }
-        self.ops.insert(id, op.into_abandoned());
+        if self.phase == Phase::Closing && self.is_settled() {
+            self.phase = Phase::SaidBye(self.replay.next_number());
+            self.emit(common, links, Frame::Bye { is_final: common.is_closing }, Span::EMPTY, false);
+        }
+        // With no path, `Bye` is not worth waiting for.
+        let is_done = self.phase != Phase::Closing
+            && (!self.replay.keeps_frames() || (self.paths.active().is_none() && self.is_flushed()));
+        if is_done || (is_overdue && self.owes_nothing(links) && (self.is_settled() || !outwaits_sends)) {
+            self.send_log(common, links);
+            self.close(common, "this endpoint closed the channel".into(), true);
+        } else if is_overdue && common.settings.close_timeout.is_some() {
+            self.close(common, given_up(common), false);
+        } else if is_overdue && !std::mem::replace(&mut self.closing.has_warned, true) {
+            weftline_trace::log_later!(
+                WARN,
+                "closing waits for {:?}, which lives but has not taken all that was sent to it; \
+                 WEFTLINE_CLOSE_TIMEOUT would give that up",
+                self.peer
+            );
+        }
+        self.phase != before
     }
 
     /// Fails all that is pending on a closed channel but its posted receives, and returns what is to be kept of it.
@@ -116,20 +154,23 @@ impl Channel {
         links: &mut impl Transport,
         address: &Address,
     ) -> Option<Past> {
-        let CloseReason { mut text, mut orderly } = self.close_reason.take()?;
-        let (peer, received) = (self.peer, self.replay.received());
+        let (mut ending, peer, received) = (self.closing.ending.take()?, self.peer, self.replay.received());
         // A peer that vanishes once it has everything has cost nothing.
-        orderly |= !self.is_open() && self.is_settled() && self.is_flushed();
-        let retryable = !self.credit.is_greeted() && !self.holds_copies() && self.is_open() && received == 0;
+        ending.orderly |= !self.is_open() && self.is_settled() && self.is_flushed();
+        ending.retryable =
+            !self.credit.is_greeted() && !self.holds_copies() && self.is_open() && received == 0;
+        if self.closing.has_given_up {
+            (ending.orderly, ending.reason) = (false, given_up(common).into());
+        }
         if let Some(active) = self.paths.active().filter(|_| self.replay.is_ack_due()) {
             // The peer's close may wait for it.
-            links
-                .send_last(active, Frame::Ack { received, eager_limit: 0, notifications: 0 }.encode().head());
+            links.send_last(active, Frame::last_ack(received).encode().head());
         }
         let tried = links.forget(address);
-        if self.paths.is_timing_out() && !tried.is_empty() && !orderly {
-            text = format!("{text}; {tried}");
+        if self.paths.is_timing_out() && !tried.is_empty() && !ending.orderly {
+            ending.reason = format!("{}; {tried}", ending.reason).into();
         }
+        let has_unflushed_puts = self.accesses.has_unanswered() && !ending.orderly;
         self.close_paths(common, links);
         self.fail_everything(common);
         self.replay.discard(&mut common.logs);
@@ -138,34 +179,25 @@ impl Channel {
             links.retract(exposure);
         }
         self.set_deadline(common, None);
+        common.inbox.budget.remove_peer(self.credit.share);
 
-        if orderly {
-            weftline_trace::log_later!(DEBUG, "{peer:?}: channel ended: {text}");
+        if ending.orderly {
+            weftline_trace::log_later!(DEBUG, "{peer:?}: channel ended: {}", ending.reason);
         } else {
-            weftline_trace::log_later!(WARN, "peer failed: {text} ({peer:?}, {address:?})");
+            weftline_trace::log_later!(WARN, "peer failed: {} ({peer:?}, {address:?})", ending.reason);
         }
-        let ending = Ending { reason: text.into(), orderly, retryable };
         Some(Past {
             ending,
             counters: self.paths.counters(),
             traffic: self.traffic_by_link().collect(),
             received,
+            epoch: self.epoch,
+            has_unflushed_puts,
         })
     }
 
-    /// The paths are closed already.
-    fn fail_everything(&mut self, common: &mut Common) {
-        let fault = Fault::PeerFailed;
-        self.fail_arrival(common, fault);
-        for id in self.rendezvous.receive_ids() {
-            self.fail_rendezvous_receive(common, id, fault);
-        }
-        self.turn_all_away(common, fault);
-        for id in self.pending_ids(|_| true).into_iter().rev() {
-            if !self.dequeue(common, id, fault) {
-                self.end_op(common, id, Err(fault));
-            }
-        }
-        common.retractions.extend(std::mem::take(&mut self.ops).into_exposures());
+    /// The last channel's puts may have been lost, which the next flush must say.
+    pub fn inherit_unflushed_puts(&mut self) {
+        self.accesses.on_unanswered_end(Err(Fault::PeerFailed));
     }
 }

@@ -1,4 +1,4 @@
-//! Eager credit: how much of its budget each side lets the other's unreceived messages hold.
+//! Eager credit: how much each side lets the other have on its way, as a window on its budget.
 //!
 //! A message that goes without credit completes only once it is received. So it goes that way only if the
 //! peer's budget was full after it was posted, and never because news of credit is late. A sender that is
@@ -13,16 +13,18 @@ use crate::limits::eager_cost;
 pub(super) struct Credit {
     /// What our messages have cost. It never exceeds `limit`.
     spent: u64,
-    /// What the peer's messages cost that have since left the budget.
-    freed: u64,
-    /// Once `freed` reaches this, the peer is due another grant.
+    /// What the peer's messages have cost that have come.
+    arrived: u64,
+    /// Once `arrived` reaches this, the peer is due another grant.
     grant_at: u64,
     /// The peer's highest grant.
     limit: u64,
-    /// What the peer's messages hold here now. A peer that takes it past our budget has failed.
-    held: u64,
-    /// The peer's first grant, which is all the credit that it ever has to give at once.
-    peer_budget: Option<u64>,
+    /// Our highest. A peer whose messages pass it has failed.
+    granted: u64,
+    /// The peer has made its first grant.
+    is_greeted: bool,
+    /// The peer's own share of our budget.
+    pub share: usize,
     /// Sends up to this id found the peer's budget full after they were posted.
     refused_through: u64,
     /// The one question that the peer has yet to answer.
@@ -46,9 +48,8 @@ pub(super) enum Allowance {
 }
 
 impl Credit {
-    /// Whether the peer has made its first grant.
     pub fn is_greeted(&self) -> bool {
-        self.peer_budget.is_some()
+        self.is_greeted
     }
 
     pub fn limit(&self) -> u64 {
@@ -57,9 +58,7 @@ impl Credit {
 
     /// Whether the send with this id may go eagerly.
     pub fn allowance(&self, id: u64, len: usize) -> Allowance {
-        if eager_cost(len) > self.peer_budget.unwrap_or(0) {
-            Allowance::Refused
-        } else if self.total_with(len) <= self.limit {
+        if self.total_with(len) <= self.limit {
             Allowance::Granted
         } else if id > self.refused_through {
             Allowance::Unknown
@@ -84,9 +83,7 @@ impl Credit {
     pub fn on_grant(&mut self, limit: u64) -> bool {
         // Acknowledgements may overtake each other on different paths.
         self.limit = self.limit.max(limit);
-        let is_first = !self.is_greeted();
-        self.peer_budget.get_or_insert(limit);
-        is_first
+        !std::mem::replace(&mut self.is_greeted, true)
     }
 
     /// Begins a question for the sends up to `last_queued`, unless one is open. Returns whether it did.
@@ -106,44 +103,35 @@ impl Credit {
         }
     }
 
-    /// Counts a message of the peer's that may have to wait. Returns whether the budget has room for it.
-    pub fn hold(&mut self, len: usize, budget: usize) -> bool {
-        self.held += eager_cost(len);
-        self.held <= budget as u64
-    }
-
-    /// Such a message has stopped waiting. Its credit is still to be freed.
-    pub fn unhold(&mut self, len: usize) {
-        self.held -= eager_cost(len);
-    }
-
-    /// Frees a message's credit. Returns whether a grant is due.
+    /// Counts the peer's messages that have come, by their cost. The caller sees to a grant.
     #[inline(always)]
-    pub fn free(&mut self, len: usize) -> bool {
-        self.freed += eager_cost(len);
-        self.freed >= self.grant_at
+    pub fn count_arrived(&mut self, cost: u64) {
+        self.arrived += cost;
     }
 
-    /// Whether freeing this much makes a grant due.
+    pub fn has_granted(&self) -> bool {
+        self.grant_at > 0
+    }
+
+    pub fn is_overdrawn(&self) -> bool {
+        self.arrived > self.granted
+    }
+
+    /// Whether a grant is due once this much more has come.
     #[inline(always)]
     pub fn is_due_after(&self, cost: u64) -> bool {
-        self.freed + cost >= self.grant_at
+        self.arrived + cost >= self.grant_at
     }
 
-    /// Frees this much. The caller sees to a grant.
-    #[inline(always)]
-    pub fn free_cost(&mut self, cost: u64) {
-        self.freed += cost;
+    /// The limit that gives the peer this window. None is ever taken back.
+    pub fn limit_for(&self, window: usize) -> u64 {
+        self.granted.max(self.arrived + window as u64)
     }
 
-    /// The limit to tell the peer.
-    pub fn grant(&self, budget: usize) -> u64 {
-        self.freed + budget as u64
-    }
-
-    /// An acknowledgement has carried that.
-    pub fn granted(&mut self, budget: usize) {
-        self.grant_at = self.freed + budget as u64 / 4;
+    /// The peer has been told that limit.
+    pub fn note_grant(&mut self, limit: u64) {
+        self.granted = limit;
+        self.grant_at = self.arrived + (limit.saturating_sub(self.arrived) / 4).max(1);
     }
 }
 
@@ -202,20 +190,15 @@ mod tests {
     }
 
     #[test]
-    fn message_longer_than_the_first_grant_needs_no_question() {
-        let mut credit = exhausted();
-        assert!(!credit.on_grant(100 * COST) && !credit.on_grant(COST));
-        assert_eq!((credit.allowance(5, 4000), credit.limit()), (Refused, 100 * COST));
-    }
-
-    #[test]
-    fn receiver_holds_no_more_than_its_budget_and_grants_after_each_quarter() {
-        let (mut credit, budget) = (Credit::default(), 8 * COST as usize);
-        credit.granted(budget);
-        assert!((0..8).all(|_| credit.hold(LEN, budget)));
-        credit.unhold(LEN);
-        assert_eq!([credit.free(LEN), credit.free(LEN)], [false, true]);
-        assert_eq!(credit.grant(budget), 10 * COST);
-        assert!(credit.hold(LEN, budget) && !credit.hold(0, budget));
+    fn receiver_grants_after_each_quarter_of_the_window_and_takes_nothing_back() {
+        let mut credit = Credit::default();
+        credit.note_grant(credit.limit_for(8 * COST as usize));
+        credit.count_arrived(COST);
+        assert_eq!([credit.is_due_after(0), credit.is_due_after(COST)], [false, true]);
+        assert_eq!([0, 8 * COST as usize].map(|window| credit.limit_for(window)), [8 * COST, 9 * COST]);
+        credit.count_arrived(7 * COST);
+        assert!(!credit.is_overdrawn());
+        credit.count_arrived(1);
+        assert!(credit.is_overdrawn());
     }
 }

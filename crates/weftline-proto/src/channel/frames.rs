@@ -38,19 +38,14 @@ impl Channel {
             }
             Frame::Offer { id } => self.on_offer(common, id, checked_ticket(payload)?),
             Frame::Verdict { name, health } => self.on_verdict(common, name, health),
-            Frame::AskCredit => {
-                let limit = self.credit.grant(common.settings.eager_budget);
-                self.queue(common, Frame::Credit { limit }, Span::EMPTY);
-            }
+            Frame::AskCredit { cost } => self.on_ask_credit(common, cost),
+            Frame::Keep { id } => self.on_keep(common, id),
             Frame::Credit { limit } => {
                 self.credit.on_answer(limit);
                 self.mark(common);
             }
             Frame::Rewind => self.on_rewind(common),
-            Frame::Bye => {
-                self.ack_soon(common);
-                self.close(common, "it closed the channel".into(), true);
-            }
+            Frame::Bye { is_final } => self.on_bye(common, is_final),
             access => self.serve(common, path, access, payload)?,
         }
         Ok(Flow::Continue)

@@ -1,6 +1,5 @@
 //! Arriving messages: each goes to the oldest receive for it, or waits for one.
 
-use hashbrown::HashMap;
 use weftline_link::{Flow, Head, InPlace, Link, LinkId, PathId, Span, SpanMut};
 use weftline_trace::is_on;
 
@@ -8,19 +7,17 @@ use super::{Channel, Phase, Violation, checked_ticket};
 use crate::common::Common;
 use crate::completion::{Fault, Level};
 use crate::frame::{Frame, Label, SERVED};
+use crate::inbox::Position;
 use crate::limits::{MAX_EAGER, MAX_WAITING_HEADERS, eager_cost};
 use crate::matching::Pattern;
-use crate::memory::device_fault;
-use crate::message::{Body, Envelope, Incoming, Message, Receive, describe};
-use crate::peer::Peer;
+use crate::memory::{Target, device_fault};
+use crate::message::{Body, Envelope, Incoming, Message, Mode, Receive, describe};
 use crate::request::{List, RequestId};
 
 #[derive(Debug, Default)]
 pub(super) struct Inbound {
     /// While this is set, the next numbered frame must be more of it.
     arriving: Option<Arriving>,
-    /// The context and the slot in the inbox of each waiting message that has an id.
-    waiting: HashMap<u64, (u16, u32)>,
 }
 
 /// An eager message whose frames are still coming.
@@ -39,6 +36,15 @@ enum Arrival {
     Posted(Receive),
     /// A buffer, and perhaps a receive that takes only its start.
     Staged(Vec<u8>, Option<Receive>),
+}
+
+impl Arrival {
+    fn into_receive(self) -> Option<Receive> {
+        match self {
+            Self::Posted(receive) => Some(receive),
+            Self::Staged(_, receive) => receive,
+        }
+    }
 }
 
 impl Channel {
@@ -81,7 +87,7 @@ impl Channel {
         if self.is_mid_message() || self.credit.is_due_after(eager_cost(payload.len())) {
             return None;
         }
-        self.credit.free_cost(eager_cost(payload.len()));
+        self.credit.count_arrived(eager_cost(payload.len()));
         self.count_received(LinkId::IN_PLACE, payload.len());
         inbox.posted.remove_only(requests, queue);
         room.copy_from(payload);
@@ -113,7 +119,7 @@ impl Channel {
         let traffic = &mut self.traffic[LinkId::IN_PLACE.index()];
         traffic.messages_received += count;
         traffic.bytes_received += bytes;
-        self.credit.free_cost(bytes + count * eager_cost(0));
+        self.credit.count_arrived(bytes + count * eager_cost(0));
         inbox.posted.complete_run(requests, run, count as usize);
         count > 0
     }
@@ -150,6 +156,7 @@ impl Channel {
                 is_ours.then_some(envelope)
             },
         )?;
+        common.inbox.newest_receive = 0;
         room.copy_from(payload);
         Some(envelope)
     }
@@ -168,7 +175,7 @@ impl Channel {
             return None;
         }
         let taken = take(Envelope { peer: self.peer, tag, data, len }, payload)?;
-        self.credit.free_cost(eager_cost(len));
+        self.credit.count_arrived(eager_cost(len));
         self.count_received(LinkId::IN_PLACE, len);
         Some(taken)
     }
@@ -218,7 +225,7 @@ impl Channel {
     #[inline(always)]
     pub fn count_taken(&mut self, common: &mut Common, path: PathId, len: usize) {
         self.count_received(path.link(), len);
-        self.free_credit(common, len);
+        self.count_cost(common, len);
     }
 
     #[inline(always)]
@@ -228,19 +235,23 @@ impl Channel {
         traffic.bytes_received += len as u64;
     }
 
-    /// Frees the credit of an eager message.
+    /// Counts the credit that an eager message has used.
     #[inline(always)]
-    fn free_credit(&mut self, common: &mut Common, len: usize) {
-        if self.credit.free(len) {
+    fn count_cost(&mut self, common: &mut Common, len: usize) {
+        self.credit.count_arrived(eager_cost(len));
+        if self.credit.is_due_after(0) {
             self.ack_soon(common);
         }
     }
 
-    /// The same, for one that held its credit for a while.
-    #[inline(always)]
-    pub fn free_held(&mut self, common: &mut Common, len: usize) {
-        self.credit.unhold(len);
-        self.free_credit(common, len);
+    /// Answers a peer that has too little credit for a message of this cost.
+    pub(super) fn on_ask_credit(&mut self, common: &mut Common, cost: u64) {
+        let (budget, cost) = (&mut common.inbox.budget, cost.min(eager_cost(MAX_EAGER)) as usize);
+        budget.widen(&mut self.credit.share);
+        let window = budget.window(self.credit.share).max(if budget.admits(cost) { cost } else { 0 });
+        let limit = self.credit.limit_for(window);
+        self.credit.note_grant(limit);
+        self.queue(common, Frame::Credit { limit }, Span::EMPTY);
     }
 
     #[inline(always)]
@@ -265,18 +276,19 @@ impl Channel {
     pub(super) fn check_new(&self, id: u64) -> Result<u64, Violation> {
         let used = id == 0
             || id & SERVED != 0
-            || self.inbound.waiting.contains_key(&id)
+            || self.unreceived.contains_key(&id)
             || self.rendezvous.is_receiving(id);
         if used { Err(Violation("gave an operation an impossible number")) } else { Ok(id) }
     }
 
     #[inline(always)]
     fn incoming(&self, common: &mut Common, label: Label, len: u64, id: u64) -> Result<Incoming, Violation> {
-        if id != 0 && self.inbound.waiting.len() >= MAX_WAITING_HEADERS {
+        if id != 0 && self.unreceived.len() >= MAX_WAITING_HEADERS {
             return Err(Violation("sent more headers than may wait"));
         }
         let len = isize::try_from(len).map_err(|_| Violation("announced a message longer than memory"))?;
-        Ok(Incoming { peer: self.peer, label, len: len as usize, id, arrival: common.next_serial() })
+        let arrival = common.next_serial();
+        Ok(Incoming { peer: self.peer, label, len: len as usize, id, arrival, is_interrupted: false })
     }
 
     pub(super) fn on_header(
@@ -312,7 +324,8 @@ impl Channel {
         (label, len, id): (Label, u64, u64),
     ) -> Result<Incoming, Violation> {
         let incoming = self.incoming(common, label, len, id)?;
-        if incoming.len > MAX_EAGER || !self.credit.hold(incoming.len, common.settings.eager_budget) {
+        self.count_cost(common, incoming.len.min(MAX_EAGER));
+        if incoming.len > MAX_EAGER || self.credit.is_overdrawn() {
             return Err(Violation("sent more than its credit allows"));
         }
         self.count_message(common, path, &incoming, incoming.len);
@@ -396,7 +409,7 @@ impl Channel {
         self.confirm(common, arriving.confirm);
         match arriving.into {
             Arrival::Posted(receive) => {
-                self.consumed(common, &incoming);
+                self.confirm(common, incoming.id);
                 common.inbox.finish(&mut common.requests, receive, &incoming, Ok(()));
             }
             Arrival::Staged(bytes, Some(receive)) => {
@@ -409,18 +422,11 @@ impl Channel {
         Ok(self.flow(common))
     }
 
-    fn confirm(&mut self, common: &mut Common, id: u64) {
+    /// Completes the peer's send with this id, if it has one.
+    #[inline(always)]
+    pub fn confirm(&mut self, common: &mut Common, id: u64) {
         if id != 0 {
             self.queue(common, Frame::Done { id, outcome: Ok(()) }, Span::EMPTY);
-        }
-    }
-
-    /// A receive has taken an eager message.
-    #[inline(always)]
-    pub fn consumed(&mut self, common: &mut Common, incoming: &Incoming) {
-        self.free_held(common, incoming.len);
-        if incoming.id != 0 {
-            self.queue(common, Frame::Done { id: incoming.id, outcome: Ok(()) }, Span::EMPTY);
         }
     }
 
@@ -445,61 +451,39 @@ impl Channel {
         if is_on() {
             common.inbox.trace_growth();
         }
+        if common.inbox.may_rematch() {
+            common.mark_engine();
+        }
         if id != 0 {
-            self.inbound.waiting.insert(id, (label.context, slot as u32));
+            self.unreceived.insert(id, Position::Waiting(label.context, slot as u32));
             if self.phase != Phase::Open {
                 self.turn_away(common, id, Fault::PeerClosing);
             }
         }
     }
 
-    /// A waiting message has been matched or claimed.
-    pub fn stop_waiting(&mut self, id: u64) {
-        self.inbound.waiting.remove(&id);
-    }
-
-    /// Drops a waiting message and tells its sender. Returns whether it was still waiting.
-    pub(super) fn turn_away(&mut self, common: &mut Common, id: u64, fault: Fault) -> bool {
-        let Some((context, slot)) = self.inbound.waiting.remove(&id) else { return false };
-        let message = common.inbox.remove_waiting(context, slot as usize);
-        common.inbox.tracer.forget(message.incoming.arrival);
-        if !matches!(message.body, Body::Remote(_)) {
-            self.free_held(common, message.incoming.len);
-        }
-        self.queue(common, Frame::Done { id, outcome: Err(fault) }, Span::EMPTY);
-        true
-    }
-
-    pub(super) fn turn_all_away(&mut self, common: &mut Common, fault: Fault) {
-        let mut ids: Vec<_> = self.inbound.waiting.keys().copied().collect();
-        ids.sort_unstable();
-        for id in ids {
-            self.turn_away(common, id, fault);
-        }
-    }
-
-    /// Cancels the receive of the eager message that is arriving, if `chosen` picks it.
-    pub fn abandon_arrival(&mut self, common: &mut Common, chosen: impl Fn(&Receive) -> bool) {
-        let Some(arriving) = &mut self.inbound.arriving else { return };
-        let request = match &mut arriving.into {
+    /// Takes its receive away from the eager message that is arriving, if `chosen` picks it.
+    pub(super) fn leave_arrival(
+        &mut self,
+        common: &mut Common,
+        chosen: impl Fn(&Receive) -> bool,
+    ) -> Option<Receive> {
+        let arriving = self.inbound.arriving.as_mut()?;
+        match &mut arriving.into {
             Arrival::Posted(receive) if chosen(receive) => {
-                let (mut bytes, request) = (common.inbox.buffer(arriving.incoming.len), receive.request);
+                let mut bytes = common.inbox.buffer(arriving.incoming.len);
                 receive.target.range(0, arriving.filled).for_each(|part| part.span().append_to(&mut bytes));
-                arriving.into = Arrival::Staged(bytes, None);
-                Some(request)
+                std::mem::replace(&mut arriving.into, Arrival::Staged(bytes, None)).into_receive()
             }
-            Arrival::Staged(_, receive) => receive.take_if(|receive| chosen(receive)).map(|it| it.request),
+            Arrival::Staged(_, receive) => receive.take_if(|receive| chosen(receive)),
             Arrival::Posted(_) => None,
-        };
-        if let Some(request) = request {
-            common.inbox.fail(&mut common.requests, request, Fault::Cancelled);
         }
     }
 
     /// Fails the receive of an eager message whose other frames will never come.
     pub(super) fn fail_arrival(&mut self, common: &mut Common, fault: Fault) {
         if let Some(arriving) = self.inbound.arriving.take()
-            && let Arrival::Posted(receive) | Arrival::Staged(_, Some(receive)) = arriving.into
+            && let Some(receive) = arriving.into.into_receive()
         {
             common.inbox.finish(&mut common.requests, receive, &arriving.incoming, Err(fault));
         }
@@ -519,24 +503,28 @@ impl Common {
                 let pushed = channel.rendezvous.take_push(incoming.id);
                 channel.start_receiving(self, incoming, receive, ticket, pushed)
             }
-            (Body::Remote(_), None) => {
+            (Body::Fetching, Some(channel)) => channel.await_store(self, incoming.id, receive),
+            (Body::Lost(fault), _) => self.inbox.finish(&mut self.requests, receive, &incoming, Err(fault)),
+            (Body::Remote(_) | Body::Fetching, None) => {
                 self.inbox.finish(&mut self.requests, receive, &incoming, Err(Fault::PeerFailed))
             }
             (body, channel) if receive.target.is_device() => {
                 self.give_to_device(channel, Message { incoming, body }, receive)
             }
-            (Body::Returned(bytes), _) => {
-                self.give(None, Message { incoming, body: Body::Stored(bytes) }, receive)
-            }
             (body, channel) => {
-                if let Body::Inline(bytes) = &body {
-                    receive.target.write(0, bytes[..incoming.len].into());
-                } else if let Body::Stored(bytes) = body {
-                    receive.target.write(0, bytes[..].into());
-                    self.inbox.recycle(bytes);
+                match body {
+                    Body::Stored(bytes) if receive.mode == Mode::Adopt => {
+                        receive.target = Target::owning(bytes)
+                    }
+                    Body::Stored(bytes) => {
+                        receive.target.write(0, bytes[..].into());
+                        self.inbox.recycle(bytes);
+                    }
+                    Body::Inline(bytes) => _ = receive.target.write(0, bytes[..incoming.len].into()),
+                    _ => {}
                 }
                 if let Some(channel) = channel {
-                    channel.consumed(self, &incoming);
+                    channel.confirm(self, incoming.id);
                 }
                 self.inbox.finish(&mut self.requests, receive, &incoming, Ok(()));
             }
@@ -549,19 +537,15 @@ impl Common {
         let Some(device) = receive.target.device() else { return };
         let outcome = device.is_ready();
         if outcome == Ok(false) {
-            // No channel has this number, so it only keeps the engine pumping.
-            if self.marked.is_empty() {
-                self.marked.push(Peer::from_index(u32::MAX));
-            }
-            self.requests.alert = true;
+            self.mark_engine();
             return self.devices.park(message, receive);
         }
         let Message { incoming, body } = message;
         let bytes = match &body {
             Body::Inline(bytes) => &bytes[..incoming.len],
-            Body::Stored(bytes) | Body::Returned(bytes) | Body::Remote(bytes) => bytes,
+            Body::Stored(bytes) => bytes,
+            _ => &[][..],
         };
-        let channel = channel.filter(|_| !matches!(body, Body::Returned(_)));
         self.devices.note_use(&device.memory);
         let outcome = outcome.and_then(|_| {
             device.memory.write_now(0, &bytes[..bytes.len().min(device.len())]).map_err(device_fault)
@@ -570,7 +554,7 @@ impl Common {
             self.inbox.recycle(bytes);
         }
         if let Some(channel) = channel {
-            channel.consumed(self, &incoming);
+            channel.confirm(self, incoming.id);
         }
         self.inbox.finish(&mut self.requests, receive, &incoming, outcome);
     }

@@ -8,6 +8,7 @@ mod access;
 mod close;
 mod credit;
 mod frames;
+mod handover;
 mod inbound;
 mod ops;
 mod outbound;
@@ -15,14 +16,19 @@ mod paths;
 mod rdma;
 mod rendezvous;
 mod replay;
+mod stop;
 mod traced;
+mod unreceived;
 
 use std::time::Instant;
 
 use weftline_link::{EndpointId, Link, LinkId, MAX_TICKET, PathId, Span};
 
 use self::access::Accesses;
+use self::close::Closing;
 use self::credit::Credit;
+use self::handover::Handover;
+pub(crate) use self::handover::Scope;
 use self::inbound::Inbound;
 use self::ops::Ops;
 use self::outbound::Outbound;
@@ -30,6 +36,7 @@ use self::paths::Paths;
 use self::rdma::RdmaTable;
 use self::rendezvous::Rendezvous;
 use self::replay::Replay;
+use self::unreceived::Unreceived;
 use crate::common::Common;
 use crate::frame::Label;
 use crate::matching::ReceiveQueue;
@@ -53,13 +60,6 @@ enum Phase {
     SaidBye(u64),
 }
 
-/// Why a channel is about to end.
-#[derive(Debug)]
-struct CloseReason {
-    text: String,
-    orderly: bool,
-}
-
 // The fields that every short message touches come first, down to `inbound`.
 #[repr(C)]
 pub(crate) struct Channel {
@@ -76,6 +76,8 @@ pub(crate) struct Channel {
     paths: Paths,
     outbound: Outbound,
     ops: Ops,
+    handover: Handover,
+    unreceived: Unreceived,
     rendezvous: Rendezvous,
     rdma: RdmaTable,
     accesses: Accesses,
@@ -89,14 +91,21 @@ pub(crate) struct Channel {
     /// When they must run otherwise, as the engine's deadlines have it.
     deadline: Option<Instant>,
     phase: Phase,
-    /// Once this is set, the channel ends at the next pump.
-    close_reason: Option<CloseReason>,
+    closing: Closing,
+    /// The peer's number for it, once it has a path.
+    epoch: u64,
+    /// The channel that follows it, if the peer was asked for again while this one was closing. That one only queues
+    /// what is posted, and shares `receives`.
+    successor: Option<Box<Self>>,
+    /// All its operations have later serials.
+    first_serial: u64,
 }
 
 const _: () = assert!(std::mem::offset_of!(Channel, traffic) <= 128);
 
 impl Channel {
-    pub fn new(peer: Peer, receives: ReceiveQueue) -> Box<Self> {
+    pub fn new(common: &mut Common, peer: Peer, receives: ReceiveQueue) -> Box<Self> {
+        common.inbox.budget.add_peer();
         Box::new(Self {
             inline_limit: 0,
             inline_path: PathId::new(LinkId::SELF, 0),
@@ -109,6 +118,8 @@ impl Channel {
             paths: Paths::default(),
             outbound: Outbound::default(),
             ops: Ops::default(),
+            handover: Handover::default(),
+            unreceived: Unreceived::default(),
             rendezvous: Rendezvous::default(),
             rdma: RdmaTable::default(),
             accesses: Accesses::default(),
@@ -117,7 +128,10 @@ impl Channel {
             is_timed: false,
             deadline: None,
             phase: Phase::Open,
-            close_reason: None,
+            closing: Closing::default(),
+            epoch: 0,
+            successor: None,
+            first_serial: common.next_serial(),
         })
     }
 
@@ -141,8 +155,31 @@ impl Channel {
         &self.paths
     }
 
-    pub fn set_name(&mut self, name: EndpointId) {
-        self.name = name.to_bits();
+    /// A path has said who is at the other end.
+    pub fn meet(&mut self, name: EndpointId, epoch: u64) {
+        (self.name, self.epoch) = (name.to_bits(), epoch);
+    }
+
+    /// It, and those that are to follow it.
+    pub fn lineage(&self) -> impl Iterator<Item = &Self> + Clone {
+        std::iter::successors(Some(self), |channel| channel.successor.as_deref())
+    }
+
+    /// The one of those that has the operation with this serial.
+    pub fn owner_of(&mut self, serial: u64) -> &mut Self {
+        if self.successor.as_ref().is_none_or(|next| serial < next.first_serial) {
+            return self;
+        }
+        self.successor.as_mut().expect("it was just seen").owner_of(serial)
+    }
+
+    /// The one that takes new operations.
+    pub fn newest(&mut self) -> &mut Self {
+        self.owner_of(u64::MAX)
+    }
+
+    pub fn successor(&mut self) -> Option<&mut Self> {
+        self.successor.as_deref_mut()
     }
 
     /// Whether it has begun to carry messages.
@@ -152,6 +189,10 @@ impl Channel {
 
     pub fn traffic(&self) -> &[Traffic; LinkId::COUNT] {
         &self.traffic
+    }
+
+    pub fn total_traffic(&self) -> Traffic {
+        self.traffic.into_iter().sum()
     }
 
     pub fn traffic_by_link(&self) -> impl Iterator<Item = (LinkId, Traffic)> {
@@ -165,7 +206,7 @@ impl Channel {
     }
 
     /// Has the channel pumped.
-    fn mark(&mut self, common: &mut Common) {
+    pub fn mark(&mut self, common: &mut Common) {
         if !std::mem::replace(&mut self.marked, true) {
             common.marked.push(self.peer);
         }
@@ -187,7 +228,12 @@ impl Channel {
     /// Runs them, and notes when they next need to run.
     pub fn run_timers(&mut self, common: &mut Common, now: Instant) {
         self.is_timed = false;
-        let deadlines = [self.check_timeout(common, now), self.check_ack_delay(common, now)];
+        self.check_futility(common, now);
+        let deadlines = [
+            self.check_timeout(common, now),
+            self.check_ack_delay(common, now),
+            self.check_close(common, now),
+        ];
         self.set_deadline(common, deadlines.into_iter().flatten().filter(|&due| due > now).min());
     }
 
@@ -213,12 +259,16 @@ impl Channel {
         if self.rendezvous.waits_for_gpu() {
             moved |= self.pump_devices(common, links);
         }
-        if self.replay.is_ack_due() {
+        // The layer above must hear that a peer's last channel has ended before anything comes on its next.
+        if self.replay.is_ack_due() && (self.credit.has_granted() || common.endings.is_empty()) {
             self.acknowledge(common, links);
             moved |= !self.replay.is_ack_due();
         }
         moved |= self.send_log(common, links);
         moved |= self.issue_sends(common, links);
+        if self.handover.is_due() {
+            self.ask_to_keep(common, links);
+        }
         moved |= self.issue_accesses(common, links);
         moved |= self.stream(common, links);
         if self.phase != Phase::Open {

@@ -32,6 +32,10 @@ pub(crate) struct Op {
     abandoned: bool,
     /// Its source is our own copy.
     pub held: bool,
+    /// It is a send at [`Level::Matched`](crate::Level::Matched).
+    pub needs_match: bool,
+    /// Its receiver has been asked to keep it.
+    pub handed_over: bool,
     /// Its share of the limit on accesses.
     pub weight: u16,
     /// A send's context and tag.
@@ -53,6 +57,8 @@ impl Op {
             streaming: false,
             abandoned: false,
             held: false,
+            needs_match: false,
+            handed_over: false,
             weight: 0,
             tag: None,
         }
@@ -140,7 +146,12 @@ impl Channel {
         self.release_source(common, &mut op);
         self.trace_end(common, id, outcome);
         if op.kind == Kind::Send {
-            common.requests.end(op.request, outcome.map(|()| op.len));
+            self.handover.note_end(&op);
+            // The answer then says only that it has arrived.
+            let is_unproved = op.handed_over && op.needs_match;
+            common
+                .requests
+                .end(op.request, outcome.and(if is_unproved { Err(Fault::Cancelled) } else { Ok(op.len) }));
         } else {
             self.accesses.ended(&mut common.requests, id, &op, outcome);
         }

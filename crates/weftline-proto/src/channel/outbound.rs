@@ -189,7 +189,7 @@ impl Channel {
         options: &SendOptions,
     ) -> Result<Protocol, Blocked> {
         let len = source.len();
-        let active = self.paths.active().filter(|_| self.takes_frames(common)).ok_or(Blocked::Backlog)?;
+        let active = self.paths.active().filter(|_| self.takes_frames()).ok_or(Blocked::Backlog)?;
         let small = len <= ALWAYS_EAGER || options.inject;
         let mut limits =
             if small { Limits { eager_bytes: len, push_bytes: 0 } } else { links.limits(active) };
@@ -236,7 +236,7 @@ impl Channel {
         let QueuedSend { id, options, request, source, held } = send;
         let (label, len) = (options.label, source.len());
         let mut op = Op::new(Kind::Send, request, len);
-        op.tag = Some((label.context, label.tag));
+        (op.tag, op.needs_match) = (Some((label.context, label.tag)), options.level == Level::Matched);
         self.active_traffic().messages_sent += 1;
         if is_on() {
             self.trace_issue(
@@ -249,7 +249,7 @@ impl Channel {
         }
         if let Protocol::Rendezvous { push_bytes } = protocol {
             (op.source, op.held) = (source, held);
-
+            self.note_issue(common, id, &op);
             return self.start_transfer(common, links, id, op, push_bytes, |pushed| Frame::Header {
                 label,
                 len: len as u64,
@@ -285,9 +285,10 @@ impl Channel {
         self.outbound.unhold(held, len);
         if confirmed {
             op.streamed = len;
-
+            self.note_issue(common, id, &op);
             self.ops.insert(id, op);
         } else {
+            self.replay.owe();
             common.requests.end(request, Ok(len));
         }
     }
@@ -302,8 +303,9 @@ impl Channel {
                     self.issue_send(common, links, send, protocol);
                 }
                 Err(Blocked::Credit) => {
+                    let cost = eager_cost(next.source.len());
                     if self.credit.ask(self.outbound.last_queued) {
-                        self.emit(common, links, Frame::AskCredit, Span::EMPTY, false);
+                        self.emit(common, links, Frame::AskCredit { cost }, Span::EMPTY, false);
                     }
                     break;
                 }

@@ -17,8 +17,8 @@ use crate::log::{Log, LogPool};
 const ACK_BYTES: usize = 32 << 10;
 /// What a frame adds to that beyond its payload.
 const ACK_BYTES_PER_FRAME: usize = 256;
-/// New operations wait once this much is unacknowledged, or the eager budget if that is more.
-const MIN_KEPT_BYTES: usize = 4 << 20;
+/// New operations wait once this much is unacknowledged.
+const MAX_KEPT_BYTES: usize = 4 << 20;
 /// An acknowledgement waits this long for a frame to travel with.
 const ACK_DELAY: Duration = Duration::from_millis(20);
 
@@ -32,6 +32,10 @@ pub(super) struct Replay {
     resume: Option<u64>,
     /// The peer has received every frame below this. It never passes the log's next number.
     acknowledged: u64,
+    /// The frames below this hold all that our user has been told is complete.
+    owed: u64,
+    /// How much bulk the active path has taken behind those.
+    bulk_behind: usize,
     /// The number of the next frame expected, until `is_unnumbered`.
     received: u64,
     /// The peer's frames come on a path that needs no replay from now on, and are not counted.
@@ -61,6 +65,21 @@ impl Replay {
         self.log.kept_bytes() > 0
     }
 
+    /// The last frame is of an operation that has completed.
+    #[inline(always)]
+    pub fn owe(&mut self) {
+        (self.owed, self.bulk_behind) = (self.log.next_number(), 0);
+    }
+
+    pub fn count_bulk(&mut self, len: usize) {
+        self.bulk_behind += len;
+    }
+
+    /// The number of the oldest frame that the peer has yet to acknowledge.
+    pub fn oldest_awaited(&self) -> Option<u64> {
+        (!self.needs_no_replay && self.acknowledged < self.log.next_number()).then_some(self.acknowledged)
+    }
+
     pub fn is_ack_due(&self) -> bool {
         self.ack_due
     }
@@ -75,7 +94,7 @@ impl Replay {
         let unsent = self.log.unsent_bytes();
         (self.resume, self.needs_no_replay) = (Some(self.log.rewind()), needs_no_replay);
         // The last acknowledgement may have died with the old path.
-        self.ack_due = true;
+        (self.ack_due, self.bulk_behind) = (true, 0);
         self.log.unsent_bytes().saturating_sub(unsent)
     }
 
@@ -92,12 +111,11 @@ impl Channel {
     }
 
     /// Whether a new operation may add frames.
-    pub(super) fn takes_frames(&self, common: &Common) -> bool {
+    pub(super) fn takes_frames(&self) -> bool {
         self.credit.is_greeted()
             && self.paths.active().is_some()
             && self.replay.log.unsent_bytes() < BACKLOG_BYTES
-            && self.replay.log.kept_bytes()
-                < common.settings.eager_budget.clamp(MIN_KEPT_BYTES, MAX_ANSWER_BYTES / 2)
+            && self.replay.log.kept_bytes() < MAX_KEPT_BYTES
     }
 
     /// Logs a frame for the next pump.
@@ -151,11 +169,17 @@ impl Channel {
         sent
     }
 
+    /// That was a message, whose send has completed.
+    #[inline(always)]
+    pub fn owe_last_frame(&mut self) {
+        self.replay.owe();
+    }
+
     /// Whether a frame may be written with no acknowledgement to send first, or to wait for.
     #[inline(always)]
     pub fn may_log_more(&self) -> bool {
         self.replay.needs_no_replay
-            || (self.replay.ack_owed < ACK_BYTES && self.replay.log.kept_bytes() < MIN_KEPT_BYTES)
+            || (self.replay.ack_owed < ACK_BYTES && self.replay.log.kept_bytes() < MAX_KEPT_BYTES)
     }
 
     /// Counts a numbered frame. Returns whether it has not come before.
@@ -205,11 +229,11 @@ impl Channel {
     }
 
     pub(super) fn acknowledge(&mut self, common: &Common, links: &mut impl Link) {
-        let budget = common.settings.eager_budget;
-        let (eager_limit, notifications) = (self.credit.grant(budget), self.accesses.notifications_taken());
+        let eager_limit = self.credit.limit_for(common.inbox.budget.window(self.credit.share));
+        let notifications = self.accesses.notifications_taken();
         let ack = Frame::Ack { received: self.replay.received, eager_limit, notifications }.encode();
         if self.paths.active().is_some_and(|active| links.send(active, ack.head(), Span::EMPTY, true)) {
-            self.credit.granted(budget);
+            self.credit.note_grant(eager_limit);
             (self.replay.ack_due, self.replay.ack_owed, self.replay.ack_owed_since) = (false, 0, None);
         }
     }
@@ -253,6 +277,17 @@ impl Channel {
             );
         }
         sent
+    }
+
+    /// Whether the peer, or at least its host, has every frame of the operations that have completed. A process that
+    /// is stopped acknowledges nothing, but reads what its kernel holds when it goes on.
+    pub(super) fn has_delivered_owed(&self, links: &mut impl Link) -> bool {
+        let Replay { log, owed, acknowledged, bulk_behind, needs_no_replay, .. } = &self.replay;
+        let mut has_left_host =
+            |path| links.pace(path).is_some_and(|pace| pace.backlog_bytes <= *bulk_behind);
+        *owed <= *acknowledged
+            || (*owed <= log.first_unsent()
+                && (*needs_no_replay || self.paths.active().is_some_and(&mut has_left_host)))
     }
 
     /// Whether every frame so far will reach the peer even if this process ends now.

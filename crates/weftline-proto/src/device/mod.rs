@@ -100,7 +100,7 @@ mod tests {
         let (mut devices, peer) = (Devices::default(), Peer::from_index(0));
         for (arrival, serial) in (0..).zip([5, 4, 5, 6]) {
             let label = Label { context: 0, tag: 0, data: None };
-            let incoming = Incoming { peer, label, len: 0, id: 0, arrival };
+            let incoming = Incoming { peer, label, len: 0, id: 0, arrival, is_interrupted: false };
             let receive = Receive { request, serial, target: Target::EMPTY, mode: Mode::Part };
             devices.park(Message { incoming, body: Body::Stored(Vec::new()) }, receive);
         }

@@ -42,7 +42,13 @@ impl Channels {
         self.slots.iter().filter_map(Option::as_deref)
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Channel> {
-        self.slots.iter_mut().filter_map(Option::as_deref_mut)
+    /// Visits every channel, and those that are to follow them.
+    pub fn for_each(&mut self, mut visit: impl FnMut(&mut Channel)) {
+        for mut next in self.slots.iter_mut().map(Option::as_deref_mut) {
+            while let Some(channel) = next {
+                visit(channel);
+                next = channel.successor();
+            }
+        }
     }
 }

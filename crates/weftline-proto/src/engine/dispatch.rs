@@ -2,8 +2,8 @@
 //! after they have completed.
 
 use weftline_link::{
-    Address, Answer, Chunk, Flow, Head, InPlaceLink, PathEvent, PathId, PeerSink, Reach, Sink, Span, SpanMut,
-    Transport,
+    Address, Answer, Chunk, Destination, Flow, Head, InPlaceLink, PathEvent, PathId, PeerSink, Reach, Sink,
+    Span, SpanMut, Transport,
 };
 use weftline_trace::{hook, is_on};
 
@@ -76,12 +76,8 @@ impl Sink for Intercept<'_> {
 }
 
 impl PeerSink for Intercept<'_> {
-    fn introduce(&mut self, path: PathId, peer: &Address, rail: u8) {
-        self.engine.introduce(path, peer, rail);
-    }
-
-    fn returned(&mut self, peer: &Address) {
-        self.engine.returned(peer);
+    fn introduce(&mut self, path: PathId, to: Destination) {
+        self.engine.introduce(path, to);
     }
 
     fn alive(&mut self, peer: &Address) {
@@ -153,7 +149,7 @@ impl Engine {
     ) -> Option<(Envelope, Option<ClaimId>)> {
         let any = Pattern::new(None, 0, u64::MAX);
         let slot = self.common.inbox.find_waiting(context, any)?;
-        if matches!(self.common.inbox.waiting(context, slot).body, Body::Remote(_)) {
+        if !self.common.inbox.waiting(context, slot).body.is_here() {
             let (claim, envelope) = self.claim(links, context, any).ok()??;
             return Some((envelope, Some(claim)));
         }
@@ -162,16 +158,15 @@ impl Engine {
             self.common.inbox.trace_received(None, hook::now(), &incoming);
         }
         if let Some(channel) = self.channels.get_mut(incoming.peer) {
-            channel.consumed(&mut self.common, &incoming);
+            channel.confirm(&mut self.common, incoming.id);
         }
         match body {
             Body::Inline(inline) => {
                 bytes.clear();
                 bytes.extend_from_slice(&inline[..incoming.len]);
             }
-            Body::Stored(stored) | Body::Returned(stored) | Body::Remote(stored) => {
-                self.common.inbox.recycle(std::mem::replace(bytes, stored));
-            }
+            Body::Stored(stored) => self.common.inbox.recycle(std::mem::replace(bytes, stored)),
+            _ => {}
         }
         Some((incoming.envelope(), None))
     }
@@ -191,10 +186,10 @@ impl Engine {
     /// Undoes a receive: its message goes to another, or waits ahead of all that came after it.
     pub fn put_back(&mut self, Standing { context, arrival }: Standing, envelope: Envelope, bytes: Vec<u8>) {
         let Envelope { peer, tag, data, .. } = envelope;
-        let incoming =
-            Incoming { peer, label: Label { context, tag, data }, len: bytes.len(), id: 0, arrival };
+        let label = Label { context, tag, data };
+        let incoming = Incoming { peer, label, len: bytes.len(), id: 0, arrival, is_interrupted: false };
         let source = self.channel(peer).map(|channel| channel.receives());
-        let (message, common) = (Message { incoming, body: Body::Returned(bytes) }, &mut self.common);
+        let (message, common) = (Message { incoming, body: Body::Stored(bytes) }, &mut self.common);
         match common.inbox.find_receive(&mut common.requests, source, &incoming) {
             Some(receive) => common.give(None, message, receive),
             None => {

@@ -6,6 +6,7 @@ mod dispatch;
 mod peers;
 mod pending;
 mod receive;
+mod rematch;
 mod send;
 mod sink;
 mod stop;
@@ -14,7 +15,7 @@ mod tests;
 
 use std::time::Instant;
 
-use weftline_link::{Address, EndpointId, LinkId, PathId, Span, Transport};
+use weftline_link::{Destination, EndpointId, LinkId, PathId, Span, Transport};
 use weftline_trace::{Op, hook, is_on};
 
 use self::channels::Channels;
@@ -34,10 +35,8 @@ pub struct Engine {
     channels: Channels,
     common: Common,
     peers: Peers,
-    /// The endpoint is closing, and takes no new peers.
-    closing: bool,
     /// Paths from peers that have ended, to be told so and closed.
-    unwelcome: Vec<(PathId, Address)>,
+    unwelcome: Vec<(PathId, Destination)>,
     pumping: Vec<Peer>,
     /// By link, that of the channels that have ended.
     past_traffic: [Traffic; LinkId::COUNT],
@@ -53,7 +52,6 @@ impl Engine {
             channels: Channels::new(),
             common: Common::new(settings),
             peers: Peers::default(),
-            closing: false,
             unwelcome: Vec::new(),
             pumping: Vec::new(),
             past_traffic: Default::default(),
@@ -67,15 +65,18 @@ impl Engine {
         self.trusts_paths = true;
     }
 
-    /// From now on a peer that closes its channel is merely silent: receives from it stay posted, and probes find
-    /// nothing. One that fails still fails them.
-    pub fn outlast_closes(&mut self) {
+    /// From now on it does three things as MPI has them. A peer that closes is merely silent: receives from it stay
+    /// posted, and probes find nothing. A receive keeps the message that it has matched, however slow that is. And
+    /// closing waits for sends that have not completed as it does for those that have.
+    pub fn follow_mpi(&mut self) {
+        self.common.follows_mpi = true;
         self.unanswerable.get_or_insert_with(|| ReceiveQueue::new(&mut self.common.requests));
     }
 
     /// The queue for receives from a peer that is silent in that way.
     fn queue_of_silent(&self, peer: Peer) -> Option<ReceiveQueue> {
-        self.unanswerable.filter(|_| !self.closing && self.ending(peer).is_some_and(|ending| ending.orderly))
+        self.unanswerable
+            .filter(|_| !self.common.is_closing && self.ending(peer).is_some_and(|ending| ending.orderly))
     }
 
     #[inline(always)]
@@ -104,15 +105,24 @@ impl Engine {
             }
             links.reach(&address);
         }
-        let channel = self.channels.get_mut(peer).filter(|channel| channel.is_open());
+        let channel = self.channels.get_mut(peer).and_then(|channel| {
+            if channel.is_open() { Some(channel) } else { Some(channel.newest()).filter(|it| it.is_open()) }
+        });
         Ok((channel.ok_or(Fault::PeerFailed)?, &mut self.common))
     }
 
     /// A known peer's channel, which is made if it may be.
     fn begin_channel(&mut self, peer: Peer) -> Option<&mut Channel> {
-        let slot = self.channels.slot(peer);
-        if slot.is_none() && !self.peers.has_ended(peer) && !self.closing {
-            *slot = Some(Channel::new(peer, ReceiveQueue::new(&mut self.common.requests)));
+        let (slot, common) = (self.channels.slot(peer), &mut self.common);
+        if slot.is_none() && !self.peers.has_ended(peer) && !common.is_closing {
+            let receives = ReceiveQueue::new(&mut common.requests);
+            if let Some(silent) = self.unanswerable.filter(|_| self.peers.past(peer).is_some()) {
+                common.inbox.posted.move_from(&mut common.requests, peer, silent, receives);
+            }
+            let channel = slot.insert(Channel::new(common, peer, receives));
+            if self.peers.past(peer).is_some_and(|past| past.has_unflushed_puts) {
+                channel.inherit_unflushed_puts();
+            }
         }
         slot.as_deref_mut()
     }
@@ -188,20 +198,30 @@ impl Engine {
         if self.common.devices.parked_count() > 0 {
             moved |= self.pump_parked();
         }
-        for (path, address) in self.unwelcome.drain(..) {
+        if self.common.inbox.budget.take_warning() {
+            weftline_trace::log_later!(WARN, "{}", self.describe_full_budget());
+        }
+        for (path, Destination { address, epoch, .. }) in std::mem::take(&mut self.unwelcome) {
             // The last acknowledgement may have died with its path, and the peer's close waits for it.
-            let past = self.peers.find(&address).and_then(|peer| self.peers.past(peer));
-            if let Some(past) = past.filter(|past| past.ending.orderly && past.received > 0) {
-                let ack = Frame::Ack { received: past.received, eager_limit: 0, notifications: 0 };
-                links.send(path, ack.encode().head(), Span::EMPTY, true);
+            let peer = self.peers.find(&address);
+            let past = peer.and_then(|peer| self.peers.past(peer));
+            if let Some(past) =
+                past.filter(|past| past.ending.orderly && past.epoch == epoch && past.received > 0)
+            {
+                links.send(path, Frame::last_ack(past.received).encode().head(), Span::EMPTY, true);
             }
             // A number that no frame can have makes the peer end the channel too.
             links.send(path, Frame::Resume { next: u64::MAX }.encode().head(), Span::EMPTY, false);
-            links.forget(&address);
+            if peer.and_then(|peer| self.channel(peer)).is_none() {
+                links.forget(&address);
+            }
             self.common.close_path(links, path);
         }
         for exposure in self.common.retractions.drain(..) {
             links.retract(exposure);
+        }
+        if self.common.inbox.may_rematch() {
+            moved |= self.rematch(links).is_some();
         }
         links.flush();
         self.common.requests.alert |= !self.common.marked.is_empty();
@@ -223,8 +243,8 @@ impl Engine {
                 channel.run_timers(common, now);
             }
         }
-        let next = common.deadlines.first().map(|due| due.0);
-        next.into_iter().chain(self.common.devices.tick(now, !self.common.marked.is_empty())).min()
+        let next = common.deadlines.first().map(|due| due.0).into_iter().chain(self.check_watch(now));
+        next.chain(self.common.devices.tick(now, !self.common.marked.is_empty())).min()
     }
 
     /// Tells it the endpoint's public name, which its records bear.

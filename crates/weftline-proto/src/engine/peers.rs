@@ -4,15 +4,27 @@ use weftline_link::{Address, LinkId, PathInfo};
 
 use super::Engine;
 use crate::changes::{PathChange, PathCounters};
+use crate::completion::Fault;
 use crate::peer::Peer;
 use crate::peers::{Ending, PeerEvent, Traffic};
 
 impl Engine {
-    /// The peer at `address`. Nothing is sent.
+    /// The peer at `address`. Nothing is sent. If its channel has ended or is closing, the next use begins another.
     pub fn peer(&mut self, address: &Address) -> Peer {
         let peer = self.caller(address);
         if let Some(record) = self.peers.get_mut(peer) {
             record.given = true;
+        }
+        let common = &mut self.common;
+        match self.channels.get_mut(peer).map(|channel| channel.newest()) {
+            Some(channel) if channel.is_open() || common.is_closing => {}
+            Some(channel) => {
+                common.inbox.fail_queue(&mut common.requests, channel.receives(), Fault::PeerFailed);
+                channel.reopen(common);
+                common.tell_layer_above(peer);
+            }
+            // Whoever asks for a peer again knows that the old operations are over.
+            None => self.peers.revive(peer).into_iter().for_each(|past| past.has_unflushed_puts = false),
         }
         peer
     }
@@ -68,7 +80,7 @@ impl Engine {
 
     /// `None` if the peer has no channel, and else whether it has begun to carry messages.
     pub fn is_connected(&self, peer: Peer) -> Option<bool> {
-        self.channel(peer).map(|channel| channel.is_greeted())
+        Some(self.channel(peer)?.lineage().last()?.is_greeted())
     }
 
     /// Whether something for the peer waits for room in a link.

@@ -1,6 +1,7 @@
 //! What an endpoint is waiting for, for a person who wants to know why it hangs.
 
 use super::Engine;
+use crate::channel::Channel;
 use crate::frame::Label;
 use crate::matching::Pattern;
 use crate::peer::Peer;
@@ -32,8 +33,28 @@ impl Engine {
     /// How many receives are posted, messages wait for one, and sends have not completed.
     pub fn depths(&self) -> [usize; 3] {
         let [posted, unexpected] = self.common.inbox.depths();
-        let channels = self.channels.iter();
+        let channels = self.channels.iter().flat_map(Channel::lineage);
         [posted, unexpected, channels.map(|channel| channel.unfinished_sends()).sum()]
+    }
+
+    /// Whose messages fill the eager budget.
+    #[cold]
+    pub(super) fn describe_full_budget(&self) -> String {
+        const NAMED: usize = 3;
+        let mut senders = Vec::from_iter(self.common.inbox.senders());
+        senders.sort_unstable_by_key(|&(peer, (bytes, _))| (std::cmp::Reverse(bytes), peer));
+        let named = senders.iter().take(NAMED).map(|&(peer, (bytes, count))| {
+            let address = self.address(peer).map_or(String::new(), |address| format!(" ({address:?})"));
+            let presence = if self.channel(peer).is_some() { "" } else { ", which has left" };
+            format!("{count} in {} KiB from {peer:?}{address}{presence}", bytes >> 10)
+        });
+        let others = senders.len().saturating_sub(NAMED);
+        let others = (others > 0).then(|| format!("the rest from {others} more"));
+        format!(
+            "messages that have no receive fill the {} KiB of WEFTLINE_EAGER_BUDGET, so senders now wait: {}",
+            self.common.inbox.budget.size() >> 10,
+            Vec::from_iter(named.chain(others)).join("; ")
+        )
     }
 
     /// Visits all that waits, each with its length.
@@ -54,7 +75,7 @@ impl Engine {
         for incoming in inbox.all_waiting().map(|message| message.incoming) {
             visit(Pending::message("unexpected", incoming.peer, incoming.label), incoming.len);
         }
-        for channel in self.channels.iter() {
+        for channel in self.channels.iter().flat_map(Channel::lineage) {
             channel.for_each_pending(|what, tag, len| {
                 let tag = tag.map(|(context, tag)| (context, tag, u64::MAX));
                 visit(Pending { what, peer: Some(channel.peer()), tag }, len);

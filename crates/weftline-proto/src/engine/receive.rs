@@ -7,7 +7,7 @@ use super::{Engine, Standing};
 use crate::common::Common;
 use crate::completion::{Completion, Fault, Kind, OpId, Report};
 use crate::frame::Label;
-use crate::inbox::carve;
+use crate::inbox::{Position, carve};
 use crate::limits::CONTEXTS;
 use crate::matching::Pattern;
 use crate::memory::Target;
@@ -95,11 +95,7 @@ impl Engine {
     /// Receives a waiting message, if its bytes are here and fit.
     #[inline(never)]
     fn copy_waiting(&mut self, context: u16, slot: usize, room: SpanMut<'_>) -> Option<Envelope> {
-        let envelope = self.common.inbox.copy_waiting(context, slot, room)?;
-        if let Some(channel) = self.channels.get_mut(envelope.peer) {
-            channel.free_held(&mut self.common, envelope.len);
-        }
-        Some(envelope)
+        self.common.inbox.copy_waiting(context, slot, room)
     }
 
     /// Does what a poll would, if the link has the next frame in place and that completes a receive which is
@@ -177,6 +173,7 @@ impl Engine {
         }
         let queue = channel.map_or(inbox.posted.wildcards(), |channel| channel.expect_message(links));
         let request = requests.open_receive(report, context, pattern, room);
+        inbox.newest_receive = requests[request].serial;
         inbox.posted.push(requests, queue, request);
         Some(request)
     }
@@ -196,18 +193,35 @@ impl Engine {
             return Err(Fault::Invalid);
         }
         let request = self.common.open_receive(report, context, pattern, room);
+        self.common.inbox.newest_receive = self.common.requests[request].serial;
+        if self.match_or_post(links, request, context, pattern) {
+            self.pump(links);
+        }
+        Ok(request)
+    }
+
+    /// Gives a receive the messages that wait for it, or else posts it. Returns whether it has had its last.
+    #[inline(always)]
+    pub(super) fn match_or_post(
+        &mut self,
+        links: &mut impl Transport,
+        request: RequestId,
+        context: u16,
+        pattern: Pattern,
+    ) -> bool {
         while let Some(slot) = self.common.inbox.find_waiting(context, pattern) {
             let Common { inbox, requests, .. } = &mut self.common;
             let incoming = inbox.waiting(context, slot).incoming;
             let (part, stays) = carve(requests, request, incoming.len);
-            let receive = if stays { part } else { inbox.retire(requests, request, &incoming).or(part) };
+            let position = Some(Position::Waiting(context, slot as u32));
+            let receive =
+                if stays { part } else { inbox.retire(requests, request, &incoming, position).or(part) };
             if let Some(receive) = receive {
                 let message = self.take_waiting(context, slot);
                 self.common.give(self.channels.get_mut(incoming.peer), message, receive);
             }
             if !stays {
-                self.pump(links);
-                return Ok(request);
+                return true;
             }
         }
         // Connecting now is what lets the receive fail if the peer dies.
@@ -227,7 +241,7 @@ impl Engine {
         if is_on() {
             inbox.trace_growth();
         }
-        Ok(request)
+        false
     }
 
     #[inline(always)]
@@ -240,7 +254,7 @@ impl Engine {
         if message.incoming.id != 0
             && let Some(channel) = self.channels.get_mut(message.incoming.peer)
         {
-            channel.stop_waiting(message.incoming.id);
+            channel.locate(message.incoming.id, None);
         }
         message
     }
@@ -293,7 +307,11 @@ impl Engine {
         let Some(slot) = self.find_waiting(links, context, pattern)? else { return Ok(None) };
         let message = self.take_waiting(context, slot);
         let (claim, envelope) = (message.incoming.arrival, message.incoming.envelope());
+        if let Some(channel) = self.channels.get_mut(envelope.peer) {
+            channel.locate(message.incoming.id, Some(Position::Claimed(claim)));
+        }
         self.common.inbox.claimed.insert(claim, message);
+        self.common.inbox.newest_receive = 0;
         Ok(Some((ClaimId(claim), envelope)))
     }
 
@@ -307,18 +325,22 @@ impl Engine {
         report: Report,
     ) -> Result<RequestId, Fault> {
         let incoming = self.common.inbox.claimed.get(&claim.0).ok_or(Fault::Invalid)?.incoming;
-        let (room, mode) = match room {
+        let discards = room.is_none();
+        let room = match room {
             Some(Room::Many(..)) => return Err(Fault::Invalid),
-            Some(room) => (room, Mode::Whole),
-            None => (Room::Given(Target::EMPTY), Mode::Discard),
+            room => room.unwrap_or(Room::Given(Target::EMPTY)),
         };
         let request =
             self.common.open_receive(report, incoming.label.context, Pattern::new(None, 0, 0), room);
         let Common { inbox, requests, .. } = &mut self.common;
-        if let Some(receive) = inbox.retire(requests, request, &incoming)
+        if let Some(receive) = inbox.retire(requests, request, &incoming, Some(Position::Claimed(claim.0)))
             && let Some(message) = inbox.claimed.remove(&claim.0)
         {
-            let channel = self.channels.get_mut(incoming.peer);
+            let mut channel = self.channels.get_mut(incoming.peer);
+            if let Some(channel) = &mut channel {
+                channel.locate(incoming.id, None);
+            }
+            let mode = if discards { Mode::Discard } else { receive.mode };
             self.common.give(channel, message, Receive { mode, ..receive });
             self.pump(links);
         }

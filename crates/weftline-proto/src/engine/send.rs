@@ -102,6 +102,7 @@ impl Engine {
         );
         if sent {
             channel.count_short(path.link(), bytes.len());
+            channel.owe_last_frame();
         }
         if sent && is_on() {
             let origin = Origin::of_call();
@@ -127,7 +128,7 @@ impl Engine {
         if let (Stage::Active, Kind::Send, Some(peer)) = (record.stage, record.kind(), record.completion.peer)
             && let Some(channel) = self.channels.get_mut(peer)
         {
-            channel.replace_source(&mut self.common, op.serial, copy);
+            channel.owner_of(op.serial).replace_source(&mut self.common, op.serial, copy);
             self.pump(links);
         }
     }

@@ -1,12 +1,14 @@
 //! How links deliver to the engine.
 
-use weftline_link::{Address, Chunk, Flow, Head, PathEvent, PathId, PeerSink, Sink, Span, SpanMut};
+use weftline_link::{
+    Address, Chunk, Destination, Flow, Head, PathEvent, PathId, PeerSink, Sink, Span, SpanMut,
+};
 
 use super::Engine;
 use crate::channel::{Channel, Violation};
 use crate::common::{Common, PathState};
 use crate::frame::{Frame, Label};
-use crate::peers::Past;
+use crate::peer::Peer;
 use crate::tracer;
 
 impl Engine {
@@ -56,6 +58,17 @@ impl Engine {
         let peer = self.common.paths.get(path.index())?.unnumbered_peer?;
         // A path is heard only while its channel lasts, so this is that one.
         Some((self.channels.slot(peer).as_deref_mut()?, &mut self.common))
+    }
+
+    /// The peer that a path leads to, if it has or may have the channel that the path is for.
+    fn welcome(&mut self, Destination { address, epoch, is_stale, .. }: Destination) -> Option<Peer> {
+        // A new channel would take the frames that it sends again for new ones.
+        let peer = (!is_stale).then(|| self.caller(&address))?;
+        if self.peers.past(peer).is_some_and(|past| epoch > past.epoch) {
+            self.peers.revive(peer);
+        }
+        self.begin_channel(peer).filter(|channel| !channel.is_closed())?.meet(address.id(), epoch);
+        Some(peer)
     }
 
     #[inline(never)]
@@ -137,30 +150,15 @@ impl Sink for Engine {
 }
 
 impl PeerSink for Engine {
-    fn introduce(&mut self, path: PathId, address: &Address, rank: u8) {
-        let peer = self.caller(address);
-        let is_closed = self.begin_channel(peer).map(|channel| channel.is_closed());
-        let welcome = is_closed == Some(false);
-        if !welcome {
-            self.unwelcome.push((path, *address));
-            self.common.marked.extend(is_closed.is_none().then_some(peer));
-            self.common.requests.alert = true;
-        }
-        if let Some(channel) = self.channels.get_mut(peer) {
-            channel.set_name(address.id());
+    fn introduce(&mut self, path: PathId, to: Destination) {
+        let (welcome, rank) = (self.welcome(to), to.rail);
+        if welcome.is_none() {
+            self.unwelcome.push((path, to));
+            self.common.mark_engine();
         }
         let paths = &mut self.common.paths;
         paths.resize(paths.len().max(path.index() + 1), PathState::default());
-        paths[path.index()] =
-            PathState { peer: welcome.then_some(peer), known: true, rank, ..PathState::default() };
-    }
-
-    fn returned(&mut self, address: &Address) {
-        // A new channel would take the frames that it sends again for new ones.
-        if self.peers.find(address).is_none() {
-            let peer = self.caller(address);
-            self.peers.end(peer, Past::never("it came back after this endpoint had given it up", false));
-        }
+        paths[path.index()] = PathState { peer: welcome, known: true, rank, ..PathState::default() };
     }
 
     fn alive(&mut self, address: &Address) {

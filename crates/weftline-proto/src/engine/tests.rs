@@ -46,7 +46,7 @@ impl Transport for Links {
 const LABEL: Label = Label { context: 0, tag: 0, data: None };
 
 fn engine() -> Engine {
-    Engine::new(Settings { eager_budget: 64 << 10, peer_timeout: None })
+    Engine::new(Settings { eager_budget: 64 << 10, peer_timeout: None, close_timeout: None })
 }
 
 fn deliver(engine: &mut Engine, path: PathId, frame: Frame, payload: &[u8]) {
@@ -57,7 +57,7 @@ fn deliver(engine: &mut Engine, path: PathId, frame: Frame, payload: &[u8]) {
 fn meet(engine: &mut Engine, index: u8) -> (Peer, PathId) {
     let (address, path) =
         (Address::new([index; 16], [0; 6], 0, &[]), PathId::new(LinkId::VERBS, index.into()));
-    engine.introduce(path, &address, 0);
+    engine.introduce(path, weftline_link::Destination::first(address));
     engine.event(path, PathEvent::Up(PathInfo { durable: false, latency_ns: 0, route: String::new() }));
     deliver(engine, path, Frame::Ack { received: 0, eager_limit: 64 << 10, notifications: 0 }, &[]);
     (engine.peer(&address), path)

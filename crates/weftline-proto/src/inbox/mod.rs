@@ -1,15 +1,22 @@
 //! The posted receives and the waiting messages of all peers, and how a receive ends.
 
+mod budget;
 mod traced;
+
+use std::time::Instant;
 
 use hashbrown::HashMap;
 use weftline_link::{Span, SpanMut};
 use weftline_trace::is_on;
 
-use crate::completion::{Fault, Kind, Lane};
+pub(crate) use self::budget::Reservation;
+use self::budget::{Budget, MESSAGE_BYTES};
+use crate::completion::{Fault, Kind, Lane, OpId};
+use crate::limits::MAX_EAGER;
 use crate::matching::{Pattern, PostedReceives, ReceiveQueue, WaitingMessages};
 use crate::memory::Target;
 use crate::message::{Body, Envelope, INLINE_BYTES, Incoming, Message, Mode, Receive};
+use crate::peer::Peer;
 use crate::request::{OtherRoom, RequestId, Requests, Stage};
 use crate::tracer::Tracer;
 
@@ -18,8 +25,40 @@ const SPARE_BUFFERS: usize = 256;
 /// Class `n` holds `32 << n` bytes; longer messages are rare enough to allocate for.
 const SIZE_CLASSES: usize = 9;
 
+const _: () = assert!(WaitingMessages::<Message>::BYTES <= MESSAGE_BYTES);
+
+/// Where a message is that has no receive yet.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Position {
+    /// Its context and its slot.
+    Waiting(u16, u32),
+    Claimed(u64),
+}
+
+/// The newest receive, if that is from anyone and has been given a message.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Watch {
+    pub op: OpId,
+    pub context: u16,
+    pub pattern: Pattern,
+    /// The most that it may allocate, if it does.
+    pub allocates: Option<usize>,
+    /// The message's sender and transfer.
+    pub peer: Peer,
+    pub id: u64,
+    /// The message was interrupted before, and goes on arriving whether or not the receive stays.
+    pub is_stored: bool,
+    /// How many bytes have come from the sender, and since when that has been so.
+    pub heard: Option<(u64, Instant)>,
+    pub may_leave: bool,
+}
+
 pub(crate) struct Inbox {
     pub posted: PostedReceives,
+    /// The serial of the last receive, unless that needed no request.
+    pub newest_receive: u64,
+    pub watch: Option<Watch>,
+    pub budget: Budget,
     /// By context, the messages that wait for a receive, and how many there are in all.
     waiting: Vec<WaitingMessages<Message>>,
     waiting_count: usize,
@@ -35,9 +74,12 @@ fn size_class(len: usize) -> usize {
 }
 
 impl Inbox {
-    pub fn new(requests: &mut Requests) -> Self {
+    pub fn new(requests: &mut Requests, budget: usize) -> Self {
         Self {
             posted: PostedReceives::new(requests),
+            newest_receive: 0,
+            watch: None,
+            budget: Budget::new(budget),
             waiting: Vec::new(),
             waiting_count: 0,
             claimed: HashMap::new(),
@@ -64,10 +106,59 @@ impl Inbox {
         self.waiting.iter().flat_map(WaitingMessages::iter)
     }
 
-    /// The slot of the oldest waiting message that `pattern` accepts.
+    /// Who sent the messages that wait: each peer's bytes and count of them.
+    pub fn senders(&self) -> HashMap<Peer, (usize, usize)> {
+        let mut senders = HashMap::<_, (usize, usize)>::new();
+        for Message { incoming, body } in self.all_waiting() {
+            let (bytes, count) = senders.entry(incoming.peer).or_default();
+            (*bytes, *count) = (*bytes + MESSAGE_BYTES + body.capacity(), *count + 1);
+        }
+        senders
+    }
+
+    /// The slot of the oldest waiting message that `pattern` accepts. One that was interrupted comes after those of
+    /// other senders.
     #[inline(always)]
     pub fn find_waiting(&mut self, context: u16, pattern: Pattern) -> Option<usize> {
-        self.waiting.get_mut(usize::from(context)).filter(|waiting| !waiting.is_empty())?.find(pattern)
+        let waiting = self.waiting.get_mut(usize::from(context)).filter(|waiting| !waiting.is_empty())?;
+        let slot = waiting.find(pattern)?;
+        if pattern.source().is_none() && waiting.get(slot).incoming.is_interrupted {
+            return self.find_passing(context, pattern, None).or(Some(slot));
+        }
+        Some(slot)
+    }
+
+    /// The same, passing over such senders and `stalled`.
+    #[cold]
+    pub fn find_passing(&self, context: u16, pattern: Pattern, stalled: Option<Peer>) -> Option<usize> {
+        let is_ready =
+            |Message { incoming, .. }: &Message| !incoming.is_interrupted && Some(incoming.peer) != stalled;
+        self.waiting.get(usize::from(context))?.find_ready(pattern, is_ready)
+    }
+
+    /// Whether the watched receive would take another message.
+    #[inline(always)]
+    pub fn may_rematch(&self) -> bool {
+        self.watch.as_ref().is_some_and(|watch| watch.may_leave)
+    }
+
+    pub fn message_at(&mut self, position: Position) -> Option<&mut Message> {
+        match position {
+            Position::Waiting(context, slot) => Some(self.waiting[usize::from(context)].get(slot as usize)),
+            Position::Claimed(claim) => self.claimed.get_mut(&claim),
+        }
+    }
+
+    /// Returns the old one.
+    pub fn replace_body(&mut self, position: Position, body: Body) -> Option<Body> {
+        let (capacity, message) = (body.capacity(), self.message_at(position)?);
+        message.incoming.is_interrupted &= !body.is_here();
+        let old = std::mem::replace(&mut message.body, body);
+        if let Position::Waiting(..) = position {
+            self.budget.charge(capacity);
+            self.budget.refund(old.capacity());
+        }
+        Some(old)
     }
 
     #[inline(always)]
@@ -77,6 +168,7 @@ impl Inbox {
 
     /// Has a message wait, in its place in the order of arrival. Returns its slot.
     pub fn insert_waiting(&mut self, Message { incoming, body }: Message) -> usize {
+        self.budget.charge(body.capacity());
         self.insert_with(incoming, || body)
     }
 
@@ -103,13 +195,16 @@ impl Inbox {
             self.waiting.resize_with(context + 1, Default::default);
         }
         self.waiting_count += 1;
+        self.budget.charge(MESSAGE_BYTES);
         self.waiting[context].insert(peer, label.tag, arrival, || Message { incoming, body: body() })
     }
 
     #[inline(always)]
     pub fn remove_waiting(&mut self, context: u16, slot: usize) -> Message {
         self.waiting_count -= 1;
-        self.waiting[usize::from(context)].remove(slot)
+        let message = self.waiting[usize::from(context)].remove(slot);
+        self.budget.refund(MESSAGE_BYTES + message.body.capacity());
+        message
     }
 
     /// Receives a waiting message into `room`, if its bytes are here and fit, and its sender needs no answer.
@@ -123,11 +218,13 @@ impl Inbox {
             Body::Stored(bytes) => {
                 room.copy_from(bytes[..].into());
                 let bytes = std::mem::take(bytes);
+                self.budget.refund(bytes.capacity());
                 self.recycle(bytes);
             }
-            Body::Returned(_) | Body::Remote(_) => return None,
+            _ => return None,
         }
-        self.waiting_count -= 1;
+        (self.waiting_count, self.newest_receive) = (self.waiting_count - 1, 0);
+        self.budget.refund(MESSAGE_BYTES);
         self.waiting[usize::from(context)].discard(slot);
         Some(envelope)
     }
@@ -167,18 +264,20 @@ impl Inbox {
                 return part;
             }
             self.posted.remove(requests, request);
-            if let Some(receive) = self.retire(requests, request, incoming).or(part) {
+            if let Some(receive) = self.retire(requests, request, incoming, None).or(part) {
                 return Some(receive);
             }
         }
     }
 
-    /// Readies a receive that has met its last message, or ends it if it cannot take that one.
+    /// Readies a receive that has met its last message, or ends it if it cannot take that one. `position` is where
+    /// the message has waited.
     pub fn retire(
         &mut self,
         requests: &mut Requests,
         request: RequestId,
         incoming: &Incoming,
+        position: Option<Position>,
     ) -> Option<Receive> {
         let record = &mut requests[request];
         let room = record.room_for(0);
@@ -187,19 +286,39 @@ impl Inbox {
             self.release(requests, request, None);
             return None;
         }
-        let target = match record.other_room.take().map(|room| *room) {
-            Some(OtherRoom::Given(target)) => Some(target),
-            Some(OtherRoom::Allocated(most)) if incoming.len <= most => Target::allocate(incoming.len),
-            _ => room.map(Target::from),
+        let body = position.and_then(|position| self.message_at(position)).map(|message| &message.body);
+        let is_fetching = matches!(body, Some(Body::Fetching));
+        // A shorter message's buffer is of a size class, and is used again.
+        let has_vector = is_fetching || (incoming.len > MAX_EAGER && body.is_some_and(Body::is_here));
+        let (target, mode, allocates) = match record.other_room.take().map(|room| *room) {
+            Some(OtherRoom::Given(target)) => (Some(target), Mode::Whole, None),
+            Some(OtherRoom::Allocated(most)) if incoming.len > most => (None, Mode::Whole, None),
+            Some(OtherRoom::Allocated(most)) if has_vector => (Some(Target::EMPTY), Mode::Adopt, Some(most)),
+            Some(OtherRoom::Allocated(most)) => (Target::allocate(incoming.len), Mode::Whole, Some(most)),
+            _ => (room.map(Target::from), Mode::Whole, None),
         };
         let Some(target) = target else {
             incoming.describe(&mut record.completion, 0, 0, Some(Fault::TooLong));
             requests.complete(request);
             return None;
         };
+        if record.completion.peer.is_none() && record.serial == self.newest_receive {
+            let is_stored = is_fetching && incoming.is_interrupted;
+            self.watch = Some(Watch {
+                op: record.id(),
+                context: record.context_id,
+                pattern: record.pattern(),
+                allocates,
+                peer: incoming.peer,
+                id: incoming.id,
+                is_stored,
+                heard: None,
+                may_leave: is_stored,
+            });
+        }
         (record.completion.peer, record.completion.data) = (Some(incoming.peer), incoming.id);
         requests.note_arrival(request, incoming.arrival);
-        Some(Receive { request, serial: requests[request].serial, target, mode: Mode::Whole })
+        Some(Receive { request, serial: requests[request].serial, target, mode })
     }
 
     /// Ends one use of a buffer for many, and its request with the last.

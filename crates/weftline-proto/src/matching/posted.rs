@@ -156,6 +156,16 @@ impl PostedReceives {
         self.len += 1;
     }
 
+    /// Moves the receives from `peer` to the end of another queue.
+    pub fn move_from(&mut self, requests: &mut Requests, peer: Peer, from: ReceiveQueue, to: ReceiveQueue) {
+        let its_own = from.iter(requests).filter(|&request| requests[request].completion.peer == Some(peer));
+        for request in Vec::from_iter(its_own) {
+            self.remove(requests, request);
+            requests[request].stage = Stage::Posted;
+            self.push(requests, to, request);
+        }
+    }
+
     /// Whether no receive that a message has yet to pass over would look at this source's next.
     #[inline(always)]
     pub fn is_drained(&self, requests: &Requests, source: ReceiveQueue) -> bool {

@@ -16,6 +16,8 @@ use crate::peer::Peer;
 const SCAN: usize = 8;
 /// Indexes kept at once. Each run goes into all of them.
 const MAX_VIEWS: usize = 4;
+/// A table that has had more nodes than this gives its memory back once it is empty.
+const IDLE_NODES: usize = 1 << 17;
 const NONE: u32 = u32::MAX;
 
 #[derive(Debug)]
@@ -132,6 +134,15 @@ impl Runs {
         self.late.iter().map(|&(_, run)| run)
     }
 
+    /// All of them, oldest first.
+    fn in_order(&self) -> impl Iterator<Item = usize> {
+        let (mut listed, mut late) = (self.listed().peekable(), self.late().peekable());
+        std::iter::from_fn(move || {
+            let next = older(&self.slab, listed.peek().copied(), late.peek().copied())?;
+            listed.next_if_eq(&next).or_else(|| late.next())
+        })
+    }
+
     #[inline(never)]
     fn insert(&mut self, run: Run) -> usize {
         let (newest, arrival, is_late) = (self.ends[0], run.arrival, run.is_late);
@@ -190,7 +201,7 @@ impl Runs {
         found
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn remove(&mut self, run: usize) {
         if self.slab[run].is_late {
             self.late.remove(&(self.slab[run].arrival, run));
@@ -234,6 +245,9 @@ impl<T> Default for WaitingMessages<T> {
 }
 
 impl<T> WaitingMessages<T> {
+    /// The most that a message takes here, but for the indexes.
+    pub const BYTES: usize = size_of::<Node<T>>() + size_of::<Run>() + size_of::<[u32; 2]>();
+
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.runs.slab.is_empty()
@@ -281,6 +295,21 @@ impl<T> WaitingMessages<T> {
         self.runs.find(pattern).map(|run| self.runs.slab[run].ends[1] as usize)
     }
 
+    /// The same among the senders whose oldest such message `is_ready`. It looks at every run that it passes.
+    pub fn find_ready(&self, pattern: Pattern, is_ready: impl Fn(&T) -> bool) -> Option<usize> {
+        let mut passed = BTreeSet::new();
+        for run in self.runs.in_order().map(|run| &self.runs.slab[run]) {
+            if pattern.accepts(run.source, run.tag) && !passed.contains(&run.source) {
+                let slot = run.ends[1] as usize;
+                if self.nodes[slot].item.as_ref().is_some_and(&is_ready) {
+                    return Some(slot);
+                }
+                passed.insert(run.source);
+            }
+        }
+        None
+    }
+
     #[inline(always)]
     pub fn get(&mut self, slot: usize) -> &mut T {
         self.nodes[slot].item.as_mut().expect("the slot is in use")
@@ -288,19 +317,23 @@ impl<T> WaitingMessages<T> {
 
     #[inline(always)]
     pub fn remove(&mut self, slot: usize) -> T {
-        self.unlink(slot).take().expect("the slot is in use")
+        let item = self.nodes[slot].item.take().expect("the slot is in use");
+        self.unlink(slot);
+        item
     }
 
     /// The same, dropping it where it lies.
     #[inline(always)]
     pub fn discard(&mut self, slot: usize) {
-        *self.unlink(slot) = None;
+        self.nodes[slot].item = None;
+        self.unlink(slot);
     }
 
-    /// Frees a slot, whose item must then be taken.
+    /// Frees a slot whose item has been taken.
     #[inline(always)]
-    fn unlink(&mut self, slot: usize) -> &mut Option<T> {
+    fn unlink(&mut self, slot: usize) {
         let Node { run, neighbours: [before, after], .. } = self.nodes[slot];
+        self.nodes[slot].neighbours[0] = std::mem::replace(&mut self.free, slot as u32);
         let its_run = &mut self.runs.slab[run as usize];
         match self.nodes.get_mut(after as usize) {
             Some(next) if before == NONE => (next.neighbours[0], its_run.arrival) = (NONE, next.arrival),
@@ -309,12 +342,17 @@ impl<T> WaitingMessages<T> {
         }
         match self.nodes.get_mut(before as usize) {
             Some(previous) => previous.neighbours[1] = after,
-            None if after == NONE => self.runs.remove(run as usize),
+            None if after == NONE => self.remove_run(run as usize),
             None => its_run.ends[1] = after,
         }
-        let node = &mut self.nodes[slot];
-        node.neighbours[0] = std::mem::replace(&mut self.free, slot as u32);
-        &mut node.item
+    }
+
+    #[inline(never)]
+    fn remove_run(&mut self, run: usize) {
+        self.runs.remove(run);
+        if self.is_empty() && self.nodes.len() > IDLE_NODES {
+            *self = Self::default();
+        }
     }
 }
 

@@ -194,7 +194,11 @@ impl Target {
     }
 
     pub(crate) fn allocate(len: usize) -> Option<Self> {
-        zerocopy::FromZeros::new_vec_zeroed(len).ok().map(|bytes| Self(Memory::Owned(bytes)))
+        zerocopy::FromZeros::new_vec_zeroed(len).ok().map(Self::owning)
+    }
+
+    pub(crate) fn owning(bytes: Vec<u8>) -> Self {
+        Self(Memory::Owned(bytes))
     }
 
     pub(crate) fn into_allocated(self) -> Option<Vec<u8>> {

@@ -14,6 +14,7 @@ use weftline_proto::{
 
 use crate::cluster::{Cluster, peer};
 use crate::memory::{Buffer, POISON, content};
+use crate::peers::Life;
 use crate::plan::{Action, Plan};
 use crate::run::{Purpose, Run};
 
@@ -261,7 +262,7 @@ impl Run {
     pub fn flush_everything(&mut self) {
         for first in (0..self.regions.slots.len()).step_by(SLOTS_PER_PAIR) {
             let Slot { from, to, .. } = self.regions.slots[first];
-            if !self.crashed[from] {
+            if self.lives[from] == Life::Open {
                 self.access(from, to, Action::Flush);
             }
         }

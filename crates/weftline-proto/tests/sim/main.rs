@@ -8,6 +8,7 @@ mod cluster;
 mod memory;
 mod messages;
 mod network;
+mod peers;
 mod plan;
 mod policy;
 mod random;

@@ -7,7 +7,7 @@ use weftline_proto::{
 
 use crate::cluster::peer;
 use crate::memory::{Buffer, POISON, content};
-use crate::run::{Purpose, Run};
+use crate::run::{Op, Purpose, Run};
 
 /// A tag is the send's id above its class. Receives match on the class alone.
 const CLASSES: usize = 2;
@@ -27,6 +27,7 @@ pub struct Receive {
     from: Option<usize>,
     class: Option<usize>,
     allocates: bool,
+    is_claimed: bool,
     message: Option<usize>,
 }
 
@@ -40,9 +41,14 @@ fn pattern(from: Option<usize>, class: Option<usize>) -> Pattern {
 
 impl Run {
     pub fn send(&mut self, node: usize, to: usize, len: usize) {
+        let level = self.random.pick(&[Level::Buffered, Level::Buffered, Level::Delivered, Level::Matched]);
+        self.send_at(node, to, len, level);
+    }
+
+    /// Returns its id.
+    pub fn send_at(&mut self, node: usize, to: usize, len: usize, level: Level) -> usize {
         let random = &mut self.random;
         let (class, data) = (random.below(CLASSES), random.percent(50).then(|| random.next()));
-        let level = random.pick(&[Level::Buffered, Level::Buffered, Level::Delivered, Level::Matched]);
         let inject = len <= limits::MAX_INJECT && random.percent(if self.ops.len() < 200 { 25 } else { 0 });
         let mut buffer = Buffer::holding(content(self.ops.len(), len));
         let source = Source::gather(buffer.lend_parts(random).into_iter().map(|part| part.span()));
@@ -58,6 +64,7 @@ impl Run {
         self.messages += 1;
         let posted = self.cluster.call(node, |engine, port| engine.send(port, peer(to), source, options));
         self.posted(id, posted, inject);
+        id
     }
 
     /// Gives a send a copy of its bytes, and takes the first buffer back.
@@ -86,8 +93,11 @@ impl Run {
         self.copied_bytes += if allocates { self.plan.longest } else { 0 };
         let target = Target::scatter(buffer.lend_parts(random).into_iter());
         let room = if allocates { Room::Allocated(usize::MAX) } else { Room::Given(target) };
-        let (id, report) =
-            self.enlist(node, Purpose::Receive(Receive { from, class, allocates, message: None }), buffer);
+        let (id, report) = self.enlist(
+            node,
+            Purpose::Receive(Receive { from, class, allocates, is_claimed: false, message: None }),
+            buffer,
+        );
         let posted = self
             .cluster
             .call(node, |engine, port| engine.receive(port, 0, pattern(from, class), room, report));
@@ -104,7 +114,7 @@ impl Run {
         };
         let mut buffer = Buffer::poisoned(envelope.len);
         let room = Some(Room::Given(buffer.lend(0..envelope.len).into()));
-        let receive = Receive { from: None, class: None, allocates: false, message: None };
+        let receive = Receive { from: None, class: None, allocates: false, is_claimed: true, message: None };
         let (id, report) = self.enlist(node, Purpose::Receive(receive), buffer);
         let posted =
             self.cluster.call(node, |engine, port| engine.receive_claimed(port, claim, room, report));
@@ -129,12 +139,15 @@ impl Run {
         let (op, send) = (&self.ops[id], self.sent(id));
         let excused = match outcome {
             Ok(()) => true,
-            Err(Fault::Cancelled) => op.cancelled,
+            // Asking for a peer again hands over the sends that still wait to be matched.
+            Err(Fault::Cancelled) => {
+                op.cancelled || (send.level == Level::Matched && self.refuses[op.node][send.to])
+            }
             Err(Fault::PeerFailed | Fault::PeerClosing) => self.parted[op.node][send.to],
             Err(_) => false,
         };
         assert!(excused, "send {id} ended with {outcome:?}");
-        let posted = |op: &crate::run::Op| op.node == send.to && matches!(op.purpose, Purpose::Receive(_));
+        let posted = |op: &Op| op.node == send.to && matches!(op.purpose, Purpose::Receive(_));
         let too_soon = outcome.is_ok() && send.level == Level::Matched && !self.ops.iter().any(posted);
         assert!(!too_soon, "send {id} was matched before any receive had been posted");
     }
@@ -176,8 +189,10 @@ impl Run {
             bytes[..len] == *content(message, len),
             "receive {id} has the wrong bytes of message {message}"
         );
+        // A receive from anyone may have begun on another sender's message.
         assert!(
-            bytes[len..].iter().take(64).all(|&byte| byte == POISON),
+            (receive.from.is_none() && self.plan.nodes > 2)
+                || bytes[len..].iter().take(64).all(|&byte| byte == POISON),
             "receive {id} was written past its message"
         );
 
@@ -193,22 +208,30 @@ impl Run {
     pub fn undelivered(&self) -> Option<usize> {
         self.ops.iter().position(|op| {
             let Purpose::Send(send @ Send { received_by: None, .. }) = &op.purpose else { return false };
-            // An orderly close promises that all that was sent before it has arrived.
-            let closed_well = self.closed[op.node][send.to]
-                && !self.closed[send.to][op.node]
-                && !self.crashed[send.to]
-                && self.cluster.engines[op.node].ending(peer(send.to)).is_some_and(|ending| ending.orderly);
-            op.outcome == Some(Ok(())) && (!self.parted[op.node][send.to] || closed_well)
+            // Closing is no excuse for the sender, however late its peer reads.
+            op.outcome == Some(Ok(())) && !self.severed[op.node][send.to] && !self.refuses[send.to][op.node]
         })
+    }
+
+    /// A message of `sender`'s that has arrived whole, and that nothing of that sender's keeps from this receive.
+    pub fn delivered_for(&self, receive: &Op, sender: usize) -> Option<usize> {
+        let Purpose::Receive(Receive { from: None, class, is_claimed: false, .. }) = receive.purpose else {
+            return None;
+        };
+        let (id, op) = self.ops.iter().enumerate().find(|(_, op)| {
+            matches!(&op.purpose, Purpose::Send(send @ Send { received_by: None, .. })
+                if (op.node, send.to) == (sender, receive.node) && class.is_none_or(|class| class == send.class))
+        })?;
+        (op.outcome == Some(Ok(())) && self.sent(id).level == Level::Delivered).then_some(id)
     }
 
     pub fn cancel_receives(&mut self) {
         for id in 0..self.ops.len() {
-            if self.ops[id].outcome.is_none() && !self.crashed[self.ops[id].node] {
+            if self.ops[id].outcome.is_none() && !self.has_crashed(self.ops[id].node) {
                 self.stop(id, false);
             }
         }
-        self.await_all(|run| run.ops.iter().all(|op| op.outcome.is_some() || run.crashed[op.node]));
+        self.await_all(|run| run.ops.iter().all(|op| op.outcome.is_some() || run.has_crashed(op.node)));
     }
 
     pub fn check_messages(&self) {
@@ -221,8 +244,9 @@ impl Run {
         }
         for (id, op) in self.ops.iter().enumerate() {
             match op.purpose {
-                Purpose::Send(Send { received_by: Some(receive), .. }) => {
+                Purpose::Send(Send { received_by: Some(receive), level, to, .. }) => {
                     let cancelled = op.outcome == Some(Err(Fault::Cancelled)) && !op.abandoned;
+                    let cancelled = cancelled && !(level == Level::Matched && self.refuses[op.node][to]);
                     assert!(!cancelled, "send {id} was cancelled, yet receive {receive} has its message");
                 }
                 Purpose::Receive(Receive { message: Some(message), class, .. }) if !gave_back[op.node] => {

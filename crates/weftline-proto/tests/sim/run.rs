@@ -7,6 +7,7 @@ use crate::cluster::{Cluster, peer};
 use crate::memory::{Buffer, held_by};
 use crate::messages::{Receive, Send};
 use crate::network::{MS, Network, Outage, SECOND, Turn};
+use crate::peers::Life;
 use crate::plan::{Action, PEER_TIMEOUT_NS, Plan};
 use crate::random::Random;
 
@@ -27,6 +28,8 @@ pub struct Op {
     pub buffer: Buffer,
     pub handle: Option<OpId>,
     pub outcome: Option<Result<(), Fault>>,
+    /// When it was posted, or else ended.
+    pub changed_at: u64,
     pub cancelled: bool,
     /// It may take effect even though it reported failure.
     pub abandoned: bool,
@@ -50,10 +53,12 @@ pub struct Run {
     /// The buffers that sends have given up for copies.
     pub replaced: Vec<Buffer>,
     pub regions: Regions,
-    pub crashed: Vec<bool>,
-    /// Whether two nodes have an excuse for losing each other, and whether the first closed on purpose.
+    pub lives: Vec<Life>,
+    /// Whether two nodes have an excuse for losing each other; whether that is a fault, which may lose messages; and
+    /// whether the first has closed its channel on purpose, and so may have turned the other's away.
     pub parted: Vec<Vec<bool>>,
-    pub closed: Vec<Vec<bool>>,
+    pub severed: Vec<Vec<bool>>,
+    pub refuses: Vec<Vec<bool>>,
     /// Until when some node is away or some outage lasts, and roughly how long outages have lasted in all.
     away_until: u64,
     faults_until: u64,
@@ -82,9 +87,10 @@ impl Run {
             random,
             ops: Vec::new(),
             replaced: Vec::new(),
-            crashed: vec![false; plan.nodes],
+            lives: vec![Life::Open; plan.nodes],
             parted: pairs.clone(),
-            closed: pairs,
+            severed: pairs.clone(),
+            refuses: pairs,
             faults_until: 0,
             away_until: 0,
             outage_ns: 0,
@@ -117,8 +123,10 @@ impl Run {
         self.note(format_args!("the faults are over"));
         self.flush_everything();
         self.await_all(|run| {
-            run.unfinished == 0 && run.undelivered().is_none() && run.regions.all_notified()
+            let is_done = run.unfinished == 0 && run.undelivered().is_none() && run.regions.all_notified();
+            is_done && !run.lives.contains(&Life::Closing)
         });
+        self.check_returns();
         self.cancel_receives();
         // Whatever is still on its way must do no harm.
         self.pass(SECOND);
@@ -126,11 +134,11 @@ impl Run {
         self.cancel_receives();
         self.check_messages();
         self.check_regions();
-        for (id, op) in self.ops.iter().enumerate().filter(|(_, op)| !self.crashed[op.node]) {
+        for (id, op) in self.ops.iter().enumerate().filter(|(_, op)| !self.has_crashed(op.node)) {
             assert!(op.outcome.is_some(), "operation {id} never ended: {:?}", op.purpose);
             assert!(op.buffer.is_poisoned(), "operation {id}'s buffer was written after it had ended");
         }
-        let crashes = self.crashed.contains(&true);
+        let crashes = self.lives.contains(&Life::Crashed);
         assert!(crashes || self.cluster.network.live_exposures() == 0, "memory was left exposed");
 
         let peers = |node: usize| (0..self.plan.nodes).map(move |other| (node, peer(other)));
@@ -145,7 +153,20 @@ impl Run {
         }
     }
 
-    fn pass(&mut self, ns: u64) {
+    pub fn has_crashed(&self, node: usize) -> bool {
+        self.lives[node] == Life::Crashed
+    }
+
+    pub fn pass(&mut self, ns: u64) {
+        // In steps, since a node that is held up has no turn.
+        for _ in 0..ns / SECOND {
+            self.pass_briefly(SECOND);
+            self.check_nobody_is_held_up();
+        }
+        self.pass_briefly(ns % SECOND);
+    }
+
+    fn pass_briefly(&mut self, ns: u64) {
         self.cluster.network.set_alarm(ns);
         while let Some(Turn::Node(node)) = self.cluster.network.advance() {
             self.cluster.run(node);
@@ -162,7 +183,7 @@ impl Run {
                     .ops
                     .iter()
                     .enumerate()
-                    .filter(|(_, op)| op.outcome.is_none() && !self.crashed[op.node]);
+                    .filter(|(_, op)| op.outcome.is_none() && !self.has_crashed(op.node));
                 let stuck: Vec<_> = stuck
                     .map(|(id, op)| format!("{id} on node {}: {:?}", op.node, op.purpose))
                     .take(12)
@@ -178,7 +199,8 @@ impl Run {
         let (action, node) = (self.plan.next_action(&mut self.random), self.random.below(self.plan.nodes));
         let other = (node + 1 + self.random.below(self.plan.nodes - 1)) % self.plan.nodes;
         let now = self.cluster.network.now;
-        if !self.cluster.network.is_present(node) && !matches!(action, Action::Cut | Action::Outage) {
+        let can_act = self.cluster.network.is_present(node) && self.lives[node] == Life::Open;
+        if !can_act && !matches!(action, Action::Cut | Action::Outage) {
             return;
         }
         self.note(format_args!("{action:?} by node {node} with {other}"));
@@ -197,11 +219,9 @@ impl Run {
                 None => {}
             },
             Action::Revoke => self.revoke(node),
-            Action::Disconnect => {
-                self.part(node, other);
-                self.closed[node][other] = true;
-                self.cluster.call(node, |engine, port| engine.disconnect(port, peer(other)));
-            }
+            Action::Disconnect => self.disconnect(node, other),
+            Action::Return => self.call_back(node, other),
+            Action::Close => self.close(node),
             Action::Cut => self.cluster.network.cut_a_path(),
             Action::Outage | Action::Partition => {
                 let partition = action == Action::Partition;
@@ -224,26 +244,37 @@ impl Run {
                 self.outage_ns += (now + ns).saturating_sub(self.faults_until.max(now)).max(ns / 8);
                 self.faults_until = self.faults_until.max(now + ns);
                 if self.outage_ns > PEER_TIMEOUT_NS / 2 {
-                    (0..self.plan.nodes).for_each(|a| (0..a).for_each(|b| self.part(a, b)));
+                    (0..self.plan.nodes).for_each(|a| (0..a).for_each(|b| self.sever(a, b)));
                 }
             }
+            // It lasts until every operation has ended.
+            Action::Narrow if self.cluster.network.narrow.is_none() => {
+                self.cluster.network.narrow = Some([node, other]);
+                self.sever(node, other);
+            }
+            Action::Narrow => {}
             Action::Away => {
                 let ns = self.random.pick(&[MS, 500 * MS, 2 * PEER_TIMEOUT_NS]);
                 self.cluster.network.send_away(node, now + ns);
                 self.away_until = self.away_until.max(now + ns);
             }
             Action::Crash => {
-                (0..self.plan.nodes).for_each(|other| self.part(node, other));
-                self.crashed[node] = true;
+                (0..self.plan.nodes).for_each(|other| self.sever(node, other));
+                self.lives[node] = Life::Crashed;
                 let lost = self.ops.iter().filter(|op| op.node == node && op.outcome.is_none());
                 self.unfinished -= lost.filter(|op| op.must_end()).count();
-                self.cluster.network.crash(node);
+                self.cluster.network.exit(node);
             }
         }
         self.collect(node);
     }
 
-    fn part(&mut self, a: usize, b: usize) {
+    fn sever(&mut self, a: usize, b: usize) {
+        (self.severed[a][b], self.severed[b][a]) = (true, true);
+        self.part(a, b);
+    }
+
+    pub fn part(&mut self, a: usize, b: usize) {
         (self.parted[a][b], self.parted[b][a]) = (true, true);
         self.regions.part(a, b);
     }
@@ -280,6 +311,7 @@ impl Run {
             buffer,
             handle: None,
             outcome: None,
+            changed_at: self.cluster.network.now,
             cancelled: false,
             abandoned: false,
         });
@@ -307,6 +339,7 @@ impl Run {
     fn end(&mut self, id: usize, outcome: Result<(), Fault>, completion: Option<&Completion>) {
         self.note(format_args!("  operation {id} ends with {outcome:?}"));
         self.fingerprint = Random(self.fingerprint ^ id as u64 ^ self.cluster.network.now << 16).next();
+        self.ops[id].changed_at = self.cluster.network.now;
         let earlier = self.ops[id].outcome.replace(outcome);
         assert!(earlier.is_none(), "operation {id} ended twice: {earlier:?}, then {outcome:?}");
         self.unfinished -= usize::from(self.ops[id].must_end());
@@ -344,20 +377,22 @@ impl Run {
                 );
             }
             self.check_memory(node);
-            if !(self.draining && self.claim(node)) {
+            self.exit_if_closed(node);
+            if !(self.draining && self.lives[node] == Life::Open && self.claim(node)) {
                 return;
             }
         }
     }
 
-    /// An engine holds each peer's eager budget in each direction, with slack for growth by doubling,
-    /// and beyond that only a record of each open operation. It holds no copy of a long message.
+    /// An engine holds twice its eager budget, one message that a receive gave up, and a window for each peer in each
+    /// direction, with slack for growth by doubling. Beyond that it has only a record of each open operation.
     fn check_memory(&self, node: usize) {
-        let per_peer = 10 * self.plan.settings.eager_budget;
+        let (budget, peers) = (self.plan.settings.eager_budget, self.plan.nodes - 1);
+        let messages = 2 * budget + self.plan.longest + peers * (4 * budget + (256 << 10));
         let others = self.ops.len().min(self.plan.steps)
             * 2
             * weftline_link::MAX_PAYLOAD.min(self.plan.longest + 1024);
-        let bound = (self.plan.nodes - 1) * per_peer + others + self.copied_bytes + self.messages * 900;
+        let bound = messages + others + self.copied_bytes + self.messages * 900;
         assert!(held_by(node) <= bound, "node {node} holds {} bytes, more than {bound}", held_by(node));
     }
 }

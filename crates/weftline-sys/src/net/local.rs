@@ -90,6 +90,14 @@ impl Socket {
         Ok(Received { len: message.bytes, descriptors, descriptors_lost })
     }
 
+    /// Whether it was made by way of an abstract name, and so within one network namespace.
+    pub fn has_abstract_name(&self) -> bool {
+        [self.0.local_addr(), self.0.peer_addr()]
+            .iter()
+            .flatten()
+            .any(|end| end.as_abstract_namespace().is_some())
+    }
+
     /// The process at the other end, and its user, on the kernel's word, if it can be named in our PID namespace.
     pub fn peer_process(&self) -> Option<(i32, crate::process::User)> {
         // `rustix` has no way to return the 0 that stands for a process in another namespace.

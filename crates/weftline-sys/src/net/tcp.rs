@@ -76,7 +76,13 @@ pub(super) fn new_socket(address: SocketAddr) -> io::Result<socket2::Socket> {
 impl Socket {
     /// Begins to connect. The socket is writable once [`has_connected`](Self::has_connected) can tell.
     pub fn connect_tcp(to: SocketAddr) -> io::Result<Self> {
+        Self::connect_tcp_narrowly(to, None)
+    }
+
+    /// The same, with at most this many bytes in each segment, in both directions.
+    pub fn connect_tcp_narrowly(to: SocketAddr, segment_bytes: Option<u32>) -> io::Result<Self> {
         let socket = new_socket(to)?;
+        segment_bytes.map_or(Ok(()), |bytes| socket.set_tcp_mss(bytes))?;
         match socket.connect(&to.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             _ => Ok(Self(socket)),

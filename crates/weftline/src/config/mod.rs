@@ -60,11 +60,12 @@ pub struct Config {
     pub progress: Progress,
     /// How long every path to a peer may stay dead before the peer has failed. `None` waits for ever.
     pub peer_timeout: Option<Duration>,
-    /// How long closing waits for pending sends.
+    /// How long closing waits at most. With [`Duration::MAX`], the default, it waits for as long as a peer lives
+    /// that lacks a send which has completed, and gives up the rest once nothing has moved for 10 s.
     pub close_timeout: Duration,
     /// How long a waiter spins before it sleeps.
     pub spin: Duration,
-    /// Bytes that each peer may send ahead of the matching receives, from 64 KiB to 1 GiB.
+    /// The memory for the messages of all peers that have no receive yet, from 64 KiB to 1 TiB.
     pub eager_budget: usize,
     /// When large messages on one host are copied straight between the processes.
     pub cross_copy: CrossCopy,
@@ -168,9 +169,9 @@ impl Default for Config {
             socket_dir: None,
             progress: Progress::default(),
             peer_timeout: Some(Duration::from_secs(30)),
-            close_timeout: Duration::from_secs(10),
+            close_timeout: Duration::MAX,
             spin: Duration::from_micros(100),
-            eager_budget: 1 << 20,
+            eager_budget: 256 << 20,
             cross_copy: CrossCopy::default(),
             log: None,
             stats: false,
@@ -245,6 +246,10 @@ impl Config {
     pub fn check(&self) -> Result<(), ConfigError> {
         let mut scratch = Self { plugin_path: self.plugin_path.clone(), ..Self::default() };
         TABLE.iter().try_for_each(|entry| scratch.set(entry, &(entry.show)(self)))
+    }
+
+    pub(crate) fn close_limit(&self) -> Option<Duration> {
+        Some(self.close_timeout).filter(|&timeout| timeout != Duration::MAX)
     }
 
     /// Every setting, with its value.

@@ -1,5 +1,7 @@
 //! Every setting: its variable, its help, and how its value is read and shown.
 
+use std::time::Duration;
+
 use super::values::{self, Choices};
 use super::{BadValue, Bytes, Config, CrossCopy, Progress, Time, plugins, verbs};
 use crate::Log;
@@ -112,9 +114,9 @@ pub const TABLE: &[Entry] = &[
     entry!(
         "WEFTLINE_CLOSE_TIMEOUT",
         close_timeout,
-        values::timeout,
-        |timeout| Time(*timeout),
-        "How long closing an endpoint waits for its pending sends."
+        |text| Ok(values::unless("auto", text, values::timeout)?.unwrap_or(Duration::MAX)),
+        |timeout| values::show_or("auto", (*timeout != Duration::MAX).then_some(Time(*timeout))),
+        "How long closing an endpoint waits at most. `auto` never gives up a send that has completed while its peer lives."
     ),
     entry!(
         "WEFTLINE_SPIN",
@@ -126,9 +128,9 @@ pub const TABLE: &[Entry] = &[
     entry!(
         "WEFTLINE_EAGER_BUDGET",
         eager_budget,
-        |text| values::bytes_within(text, 64 << 10..=1 << 30),
+        |text| values::bytes_within(text, 64 << 10..=1 << 40),
         |budget| Bytes(*budget),
-        "How much each peer may send ahead of the matching receives, from 64 KiB to 1 GiB."
+        "The memory for the messages of all peers that have no receive yet, from 64 KiB to 1 TiB."
     ),
     entry!(
         "WEFTLINE_CROSS_COPY",

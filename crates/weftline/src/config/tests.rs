@@ -81,7 +81,7 @@ fn unusable_values_are_refused() {
         ("WEFTLINE_SPIN", "-1s", "expected a time"),
         ("WEFTLINE_PEER_TIMEOUT", "0s", "more than zero"),
         ("WEFTLINE_CLOSE_TIMEOUT", "99999999999999999999999999999999999h", "at most ten years"),
-        ("WEFTLINE_EAGER_BUDGET", "65535", "from 64 KiB to 1 GiB"),
+        ("WEFTLINE_EAGER_BUDGET", "65535", "from 64 KiB to 1 TiB"),
         ("WEFTLINE_EAGER_BUDGET", "1.2.3k", "expected a size"),
         ("WEFTLINE_EAGER_BUDGET", "99999999999t", "more bytes"),
     ] {

@@ -156,8 +156,12 @@ impl Endpoint {
     }
 
     /// The peer at `address`, which may be this endpoint's own. Nothing is sent until it is used.
+    ///
+    /// An address always gives the same peer. One that has failed or been disconnected is tried afresh from now on.
     pub fn peer(&mut self, address: &Address) -> Peer {
-        self.ask(|engine| Some(engine.peer(address))).unwrap_or(Peer::from_index(u32::MAX))
+        self.caller()
+            .try_lock()
+            .map_or(Peer::from_index(u32::MAX), |mut guard| guard.state().core.peer(address))
     }
 
     /// Every peer that this endpoint has been given or has heard from, but for those that ended
@@ -235,7 +239,8 @@ impl Endpoint {
         self.caller().try_lock().is_some_and(|mut guard| guard.arm(true))
     }
 
-    /// Closes the channel to one peer for good, once what is pending has been delivered.
+    /// Closes the channel to one peer, once what is pending has been delivered. Operations on the peer then fail, until
+    /// either side asks for the other again with [`Endpoint::peer`] or [`Endpoint::connect`].
     pub fn disconnect(&mut self, peer: Peer) {
         let _call = self.worker().enter_call(Op::Disconnect, [0, peer.index().into(), 0]);
         if let Some(mut guard) = self.caller().try_lock() {
@@ -244,8 +249,8 @@ impl Endpoint {
         }
     }
 
-    /// Delivers what has been sent, waiting up to `WEFTLINE_CLOSE_TIMEOUT`, and closes. Receives and
-    /// the raw layer's operations are abandoned, and regions revoked.
+    /// Delivers what has been sent, and closes. Peers keep the messages that they have not received yet. Receives and
+    /// the raw layer's accesses are abandoned, and regions revoked. [`Config::close_timeout`] says how long it may wait.
     ///
     /// # Errors
     /// It names a peer that may not have got everything.

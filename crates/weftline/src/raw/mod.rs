@@ -24,6 +24,8 @@ use crate::error::{Error, inherited};
 pub use crate::foreign::{Foreign, List};
 pub use crate::parts::{Bytes, Location};
 use crate::traced::end;
+#[doc(hidden)]
+pub use crate::worker::INTERRUPT_GAP;
 use crate::worker::{Caller, Core, Guard, Topic};
 
 /// How long a call that has timed out waits to hear whether the peer could still cancel it.
@@ -172,10 +174,14 @@ impl<'a> Raw<'a> {
         self.0.try_lock()?.state().core.engine.next_completion(Lane::Raw)
     }
 
-    /// From now on a peer that closes is merely silent, as MPI has it: receives from it stay posted until they are
-    /// cancelled, and probes find nothing. A peer that fails still fails them.
-    pub fn outlast_closes(&mut self) {
-        self.0.try_lock().into_iter().for_each(|mut guard| guard.engine.outlast_closes());
+    /// From now on three things are as MPI has them.
+    ///
+    /// - A peer that closes is merely silent: receives from it stay posted until they are cancelled, and probes find
+    ///   nothing. A peer that fails still fails them.
+    /// - A receive from anyone keeps the message that it has matched, even if its sender stops.
+    /// - Closing waits for sends that have not completed as it does for those that have.
+    pub fn follow_mpi(&mut self) {
+        self.0.try_lock().into_iter().for_each(|mut guard| guard.engine.follow_mpi());
     }
 
     /// Shows `take` the completions that are ready, with no copy, until it returns `false`. That one

@@ -138,11 +138,9 @@ impl Service for Tables {
     }
 
     fn on_peer_ended(&mut self, core: &mut Core, peer: Peer) {
-        if core.has_lost(peer) {
-            let mut services = self.on(core);
-            services.fail_streams_of(peer);
-            services.fail_calls_of(peer);
-        }
+        let mut services = self.on(core);
+        services.fail_streams_of(peer);
+        services.fail_calls_of(peer);
     }
 
     fn on_close(&mut self, core: &mut Core) {

@@ -5,6 +5,7 @@
 mod event_loop;
 mod foreign;
 mod pending;
+mod returnable;
 mod watch;
 
 use std::mem::ManuallyDrop;

@@ -236,6 +236,18 @@ impl Future for Pending {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Finished> {
+        self.poll_then(context, |_, _| ())
+    }
+}
+
+/// The two ways to wait. `then` is shown the request once it is complete, unless its message was taken in place.
+impl Pending {
+    #[inline(always)]
+    pub(super) fn poll_then(
+        &mut self,
+        context: &mut Context<'_>,
+        then: impl FnOnce(&Core, RequestId),
+    ) -> Poll<Finished> {
         let polled = self.take(
             #[inline(always)]
             |guard, request, _| {
@@ -247,10 +259,33 @@ impl Future for Pending {
                 let is_complete =
                     |state: &mut crate::worker::State| state.core.is_complete(request).then_some(());
                 guard.poll(Topic::Request(request), context, is_complete)?;
+                then(guard, request);
                 guard.state().core.take(request)
             },
         );
         polled.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    #[inline(always)]
+    pub(super) fn wait_then(
+        &mut self,
+        timeout: Duration,
+        then: impl FnOnce(&Core, RequestId),
+    ) -> Option<Finished> {
+        let (timeout, worker) = (limit(timeout), self.lease.as_ref().map(|lease| lease.this_thread().worker));
+        let call = worker.and_then(|worker| worker.enter_call(waiting(timeout), [0; 2]));
+        let finished = self.take(|guard, request, _| {
+            if let finished @ Some(_) = guard.finish_in_place(request) {
+                return finished;
+            }
+            guard.wait(Topic::Request(request), timeout, |state| {
+                state.core.is_complete(request).then_some(())
+            })?;
+            then(guard, request);
+            guard.state().core.take(request)
+        });
+        end(call, finished.is_some());
+        finished
     }
 }
 
@@ -278,19 +313,7 @@ impl Wait for Pending {
 
     #[inline]
     fn wait_for(&mut self, timeout: Duration) -> Option<Finished> {
-        let (timeout, worker) = (limit(timeout), self.lease.as_ref().map(|lease| lease.this_thread().worker));
-        let call = worker.and_then(|worker| worker.enter_call(waiting(timeout), [0; 2]));
-        let finished = self.take(|guard, request, _| {
-            if let finished @ Some(_) = guard.finish_in_place(request) {
-                return finished;
-            }
-            guard.wait(Topic::Request(request), timeout, |state| {
-                state.core.is_complete(request).then_some(())
-            })?;
-            guard.state().core.take(request)
-        });
-        end(call, finished.is_some());
-        finished
+        self.wait_then(timeout, |_, _| ())
     }
 }
 

@@ -186,6 +186,15 @@ impl Core {
         if self.closed { Err(Error::Closed) } else { Ok(()) }
     }
 
+    /// The peer at `address`. If its channel was closing, what was pending on that fails now.
+    pub fn peer(&mut self, address: &Address) -> Peer {
+        let peer = self.engine.peer(address);
+        if self.engine.is_alert() {
+            self.disturb();
+        }
+        peer
+    }
+
     /// Whether the channel to a peer that has been used has ended.
     pub fn has_lost(&self, peer: Peer) -> bool {
         self.engine.is_connected(peer).is_none()

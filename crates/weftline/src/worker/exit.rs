@@ -2,7 +2,11 @@
 
 use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
 
+use weftline_proto::limits::CLOSE_PATIENCE;
+
 use super::Worker;
+use super::core::Core;
+use super::state::State;
 use super::waiters::Topic;
 
 static OPEN: Mutex<Vec<Weak<Worker>>> = Mutex::new(Vec::new());
@@ -29,8 +33,24 @@ extern "C" fn flush_all() {
             // The lease is never ended, so that no other thread frees the worker while this one waits.
             let _lease = guard.lease();
             guard.state().flush_service();
-            let timeout = Some(worker.config.close_timeout);
-            guard.wait(Topic::News, timeout, |state| state.core.engine.is_flushed().then_some(()));
+            let Core { engine, links, .. } = &mut *guard;
+            engine.hand_over_copies(links);
+            guard.disturb();
+            let limit = worker.config.close_limit();
+            let is_flushed = |state: &mut State| state.core.engine.is_flushed().then_some(());
+            while guard.wait(Topic::News, limit.or(Some(CLOSE_PATIENCE)), is_flushed).is_none()
+                && limit.is_none()
+            {
+                let Core { engine, links, .. } = &mut *guard;
+                if engine.owes_nothing(links) {
+                    break;
+                }
+                weftline_trace::log_later!(
+                    WARN,
+                    "exit waits for a peer that lives but has not taken all that was sent to it; \
+                     WEFTLINE_CLOSE_TIMEOUT would give that up"
+                );
+            }
             weftline_link::Link::flush(&mut guard.links);
             guard.print_stats();
         }

@@ -43,7 +43,7 @@ use self::event_loop::Alarms;
 pub(crate) use self::lock::Token;
 use self::lock::{BiasedLock, Held};
 pub(crate) use self::operations::{Access, Receiving};
-pub use self::owner::link_options;
+pub use self::owner::{INTERRUPT_GAP, link_options};
 pub(crate) use self::owner::{Lease, Owner};
 pub(crate) use self::state::{Purpose, Service, State};
 use self::thread::ProgressThread;

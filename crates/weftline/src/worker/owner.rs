@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline_link::{Links, Options};
 use weftline_proto::{Engine, Fault, Settings};
@@ -23,6 +23,9 @@ use super::{Caller, Guard, Worker};
 use crate::config::{Config, CrossCopy, Progress};
 use crate::device::DeviceError;
 use crate::error::{Error, Result};
+
+/// How long a wait goes without asking whether it has been interrupted.
+pub const INTERRUPT_GAP: Duration = Duration::from_millis(50);
 
 /// For `weftline selftest` too, which tests a link below the API.
 #[doc(hidden)]
@@ -68,8 +71,11 @@ impl Owner {
         weftline_trace::log::flush();
         let (links, is_manual) = (links.map_err(failed())?, config.progress == Progress::Manual);
         let (address, poller) = (*links.address(), links.poller().clone());
+        // The pool may be overdrawn, and its table grows by doubling. An allocation that failed would abort.
+        let most = weftline_sys::limits::memory_limit().map_or(usize::MAX, |limit| limit as usize / 16);
+        let (eager_budget, peer_timeout) = (config.eager_budget.min(most), config.peer_timeout);
         let mut engine =
-            Engine::new(Settings { eager_budget: config.eager_budget, peer_timeout: config.peer_timeout });
+            Engine::new(Settings { eager_budget, peer_timeout, close_timeout: config.close_limit() });
         engine.set_name(address.id());
         engine.requests().start_serials_at((OPENED.fetch_add(1, Relaxed) % (1 << 14)) << 48);
         let rouse = Event::new().map_err(failed())?;
@@ -114,7 +120,7 @@ impl Owner {
 }
 
 impl Caller<'_> {
-    /// Closes every channel, waiting up to the close timeout for what is pending.
+    /// Closes every channel, once what is pending has been delivered or the engine has given it up.
     pub fn close(self) -> Result<()> {
         self.close_unless(&mut || false)
     }
@@ -132,30 +138,20 @@ impl Caller<'_> {
 }
 
 impl Guard<'_> {
-    /// Waits for every channel to end. Returns what to say of any that has not.
-    fn await_closes(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> String {
-        const SLICE: Duration = Duration::from_millis(50);
-        let (timeout, start) = (self.worker().config.close_timeout, Instant::now());
-        let have_ended = |state: &mut State| state.core.engine.open_peers().next().is_none().then_some(());
-        loop {
-            let left = timeout.saturating_sub(start.elapsed());
-            if self.wait(Topic::News, Some(left.min(SLICE)), have_ended).is_some() || left <= SLICE {
-                return format!(
-                    "it had not taken all that was sent to it after {timeout:?} (WEFTLINE_CLOSE_TIMEOUT)"
-                );
-            } else if self.unlocked(&mut *is_interrupted) {
-                return "the close was interrupted before it had taken all that was sent to it".into();
-            }
-        }
-    }
-
     fn close(&mut self, is_interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
         let open: Vec<_> = self.engine.open_peers().collect();
         self.state().begin_closing();
-        let reason = self.await_closes(is_interrupted);
+        let have_ended = |state: &mut State| state.core.engine.open_peers().next().is_none().then_some(());
+        while self.wait(Topic::News, Some(INTERRUPT_GAP), have_ended).is_none()
+            && !self.unlocked(&mut *is_interrupted)
+        {}
         let Core { engine, links, .. } = &mut **self;
         for peer in Vec::from_iter(engine.open_peers()) {
-            engine.give_up(links, peer, &reason);
+            engine.give_up(
+                links,
+                peer,
+                "the close was interrupted before it had taken all that was sent to it",
+            );
         }
         for key in engine.region_keys() {
             engine.revoke(links, key);

@@ -129,23 +129,6 @@ fn disconnect_delivers_what_is_pending_first() {
 }
 
 #[test]
-fn close_gives_up_at_its_deadline_and_names_the_peer() {
-    Plan::of(2).set("WEFTLINE_CLOSE_TIMEOUT", "50ms").run(
-        |mut a, job| {
-            exchange(&mut a, job.peer);
-            a.start_send(job.peer, 1, vec![0; LONG]);
-            assert_says(a.close(), "WEFTLINE_CLOSE_TIMEOUT");
-            job.meet();
-        },
-        |mut b, job| {
-            exchange(&mut b, job.peer);
-            job.meet();
-            assert_gone(b.recv(Filter::tag(2).peer(job.peer), &mut []), job.peer);
-        },
-    );
-}
-
-#[test]
 fn two_sides_that_close_with_unreceived_messages_do_not_wait_for_each_other() {
     let both = |mut endpoint: weftline::Endpoint, job: &mut crate::job::Job| {
         endpoint.start_send(job.peer, 1, vec![0; LONG]);

@@ -76,7 +76,7 @@ fn late_receiver_is_not_sent_everything_twice() {
 #[test]
 fn receive_behind_a_flood_of_waiting_headers_completes() {
     let count = sized(20_000, limits::MAX_WAITING_HEADERS as u64);
-    pair(
+    Plan::of(2).set("WEFTLINE_EAGER_BUDGET", "1m").set("WEFTLINE_LOG", "off").run(
         |mut a, job| {
             let bytes = Arc::<[u8]>::from(pattern(1000, 0));
             (0..count).for_each(|tag| _ = a.start_send(job.peer, tag, bytes.clone()));

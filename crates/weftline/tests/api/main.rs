@@ -2,6 +2,7 @@
 
 mod calls;
 mod cancel;
+mod closing;
 mod failures;
 mod flow;
 mod heap;
@@ -15,6 +16,7 @@ mod raw;
 mod regions;
 mod shared;
 mod situations;
+mod slow_peers;
 mod soak;
 mod soundness;
 mod streams;

@@ -312,7 +312,7 @@ fn receives_may_outlast_a_peer_that_closes_but_not_one_that_dies() {
     };
     Plan::of(3).run(
         |mut a, job| {
-            a.raw().outlast_closes();
+            a.raw().follow_mpi();
             let [dying, closing] = [job.peers[1], job.peers[2]];
             let earlier = [dying, closing].map(|peer| post(&mut a, Filter::tag(1).peer(peer)));
             // These pass the receives above over, which moves those to the index.

@@ -38,6 +38,7 @@ on_each_link!(
     traffic_bears_one_and_ten_percent_loss,
     traffic_bears_repeated_packets,
     traffic_bears_a_shrinking_mtu,
+    rail_that_drops_large_packets_is_used_with_smaller_ones_or_left,
     long_messages_use_both_rails,
     each_change_of_path_is_an_event_a_counter_and_a_log_line,
 );
@@ -105,6 +106,22 @@ fn traffic_bears_a_shrinking_mtu(link: Setting) {
     let start = job.status().rounds;
     job.until("rounds on the narrow rail", |status| status.rounds >= start + 5);
     job.finish();
+}
+
+fn rail_that_drops_large_packets_is_used_with_smaller_ones_or_left(link: Setting) {
+    for (rails, bytes) in
+        [("rail0", 1300), ("rail0", if link == TCP { 700 } else { 1300 }), ("rail0,rail1", 150)]
+    {
+        let rig = Rig::new();
+        let mut job = Job::start(&rig, &[link, ("INTERFACES", rails)]);
+        job.until_paths(rails.split(',').count());
+        rig.strike(0, Fault::Narrow(bytes));
+        let start = job.status().rounds;
+        job.until("rounds with the fault", |status| {
+            status.rounds >= start + 5 && (status.paths_lost > 0 || status.paths == 1 && bytes < 200)
+        });
+        job.finish();
+    }
 }
 
 fn long_messages_use_both_rails(link: Setting) {

@@ -15,6 +15,7 @@ const PAST_IT: Duration = Duration::from_secs(5);
 on_each_link!(
     a_peer_fails_once_every_rail_has_been_silent_past_the_timeout,
     a_stopped_peer_is_not_declared_dead,
+    a_peer_fails_once_its_only_rail_has_dropped_all_data_past_the_timeout,
     a_peer_that_has_yet_to_answer_is_busy_while_its_host_lives,
     a_process_restarted_at_the_same_address_is_a_new_peer,
     with_no_timeout_a_stopped_peer_may_be_cut_off_too,
@@ -32,6 +33,15 @@ fn a_peer_fails_once_every_rail_has_been_silent_past_the_timeout(link: Setting) 
     job.until_paths(2);
     (0..2).for_each(|rail| rig.strike(rail, Fault::Drop));
     assert_timed_out(&mut job.client);
+}
+
+fn a_peer_fails_once_its_only_rail_has_dropped_all_data_past_the_timeout(link: Setting) {
+    let rig = Rig::new();
+    let mut job = Job::start(&rig, &[link, SHORT_TIMEOUT, ("INTERFACES", "rail0")]);
+    job.until_paths(1);
+    rig.strike(0, Fault::Narrow(150));
+    let news = job.client.hear();
+    assert!(news.contains("WEFTLINE_PEER_TIMEOUT"), "{news}");
 }
 
 fn a_stopped_peer_is_not_declared_dead(link: Setting) {

@@ -93,9 +93,8 @@ impl Channel {
                 && self.accesses.is_quiet()
                 && !self.accesses.flushes.has_unheard();
         }
-        let Some(path) = self
-            .direct_path(key, request, place)
-            .filter(|_| !request.notifies() || self.takes_frames(common))
+        let Some(path) =
+            self.direct_path(key, request, place).filter(|_| !request.notifies() || self.takes_frames())
         else {
             return false;
         };

@@ -108,6 +108,10 @@ impl Accesses {
         self.flushes.on_end(requests, id, outcome);
     }
 
+    pub fn has_unanswered(&self) -> bool {
+        self.unanswered
+    }
+
     fn is_quiet(&self) -> bool {
         self.open == 0 && !self.unanswered
     }
@@ -148,7 +152,7 @@ impl Channel {
         {
             source.copy_if_short(&mut common.devices, options.inject)?;
         }
-        let starts = may_start && self.takes_frames(common);
+        let starts = may_start && self.takes_frames();
         let mut access =
             QueuedAccess { id: 0, request, place, options, record: None, held: false, framed: false };
         let short = starts && self.is_short_put(&access);
@@ -207,7 +211,7 @@ impl Channel {
                 .front()
                 .is_some_and(|next| accesses.admits(&next.request, &next.place, &next.options))
         };
-        while admitted(&self.accesses) && self.takes_frames(common) {
+        while admitted(&self.accesses) && self.takes_frames() {
             let mut access = self.accesses.queue.pop_front().expect("it was just seen");
             if self.access_in_place(common, links, &mut access.request, &access.place, access.options.key) {
                 self.trace_end(common, access.id, Ok(()));
@@ -273,6 +277,9 @@ impl Channel {
                 common.scratch = scratch;
                 self.active_traffic().bytes_sent += len as u64;
                 self.outbound.unhold(held, len);
+                if unanswered || record.is_none() {
+                    self.replay.owe();
+                }
                 if unanswered {
                     self.accesses.unanswered = true;
                     self.trace_end(common, id, Ok(()));

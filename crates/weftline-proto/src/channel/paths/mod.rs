@@ -3,6 +3,7 @@
 //! Often only one side can tell that a path has failed. So each side names its paths to the other and
 //! passes on what it learns of them, and both move at once.
 
+mod futility;
 mod stripe;
 
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use weftline_link::{Link, LinkId, PathEvent, PathId, PathInfo, Span};
 use weftline_trace::hook::record_moment;
 
+use self::futility::Futility;
 use super::{Channel, Phase};
 use crate::changes::{Change, PathChange, PathCounters};
 use crate::common::Common;
@@ -17,6 +19,9 @@ use crate::frame::{Frame, Health};
 
 /// The peer's timeout is counted in this many steps, so that time we spend away can be left out.
 const TIMEOUT_STEPS: u32 = 8;
+/// A peer in the middle of a message has stalled once it has been silent for this long, and four round trips.
+const SILENCE: Duration = Duration::from_millis(100);
+
 /// One path of a channel.
 #[derive(Debug)]
 struct Rail {
@@ -67,6 +72,7 @@ pub(crate) struct Paths {
     rewind_due: bool,
     /// The timeout so far. It runs only while there is no active path.
     pathless: Option<Pathless>,
+    futility: Futility,
     /// Our name for the active path that failed, until another takes over.
     failed_active: Option<u64>,
     /// One count for each change that has been announced.
@@ -102,6 +108,11 @@ impl Paths {
         let mut rails: Vec<_> = self.rails.iter().filter(|rail| rail.is_usable()).collect();
         rails.sort_by_key(|rail| Some(rail.path) != self.active);
         rails.iter().map(|rail| (rail.path.link(), &rail.info)).collect()
+    }
+
+    pub fn silence_limit(&self) -> Duration {
+        let slowest_ns = self.rails.iter().map(|rail| rail.info.latency_ns).max().unwrap_or(0);
+        SILENCE + 8 * Duration::from_nanos(slowest_ns.into())
     }
 
     pub fn have_changed(&self) -> bool {
@@ -294,6 +305,7 @@ impl Channel {
         }
         self.paths.active = Some(best.path);
         let again = self.replay.restart(best.info.durable) as u64;
+        self.note_takeover(common);
         if weftline_trace::is_on() && again > 0 {
             record_moment(weftline_trace::Op::Retransmit, [self.paths.active_link().index() as u64, again]);
         }

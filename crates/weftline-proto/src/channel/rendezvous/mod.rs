@@ -9,6 +9,7 @@ mod gpu_receive;
 mod gpu_send;
 mod receive;
 mod send;
+mod store;
 
 use std::collections::VecDeque;
 
@@ -16,6 +17,7 @@ use hashbrown::HashMap;
 use weftline_link::{Flow, PathId, Span};
 use weftline_trace::hook::Origin;
 
+use self::store::Store;
 use super::{Channel, Violation};
 use crate::common::Common;
 use crate::completion::{Fault, Kind};
@@ -38,6 +40,8 @@ const MAX_TICKET_BYTES: usize = 2 << 20;
 pub(super) enum Purpose {
     /// Its target is the rendezvous receive's for now.
     Receive(Receive, Incoming),
+    /// Its target is the engine's own.
+    Store(Store),
     Put {
         extent: Extent,
         notify: Option<u64>,
@@ -78,6 +82,8 @@ pub(super) struct RendezvousReceive {
     stage: GpuStage,
     /// It has failed, and ends once its pending RDMA has.
     fault: Option<Fault>,
+    /// The sender of its message has asked that it be kept.
+    is_kept: bool,
     /// When it began, if tracing was on.
     began: Option<Origin>,
 }
@@ -94,6 +100,7 @@ impl RendezvousReceive {
             pending_rdma: 0,
             stage: GpuStage::Open,
             fault: None,
+            is_kept: false,
             began: tracer::begin(),
         }
     }
@@ -140,6 +147,10 @@ impl Rendezvous {
         !self.gpu_streams.is_empty() || !self.gpu_receives.is_empty()
     }
 
+    pub fn is_receiving_any(&self) -> bool {
+        !self.receives.is_empty()
+    }
+
     pub fn is_receiving(&self, id: u64) -> bool {
         self.receives.contains_key(&id)
     }
@@ -167,7 +178,9 @@ impl Rendezvous {
     /// The label and length of each message that is being received.
     pub fn arriving_messages(&self) -> impl Iterator<Item = (Label, usize)> {
         self.receives.values().filter_map(|receive| match &receive.purpose {
-            Purpose::Receive(_, incoming) => Some((incoming.label, receive.len)),
+            Purpose::Receive(_, incoming) | Purpose::Store(Store { incoming, receive: Some(_), .. }) => {
+                Some((incoming.label, receive.len))
+            }
             _ => None,
         })
     }

@@ -51,11 +51,8 @@ impl Channel {
         pushed: usize,
     ) {
         (receive.asked, receive.ticket) = (pushed.min(receive.len), ticket);
-        if let Some(twin) = self.rendezvous.receives.insert(id, receive) {
-            // Only a claim can hide an id from `check_new`.
-            self.close(common, "it broke the protocol: it used one number twice".into(), false);
-            self.rendezvous.receives.insert(common.next_serial() | SERVED, twin);
-        }
+        let twin = self.rendezvous.receives.insert(id, receive);
+        debug_assert!(twin.is_none());
         self.ask(common, id);
         self.settle(common, id);
     }
@@ -254,7 +251,7 @@ impl Channel {
 
     pub(in crate::channel) fn on_withdraw(&mut self, common: &mut Common, id: u64, abandoned: bool) {
         match self.rendezvous.receives.get(&id).map(|receive| &receive.purpose) {
-            Some(Purpose::Receive(..)) if abandoned => {
+            Some(Purpose::Receive(..) | Purpose::Store(_)) if abandoned => {
                 self.fail_rendezvous_receive(common, id, Fault::Withdrawn)
             }
             Some(Purpose::Put { .. }) => self.fail_rendezvous_receive(common, id, Fault::Cancelled),
@@ -289,25 +286,21 @@ impl Channel {
             self.watch(common, id, GpuStage::Settling);
             return Flow::Continue;
         }
-        let RendezvousReceive { purpose, target, fault, len, began, .. } = entry.remove();
+        let RendezvousReceive { purpose, target, fault, len, began, is_kept, .. } = entry.remove();
         if let Some(began) = began {
             let serial = match &purpose {
                 Purpose::Receive(receive, _) => Some(receive.serial),
                 Purpose::Get => Some(id & !SERVED),
-                Purpose::Put { .. } => None,
+                Purpose::Store(_) | Purpose::Put { .. } => None,
             };
             self.trace_transfer(common, began, serial, len, fault);
         }
         let outcome = fault.map_or(Ok(()), Err);
-        let told = outcome.map_err(|fault| {
-            if matches!(fault, Fault::BadKey | Fault::PeerClosing | Fault::Device) {
-                fault
-            } else {
-                Fault::Cancelled
-            }
-        });
-        self.queue(common, Frame::Done { id, outcome: told }, Span::EMPTY);
+        if !matches!(purpose, Purpose::Store(_)) {
+            self.queue(common, Frame::Done { id, outcome: outcome.map_err(Fault::for_sender) }, Span::EMPTY);
+        }
         match purpose {
+            Purpose::Store(store) => return self.end_store(common, store, (target, is_kept), outcome),
             Purpose::Receive(receive, incoming) => {
                 common.inbox.finish(&mut common.requests, Receive { target, ..receive }, &incoming, outcome);
                 return self.flow(common);
@@ -323,30 +316,52 @@ impl Channel {
 
     /// Cancels every receive that is taking one of this peer's messages.
     pub fn abandon_receives(&mut self, common: &mut Common, links: &mut impl Link) {
-        self.abandon_arrival(common, |_| true);
+        let mut receives = Vec::from_iter(self.leave_arrival(common, |_| true));
         for id in self.rendezvous.receive_ids() {
-            self.abandon_rendezvous_receive(common, links, id, |_| true);
+            receives.extend(self.leave_transfer(common, links, id, |_| true));
+        }
+        for receive in receives {
+            common.inbox.fail(&mut common.requests, receive.request, Fault::Cancelled);
         }
     }
 
-    /// Cancels the receive of transfer `id`, if `chosen` picks it.
-    pub fn abandon_rendezvous_receive(
+    /// Takes the receive with this serial away from transfer `id`, or else from the eager message that is arriving.
+    /// Nothing touches its room from then on, and the message waits for another.
+    pub fn take_back(
+        &mut self,
+        common: &mut Common,
+        links: &mut impl Link,
+        id: u64,
+        serial: u64,
+    ) -> Option<Receive> {
+        let chosen = |receive: &Receive| receive.serial == serial;
+        self.leave_transfer(common, links, id, chosen).or_else(|| self.leave_arrival(common, chosen))
+    }
+
+    fn leave_transfer(
         &mut self,
         common: &mut Common,
         links: &mut impl Link,
         id: u64,
         chosen: impl Fn(&Receive) -> bool,
-    ) {
-        let purpose = self.rendezvous.receives.get(&id).map(|receive| &receive.purpose);
-        if !matches!(purpose, Some(Purpose::Receive(receive, _)) if chosen(receive)) {
-            return;
+    ) -> Option<Receive> {
+        if !matches!(&self.rendezvous.receives.get(&id)?.purpose, Purpose::Receive(receive, _) if chosen(receive))
+        {
+            return self.leave_store(common, id, chosen);
         }
         self.stop_rdma(common, links, id, true);
-        if let Some(Purpose::Receive(receive, incoming)) =
-            self.rendezvous.receives.remove(&id).map(|it| it.purpose)
-        {
-            common.inbox.fail(&mut common.requests, receive.request, Fault::Cancelled);
-            self.place(common, Message { incoming, body: Body::Remote(Vec::new()) });
+        let RendezvousReceive {
+            purpose: Purpose::Receive(receive, incoming), target, ticket, is_kept, ..
+        } = self.rendezvous.receives.remove(&id)?
+        else {
+            return None;
+        };
+        let incoming = Incoming { is_interrupted: true, ..incoming };
+        self.place(common, Message { incoming, body: Body::Remote(ticket) });
+        if is_kept {
+            self.on_keep(common, id);
         }
+        self.start_storing(common, id, is_kept, incoming.len <= target.len());
+        Some(Receive { target, ..receive })
     }
 }

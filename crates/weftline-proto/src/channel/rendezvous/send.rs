@@ -142,6 +142,7 @@ impl Channel {
                 });
                 common.inbox.tracer.copied(self.peer, began, path.link(), offset, len);
                 self.traffic[path.link().index()].bytes_sent += len as u64;
+                self.replay.count_bulk(if Some(path) == active { len } else { 0 });
                 (range.start, op.streamed, sent) = (range.start + len, op.streamed + len, sent + len);
             }
             if sent == before {

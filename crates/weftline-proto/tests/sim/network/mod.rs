@@ -3,6 +3,7 @@
 //! Nothing here knows the protocol. [`Port`] is one node's view of it, and is what its engine runs on.
 
 mod card;
+mod connector;
 mod port;
 
 use std::cmp::Reverse;
@@ -10,19 +11,21 @@ use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 
 use weftline_link::stream::Decoder;
 use weftline_link::udp::FramedPipe;
-use weftline_link::udp::pipe::{Pool, Terms};
+use weftline_link::udp::pipe::Pool;
 use weftline_link::{Address, Limits, LinkId, PathEvent, PathId, PathInfo};
 
 use self::card::{Cards, Work};
+use self::connector::Contact;
 pub use self::port::Port;
 use crate::random::Random;
 
 pub const US: u64 = 1000;
 pub const MS: u64 = 1000 * US;
 pub const SECOND: u64 = 1000 * MS;
-/// As in the tcp link and the connector.
+/// As in the tcp link.
 const STALL_NS: u64 = 300 * MS;
-const REDIAL_NS: u64 = 200 * MS;
+
+const NARROW_BYTES: usize = 500;
 
 /// One way between every two nodes.
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +71,8 @@ enum Event {
     OutageOver,
     /// The first node learns for certain that the second is gone.
     Obituary(usize, usize),
+    /// The first node has been told that the second has ended the channel with this number.
+    GivenUp(usize, usize, u64),
     Wake(usize),
     /// The caller's own.
     Alarm,
@@ -98,6 +103,8 @@ enum Stage {
 /// One end of a path. The other end of number `n` is number `n ^ 1`.
 struct End {
     node: usize,
+    /// Those of its node's contact when it was made.
+    epochs: [u64; 2],
     rail: usize,
     path: PathId,
     stage: Stage,
@@ -119,7 +126,6 @@ struct End {
 
 #[derive(Default)]
 struct Node {
-    wants: BTreeSet<usize>,
     news: VecDeque<News>,
     /// The end behind each path, by [`PathId::index`].
     paths: Vec<Option<usize>>,
@@ -135,12 +141,15 @@ pub struct Network {
     /// How many paths have been cut, stalled or healed, and how many bytes each rail has taken.
     pub upsets: usize,
     pub carried: Vec<usize>,
+    /// Between these two, every packet of more than [`NARROW_BYTES`] is dropped.
+    pub narrow: Option<[usize; 2]>,
     events: BinaryHeap<Reverse<(u64, u64, Event)>>,
     event_count: u64,
     nodes: Vec<Node>,
     ends: Vec<End>,
     /// The ends that each node has not closed, by their peer.
     open_ends: BTreeMap<(usize, usize), Vec<usize>>,
+    contacts: BTreeMap<(usize, usize), Contact>,
     dialling: BTreeSet<(usize, usize)>,
     outages: Vec<Outage>,
     cards: Cards,
@@ -163,11 +172,13 @@ impl Network {
             upsets: 0,
             carried: vec![0; rails.len()],
             rails,
+            narrow: None,
             events: BinaryHeap::new(),
             event_count: 0,
             nodes: std::iter::repeat_with(Node::default).take(nodes).collect(),
             ends: Vec::new(),
             open_ends: BTreeMap::new(),
+            contacts: BTreeMap::new(),
             dialling: BTreeSet::new(),
             outages: Vec::new(),
             cards: Cards::default(),
@@ -205,7 +216,11 @@ impl Network {
     }
 
     pub fn is_present(&self, node: usize) -> bool {
-        !self.nodes[node].crashed && self.nodes[node].away_until <= self.now
+        self.has_been_present(node, 0)
+    }
+
+    pub fn has_been_present(&self, node: usize, ns: u64) -> bool {
+        !self.nodes[node].crashed && self.nodes[node].away_until + ns <= self.now
     }
 
     /// Moves the clock on to the next turn. Returns `None` if nothing will ever happen again.
@@ -249,7 +264,12 @@ impl Network {
                 Event::Died(end) => self.report(end, down("it was cut")),
                 Event::Dial(from, to) => self.dial(from, to),
                 Event::OutageOver => self.resume(),
-                Event::Obituary(node, dead) => self.tell(node, News::Lost(dead)),
+                Event::Obituary(node, dead) => self.lose(node, dead),
+                Event::GivenUp(node, peer, epoch) => {
+                    if self.contacts.get(&(node, peer)).is_some_and(|contact| contact.epochs[0] == epoch) {
+                        self.lose(node, peer);
+                    }
+                }
             }
         }
     }
@@ -273,9 +293,15 @@ impl Network {
         severed || self.is_out(rail, node, self.ends[end ^ 1].node)
     }
 
+    fn is_too_large(&self, end: usize, len: usize) -> bool {
+        let nodes = [self.ends[end].node, self.ends[end ^ 1].node];
+        len > NARROW_BYTES && self.narrow.is_some_and(|narrow| narrow.iter().all(|node| nodes.contains(node)))
+    }
+
     /// Whether an outage holds this end up. If that goes on, it becomes a stall.
     fn is_held(&mut self, end: usize) -> bool {
-        let held = self.is_blocked(end);
+        let End { ref sent, arrived, .. } = self.ends[end];
+        let held = self.is_blocked(end) || self.is_too_large(end, sent.len() - arrived);
         if held && self.ends[end].held_since.is_none() {
             self.ends[end].held_since = Some(self.now);
             self.after(STALL_NS, Event::Stall(end));
@@ -312,7 +338,7 @@ impl Network {
         if self.is_held(end) {
             return;
         }
-        self.ends[end].arrived += len;
+        self.ends[end].arrived = (self.ends[end].arrived + len).min(self.ends[end].sent.len());
         self.tell(self.ends[end ^ 1].node, News::Input(end ^ 1));
         let End { ref sent, arrived, stage, rail, .. } = self.ends[end];
         if stage == Stage::Closed && (arrived == sent.len() || self.ends[end ^ 1].stage == Stage::Closed) {
@@ -323,76 +349,6 @@ impl Network {
             self.report(end, down("it was reset"));
         }
         self.start_carrying(end);
-    }
-
-    fn want(&mut self, node: usize, peer: usize, delay_ns: u64) {
-        if self.nodes[node].wants.contains(&peer) && self.dialling.insert((node, peer)) {
-            let delay_ns = delay_ns + self.random.time_below(MS);
-            self.after(delay_ns, Event::Dial(node, peer));
-        }
-    }
-
-    fn dial(&mut self, from: usize, to: usize) {
-        self.dialling.remove(&(from, to));
-        if !self.nodes[from].wants.contains(&to) || self.nodes[from].crashed {
-            return;
-        }
-        for rail in 0..self.rails.len() {
-            let mut open = self.open_ends.get(&(from, to)).into_iter().flatten().map(|&end| &self.ends[end]);
-            if open.any(|end| end.rail == rail && end.stage != Stage::Down && !end.stalled) {
-                continue;
-            }
-            let reaches = !self.is_out(rail, from, to) && !self.is_out(rail, to, from);
-            match (reaches && self.is_present(from) && !self.nodes[to].crashed, self.is_present(to)) {
-                (true, true) => {
-                    self.join(from, to, rail);
-                    continue;
-                }
-                // Its kernel takes the call, and nobody answers.
-                (true, false) => self.tell(from, News::Alive(to)),
-                (false, _) => {}
-            }
-            self.want(from, to, REDIAL_NS);
-        }
-    }
-
-    fn join(&mut self, from: usize, to: usize, rail: usize) {
-        let link = self.rails[rail].link;
-        for (node, peer) in [(from, to), (to, from)] {
-            let (end, paths) = (self.ends.len(), &mut self.nodes[node].paths);
-            let mut slots = (0..).map(|slot| PathId::new(link, slot));
-            let path = slots.find(|path| paths.get(path.index()).is_none_or(Option::is_none)).unwrap();
-            paths.resize(paths.len().max(path.index() + 1), None);
-            paths[path.index()] = Some(end);
-            let terms = Terms {
-                token: 1,
-                max_datagram_bytes: 8972,
-                max_in_flight_bytes: 1 << 18,
-                keepalive_ns: SECOND,
-            };
-            let pipe = (link == LinkId::UDP)
-                .then(|| Box::new(FramedPipe::new(path, self.info(rail), terms, self.now)));
-            let delay_ns = if link == LinkId::SHM { 0 } else { self.random.time_below(100 * US) };
-            self.after(delay_ns, if pipe.is_some() { Event::PipeTimer(end) } else { Event::Born(end) });
-            self.open_ends.entry((node, peer)).or_default().push(end);
-            self.ends.push(End {
-                node,
-                rail,
-                path,
-                stage: Stage::Unborn,
-                stalled: false,
-                severed: false,
-                sent: Vec::new(),
-                arrived: 0,
-                carrying: false,
-                held_since: None,
-                decoder: Decoder::default(),
-                pipe,
-                datagrams: Vec::new(),
-                pipe_timer_at: self.now + delay_ns,
-                work: VecDeque::new(),
-            });
-        }
     }
 
     /// Kills a path at some byte in each direction. Each end finds out in its own time.
@@ -441,8 +397,9 @@ impl Network {
         self.nodes[node].away_until = until;
     }
 
-    /// The node's process dies. Its peers may be told so, as on one host, or be left to time out.
-    pub fn crash(&mut self, node: usize) {
+    /// The node's process ends, and its kernel goes on with the paths that it has closed. Its peers may be told so, as on one host, or be
+    /// left to time out.
+    pub fn exit(&mut self, node: usize) {
         self.nodes[node].crashed = true;
         for end in self.working_ends().filter(|&end| self.ends[end].node == node).collect::<Vec<_>>() {
             self.sever(end);

@@ -2,12 +2,12 @@
 
 use weftline_link::udp::pipe::Wire;
 use weftline_link::{
-    Access, Address, Chunk, Direct, Exposure, Fetch, Flow, Head, Limits, Link, Pace, PathEvent, PathId,
-    PeerSink, Share, Sink, Span, Transport, stream,
+    Access, Address, Chunk, Destination, Direct, Exposure, Fetch, Flow, Head, Limits, Link, LinkId, Pace,
+    PathEvent, PathId, PeerSink, Share, Sink, Span, Transport, stream,
 };
 use weftline_proto::Engine;
 
-use super::{End, Event, MS, Network, News, Rail, Stage, address_of, down, node_at};
+use super::{Contact, End, Event, MS, Network, News, Rail, Stage, address_of, down, node_at};
 use crate::memory::Charge;
 
 pub struct Port<'a> {
@@ -40,6 +40,8 @@ struct Tap<'a> {
     node: usize,
     /// Whom a udp path leads to, and on which rail.
     far: (usize, usize),
+    /// What its connector knows of that peer, if the path may come up.
+    contact: Option<Contact>,
     news: Vec<PathEvent>,
     /// Whether bulk is written in place, as the tcp link does when it can.
     lands: bool,
@@ -68,10 +70,15 @@ impl Sink for Tap<'_> {
     }
 
     fn event(&mut self, path: PathId, event: PathEvent) {
-        self.news.push(event.clone());
+        let is_stillborn = matches!(event, PathEvent::Up(_)) && self.contact.is_none();
+        self.news.push(if is_stillborn { down("its channel has ended") } else { event.clone() });
         let _charge = Charge::engine(self.node);
-        if let PathEvent::Up(_) = event {
-            self.engine.introduce(path, &address_of(self.far.0), self.far.1 as u8);
+        if let (PathEvent::Up(_), Some(contact)) = (&event, self.contact) {
+            let (address, rail) = (address_of(self.far.0), self.far.1 as u8);
+            self.engine.introduce(
+                path,
+                Destination { address, rail, epoch: contact.epochs[1], is_stale: contact.is_stale },
+            );
         }
         if self.engine.knows(path) {
             self.engine.event(path, event);
@@ -90,8 +97,17 @@ impl Network {
                     self.on_end(end, engine, |network, tap| network.pass_on(end, event, tap))
                 }
                 News::Alive(peer) => engine.alive(&address_of(peer)),
-                News::Lost(peer) if self.nodes[node].wants.contains(&peer) => {
-                    engine.lost(&address_of(peer), "its process ended".into());
+                News::Lost(peer)
+                    if self.contacts.get(&(node, peer)).is_some_and(|contact| contact.is_lost) =>
+                {
+                    for end in self.open_ends.get(&(node, peer)).cloned().unwrap_or_default() {
+                        if self.rails[self.ends[end].rail].link == LinkId::SHM {
+                            // What has been written to memory is there, however late it is noticed.
+                            self.ends[end ^ 1].arrived = self.ends[end ^ 1].sent.len();
+                        }
+                        self.on_end(end, engine, |network, tap| while network.read_stream(end, tap) {});
+                    }
+                    engine.lost(&address_of(peer), "it has ended, or begun again".into());
                 }
                 News::Lost(_) => {}
             }
@@ -106,14 +122,23 @@ impl Network {
         if matches!(stage, Stage::Down | Stage::Closed) {
             return;
         }
-        let mut tap =
-            Tap { engine, node, far: (peer, rail), news: Vec::new(), lands: self.random.percent(50) };
+        let contact = self.contact_of(end);
+        let mut tap = Tap {
+            engine,
+            node,
+            far: (peer, rail),
+            contact,
+            news: Vec::new(),
+            lands: self.random.percent(50),
+        };
         step(self, &mut tap);
         for event in tap.news {
             match event {
                 PathEvent::Up(_) => {
                     self.ends[end].stage = Stage::Up;
-                    self.nodes[node].wants.insert(peer);
+                    self.contacts
+                        .entry((node, peer))
+                        .and_modify(|it| (it.wanted, it.has_had_path) = (true, true));
                     for twin in self.open_ends[&(node, peer)].clone() {
                         if twin < end && self.ends[twin].rail == rail {
                             self.report(twin, down("another path took its place"));
@@ -124,7 +149,7 @@ impl Network {
                 PathEvent::Stalled | PathEvent::Healed => {
                     self.ends[end].stalled = event == PathEvent::Stalled
                 }
-                PathEvent::Down(_) if self.ends[end].stage == Stage::Unborn => self.close(end),
+                PathEvent::Down(_) if self.ends[end].stage == Stage::Unborn => return self.close(end),
                 PathEvent::Down(_) => self.ends[end].stage = Stage::Down,
                 _ => continue,
             }
@@ -183,7 +208,10 @@ impl Network {
     fn launch(&mut self, end: usize, outgoing: Outgoing) {
         let Rail { delay_ns, jitter_ns, loss_percent, .. } = self.rails[self.ends[end].rail];
         for datagram in outgoing.0 {
-            if !self.is_blocked(end) && !self.random.percent(loss_percent) {
+            if !self.is_blocked(end)
+                && !self.is_too_large(end, datagram.len())
+                && !self.random.percent(loss_percent)
+            {
                 let repeat = self.random.percent(loss_percent).then(|| datagram.clone());
                 for copy in repeat.into_iter().chain([datagram]) {
                     let delay_ns = delay_ns + self.random.below(jitter_ns as usize) as u64;
@@ -292,8 +320,7 @@ impl Link for Port<'_> {
             let Rail { link, bytes_per_us, .. } = network.rails[*rail];
             let stream =
                 Pace { bytes_per_second: bytes_per_us * 1_000_000, backlog_bytes: sent.len() - *arrived };
-            (link >= weftline_link::LinkId::TCP)
-                .then(|| pipe.as_mut().map_or(stream, |pipe| pipe.pace(network.now)))
+            (link >= LinkId::TCP).then(|| pipe.as_mut().map_or(stream, |pipe| pipe.pace(network.now)))
         })
     }
 
@@ -330,12 +357,12 @@ impl Link for Port<'_> {
 impl Transport for Port<'_> {
     fn reach(&mut self, peer: &Address) {
         let _charge = Charge::simulator();
-        self.network.nodes[self.node].wants.insert(node_at(peer));
-        self.network.want(self.node, node_at(peer), 0);
+        self.network.reach(self.node, node_at(peer));
     }
 
     fn forget(&mut self, peer: &Address) -> String {
-        self.network.nodes[self.node].wants.remove(&node_at(peer));
+        let _charge = Charge::simulator();
+        self.network.contacts.remove(&(self.node, node_at(peer)));
         String::new()
     }
 }

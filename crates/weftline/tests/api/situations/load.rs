@@ -45,7 +45,7 @@ fn no_wake_up_is_missed_by_a_waiter_that_spins_first() {
 #[test]
 fn flood_of_small_messages_waits_for_a_peer_that_posts_no_receive() {
     let count: u64 = sized(50_000, 10_000_000);
-    pair(
+    Plan::of(2).set("WEFTLINE_EAGER_BUDGET", "2m").set("WEFTLINE_LOG", "off").run(
         |mut a, job| {
             exchange(&mut a, job.peer);
             a.set_timeout(Some(Duration::from_millis(200)));

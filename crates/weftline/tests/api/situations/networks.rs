@@ -169,3 +169,32 @@ fn interfaces_may_be_chosen_by_pattern_exclusion_or_subnet() {
         );
     }
 }
+
+#[test]
+fn peer_that_was_lost_in_an_outage_works_again_once_it_is_asked_for() {
+    obey_if_child();
+    // The server has given up too, or has not noticed.
+    for (link, server_timeout) in [("tcp", "1"), ("tcp", "never"), ("udp", "1"), ("udp", "never")] {
+        let rig = weftline_testkit::Rig::new();
+        let [mut client, mut server] =
+            [(&rig.left, "1"), (&rig.right, server_timeout)].map(|(host, timeout)| {
+                let settings =
+                    [("WEFTLINE_LINKS", link), ("WEFTLINE_PEER_TIMEOUT", timeout), ("WEFTLINE_LOG", "off")];
+                Puppet::start(host.this_test().envs(settings))
+            });
+        let at = server.order("listen 10.77.0.2:0");
+        client.call(&mut server);
+        for by_address in [true, false] {
+            (0..2).for_each(|rail| rig.strike(rail, weftline_testkit::Fault::Down));
+            client.assert_bereaved();
+            if server_timeout != "never" {
+                server.assert_bereaved();
+            }
+            (0..2).for_each(|rail| rig.heal(rail));
+            assert_starts(
+                &if by_address { client.call(&mut server) } else { client.connect(&at, &mut server) },
+                link,
+            );
+        }
+    }
+}
