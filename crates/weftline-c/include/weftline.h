@@ -646,7 +646,7 @@ weftline_status weftline_peer_links(struct weftline_endpoint *endpoint,
                                     size_t size);
 
 /**
- * Closes the channel to one peer for good, once what is pending has been delivered.
+ * Closes the channel to one peer, once what is pending has been delivered.
  */
 weftline_status weftline_disconnect(struct weftline_endpoint *endpoint, weftline_peer peer);
 
@@ -776,7 +776,7 @@ weftline_status weftline_read_counters(struct weftline_endpoint *endpoint,
 weftline_status weftline_open(const char *const *settings, struct weftline_endpoint **endpoint);
 
 /**
- * Delivers what has been sent, waiting up to `WEFTLINE_CLOSE_TIMEOUT`, and frees the endpoint.
+ * Delivers what has been sent, within `WEFTLINE_CLOSE_TIMEOUT` if that is set, and frees the endpoint.
  * Receives are abandoned, regions and streams closed, and calls on its other handles get
  * `WEFTLINE_CLOSED`. A failure names a peer that may not have got
  * everything; the endpoint is freed even so.

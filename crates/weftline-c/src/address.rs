@@ -133,7 +133,7 @@ pub unsafe extern "C" fn weftline_peer_links(
     })
 }
 
-/// Closes the channel to one peer for good, once what is pending has been delivered.
+/// Closes the channel to one peer, once what is pending has been delivered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftline_disconnect(
     endpoint: *mut weftline_endpoint,

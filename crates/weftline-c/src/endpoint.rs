@@ -71,7 +71,7 @@ pub unsafe extern "C" fn weftline_open(
     }
 }
 
-/// Delivers what has been sent, waiting up to `WEFTLINE_CLOSE_TIMEOUT`, and frees the endpoint.
+/// Delivers what has been sent, within `WEFTLINE_CLOSE_TIMEOUT` if that is set, and frees the endpoint.
 /// Receives are abandoned, regions and streams closed, and calls on its other handles get
 /// `WEFTLINE_CLOSED`. A failure names a peer that may not have got
 /// everything; the endpoint is freed even so.

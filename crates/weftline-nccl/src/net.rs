@@ -105,7 +105,7 @@ impl Net {
         Ok(self.ports[port].speed_mbps)
     }
 
-    /// An endpoint refuses a failed peer for good. So that a job can rebuild one communicator after a
+    /// An endpoint remembers a failed peer. So that a job can rebuild one communicator after a
     /// long outage while it keeps others, new connections get a new endpoint.
     fn port_for_new_connection(&mut self) -> Result<usize> {
         if let Some(port) = self.current.take_if(|port| self.ports[*port].has_lost_a_peer()) {

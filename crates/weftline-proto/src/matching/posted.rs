@@ -11,7 +11,7 @@ use super::chains::Chains;
 use super::{Class, Pattern};
 use crate::completion::{Completion, Kind, Report};
 use crate::peer::Peer;
-use crate::request::{List, Record, RequestId, Requests, Run, Stage};
+use crate::request::{List, OtherRoom, Record, RequestId, Requests, Run, Stage};
 
 /// The receives from one source, or from anyone.
 #[derive(Clone, Copy, Debug)]
@@ -65,6 +65,12 @@ impl Record {
     #[inline(always)]
     pub(crate) fn pattern(&self) -> Pattern {
         Pattern { source: self.completion.peer, tag: self.completion.tag, ignore: self.completion.data }
+    }
+
+    /// Makes a receive that has been given a message as it was before, with this room.
+    pub(crate) fn repost(&mut self, pattern: Pattern, room: OtherRoom) {
+        (self.completion.peer, self.completion.data) = (pattern.source, pattern.ignore);
+        (self.completion.len, self.other_room, self.stage) = (0, Some(Box::new(room)), Stage::Posted);
     }
 
     /// Whether it takes such a message from the source of its queue.

@@ -17,7 +17,6 @@ pub(crate) use self::pool::List;
 pub use self::pool::Requests;
 pub(crate) use self::run::Run;
 use crate::completion::{Completion, Fault, Kind, Lane, OpId, Report};
-use crate::matching::Pattern;
 use crate::memory::Target;
 use crate::peer::Peer;
 
@@ -136,12 +135,6 @@ impl Record {
     /// Its room, if that is a buffer for many messages.
     pub(crate) fn many_room(&mut self) -> Option<&mut ManyRoom> {
         if let Some(OtherRoom::Many(many)) = self.other_room.as_deref_mut() { Some(many) } else { None }
-    }
-
-    /// Makes a receive that has been given a message as it was before, with this room.
-    pub(crate) fn repost(&mut self, pattern: Pattern, room: OtherRoom) {
-        (self.completion.peer, self.completion.data) = (pattern.source(), !pattern.tag_and_mask().1);
-        (self.completion.len, self.other_room, self.stage) = (0, Some(Box::new(room)), Stage::Posted);
     }
 
     pub(crate) fn report(&self) -> Report {
