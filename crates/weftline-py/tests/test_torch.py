@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+
 from support import PATIENCE
 from weftline import Endpoint
 

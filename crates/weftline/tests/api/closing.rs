@@ -100,7 +100,7 @@ fn close_waits_for_a_stopped_peer_only_if_that_would_lose_a_send_that_has_comple
                 eventually(|| closing.is_finished().then_some(()));
             } else {
                 std::thread::sleep(weftline::limits::CLOSE_PATIENCE + Duration::from_secs(2));
-                assert!(!closing.is_finished());
+                assert!(!closing.is_finished(), "the close gave {:?}", closing.join());
             }
             job.resume();
             closing.join().unwrap().unwrap();
