@@ -118,7 +118,7 @@ fn rail_that_drops_large_packets_is_used_with_smaller_ones_or_left(link: Setting
         rig.strike(0, Fault::Narrow(bytes));
         let start = job.status().rounds;
         job.until("rounds with the fault", |status| {
-            status.rounds >= start + 5 && (status.paths_lost > 0 || status.paths == 1 && bytes < 200)
+            status.rounds >= start + 5 && (status.paths_lost > 0 || status.lead_rail == 1)
         });
         job.finish();
     }

@@ -14,9 +14,10 @@ const TAKEOVERS: u32 = 6;
 struct Standstill {
     count: u64,
     takeovers: u32,
-    /// The time so far, and when that was last added to. A long gap counts as a short one: somebody was away.
+    /// The time between takeovers. A long gap counts as a short one: somebody was away.
     counted: Duration,
     counted_at: Option<Instant>,
+    is_uncounted: bool,
 }
 
 /// For our frames, and for the bulk that we wait for.
@@ -37,7 +38,11 @@ impl Channel {
             let run = |count| {
                 still.filter(|it| it.count == count).unwrap_or(Standstill { count, ..Standstill::default() })
             };
-            *still = count.map(run).map(|run| Standstill { takeovers: run.takeovers + 1, ..run });
+            *still = count.map(run).map(|run| Standstill {
+                takeovers: run.takeovers + 1,
+                is_uncounted: true,
+                ..run
+            });
         }
         self.start_timers(common);
     }
@@ -48,7 +53,9 @@ impl Channel {
         let mut is_futile = false;
         for (count, still) in headway.into_iter().zip(&mut self.paths.futility.0) {
             still.take_if(|still| Some(still.count) != count);
-            if let Some(still) = still {
+            if let Some(still) = still
+                && std::mem::take(&mut still.is_uncounted)
+            {
                 still.counted += (now - still.counted_at.replace(now).unwrap_or(now)).min(timeout / 4);
                 is_futile |= still.counted >= timeout && still.takeovers >= TAKEOVERS;
             }
