@@ -54,11 +54,14 @@ impl Lingering {
     pub fn close(&mut self, socket: Watched<Socket>, outbox: Outbox, is_stalled: bool) {
         let now = Instant::now();
         let mut lingerer = Lingerer { socket, outbox, until: now + LINGER };
-        // Its slot may be another connection's by the next look.
-        if lingerer.step(now).unwrap_or(false)
-            && !is_stalled
-            && lingerer.socket.set_interest(Interest::None).is_ok()
-        {
+        if !lingerer.step(now).unwrap_or(false) {
+            return;
+        }
+        if is_stalled {
+            // An orderly end would queue behind bytes that may never pass, while the kernel answers the peer's probes.
+            let _ = lingerer.socket.reset_on_close();
+        } else if lingerer.socket.set_interest(Interest::None).is_ok() {
+            // It is not watched, since its slot may be another connection's by the next look.
             self.0.push(lingerer);
         }
     }

@@ -54,10 +54,10 @@ fn every_seed_keeps_every_promise() {
     assert!(seeds.count() < 100 || failovers > 100, "the faults have stopped biting");
 }
 
-/// A flush waited for ever on a put that a dead RDMA path had given back, and that was then cancelled.
+/// A peer that went away just after several takeovers was failed, though its host answered.
 #[test]
 fn a_seed_that_once_failed_passes() {
-    Run::new(81_117, false).play();
+    Run::new(1425, false).play();
 }
 
 #[test]

@@ -57,6 +57,11 @@ impl Socket {
         self.0.shutdown(how)
     }
 
+    /// Has closing reset the connection, and drop the bytes that have not been acknowledged.
+    pub fn reset_on_close(&self) -> io::Result<()> {
+        self.0.set_linger(Some(std::time::Duration::ZERO))
+    }
+
     /// Whether a connection that was begun has been made.
     ///
     /// # Errors

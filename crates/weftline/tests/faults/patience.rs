@@ -41,7 +41,8 @@ fn a_peer_fails_once_its_only_rail_has_dropped_all_data_past_the_timeout(link: S
     job.until_paths(1);
     rig.strike(0, Fault::Narrow(150));
     let news = job.client.hear();
-    assert!(news.contains("WEFTLINE_PEER_TIMEOUT"), "{news}");
+    // The side with a large packet to send times out first, and the server then ends.
+    assert!(news.contains("WEFTLINE_PEER_TIMEOUT") || news.contains("its process has ended"), "{news}");
 }
 
 fn a_stopped_peer_is_not_declared_dead(link: Setting) {
