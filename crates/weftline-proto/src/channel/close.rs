@@ -126,7 +126,9 @@ impl Channel {
         }
         if self.phase == Phase::Closing && self.is_settled() {
             self.phase = Phase::SaidBye(self.replay.next_number());
-            self.emit(common, links, Frame::Bye { is_final: common.is_closing }, Span::EMPTY, false);
+            // After a final one the peer would turn the successor away, with the sends that have completed on it.
+            let is_final = common.is_closing && self.successor.is_none();
+            self.emit(common, links, Frame::Bye { is_final }, Span::EMPTY, false);
         }
         // With no path, `Bye` is not worth waiting for.
         let is_done = self.phase != Phase::Closing

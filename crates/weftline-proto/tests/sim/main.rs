@@ -54,10 +54,15 @@ fn every_seed_keeps_every_promise() {
     assert!(seeds.count() < 100 || failovers > 100, "the faults have stopped biting");
 }
 
-/// A peer that went away just after several takeovers was failed, though its host answered.
+/// Stories too rare for the seeds of CI.
 #[test]
-fn a_seed_that_once_failed_passes() {
+fn seeds_that_once_failed_pass() {
+    // A peer goes away just after several takeovers, and its host still answers.
     Run::new(1425, false).play();
+    // A node disconnects, returns, completes a send and closes, all before its peer hears of the first.
+    Run::new(48560, false).play();
+    // Narrow paths bring the short tail of a transfer again and again, and never its head.
+    Run::new(83335, false).play();
 }
 
 #[test]

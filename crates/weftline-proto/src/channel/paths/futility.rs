@@ -27,10 +27,7 @@ pub(super) struct Futility([Option<Standstill>; 2]);
 impl Channel {
     /// How far each of those has come, if it has further to go.
     fn headway(&self) -> [Option<u64>; 2] {
-        [
-            self.replay.oldest_awaited(),
-            self.rendezvous.is_receiving_any().then(|| self.total_traffic().bytes_received),
-        ]
+        [self.replay.oldest_awaited(), self.rendezvous.headway()]
     }
 
     pub(super) fn note_takeover(&mut self, common: &mut Common) {

@@ -125,6 +125,8 @@ pub(super) struct Rendezvous {
     pushing: Option<(u64, usize)>,
     /// How many more transfers start before one is again pushed behind others.
     caution: u16,
+    /// The bytes that have landed with no gap before them. Those past a gap are sent again after each failover.
+    headway: u64,
 }
 
 impl Rendezvous {
@@ -147,8 +149,9 @@ impl Rendezvous {
         !self.gpu_streams.is_empty() || !self.gpu_receives.is_empty()
     }
 
-    pub fn is_receiving_any(&self) -> bool {
-        !self.receives.is_empty()
+    /// A number that grows as transfers advance, while there are any.
+    pub fn headway(&self) -> Option<u64> {
+        (!self.receives.is_empty()).then_some(self.headway)
     }
 
     pub fn is_receiving(&self, id: u64) -> bool {
@@ -228,6 +231,7 @@ impl Channel {
                     return self.on_landed(common, path, id | SERVED, 0..payload.len());
                 }
                 self.traffic[path.link().index()].bytes_received += payload.len() as u64;
+                self.rendezvous.headway += payload.len() as u64;
                 self.rendezvous.receives.remove(&(id | SERVED));
                 self.end_op(common, id, Ok(()));
             }

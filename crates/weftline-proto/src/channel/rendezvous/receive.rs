@@ -243,8 +243,12 @@ impl Channel {
         range: Range<usize>,
     ) -> Result<Flow, Violation> {
         self.traffic[path.link().index()].bytes_received += range.len() as u64;
-        if self.rendezvous.receives.get_mut(&id).is_some_and(|receive| !receive.landed.insert(range)) {
-            return Err(Violation("cut a transfer into too many pieces"));
+        if let Some(RendezvousReceive { landed, .. }) = self.rendezvous.receives.get_mut(&id) {
+            let before = landed.prefix();
+            if !landed.insert(range) {
+                return Err(Violation("cut a transfer into too many pieces"));
+            }
+            self.rendezvous.headway += (landed.prefix() - before) as u64;
         }
         Ok(self.settle(common, id))
     }
