@@ -143,6 +143,14 @@ pub struct Limits {
     pub eager_bytes: usize,
     /// How much of a longer message to send behind its header, in the hope that it is expected.
     pub push_bytes: usize,
+    /// How much bulk to send between two polls.
+    pub slice_bytes: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { eager_bytes: 64 << 10, push_bytes: 0, slice_bytes: 1 << 20 }
+    }
 }
 
 /// How a path is getting on with what it has been given.

@@ -50,7 +50,7 @@ impl Link for Loopback {
     }
 
     fn limits(&mut self, _path: PathId) -> Limits {
-        Limits { eager_bytes: 64 << 10, push_bytes: 0 }
+        Limits::default()
     }
 
     fn close(&mut self, _path: PathId) {

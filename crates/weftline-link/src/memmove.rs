@@ -3,6 +3,8 @@
 use std::mem::MaybeUninit;
 use std::ptr;
 
+use crate::Span;
+
 /// Sixteen bytes in a register. An array of them would go by way of the stack.
 #[cfg(target_arch = "x86_64")]
 type Vector = std::arch::x86_64::__m128i;
@@ -19,7 +21,6 @@ const MOST_VECTORED: usize = 64 << 10;
 pub(crate) const MOST_BACKWARDS: usize = 16 << 10;
 
 /// How far ahead a long copy asks for its bytes. The processor's own prefetching stops at every page's end.
-#[cfg(target_arch = "x86_64")]
 pub(crate) const AHEAD_BYTES: usize = 2048;
 
 /// `ptr::copy`, without the call for the sizes at which the call costs more than the copy.
@@ -76,6 +77,24 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     }
     // SAFETY: the caller vouches for `len` bytes at each address.
     unsafe { ptr::copy(from, to, len) }
+}
+
+/// Appends one of many pieces that follow each other on both sides, and asks for the lines of the next meanwhile.
+/// Copies of a datagram's length do not set the processor's own prefetching going.
+pub(crate) fn append_piece(piece: Span<'_>, out: &mut Vec<u8>) {
+    out.reserve(piece.len());
+    let (from, to) = (piece.as_ptr(), out.spare_capacity_mut().as_mut_ptr().cast::<u8>());
+    let whole = piece.len() / 64 * 64;
+    // SAFETY: the span holds its bytes, room for them was just reserved, and the copies fill all of it.
+    unsafe {
+        for at in (0..whole).step_by(64) {
+            prefetch(from.wrapping_add(at + AHEAD_BYTES));
+            prefetch(to.wrapping_add(at + AHEAD_BYTES));
+            copy(from.add(at), to.add(at), 64);
+        }
+        copy(from.add(whole), to.add(whole), piece.len() - whole);
+        out.set_len(out.len() + piece.len());
+    }
 }
 
 #[inline(always)]

@@ -141,7 +141,7 @@ impl Link for Loadable {
     }
 
     fn limits(&mut self, _path: PathId) -> Limits {
-        Limits { eager_bytes: 64 << 10, push_bytes: 128 << 10 }
+        Limits { push_bytes: 128 << 10, ..Limits::default() }
     }
 
     fn close(&mut self, path: PathId) {

@@ -367,7 +367,7 @@ impl Link for Shm {
 
     fn limits(&mut self, path: PathId) -> Limits {
         let fetches = self.paths.get(path).is_some_and(|path| path.pair.peer_advises_fetch());
-        Limits { eager_bytes: 64 << 10, push_bytes: if fetches { 0 } else { 4 * bulk::CHUNK_BYTES } }
+        Limits { push_bytes: if fetches { 0 } else { 4 * bulk::CHUNK_BYTES }, ..Limits::default() }
     }
 
     fn close(&mut self, path: PathId) {

@@ -256,8 +256,8 @@ impl Link for Tcp {
     fn limits(&mut self, path: PathId) -> Limits {
         // Within one host a round trip costs less than the copies that an eager message needs.
         match self.connection(path.slot()).is_some_and(|connection| connection.outbox.on_host) {
-            true => Limits { eager_bytes: 32 << 10, push_bytes: 1 << 20 },
-            false => Limits { eager_bytes: 64 << 10, push_bytes: 512 << 10 },
+            true => Limits { eager_bytes: 32 << 10, push_bytes: 1 << 20, ..Limits::default() },
+            false => Limits { push_bytes: 512 << 10, ..Limits::default() },
         }
     }
 

@@ -2,15 +2,13 @@
 
 use super::pipe::{Pipe, Pool, Terms, Wire};
 use crate::meter::Meter;
-use crate::stream::{self, Decoder, MAX_FRAME_BYTES};
+use crate::stream::{self, BULK_HEAD_BYTES, Decoder, MAX_FRAME_BYTES};
 use crate::{Chunk, Head, Pace, PathEvent, PathId, PathInfo, Sink, Span};
 
-/// Bulk may queue this far behind the congestion window: two offloaded runs.
-const BULK_QUEUE_BYTES: usize = 128 << 10;
+/// Bulk is taken while less than this waits for the congestion window. So up to two offloaded runs wait.
+const BULK_QUEUE_BYTES: usize = 64 << 10;
 /// Frames may queue further, so that bulk never shuts them out.
-const FRAME_QUEUE_BYTES: usize = BULK_QUEUE_BYTES + (64 << 10);
-/// Less room than this is not worth a bulk header and a system call.
-const MIN_BULK_BYTES: usize = 16 << 10;
+const FRAME_QUEUE_BYTES: usize = 3 * BULK_QUEUE_BYTES;
 /// A path that has never been answered gives up after this long: something filters UDP.
 const FIRST_ANSWER_NS: u64 = 3_000_000_000;
 /// How long a closed path goes on delivering what it has taken, as the kernel does for TCP.
@@ -93,8 +91,8 @@ impl FramedPipe {
 
     /// See [`crate::Link::bulk_room`].
     pub fn bulk_room(&self) -> usize {
-        let room = BULK_QUEUE_BYTES.saturating_sub(self.pipe.unsent_bytes());
-        if self.is_down() || room < MIN_BULK_BYTES { 0 } else { room }
+        let is_full = self.is_down() || self.pipe.unsent_bytes() >= BULK_QUEUE_BYTES;
+        if is_full { 0 } else { self.pipe.room_in_run(BULK_HEAD_BYTES) }
     }
 
     /// See [`crate::Link::pace`].
@@ -113,13 +111,13 @@ impl FramedPipe {
         }
     }
 
-    /// Takes in a datagram that bears this path's token.
-    pub fn receive(&mut self, datagram: &[u8], now: u64, pool: &mut Pool, sink: &mut dyn Sink) {
+    /// See [`Pipe::receive`].
+    pub fn receive(&mut self, run: (&mut [u8], usize), now: u64, pool: &mut Pool, sink: &mut dyn Sink) {
         if self.is_down() {
             return;
         }
         if let State::Lingering { .. } = self.state {
-            return self.pipe.receive(datagram, now, pool, |_| {});
+            return self.pipe.receive(run, now, pool, |_| {});
         }
         if let Some(info) = self.info.take() {
             self.state = State::Up;
@@ -127,8 +125,8 @@ impl FramedPipe {
         }
         let mut outcome = Ok(());
         let Self { pipe, decoder, partial, path, .. } = self;
-        pipe.receive(datagram, now, pool, |bytes| {
-            if outcome.is_ok() {
+        pipe.receive(run, now, pool, |bytes| {
+            if outcome.is_ok() && !bytes.is_empty() {
                 outcome = decode(decoder, partial, *path, bytes, sink);
             }
         });
@@ -169,7 +167,7 @@ impl FramedPipe {
     }
 }
 
-/// Delivers from `bytes` in place, and copies only a frame that straddles two datagrams.
+/// Delivers from `bytes` in place, and copies only a frame that straddles two runs.
 fn decode(
     decoder: &mut Decoder,
     partial: &mut Vec<u8>,
@@ -187,7 +185,7 @@ fn decode(
         bytes = &bytes[used - held..];
         partial.clear();
     }
-    // The datagram's buffer is about to be reused, so a request to pause cannot be honoured.
+    // The run's buffer is about to be reused, so a request to pause cannot be honoured.
     loop {
         let (used, _) = decoder.feed(path, bytes, sink)?;
         if used == 0 {

@@ -233,18 +233,26 @@ impl Udp {
                 socket.receive(&mut self.arrivals, &mut metas).unwrap_or(0)
             }
         };
-        let (arrivals, now) = (std::mem::take(&mut self.arrivals), self.now());
-        for (meta, run) in metas[..count].iter().zip(arrivals.chunks(SLOT_BYTES)) {
-            for datagram in meta.datagrams(run) {
-                self.dispatch(datagram, meta, now, sink);
+        let (mut arrivals, now) = (std::mem::take(&mut self.arrivals), self.now());
+        for (meta, slot) in metas[..count].iter().zip(arrivals.chunks_mut(SLOT_BYTES)) {
+            let (mut rest, stride) = (&mut slot[..meta.bytes()], meta.stride());
+            // The kernel joins datagrams by their addresses, which a path shares with the one that it replaces.
+            while !rest.is_empty() {
+                let mut tokens =
+                    rest.chunks(stride).map(|it| Header::split(it).map(|(header, _)| header.token));
+                let first = tokens.next();
+                let count = 1 + tokens.take_while(|&token| Some(token) == first).count();
+                let run = rest.split_off_mut(..rest.len().min(count * stride)).unwrap_or_default();
+                self.dispatch(run, meta, now, sink);
             }
         }
         self.arrivals = arrivals;
         count
     }
 
-    fn dispatch(&mut self, datagram: &[u8], meta: &Arrival, now: u64, sink: &mut dyn Sink) {
-        let Some((header, _)) = Header::split(datagram) else { return };
+    /// Takes in datagrams that all bear one token.
+    fn dispatch(&mut self, run: &mut [u8], meta: &Arrival, now: u64, sink: &mut dyn Sink) {
+        let Some((header, _)) = Header::split(run) else { return };
         if header.kind == kind::UNKNOWN_TOKEN {
             return self.fail_by_peer_token(header, "the peer has closed the path", sink);
         }
@@ -265,7 +273,7 @@ impl Udp {
             self.advance_exchange(slot, sink);
         }
         if let Some(open) = open_path(&mut self.paths, slot) {
-            open.framed.receive(datagram, now, &mut self.pool, sink);
+            open.framed.receive((run, meta.stride()), now, &mut self.pool, sink);
             self.touch(slot);
         }
     }
@@ -348,7 +356,8 @@ impl Link for Udp {
     }
 
     fn limits(&mut self, _path: PathId) -> Limits {
-        Limits { eager_bytes: 64 << 10, push_bytes: 512 << 10 }
+        // Four runs. Then acknowledgements are read, and free our copies for reuse while those are in the cache.
+        Limits { push_bytes: 512 << 10, slice_bytes: 240 << 10, ..Limits::default() }
     }
 
     fn pace(&mut self, path: PathId) -> Option<Pace> {

@@ -282,7 +282,7 @@ impl Link for Verbs {
     }
 
     fn limits(&mut self, _path: PathId) -> Limits {
-        Limits { eager_bytes: EAGER_BYTES, push_bytes: 0 }
+        Limits { eager_bytes: EAGER_BYTES, ..Limits::default() }
     }
 
     fn close(&mut self, path: PathId) {

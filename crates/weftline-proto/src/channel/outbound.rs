@@ -192,7 +192,7 @@ impl Channel {
         let active = self.paths.active().filter(|_| self.takes_frames()).ok_or(Blocked::Backlog)?;
         let small = len <= ALWAYS_EAGER || options.inject;
         let mut limits =
-            if small { Limits { eager_bytes: len, push_bytes: 0 } } else { links.limits(active) };
+            if small { Limits { eager_bytes: len, ..Limits::default() } } else { links.limits(active) };
         if options.expectation == Expectation::Expected && limits.push_bytes >= len {
             limits.eager_bytes = limits.eager_bytes.min(MAX_EAGER_IF_EXPECTED);
         }

@@ -13,7 +13,7 @@ use crate::network::{MS, Network, Outage, Rail, SECOND, Turn, US, address_of};
 use crate::random::Random;
 
 fn rail(delay_ns: u64, bytes_per_us: u64) -> Rail {
-    let limits = Limits { eager_bytes: 64 << 10, push_bytes: 128 << 10 };
+    let limits = Limits { push_bytes: 128 << 10, ..Limits::default() };
     Rail {
         link: LinkId::TCP,
         delay_ns,

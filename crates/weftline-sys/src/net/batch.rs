@@ -38,10 +38,16 @@ impl Arrival {
         self.0.dst_ip
     }
 
-    /// The datagrams, given the slot that they came into.
+    /// How much of its slot it fills.
     #[inline]
-    pub fn datagrams<'a>(&self, slot: &'a [u8]) -> std::slice::Chunks<'a, u8> {
-        slot[..self.0.len].chunks(self.0.stride.max(1))
+    pub fn bytes(&self) -> usize {
+        self.0.len
+    }
+
+    /// The length of each datagram. The last may be shorter.
+    #[inline]
+    pub fn stride(&self) -> usize {
+        self.0.stride.max(1)
     }
 }
 

@@ -3,12 +3,18 @@
 //! The window grows by half each round trip until the first sign of congestion, then grows by a step and
 //! shrinks by a factor. Loss counts as congestion only when a queue is standing or the loss is heavy:
 //! backing off at every stray loss would leave a fast, slightly faulty link idle.
+//!
+//! It also stops at a short queue of its own, or it would crowd out TCP that keeps one: BBR does, and so does any TCP
+//! whose bottleneck is its own interface. Where other flows keep a long queue, ours may be nearly as long. To tell
+//! theirs from ours, the pipe now and then lets its own drain.
 
 use super::inbox::ACK_DELAY_NS;
 
 const INITIAL_WINDOW_BYTES: usize = 64 << 10;
 const MIN_WINDOW_BYTES: usize = 24 << 10;
 const MIN_STEP_BYTES: usize = 8 << 10;
+/// With more between acknowledgements, the copies that wait for them would leave the cache.
+const MAX_ANSWER_BYTES: usize = 256 << 10;
 /// Delay that the hosts' own batching explains, and that is therefore no sign of a queue.
 const BATCHING_NS: u64 = 500_000;
 /// Losing more than one datagram in this many is congestion, queue or no queue.
@@ -17,8 +23,17 @@ const HEAVY_LOSS: u32 = 20;
 const LOSS_SAMPLE: u32 = 128;
 /// A sleeping thread wakes about this precisely, so this much sending time may go out in one burst.
 const BURST_NS: u64 = 1_000_000;
+/// A busy peer makes round trips long. Sending it single datagrams would make it busier.
+const MIN_BURST_BYTES: usize = MIN_WINDOW_BYTES;
 /// The shortest round trip is forgotten after this long, in case the route has changed.
 const MIN_RTT_LIFE_NS: u64 = 10_000_000_000;
+/// A queue within both of these is never too long. It keeps the wire busy while our thread is away, and Linux lets
+/// a TCP connection keep about as much at its interface.
+const SHORT_QUEUE_BYTES: u64 = 96 << 10;
+const SHORT_QUEUE_NS: u64 = 4_000_000;
+/// A drain costs about a round trip. They are at least this far apart, in time and in round trips.
+const DRAIN_EVERY_NS: u64 = 1_000_000_000;
+const DRAIN_EVERY_TRIPS: u64 = 40;
 
 /// Estimates of the round-trip time.
 pub struct Rtt {
@@ -59,6 +74,10 @@ struct Round {
     last_serial: u64,
     lost: bool,
     filled_window: bool,
+    /// It began with a refusal by the wire.
+    is_refused: bool,
+    /// It keeps to the smallest window, so that its last round trip meets no queue of ours.
+    is_drain: bool,
     min_rtt_ns: Option<u64>,
 }
 
@@ -67,6 +86,9 @@ pub struct Congestion {
     window_bytes: usize,
     max_window_bytes: usize,
     starting: bool,
+    /// The round trip with the queues of others and none of ours, and when a drain last showed it.
+    drained_rtt_ns: u64,
+    drained_at: u64,
     round: Round,
     /// Losses up to this serial belong to congestion that has been answered already.
     answered_serial: u64,
@@ -84,6 +106,8 @@ impl Congestion {
             window_bytes: INITIAL_WINDOW_BYTES.min(max_window_bytes),
             max_window_bytes,
             starting: true,
+            drained_rtt_ns: u64::MAX,
+            drained_at: 0,
             round: Round::default(),
             answered_serial: 0,
             sampled: 0,
@@ -94,7 +118,13 @@ impl Congestion {
 
     /// How many more bytes the window admits.
     pub fn room(&self, in_flight_bytes: usize) -> usize {
-        self.window_bytes.saturating_sub(in_flight_bytes)
+        let window_bytes = if self.round.is_drain { MIN_WINDOW_BYTES } else { self.window_bytes };
+        window_bytes.saturating_sub(in_flight_bytes)
+    }
+
+    /// How much may be sent for each acknowledgement.
+    pub fn answer_bytes(&self) -> usize {
+        (self.window_bytes / 4).min(MAX_ANSWER_BYTES)
     }
 
     /// When pacing next lets something leave.
@@ -104,7 +134,7 @@ impl Congestion {
 
     /// The most that may leave in one burst.
     pub fn burst_bytes(&self) -> usize {
-        (2 * self.window_bytes as u64 * BURST_NS / self.rtt.smooth_ns) as usize
+        MIN_BURST_BYTES.max((2 * self.window_bytes as u64 * BURST_NS / self.rtt.smooth_ns) as usize)
     }
 
     pub fn sent(&mut self, bytes: usize, in_flight_bytes: usize, now: u64) {
@@ -118,11 +148,12 @@ impl Congestion {
         self.rtt.sample(rtt_ns, now);
         // Waiting for a loss would overshoot by a whole window.
         self.starting &= !self.is_queued(self.rtt.smooth_ns) || self.window_bytes <= INITIAL_WINDOW_BYTES;
+        self.drained_rtt_ns = self.drained_rtt_ns.min(rtt_ns);
         self.round.min_rtt_ns = Some(self.round.min_rtt_ns.map_or(rtt_ns, |min| min.min(rtt_ns)));
     }
 
     /// Transmission `serial` has arrived or been lost; `newest_serial` is the last one sent.
-    pub fn settled(&mut self, serial: u64, lost: bool, newest_serial: u64) {
+    pub fn settled(&mut self, serial: u64, lost: bool, newest_serial: u64, now: u64) {
         if serial > self.answered_serial {
             self.round.lost |= lost;
             self.sampled += 1;
@@ -135,7 +166,15 @@ impl Congestion {
             (self.sampled, self.sampled_lost) = (0, 0);
         }
         if serial > self.round.last_serial {
-            self.end_round(newest_serial);
+            self.end_round(newest_serial, now);
+        }
+    }
+
+    /// The wire had no room: a queue on this host is full.
+    pub fn refused(&mut self, newest_serial: u64) {
+        if !self.round.is_refused {
+            self.shrink(newest_serial);
+            self.round.is_refused = true;
         }
     }
 
@@ -143,12 +182,29 @@ impl Congestion {
         rtt_ns > self.rtt.min_ns + self.rtt.min_ns / 4 + BATCHING_NS
     }
 
-    fn end_round(&mut self, newest_serial: u64) {
-        let queued = self.round.min_rtt_ns.is_some_and(|rtt_ns| self.is_queued(rtt_ns));
-        if self.round.lost && queued {
-            return self.shrink(newest_serial);
+    /// Whether our own queue is not short, and nearly as long as the rest of the round trip.
+    fn is_crowding(&self, rtt_ns: u64) -> bool {
+        let own_ns = rtt_ns.saturating_sub(self.drained_rtt_ns).saturating_sub(BATCHING_NS);
+        own_ns > self.drained_rtt_ns / 4 * 3
+            && (own_ns > SHORT_QUEUE_NS || self.window_bytes as u64 * own_ns / rtt_ns > SHORT_QUEUE_BYTES)
+    }
+
+    fn end_round(&mut self, newest_serial: u64, now: u64) {
+        let next = Round { last_serial: newest_serial, ..Round::default() };
+        let Round { lost, filled_window, is_drain, min_rtt_ns, .. } =
+            std::mem::replace(&mut self.round, next);
+        let queued = min_rtt_ns.is_some_and(|rtt_ns| self.is_queued(rtt_ns));
+        if is_drain {
+            (self.drained_rtt_ns, self.drained_at) = (min_rtt_ns.unwrap_or(self.drained_rtt_ns), now);
         }
-        if self.round.filled_window {
+        if lost && queued {
+            self.shrink(newest_serial);
+        } else if min_rtt_ns.is_some_and(|rtt_ns| self.is_crowding(rtt_ns)) {
+            self.window_bytes = (self.window_bytes * 15 / 16).max(MIN_WINDOW_BYTES);
+            self.starting = false;
+            let pause_ns = DRAIN_EVERY_NS.max(DRAIN_EVERY_TRIPS * self.rtt.smooth_ns);
+            self.round.is_drain = now >= self.drained_at + pause_ns;
+        } else if filled_window {
             let step = match (self.starting, queued) {
                 (true, _) => self.window_bytes / 2,
                 (false, false) => MIN_STEP_BYTES.max(self.window_bytes / 16),
@@ -156,7 +212,6 @@ impl Congestion {
             };
             self.window_bytes = (self.window_bytes + step).min(self.max_window_bytes);
         }
-        self.round = Round { last_serial: newest_serial, ..Round::default() };
     }
 
     fn shrink(&mut self, newest_serial: u64) {

@@ -99,7 +99,7 @@ impl Flight {
             }
             self.pending.pop_front();
             self.bytes -= bytes;
-            congestion.settled(serial, lost, newest_serial);
+            congestion.settled(serial, lost, newest_serial, now);
         }
     }
 

@@ -42,7 +42,7 @@ fn datagrams() {
             datagram.resize(usize::from(len) % 1500, fill);
             arrived += datagram.len().saturating_sub(HEADER_BYTES);
             now += u64::from(pause_us) * 1000;
-            pipe.receive(&datagram, now, &mut pool, |bytes| delivered += bytes.len());
+            pipe.receive((&mut datagram, 1500), now, &mut pool, |bytes| delivered += bytes.len());
             pipe.transmit(now, &mut Void);
             assert!(delivered <= arrived && pipe.outbox.sent_bytes <= WINDOW_BYTES);
             assert!(pipe.deadline() > now, "its owner would spin");

@@ -30,6 +30,8 @@ pub mod kind {
 pub const FLAG_PARTIAL: u8 = 0x10;
 /// A datagram arrived twice, so it may have been taken for lost too soon.
 pub const FLAG_DUPLICATE: u8 = 0x20;
+/// The sender wants an acknowledgement at once, to keep its window open.
+pub const FLAG_URGENT: u8 = 0x40;
 
 /// Counters travel as their low 32 bits; see [`widen`].
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]

@@ -2,13 +2,11 @@
 
 use std::collections::VecDeque;
 
-use super::header::{FIRST, FLAG_DUPLICATE, FLAG_PARTIAL, Header};
+use super::header::{FIRST, FLAG_DUPLICATE, FLAG_PARTIAL, FLAG_URGENT, Header, widen};
 use super::{WINDOW_BYTES, WINDOW_DATAGRAMS};
 
 /// How long an acknowledgement waits for a reply to ride on.
 pub const ACK_DELAY_NS: u64 = 200_000;
-/// This much is acknowledged at once. It is well under the smallest congestion window.
-const ACK_EVERY_BYTES: usize = 8 << 10;
 
 pub struct Inbox {
     /// The first datagram that has not arrived.
@@ -19,7 +17,6 @@ pub struct Inbox {
     echo: u64,
     echo_at: u64,
     saw_duplicate: bool,
-    unacknowledged_bytes: usize,
     pub ack_at: Option<u64>,
 }
 
@@ -32,7 +29,6 @@ impl Inbox {
             echo: FIRST - 1,
             echo_at: 0,
             saw_duplicate: false,
-            unacknowledged_bytes: 0,
             ack_at: None,
         }
     }
@@ -45,30 +41,27 @@ impl Inbox {
         self.ack_at = Some(self.ack_at.map_or(deadline, |at| at.min(deadline)));
     }
 
-    pub fn accept(
-        &mut self,
-        number: u64,
-        serial: u64,
-        payload: &[u8],
-        now: u64,
-        mut deliver: impl FnMut(&[u8]),
-    ) {
-        self.unacknowledged_bytes += payload.len();
-        let usual =
-            number == self.next && self.early.is_empty() && self.unacknowledged_bytes < ACK_EVERY_BYTES;
-        self.owe_answer(serial, now, if usual { now + ACK_DELAY_NS } else { now });
-        if number != self.next {
-            return self.hold(number, payload);
-        }
-        deliver(payload);
-        self.next += 1;
-        self.early.pop_front();
-        while let Some(held) = self.early.front_mut().and_then(Option::take) {
-            deliver(&held);
-            self.early_bytes -= held.len();
+    /// Returns whether this datagram is the next. One that is early is kept.
+    pub fn accept(&mut self, header: &Header, serial: u64, payload: &[u8], now: u64) -> bool {
+        let number = widen(header.number, self.next);
+        let is_next = number == self.next;
+        let may_wait = is_next && self.early.is_empty() && header.kind & FLAG_URGENT == 0;
+        self.owe_answer(serial, now, if may_wait { now + ACK_DELAY_NS } else { now });
+        if is_next {
             self.next += 1;
             self.early.pop_front();
+        } else {
+            self.hold(number, payload);
         }
+        is_next
+    }
+
+    /// The payload of the next datagram, if that came early.
+    pub fn take_early(&mut self) -> Option<Box<[u8]>> {
+        let held = self.early.pop_front_if(|held| held.is_some())??;
+        self.early_bytes -= held.len();
+        self.next += 1;
+        Some(held)
     }
 
     fn hold(&mut self, number: u64, payload: &[u8]) {
@@ -116,7 +109,6 @@ impl Inbox {
     pub fn answered(&mut self, listed: bool) {
         self.saw_duplicate = false;
         if listed || self.early.is_empty() {
-            self.unacknowledged_bytes = 0;
             self.ack_at = None;
         }
     }

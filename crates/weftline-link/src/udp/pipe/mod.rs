@@ -19,7 +19,9 @@ use zerocopy::IntoBytes;
 
 use self::congestion::Congestion;
 use self::flight::Flight;
-use self::header::{FIRST, FLAG_DUPLICATE, FLAG_PARTIAL, HEADER_BYTES, Header, VERSION, kind, widen};
+use self::header::{
+    FIRST, FLAG_DUPLICATE, FLAG_PARTIAL, FLAG_URGENT, HEADER_BYTES, Header, VERSION, kind, widen,
+};
 pub(super) use self::inbox::ACK_DELAY_NS;
 use self::inbox::Inbox;
 use self::outbox::Outbox;
@@ -27,8 +29,9 @@ pub use self::outbox::Pool;
 use self::size::SizeSearch;
 use crate::Span;
 
-/// The most that one UDP datagram, or one offloaded run of them, carries over IPv4.
-pub const MAX_DATAGRAM_BYTES: usize = 65_507;
+/// The most that one datagram, or one offloaded run of them, carries. The kernel offloads no run that exceeds 64 KiB
+/// with its headers, and sends each of its datagrams alone.
+pub const MAX_DATAGRAM_BYTES: usize = 65_400;
 /// What every IPv4 host accepts. A full acknowledgement fits in it.
 pub const MIN_DATAGRAM_BYTES: usize = 548;
 /// A receiver holds at most this much that came early.
@@ -39,6 +42,7 @@ const _: () = assert!(HEADER_BYTES + WINDOW_DATAGRAMS / 8 <= MIN_DATAGRAM_BYTES)
 /// The pipe has stalled when this long and this many pings have brought no answer.
 const STALL_NS: u64 = 200_000_000;
 const STALL_PINGS: u32 = 5;
+const MAX_PING_PAUSE_NS: u64 = 500_000_000;
 /// A datagram lost this often while answers get through no longer fits the path.
 const HOPELESS_LOSSES: u8 = 32;
 /// With less than this unacknowledged, the pipe is waiting on latency and not on its speed.
@@ -96,6 +100,8 @@ pub struct Pipe {
     ping_at: u64,
     last_ping: (u64, u64),
     unanswered_pings: u32,
+    /// What has been sent since the last [`FLAG_URGENT`].
+    unurged_bytes: usize,
     blocked_until: u64,
     size_to_confirm: Option<usize>,
     closed: bool,
@@ -125,6 +131,7 @@ impl Pipe {
             ping_at: now,
             last_ping: (0, 0),
             unanswered_pings: 0,
+            unurged_bytes: 0,
             blocked_until: 0,
             size_to_confirm: None,
             closed: false,
@@ -143,6 +150,12 @@ impl Pipe {
     /// How much has been written and not yet sent once.
     pub fn unsent_bytes(&self) -> usize {
         self.outbox.unsent_bytes
+    }
+
+    /// How many bytes would fill the run that the next `head_bytes` begin, after those. A call to the kernel costs as
+    /// much for a short run as for a full one.
+    pub fn room_in_run(&self, head_bytes: usize) -> usize {
+        self.outbox.room_in_block(head_bytes, self.size.proven_bytes)
     }
 
     /// How much has been written and not yet acknowledged.
@@ -184,14 +197,43 @@ impl Pipe {
         (self.flight.worst_losses >= HOPELESS_LOSSES).then_some(Ended::TooNarrow(self.size.proven_bytes))
     }
 
-    /// Takes in one datagram that bears this pipe's token, and hands over whatever is now in order.
-    /// One that makes no sense is ignored.
-    pub fn receive(&mut self, datagram: &[u8], now: u64, pool: &mut Pool, deliver: impl FnMut(&[u8])) {
-        let Some((header, payload)) = Header::split(datagram) else { return };
+    /// Takes in a run of datagrams of `stride` bytes that bear this pipe's token, and hands over whatever is now in
+    /// order. Payloads that follow each other are first joined, over the headers between them.
+    pub fn receive(
+        &mut self,
+        (run, stride): (&mut [u8], usize),
+        now: u64,
+        pool: &mut Pool,
+        mut deliver: impl FnMut(&[u8]),
+    ) {
+        let mut joined = 0..0;
+        for start in (0..run.len()).step_by(stride.max(1)) {
+            let end = run.len().min(start + stride);
+            if !self.take_datagram(&run[start..end], now, pool) {
+                continue;
+            }
+            let payload = start + HEADER_BYTES..end;
+            if joined.is_empty() {
+                joined = payload;
+            } else {
+                run.copy_within(payload.clone(), joined.end);
+                joined.end += payload.len();
+            }
+            while let Some(held) = self.inbox.take_early() {
+                deliver(&run[std::mem::take(&mut joined)]);
+                deliver(&held);
+            }
+        }
+        deliver(&run[joined]);
+    }
+
+    /// Returns whether its payload is the next in the stream. One that makes no sense is ignored.
+    fn take_datagram(&mut self, datagram: &[u8], now: u64, pool: &mut Pool) -> bool {
+        let Some((header, payload)) = Header::split(datagram) else { return false };
         let serial = widen(header.serial, self.report_serial);
         match header.kind & kind::MASK {
             kind::DATA if self.take_report(header, serial, &[], now, pool) => {
-                self.inbox.accept(widen(header.number, self.inbox.next), serial, payload, now, deliver);
+                return self.inbox.accept(header, serial, payload, now);
             }
             kind::PING if self.take_report(header, serial, payload, now, pool) => {
                 self.inbox.owe_answer(serial, now, now);
@@ -202,6 +244,7 @@ impl Pipe {
             kind::CLOSE => self.closed = true,
             _ => {}
         }
+        false
     }
 
     /// Learns what the peer has received. Returns false if it claims what was never sent.
@@ -338,12 +381,18 @@ impl Pipe {
             self.inbox.stamp(&mut header, now, false);
             let stride = self.outbox.len_of(start);
             let run = self.outbox.run(start, end, room.min(self.congestion.burst_bytes()));
+            let (bytes, count) = (run.len(), run.len().div_ceil(stride));
+            let is_urgent = self.unurged_bytes + bytes >= self.congestion.answer_bytes();
             for (index, datagram) in (0..).zip(run.chunks_mut(stride)) {
+                if is_urgent && index + 1 == count as u64 {
+                    header.kind |= FLAG_URGENT;
+                }
                 header.number.set((start + index) as u32);
                 header.serial.set((self.serial + 1 + index) as u32);
                 datagram[..HEADER_BYTES].copy_from_slice(header.as_bytes());
             }
             if !wire.send(run, stride) {
+                self.congestion.refused(self.serial);
                 // A wire that never has room is as silent as one that loses everything.
                 self.start_waiting(now);
                 self.send_report(now, wire);
@@ -353,7 +402,7 @@ impl Pipe {
                 self.serial += 1;
                 self.flight.sent(self.serial, number, datagram.len(), now);
             }
-            let (bytes, count) = (run.len(), run.len().div_ceil(stride));
+            self.unurged_bytes = if is_urgent { 0 } else { self.unurged_bytes + bytes };
             if lost.is_some() {
                 self.flight.repeated(count);
                 self.repeats += count as u64;
@@ -373,6 +422,15 @@ impl Pipe {
         }
     }
 
+    /// Doubles, since a silent peer may have more to read than it can. But one ping falls on the moment of a stall,
+    /// and the later ones notice its end.
+    fn ping_pause_ns(&self, waited_ns: u64) -> u64 {
+        // With nothing to deliver there is no hurry.
+        let least_ns = if self.backlog_bytes() == 0 { STALL_NS >> (STALL_PINGS - 2) } else { 0 };
+        let most_ns = if waited_ns < STALL_NS { STALL_NS - waited_ns } else { MAX_PING_PAUSE_NS };
+        waited_ns.max(least_ns).min(most_ns).max(self.congestion.rtt.patience_ns())
+    }
+
     /// Sends an acknowledgement or a ping, if either is due.
     fn send_report(&mut self, now: u64, wire: &mut impl Wire) -> bool {
         let ping = now >= self.ping_at;
@@ -388,9 +446,7 @@ impl Pipe {
         let len = HEADER_BYTES + self.inbox.list_early(&mut datagram[HEADER_BYTES..]);
         if ping {
             let waited_ns = now.saturating_sub(*self.waiting_since.get_or_insert(now));
-            // Back off, but ask often enough to tell a stall in time and to notice when it ends.
-            let pause_ns = waited_ns.min((STALL_NS / 8).max(waited_ns / 8)).min(self.terms.keepalive_ns);
-            self.ping_at = now + pause_ns.max(self.congestion.rtt.patience_ns());
+            self.ping_at = now + self.ping_pause_ns(waited_ns);
             self.last_ping = (self.serial, now);
             self.unanswered_pings += 1;
         }

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use super::header::{FIRST, HEADER_BYTES};
 use super::{MAX_DATAGRAM_BYTES, WINDOW_DATAGRAMS};
 use crate::Span;
+use crate::memmove::append_piece;
 
 /// Enough blocks for one pipe at full speed.
 const POOLED_BLOCKS: usize = 64;
@@ -82,11 +83,28 @@ impl Outbox {
                 continue;
             }
             let piece = bytes.take(room);
-            piece.append_to(self.blocks.back_mut().expect("a datagram has a block"));
+            bytes = bytes.skip(room);
+            append_piece(piece, self.blocks.back_mut().expect("a datagram has a block"));
             self.datagrams.back_mut().expect("room lies in a datagram").len += piece.len() as u16;
             self.unsent_bytes += piece.len();
-            bytes = bytes.skip(room);
         }
+    }
+
+    /// What would fill the last block, or a new one, after `head_bytes` more.
+    pub fn room_in_block(&self, head_bytes: usize, datagram_bytes: usize) -> usize {
+        let payload_in = |bytes: usize| {
+            bytes / datagram_bytes * (datagram_bytes - HEADER_BYTES)
+                + (bytes % datagram_bytes).saturating_sub(HEADER_BYTES)
+        };
+        let room = self.datagrams.back().map_or(0, |last| {
+            let (start, len) = (usize::from(last.offset), usize::from(last.len));
+            if self.unsent_bytes > 0 {
+                payload_in(MAX_DATAGRAM_BYTES - start) - (len - HEADER_BYTES)
+            } else {
+                payload_in(MAX_DATAGRAM_BYTES - start - len)
+            }
+        });
+        if room > head_bytes { room - head_bytes } else { payload_in(MAX_DATAGRAM_BYTES) - head_bytes }
     }
 
     fn start_datagram(&mut self, expected_bytes: usize, pool: &mut Pool) {

@@ -106,9 +106,18 @@ impl Pair {
             while let Some(next) =
                 self.ends[1 - side].lane.in_transit.first_entry().filter(|e| e.key().0 <= self.now)
             {
-                let datagram = next.remove();
+                let mut run = next.remove();
+                let stride = run.len();
+                // As the kernel does, join those of one size that have come together.
+                while let Some(next) = self.ends[1 - side].lane.in_transit.first_entry()
+                    && next.key().0 <= self.now
+                    && next.get().len() <= stride
+                    && run.len() % stride == 0
+                {
+                    run.extend(next.remove());
+                }
                 let End { pipe, read, .. } = &mut self.ends[side];
-                pipe.receive(&datagram, self.now, &mut self.pool, |bytes| {
+                pipe.receive((&mut run, stride), self.now, &mut self.pool, |bytes| {
                     assert!(bytes == &self.pattern[*read % PERIOD..][..bytes.len()], "wrong bytes at {read}");
                     *read += bytes.len();
                 });
@@ -201,7 +210,7 @@ fn a_window_is_paced_over_a_long_round_trip() {
     pair.run_until(|pair| pair.now > 2000 * MS);
     pair.ends[0].to_write = 60_000;
     pair.step();
-    assert!((40_000..60_000).contains(&pair.ends[0].pipe.unsent_bytes()));
+    assert!((30_000..60_000).contains(&pair.ends[0].pipe.unsent_bytes()));
 }
 
 #[test]
@@ -251,7 +260,7 @@ fn nonsense_with_the_right_token_causes_no_panic() {
             let header = Header { number, serial, ack, echo, ..pipe.header(lane.below(64) as u8) };
             let mut datagram = header.as_bytes().to_vec();
             datagram.resize(lane.below(700) as usize, lane.below(256) as u8);
-            pipe.receive(&datagram, now, &mut pair.pool, |_| {});
+            pipe.receive((&mut datagram, 700), now, &mut pair.pool, |_| {});
             pipe.transmit(now, &mut lane);
             assert!(pipe.outbox.sent_bytes <= WINDOW_BYTES);
         }

@@ -27,7 +27,7 @@ use crate::message::{Incoming, Receive};
 use crate::ranges::Ranges;
 use crate::tracer;
 
-/// The most that one pump fetches or streams for a channel, so that short messages get their turn.
+/// The most that one pump fetches or stages for a channel, so that short messages get their turn.
 const SLICE_BYTES: usize = 1 << 20;
 
 /// Starts a ticket of GPU memory on this host, where a link's has the link's index.

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use weftline_link::{Chunk, Link, Span};
 
-use super::SLICE_BYTES;
 use crate::channel::ops::Op;
 use crate::channel::{Channel, Violation};
 use crate::common::Common;
@@ -109,7 +108,7 @@ impl Channel {
     /// Sends bulk on every path that has room. Returns whether any had.
     pub(in crate::channel) fn stream(&mut self, common: &Common, links: &mut impl Link) -> bool {
         let (mut sent, active) = (0, self.ready_path());
-        while let Some(&id) = self.rendezvous.streams.front().filter(|_| sent < SLICE_BYTES) {
+        while let Some(&id) = self.rendezvous.streams.front() {
             let (others_wait, shares) = (self.rendezvous.streams.len() > 1, self.shares(links));
             let Some(op) = self.ops.get_mut(id).filter(|op| !(op.push.is_empty() && op.pull.is_empty()))
             else {
@@ -145,7 +144,8 @@ impl Channel {
                 self.replay.count_bulk(if Some(path) == active { len } else { 0 });
                 (range.start, op.streamed, sent) = (range.start + len, op.streamed + len, sent + len);
             }
-            if sent == before {
+            if sent == before || self.paths.active().is_none_or(|path| sent >= links.limits(path).slice_bytes)
+            {
                 break;
             }
         }

@@ -1,6 +1,6 @@
 //! One node's links: what its engine sends into the network, and what the network delivers to it.
 
-use weftline_link::udp::pipe::Wire;
+use weftline_link::udp::pipe::{MAX_DATAGRAM_BYTES, Wire};
 use weftline_link::{
     Access, Address, Chunk, Destination, Direct, Exposure, Fetch, Flow, Head, Limits, Link, LinkId, Pace,
     PathEvent, PathId, PeerSink, Share, Sink, Span, Transport, stream,
@@ -181,7 +181,9 @@ impl Network {
             }
             return;
         };
-        datagrams.drain(..).for_each(|datagram| pipe.receive(&datagram, self.now, &mut self.pool, tap));
+        for mut datagram in datagrams.drain(..) {
+            pipe.receive((&mut datagram, MAX_DATAGRAM_BYTES), self.now, &mut self.pool, tap);
+        }
         let mut outgoing = Outgoing::default();
         pipe.service(self.now, &mut outgoing, tap);
         self.launch(end, outgoing);
