@@ -42,7 +42,7 @@ impl Link for Void {
     fn send_bulk(&mut self, _: PathId, _: Chunk, _: &[Span<'_>], _: bool) {}
 
     fn limits(&mut self, _: PathId) -> Limits {
-        Limits { eager_bytes: 4000, push_bytes: 1000 }
+        Limits { eager_bytes: 4000, push_bytes: 1000, ..Limits::default() }
     }
 
     fn close(&mut self, _: PathId) {}

@@ -25,7 +25,7 @@ impl Link for Links {
     fn send_bulk(&mut self, _: PathId, _: Chunk, _: &[Span<'_>], _: bool) {}
 
     fn limits(&mut self, _: PathId) -> Limits {
-        Limits { eager_bytes: 4000, push_bytes: 0 }
+        Limits { eager_bytes: 4000, push_bytes: 0, ..Limits::default() }
     }
 
     unsafe fn access(&mut self, _: PathId, _: u64, _: u64, _: Access<'_>, _: u64) -> Direct {

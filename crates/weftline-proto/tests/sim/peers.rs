@@ -43,7 +43,10 @@ impl Run {
 
     /// Ends the process of a node whose close would return now.
     pub fn exit_if_closed(&mut self, node: usize) {
-        if self.lives[node] == Life::Closing && self.cluster.engines[node].open_peers().next().is_none() {
+        if self.lives[node] == Life::Closing
+            && self.cluster.engines[node].open_peers().next().is_none()
+            && !self.cluster.network.lingers(node)
+        {
             self.note(format_args!("node {node} has closed"));
             self.lives[node] = Life::Closed;
             self.cluster.network.exit(node);

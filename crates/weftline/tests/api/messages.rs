@@ -473,23 +473,24 @@ fn counters_follow_messages_and_bytes_on_each_side() {
 }
 
 #[test]
-fn sixteen_processes_that_connect_at_once_exchange_all_to_all() {
+fn many_processes_that_connect_at_once_exchange_all_to_all() {
+    let ranks = weftline_testkit::sized(16, 64);
     let each = |mut endpoint: weftline::Endpoint, job: &mut crate::job::Job| {
         job.meet();
         for len in [8, 100_000] {
             let sends: Vec<_> = (job.peers.iter().enumerate())
-                .map(|(rank, &to)| endpoint.start_send(to, 1, pattern(len, 16 * job.rank + rank)))
+                .map(|(rank, &to)| endpoint.start_send(to, 1, pattern(len, ranks * job.rank + rank)))
                 .collect();
             for (rank, &from) in job.peers.iter().enumerate() {
                 let (_, bytes) = endpoint.recv_vec(Filter::tag(1).peer(from), len).unwrap();
-                assert_same(&bytes, &pattern(len, 16 * rank + job.rank));
+                assert_same(&bytes, &pattern(len, ranks * rank + job.rank));
             }
             sends.into_iter().for_each(|send| _ = succeed(&mut endpoint, send));
         }
-        assert_eq!(endpoint.peers().count(), 16);
+        assert_eq!(endpoint.peers().count(), ranks);
         endpoint.close().unwrap();
     };
-    Plan::of(16).run(each, each);
+    Plan::of(ranks).run(each, each);
 }
 
 #[test]

@@ -91,6 +91,7 @@ impl Client<'_> {
                 Ok("mix") => round = Self::mix,
                 Ok("ping") => round = Self::ping,
                 Ok("stream") => tell(self.stream(Duration::from_millis(400))),
+                Ok("long stream") => tell(self.stream(Duration::from_secs(8))),
                 Ok(_) | Err(TryRecvError::Disconnected) => break,
                 Err(TryRecvError::Empty) => {}
             }

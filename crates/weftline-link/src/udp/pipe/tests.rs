@@ -1,6 +1,6 @@
 //! Two pipes joined by a modelled link, with a clock that jumps to the next event.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::*;
 
@@ -20,6 +20,11 @@ struct Lane {
     now: u64,
     busy_until: u64,
     sent: u64,
+    runs: u64,
+    /// It is on the sender's host, which is told when the queue is full.
+    refuses: bool,
+    /// When each packet of a rival flow leaves the queue. The next joins at once, as with BBR.
+    rival: VecDeque<u64>,
     in_transit: BTreeMap<(u64, u64), Vec<u8>>,
 }
 
@@ -27,6 +32,15 @@ impl Lane {
     /// 10 Gbit/s, 20 µs and a megabyte of queue.
     fn fast() -> Self {
         Self { bytes_per_us: 1250, queue_bytes: 1 << 20, delay_ns: 20_000, mtu: 1472, ..Self::default() }
+    }
+
+    fn queued_bytes(&self) -> u64 {
+        self.busy_until.saturating_sub(self.now) * self.bytes_per_us / 1000
+    }
+
+    fn enqueue(&mut self, at: u64, len: usize) -> u64 {
+        self.busy_until = self.busy_until.max(at) + len as u64 * 1000 / self.bytes_per_us;
+        self.busy_until
     }
 
     fn below(&mut self, bound: u64) -> u64 {
@@ -43,17 +57,23 @@ impl Wire for Lane {
 
     fn send(&mut self, run: &[u8], stride: usize) -> bool {
         assert!(run.len() <= MAX_DATAGRAM_BYTES && run.len().div_ceil(stride) <= 64);
+        while let Some(left_at) = self.rival.pop_front_if(|at| *at <= self.now) {
+            let next = self.enqueue(left_at, self.mtu);
+            self.rival.push_back(next);
+        }
+        if self.refuses && self.queued_bytes() > self.queue_bytes {
+            return false;
+        }
+        self.runs += 1;
         for datagram in run.chunks(stride) {
             self.sent += 1;
-            let queued_bytes = self.busy_until.saturating_sub(self.now) * self.bytes_per_us / 1000;
             if datagram.len() > self.mtu
-                || queued_bytes > self.queue_bytes
+                || (!self.refuses && self.queued_bytes() > self.queue_bytes)
                 || self.below(1000) < self.loss_per_mille
             {
                 continue;
             }
-            self.busy_until =
-                self.busy_until.max(self.now) + datagram.len() as u64 * 1000 / self.bytes_per_us;
+            self.enqueue(self.now, datagram.len());
             for copy in 0..1 + u64::from(self.below(1000) < self.duplicates_per_mille) {
                 let at = self.busy_until + self.delay_ns + self.below(self.jitter_ns + 1);
                 self.in_transit.insert((at, 2 * self.sent + copy), datagram.to_vec());
@@ -201,6 +221,56 @@ fn a_bottleneck_is_filled_but_not_flooded() {
             pipe.repeats(),
             lane.sent
         );
+    }
+}
+
+#[test]
+fn a_rival_that_keeps_a_fixed_queue_keeps_its_share() {
+    for (bytes_per_us, rival_bytes) in [(6, 40_000), (25, 130_000), (125, 200_000), (25, 400_000)] {
+        let rival = VecDeque::from(vec![0; rival_bytes / 1472]);
+        let mut pair = Pair::new(Lane { bytes_per_us, queue_bytes: 8 << 20, rival, ..Lane::fast() });
+        let share = pair.transfer([bytes_per_us as usize * 2_000_000, 0]);
+        assert!((0.33..0.67).contains(&share), "{share} at {bytes_per_us} MB/s against {rival_bytes} bytes");
+    }
+}
+
+#[test]
+fn a_full_queue_on_this_host_is_congestion() {
+    let mut pair = Pair::new(Lane { queue_bytes: 200_000, refuses: true, ..Lane::fast() });
+    let share = pair.transfer([20 << 20, 0]);
+    let window_bytes = pair.ends[0].pipe.congestion.room(0);
+    assert!(share > 0.9 && window_bytes < 500_000, "{share} with a window of {window_bytes}");
+}
+
+#[test]
+fn writes_that_fill_their_runs_cost_one_call_each_and_few_answers() {
+    let mut pair = Pair::new(Lane { bytes_per_us: 1_000_000, queue_bytes: 8 << 20, ..Lane::fast() });
+    pair.run_until(|pair| pair.now > 100 * MS);
+    pair.transfer([20 << 20, 0]);
+    let before = pair.ends.each_ref().map(|end| end.lane.runs);
+    for _ in 0..100 {
+        let End { pipe, written, .. } = &mut pair.ends[0];
+        for len in [24, pipe.room_in_run(24)] {
+            pipe.write(pair.pattern[*written % PERIOD..][..len].into(), &mut pair.pool);
+            *written += len;
+        }
+        pair.run_until(|pair| pair.ends[0].pipe.unsent_bytes() == 0);
+    }
+    let [runs, answers] = [0, 1].map(|side| pair.ends[side].lane.runs - before[side]);
+    assert!((100..105).contains(&runs) && answers < 40, "{runs} runs and {answers} answers");
+}
+
+#[test]
+fn a_silent_peer_is_asked_ever_more_rarely() {
+    for (unsent, most) in [(0, 9), (10, 16)] {
+        let mut pair = Pair::new(Lane { mtu: 9000, ..Lane::fast() });
+        pair.run_until(|pair| pair.now > 1000 * MS);
+        pair.ends[1].lane.loss_per_mille = 1000;
+        pair.ends[0].to_write = unsent;
+        let (first, start) = (pair.ends[0].pipe.serial, pair.now);
+        pair.run_until(|pair| pair.now > start + 2000 * MS);
+        let asked = pair.ends[0].pipe.serial - first;
+        assert!(pair.ends[0].pipe.is_stalled(pair.now) && asked <= most, "{asked} datagrams");
     }
 }
 

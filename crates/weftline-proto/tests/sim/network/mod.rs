@@ -124,6 +124,12 @@ struct End {
     work: VecDeque<Work>,
 }
 
+impl End {
+    fn lingers(&self) -> bool {
+        self.stage == Stage::Closed && self.pipe.is_some()
+    }
+}
+
 #[derive(Default)]
 struct Node {
     news: VecDeque<News>,
@@ -239,7 +245,7 @@ impl Network {
                 }
                 Event::Wake(_) => {}
                 Event::Carry(end, len) => self.finish_carrying(end, len),
-                Event::Datagram(end, bytes) if self.ends[end].stage != Stage::Closed => {
+                Event::Datagram(end, bytes) if self.ends[end].pipe.is_some() => {
                     self.ends[end].datagrams.push(bytes);
                     self.tell(self.ends[end].node, News::Input(end));
                 }
@@ -404,7 +410,9 @@ impl Network {
         for end in self.working_ends().filter(|&end| self.ends[end].node == node).collect::<Vec<_>>() {
             self.sever(end);
         }
-        self.ends.iter_mut().filter(|end| end.node == node).for_each(|end| end.stage = Stage::Closed);
+        for end in self.ends.iter_mut().filter(|end| end.node == node) {
+            (end.stage, end.pipe) = (Stage::Closed, None);
+        }
         for peer in 0..self.nodes.len() {
             if self.random.percent(50) {
                 self.after(100 * MS, Event::Obituary(peer, node));

@@ -92,6 +92,11 @@ impl Network {
         let batch = self.random.pick(&[1, 3, usize::MAX]).min(self.nodes[node].news.len());
         for _ in 0..batch {
             match self.nodes[node].news.pop_front().unwrap() {
+                News::Input(end) if self.ends[end].lingers() => {
+                    let mut tap = self.tap(end, engine);
+                    self.read(end, &mut tap);
+                    assert!(tap.news.is_empty(), "a closed path reported {:?}", tap.news);
+                }
                 News::Input(end) => self.on_end(end, engine, |network, tap| network.read(end, tap)),
                 News::Path(end, event) => {
                     self.on_end(end, engine, |network, tap| network.pass_on(end, event, tap))
@@ -115,6 +120,12 @@ impl Network {
         batch > 0
     }
 
+    fn tap<'a>(&mut self, end: usize, engine: &'a mut Engine) -> Tap<'a> {
+        let (&End { node, rail, .. }, peer) = (&self.ends[end], self.ends[end ^ 1].node);
+        let (contact, lands) = (self.contact_of(end), self.random.percent(50));
+        Tap { engine, node, far: (peer, rail), contact, news: Vec::new(), lands }
+    }
+
     /// Runs a step of an end that is still heard, and does the connector's part in its news.
     fn on_end(&mut self, end: usize, engine: &mut Engine, step: impl FnOnce(&mut Self, &mut Tap<'_>)) {
         let (End { node, rail, stage, .. }, peer) = (&self.ends[end], self.ends[end ^ 1].node);
@@ -122,15 +133,7 @@ impl Network {
         if matches!(stage, Stage::Down | Stage::Closed) {
             return;
         }
-        let contact = self.contact_of(end);
-        let mut tap = Tap {
-            engine,
-            node,
-            far: (peer, rail),
-            contact,
-            news: Vec::new(),
-            lands: self.random.percent(50),
-        };
+        let mut tap = self.tap(end, engine);
         step(self, &mut tap);
         for event in tap.news {
             match event {
@@ -175,7 +178,7 @@ impl Network {
     }
 
     fn read(&mut self, end: usize, tap: &mut Tap<'_>) {
-        let End { pipe: Some(pipe), datagrams, .. } = &mut self.ends[end] else {
+        let End { pipe: Some(pipe), datagrams, stage, .. } = &mut self.ends[end] else {
             if self.read_stream(end, tap) {
                 self.nodes[tap.node].news.push_back(News::Input(end));
             }
@@ -186,6 +189,10 @@ impl Network {
         }
         let mut outgoing = Outgoing::default();
         pipe.service(self.now, &mut outgoing, tap);
+        if *stage == Stage::Closed && pipe.is_down() {
+            pipe.pipe.close(self.now, &mut outgoing);
+            self.ends[end].pipe = None;
+        }
         self.launch(end, outgoing);
     }
 
@@ -241,15 +248,23 @@ impl Network {
         self.ends[end].stage = Stage::Closed;
         self.nodes[node].paths[path.index()] = None;
         self.open_ends.get_mut(&(node, peer)).unwrap().retain(|&open| open != end);
-        if let Some(mut pipe) = self.ends[end].pipe.take() {
+        if let Some(pipe) = &mut self.ends[end].pipe {
             let mut outgoing = Outgoing::default();
             pipe.pipe.transmit(self.now, &mut outgoing);
-            pipe.pipe.close(self.now, &mut outgoing);
+            if !pipe.linger(self.now) {
+                pipe.pipe.close(self.now, &mut outgoing);
+                self.ends[end].pipe = None;
+            }
             self.launch(end, outgoing);
         } else {
             self.start_carrying(end);
         }
         self.want(node, peer, 10 * MS);
+    }
+
+    /// Whether a node has closed a udp path that still has bytes to deliver.
+    pub fn lingers(&self, node: usize) -> bool {
+        self.ends.iter().any(|end| end.node == node && end.lingers())
     }
 }
 

@@ -72,6 +72,39 @@ fn server_spends_one_descriptor_on_a_tcp_client() {
 }
 
 #[test]
+fn server_that_was_stopped_serves_all_its_clients_again() {
+    let count: usize = sized(100, 1000);
+    Plan::of(2).set("WEFTLINE_LOG", "off").run(
+        |_, job| {
+            weftline_sys::limits::raise_descriptor_limit(20 * count as u64).unwrap();
+            let mut clients = Vec::from_iter((0..count).map(|_| open()));
+            let mut call_all = |job: &Job| {
+                for (number, client) in clients.iter_mut().enumerate() {
+                    let server = client.peer(&job.addresses[1]);
+                    client.send(server, 1, &number.to_le_bytes()).unwrap();
+                    assert_eq!(client.recv_vec(1, 8).unwrap().1, number.to_le_bytes());
+                    weftline_testkit::tell(BUSY);
+                }
+            };
+            call_all(job);
+            job.stop();
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            job.resume();
+            call_all(job);
+            job.meet();
+        },
+        |mut server, job| {
+            weftline_sys::limits::raise_descriptor_limit(20 * count as u64).unwrap();
+            for _ in 0..2 * count {
+                let (envelope, bytes) = server.recv_vec(1, 8).unwrap();
+                server.send(envelope.peer, 1, &bytes).unwrap();
+            }
+            job.meet();
+        },
+    );
+}
+
+#[test]
 fn million_unread_words_are_buffered() {
     let count: u64 = sized(100_000, 1_000_000);
     crate::job::pair(

@@ -4,6 +4,7 @@
 
 mod cost;
 mod crowd;
+mod sharing;
 
 use weftline_testkit::{Fault, Rig, sized};
 
