@@ -32,7 +32,9 @@ impl SharedMemory {
     /// The kernel stops peers from writing unless `peers_write`.
     pub fn new(len: usize, peers_write: bool) -> io::Result<Self> {
         // A segment's pages are charged only when touched, which would turn a refusal into a crash.
-        Vec::<u8>::new().try_reserve_exact(len).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        if !weftline_sys::limits::can_allocate(len) {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
         let bytes = segment_bytes(len)?;
         let (mapping, file) = match SharedMapping::create("weftline-region", bytes, peers_write) {
             Ok((mapping, file)) => (mapping, Some(file)),

@@ -37,6 +37,13 @@ pub fn memory_limit() -> Option<u64> {
     limit(Resource::As).soft.into_iter().chain(limit(Resource::Data).soft).min()
 }
 
+/// Whether this much memory could be allocated now.
+pub fn can_allocate(bytes: usize) -> bool {
+    let mut room = Vec::<u8>::new();
+    // The compiler would leave out an allocation that nothing looks at.
+    room.try_reserve_exact(bytes).is_ok() && std::hint::black_box(&room).capacity() >= bytes
+}
+
 /// Fails if a file of this length would pass the process's limit, for which the kernel would send it a signal.
 pub(crate) fn check_file_size(len: u64) -> io::Result<()> {
     match limit(Resource::Fsize).soft {

@@ -1,6 +1,7 @@
 //! A worker's life: opening it, closing it, and keeping it for the futures that still need it.
 
 use std::cell::UnsafeCell;
+use std::io;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
@@ -12,6 +13,7 @@ use weftline_link::{Links, Options};
 use weftline_proto::{Engine, Fault, Settings};
 use weftline_sys::event::Event;
 use weftline_sys::fork::Origin;
+use weftline_sys::limits;
 use weftline_trace::Op;
 
 use super::core::{Core, HELD_SLOWLY, Signals};
@@ -57,6 +59,23 @@ unsafe impl Send for Lease {}
 // SAFETY: as above.
 unsafe impl Sync for Lease {}
 
+/// The pool, cut down to suit a limit on the process's memory, since an allocation that failed would abort.
+fn pool_that_fits(wanted_bytes: usize) -> io::Result<usize> {
+    /// For threads, links and the first peers.
+    const OTHER_BYTES: usize = 32 << 20;
+    const LEAST_BYTES: usize = 64 << 10;
+    let Some(limit) = limits::memory_limit() else { return Ok(wanted_bytes) };
+    let most_bytes = wanted_bytes.min(limit as usize / 16);
+    let mut halves =
+        std::iter::successors(Some(most_bytes), |&bytes| (bytes > LEAST_BYTES).then_some(bytes / 2));
+    // The pool may be overdrawn, and its table grows by doubling.
+    halves.find(|bytes| limits::can_allocate(OTHER_BYTES + 8 * bytes)).ok_or_else(|| {
+        let advice = "raise that with `ulimit -v` and `ulimit -d`";
+        let cause = format!("under 32 MiB is left of the {limit} bytes that this process may map; {advice}");
+        io::Error::new(io::ErrorKind::OutOfMemory, cause)
+    })
+}
+
 impl Owner {
     pub fn open(config: Config) -> Result<Self> {
         static OPENED: AtomicU64 = AtomicU64::new(0);
@@ -67,13 +86,12 @@ impl Owner {
         let drivers = config.gpu_drivers();
         drivers.require().map_err(DeviceError::from)?;
         let failed = || Error::system("opening an endpoint");
+        let eager_budget = pool_that_fits(config.eager_budget).map_err(failed())?;
         let links = Links::open(&link_options(&config));
         weftline_trace::log::flush();
         let (links, is_manual) = (links.map_err(failed())?, config.progress == Progress::Manual);
         let (address, poller) = (*links.address(), links.poller().clone());
-        // The pool may be overdrawn, and its table grows by doubling. An allocation that failed would abort.
-        let most = weftline_sys::limits::memory_limit().map_or(usize::MAX, |limit| limit as usize / 16);
-        let (eager_budget, peer_timeout) = (config.eager_budget.min(most), config.peer_timeout);
+        let peer_timeout = config.peer_timeout;
         let mut engine =
             Engine::new(Settings { eager_budget, peer_timeout, close_timeout: config.close_limit() });
         engine.set_name(address.id());

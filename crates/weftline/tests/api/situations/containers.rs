@@ -190,3 +190,33 @@ fn missing_segments_or_a_low_limit_on_file_size_cost_only_shared_memory() {
         assert_starts(&a.call(&mut b), "tcp");
     }
 }
+
+#[test]
+fn low_limits_on_memory_refuse_an_endpoint_or_make_senders_wait() {
+    let limit =
+        |resource, bytes| setrlimit(resource, Rlimit { current: Some(bytes), maximum: None }).unwrap();
+    let leave = |spare_bytes: u64| {
+        let sizes = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let pages: u64 = sizes.split(' ').next().unwrap().parse().unwrap();
+        limit(Resource::As, pages * rustix::param::page_size() as u64 + spare_bytes);
+    };
+    // With more arenas, the C library has room that it has mapped already.
+    Plan::of(1).set("WEFTLINE_LOG", "off").set("MALLOC_ARENA_MAX", "1").run(
+        |mut sender, _| {
+            setrlimit(Resource::Memlock, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
+            // So that little of a high limit is left.
+            let _ballast = std::hint::black_box(Vec::<u8>::with_capacity(4 << 30));
+            leave(6 << 20);
+            assert_says(Endpoint::open(), "ulimit -v");
+            leave(100 << 20);
+            let mut receiver = open();
+            let peer = sender.peer(&receiver.address());
+            sender.send(peer, 2, b"").unwrap();
+            sender.set_timeout(BRIEF);
+            let sent = (0..10_000).take_while(|_| sender.send(peer, 1, &[7; 20_000]).is_ok()).count();
+            assert!((1..2000).contains(&sent), "{sent}");
+            (0..sent).for_each(|_| assert_same(&receiver.recv_vec(1, 20_000).unwrap().1, &[7; 20_000]));
+        },
+        |_, _| unreachable!(),
+    );
+}
