@@ -646,7 +646,8 @@ weftline_status weftline_peer_links(struct weftline_endpoint *endpoint,
                                     size_t size);
 
 /**
- * Closes the channel to one peer, once what is pending has been delivered.
+ * Closes the channel to one peer, once what is pending has been delivered. Operations on the peer
+ * then fail, until either side asks for the other again.
  */
 weftline_status weftline_disconnect(struct weftline_endpoint *endpoint, weftline_peer peer);
 

@@ -133,7 +133,8 @@ pub unsafe extern "C" fn weftline_peer_links(
     })
 }
 
-/// Closes the channel to one peer, once what is pending has been delivered.
+/// Closes the channel to one peer, once what is pending has been delivered. Operations on the peer
+/// then fail, until either side asks for the other again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftline_disconnect(
     endpoint: *mut weftline_endpoint,

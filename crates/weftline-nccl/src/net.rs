@@ -105,8 +105,8 @@ impl Net {
         Ok(self.ports[port].speed_mbps)
     }
 
-    /// An endpoint remembers a failed peer. So that a job can rebuild one communicator after a
-    /// long outage while it keeps others, new connections get a new endpoint.
+    /// After a peer has failed, new connections get a new endpoint. On the old one they would bring the peer back, and
+    /// its old connections would go on as if they had lost nothing.
     fn port_for_new_connection(&mut self) -> Result<usize> {
         if let Some(port) = self.current.take_if(|port| self.ports[*port].has_lost_a_peer()) {
             self.close_port_if_unused(port);

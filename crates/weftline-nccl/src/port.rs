@@ -64,7 +64,6 @@ impl Port {
         self.last_tag
     }
 
-    /// Whether a peer has failed, and so would be refused if it came back.
     pub fn has_lost_a_peer(&mut self) -> bool {
         while let Some(event) = self.endpoint.next_event() {
             self.has_lost_a_peer |= matches!(event, Event::Gone { orderly: false, .. });

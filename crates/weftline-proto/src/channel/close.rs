@@ -37,6 +37,16 @@ impl Channel {
         self.phase == Phase::Open
     }
 
+    /// It or its successor, whichever is open.
+    #[inline]
+    pub fn taker(&mut self) -> Option<&mut Self> {
+        let mut channel = self;
+        while !channel.is_open() {
+            channel = channel.successor()?;
+        }
+        Some(channel)
+    }
+
     /// Whether it ends at the next pump.
     #[inline(always)]
     pub fn is_closed(&self) -> bool {

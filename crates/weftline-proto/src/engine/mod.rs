@@ -105,9 +105,7 @@ impl Engine {
             }
             links.reach(&address);
         }
-        let channel = self.channels.get_mut(peer).and_then(|channel| {
-            if channel.is_open() { Some(channel) } else { Some(channel.newest()).filter(|it| it.is_open()) }
-        });
+        let channel = self.channels.get_mut(peer).and_then(Channel::taker);
         Ok((channel.ok_or(Fault::PeerFailed)?, &mut self.common))
     }
 

@@ -92,7 +92,7 @@ impl Engine {
         )
     }
 
-    /// Receives a waiting message, if its bytes are here and fit.
+    /// Receives a waiting message, if its bytes are here and fit. Out of line, since that is the rarer case.
     #[inline(never)]
     fn copy_waiting(&mut self, context: u16, slot: usize, room: SpanMut<'_>) -> Option<Envelope> {
         self.common.inbox.copy_waiting(context, slot, room)

@@ -141,7 +141,10 @@ class Endpoint:
         """The links that now reach a peer, best first."""
 
     def disconnect(self, peer: Peer) -> None:
-        """Closes the channel to one peer, once what is pending has been delivered."""
+        """Closes the channel to one peer, once what is pending has been delivered.
+
+        Operations on the peer then fail, until either side asks for the other again with `peer` or `connect`.
+        """
 
     def counters(self, peer: Peer | None = None, *, link: str | None = None) -> dict[str, int]:
         """Messages and bytes sent and received, and failovers: with one peer or all, on one link or all."""
