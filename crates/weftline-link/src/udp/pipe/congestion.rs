@@ -12,6 +12,7 @@ use super::inbox::ACK_DELAY_NS;
 
 const INITIAL_WINDOW_BYTES: usize = 64 << 10;
 const MIN_WINDOW_BYTES: usize = 24 << 10;
+const DRAIN_WINDOW_BYTES: usize = 4 << 10;
 const MIN_STEP_BYTES: usize = 8 << 10;
 /// With more between acknowledgements, the copies that wait for them would leave the cache.
 const MAX_ANSWER_BYTES: usize = 256 << 10;
@@ -29,7 +30,7 @@ const MIN_BURST_BYTES: usize = MIN_WINDOW_BYTES;
 const MIN_RTT_LIFE_NS: u64 = 10_000_000_000;
 /// A queue within both of these is never too long. It keeps the wire busy while our thread is away, and Linux lets
 /// a TCP connection keep about as much at its interface.
-const SHORT_QUEUE_BYTES: u64 = 96 << 10;
+const SHORT_QUEUE_BYTES: u64 = 56 << 10;
 const SHORT_QUEUE_NS: u64 = 4_000_000;
 /// A drain costs about a round trip. They are at least this far apart, in time and in round trips.
 const DRAIN_EVERY_NS: u64 = 1_000_000_000;
@@ -76,7 +77,7 @@ struct Round {
     filled_window: bool,
     /// It began with a refusal by the wire.
     is_refused: bool,
-    /// It keeps to the smallest window, so that its last round trip meets no queue of ours.
+    /// It keeps to a tiny window, so that its last round trip meets no queue of ours.
     is_drain: bool,
     min_rtt_ns: Option<u64>,
 }
@@ -87,7 +88,7 @@ pub struct Congestion {
     max_window_bytes: usize,
     starting: bool,
     /// The round trip with the queues of others and none of ours, and when a drain last showed it.
-    drained_rtt_ns: u64,
+    drained_rtt_ns: Option<u64>,
     drained_at: u64,
     round: Round,
     /// Losses up to this serial belong to congestion that has been answered already.
@@ -106,7 +107,7 @@ impl Congestion {
             window_bytes: INITIAL_WINDOW_BYTES.min(max_window_bytes),
             max_window_bytes,
             starting: true,
-            drained_rtt_ns: u64::MAX,
+            drained_rtt_ns: None,
             drained_at: 0,
             round: Round::default(),
             answered_serial: 0,
@@ -118,7 +119,7 @@ impl Congestion {
 
     /// How many more bytes the window admits.
     pub fn room(&self, in_flight_bytes: usize) -> usize {
-        let window_bytes = if self.round.is_drain { MIN_WINDOW_BYTES } else { self.window_bytes };
+        let window_bytes = if self.round.is_drain { DRAIN_WINDOW_BYTES } else { self.window_bytes };
         window_bytes.saturating_sub(in_flight_bytes)
     }
 
@@ -148,7 +149,6 @@ impl Congestion {
         self.rtt.sample(rtt_ns, now);
         // Waiting for a loss would overshoot by a whole window.
         self.starting &= !self.is_queued(self.rtt.smooth_ns) || self.window_bytes <= INITIAL_WINDOW_BYTES;
-        self.drained_rtt_ns = self.drained_rtt_ns.min(rtt_ns);
         self.round.min_rtt_ns = Some(self.round.min_rtt_ns.map_or(rtt_ns, |min| min.min(rtt_ns)));
     }
 
@@ -184,8 +184,9 @@ impl Congestion {
 
     /// Whether our own queue is not short, and nearly as long as the rest of the round trip.
     fn is_crowding(&self, rtt_ns: u64) -> bool {
-        let own_ns = rtt_ns.saturating_sub(self.drained_rtt_ns).saturating_sub(BATCHING_NS);
-        own_ns > self.drained_rtt_ns / 4 * 3
+        let rest_ns = self.drained_rtt_ns.unwrap_or(self.rtt.min_ns);
+        let own_ns = rtt_ns.saturating_sub(rest_ns + BATCHING_NS);
+        own_ns > rest_ns / 4 * 3
             && (own_ns > SHORT_QUEUE_NS || self.window_bytes as u64 * own_ns / rtt_ns > SHORT_QUEUE_BYTES)
     }
 
@@ -195,15 +196,13 @@ impl Congestion {
             std::mem::replace(&mut self.round, next);
         let queued = min_rtt_ns.is_some_and(|rtt_ns| self.is_queued(rtt_ns));
         if is_drain {
-            (self.drained_rtt_ns, self.drained_at) = (min_rtt_ns.unwrap_or(self.drained_rtt_ns), now);
+            (self.drained_rtt_ns, self.drained_at) = (min_rtt_ns, now);
         }
         if lost && queued {
             self.shrink(newest_serial);
         } else if min_rtt_ns.is_some_and(|rtt_ns| self.is_crowding(rtt_ns)) {
             self.window_bytes = (self.window_bytes * 15 / 16).max(MIN_WINDOW_BYTES);
             self.starting = false;
-            let pause_ns = DRAIN_EVERY_NS.max(DRAIN_EVERY_TRIPS * self.rtt.smooth_ns);
-            self.round.is_drain = now >= self.drained_at + pause_ns;
         } else if filled_window {
             let step = match (self.starting, queued) {
                 (true, _) => self.window_bytes / 2,
@@ -212,10 +211,16 @@ impl Congestion {
             };
             self.window_bytes = (self.window_bytes + step).min(self.max_window_bytes);
         }
+        let pause_ns = DRAIN_EVERY_NS.max(DRAIN_EVERY_TRIPS * self.rtt.smooth_ns);
+        let is_due = self.drained_rtt_ns.is_none() || now >= self.drained_at + pause_ns;
+        self.round.is_drain = queued && filled_window && is_due;
     }
 
     fn shrink(&mut self, newest_serial: u64) {
-        self.window_bytes = (self.window_bytes * 7 / 10).max(MIN_WINDOW_BYTES);
+        // Where others fill most of a queue, it drops our runs long before their single packets.
+        let is_theirs = self.drained_rtt_ns.is_some_and(|rest_ns| self.rtt.smooth_ns < rest_ns / 4 * 7);
+        let percent = if is_theirs && self.is_queued(self.rtt.smooth_ns) { 90 } else { 70 };
+        self.window_bytes = (self.window_bytes * percent / 100).max(MIN_WINDOW_BYTES);
         self.starting = false;
         self.answered_serial = newest_serial;
         (self.sampled, self.sampled_lost) = (0, 0);
