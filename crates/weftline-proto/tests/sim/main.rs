@@ -20,7 +20,7 @@ use std::panic::catch_unwind;
 use self::run::{Run, Summary};
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("WEFTLINE_TEST_SEEDS") else { return 0..150 };
+    let Ok(text) = std::env::var("WEFTLINE_TEST_SEEDS") else { return 0..200 };
     let number = |text: &str| text.trim().parse().expect("WEFTLINE_TEST_SEEDS is a number, or FIRST..END");
     text.split_once("..")
         .map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end))

@@ -87,6 +87,11 @@ impl Run {
         let random = &mut self.random;
         let (from, class) =
             (random.percent(50).then_some(other), random.percent(50).then(|| random.below(CLASSES)));
+        self.receive_matching(node, from, class);
+    }
+
+    pub fn receive_matching(&mut self, node: usize, from: Option<usize>, class: Option<usize>) {
+        let random = &mut self.random;
         let allocates = random.percent(10);
         let len = if random.percent(85) { self.plan.longest.max(2000) } else { self.plan.length(random) };
         let mut buffer = Buffer::poisoned(if allocates { 0 } else { len });

@@ -3,7 +3,7 @@
 use weftline_proto::{Fault, Level};
 
 use crate::cluster::peer;
-use crate::network::{SECOND, address_of};
+use crate::network::{MS, SECOND, address_of};
 use crate::plan::PEER_TIMEOUT_NS;
 use crate::run::{Op, Purpose, Run};
 
@@ -75,6 +75,25 @@ impl Run {
                 "node {from} cannot reach node {to} again"
             );
         }
+    }
+
+    /// One node stops in a long send, and another's message comes second. Chance alone hardly ever brings that about.
+    pub fn stop_in_mid_send(&mut self) {
+        if self.lives != [Life::Open; 3] || self.parted.iter().flatten().any(|&parted| parted) {
+            return;
+        }
+        let first = self.random.below(3);
+        let [stopper, receiver, other] = [0, 1, 2].map(|step| (first + step) % 3);
+        self.draining = false;
+        self.send_at(stopper, receiver, self.plan.longest, Level::Buffered);
+        let pause_ns = self.random.time_below(2 * MS);
+        self.pass(pause_ns);
+        self.cluster.network.send_away(stopper, self.cluster.network.now + 5 * SECOND);
+        self.receive_matching(receiver, None, None);
+        self.send_at(other, receiver, 8, Level::Delivered);
+        self.pass(5 * SECOND);
+        self.draining = true;
+        self.await_all(|run| run.unfinished == 0 && run.undelivered().is_none());
     }
 
     /// While a node is stopped, the newest receive from anyone gets what the other has delivered.

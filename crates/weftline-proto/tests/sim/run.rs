@@ -128,6 +128,8 @@ impl Run {
         });
         self.check_returns();
         self.cancel_receives();
+        self.stop_in_mid_send();
+        self.cancel_receives();
         // Whatever is still on its way must do no harm.
         self.pass(SECOND);
         // A message that came only now has been claimed, and its sender may be gone.
