@@ -3,8 +3,6 @@
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use crate::Span;
-
 /// Sixteen bytes in a register. An array of them would go by way of the stack.
 #[cfg(target_arch = "x86_64")]
 type Vector = std::arch::x86_64::__m128i;
@@ -79,21 +77,21 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     unsafe { ptr::copy(from, to, len) }
 }
 
-/// Appends one of many pieces that follow each other on both sides, and asks for the lines of the next meanwhile.
+/// Copies one of many pieces that follow each other on both sides, and asks for the lines of the next meanwhile.
 /// Copies of a datagram's length do not set the processor's own prefetching going.
-pub(crate) fn append_piece(piece: Span<'_>, out: &mut Vec<u8>) {
-    out.reserve(piece.len());
-    let (from, to) = (piece.as_ptr(), out.spare_capacity_mut().as_mut_ptr().cast::<u8>());
-    let whole = piece.len() / 64 * 64;
-    // SAFETY: the span holds its bytes, room for them was just reserved, and the copies fill all of it.
+///
+/// # Safety
+/// Both ranges hold `len` bytes, and they are apart.
+pub(crate) unsafe fn copy_piece(from: *const u8, to: *mut u8, len: usize) {
+    let whole = len / 64 * 64;
+    // SAFETY: every copy stays within the `len` bytes that the caller vouches for.
     unsafe {
         for at in (0..whole).step_by(64) {
             prefetch(from.wrapping_add(at + AHEAD_BYTES));
             prefetch(to.wrapping_add(at + AHEAD_BYTES));
             copy(from.add(at), to.add(at), 64);
         }
-        copy(from.add(whole), to.add(whole), piece.len() - whole);
-        out.set_len(out.len() + piece.len());
+        copy(from.add(whole), to.add(whole), len - whole);
     }
 }
 

@@ -85,6 +85,17 @@ impl<'a> Span<'a> {
         unsafe { out.set_len(len) };
     }
 
+    /// As [`Span::append_to`], for a piece of a long stream.
+    #[inline]
+    pub(crate) fn append_piece_to(self, out: &mut Vec<u8>) {
+        out.reserve(self.len);
+        // SAFETY: the room was just reserved, `out` is borrowed exclusively, and the copy fills all of the room.
+        unsafe {
+            crate::memmove::copy_piece(self.start, out.spare_capacity_mut().as_mut_ptr().cast(), self.len);
+            out.set_len(out.len() + self.len);
+        }
+    }
+
     /// Copies the bytes to the end of `out`, padded with zeros to whole words.
     #[inline]
     pub fn append_to_words(self, out: &mut Vec<u64>) {

@@ -8,7 +8,6 @@ use std::collections::VecDeque;
 use super::header::{FIRST, HEADER_BYTES};
 use super::{MAX_DATAGRAM_BYTES, WINDOW_DATAGRAMS};
 use crate::Span;
-use crate::memmove::append_piece;
 
 /// Enough blocks for one pipe at full speed.
 const POOLED_BLOCKS: usize = 64;
@@ -84,7 +83,7 @@ impl Outbox {
             }
             let piece = bytes.take(room);
             bytes = bytes.skip(room);
-            append_piece(piece, self.blocks.back_mut().expect("a datagram has a block"));
+            piece.append_piece_to(self.blocks.back_mut().expect("a datagram has a block"));
             self.datagrams.back_mut().expect("room lies in a datagram").len += piece.len() as u16;
             self.unsent_bytes += piece.len();
         }
