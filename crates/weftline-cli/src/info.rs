@@ -4,8 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
-use weftline::Config;
 use weftline::config::Bytes;
+use weftline::{Config, Protection};
+use weftline_link::LinkId;
 use weftline_probe::Limit;
 
 use crate::output::{self, table};
@@ -27,6 +28,7 @@ struct Report {
     version: u32,
     release: &'static str,
     links: Vec<Part>,
+    protection: Vec<Protected>,
     memory: Vec<Part>,
     optional_parts: Vec<Part>,
     interfaces: Vec<Interface>,
@@ -35,6 +37,40 @@ struct Report {
     limits: Limits,
     settings: Vec<Setting>,
     warnings: Vec<String>,
+}
+
+/// What protects one kind of path to a peer with the same settings and processor.
+#[derive(Serialize)]
+struct Protected {
+    path: &'static str,
+    protection: &'static str,
+    detail: &'static str,
+}
+
+impl Protected {
+    fn all(config: &Config) -> Vec<Self> {
+        let kinds = [
+            ("shm", LinkId::SHM, true),
+            ("tcp, udp and plug-ins on this host", LinkId::TCP, true),
+            ("tcp, udp and plug-ins between hosts", LinkId::TCP, false),
+            ("verbs", LinkId::VERBS, false),
+        ];
+        let row = |(path, link, on_host)| {
+            let protection = weftline_link::expected_protection(config.encryption, link, on_host);
+            let detail = match protection {
+                Protection::Local => "it never leaves the host",
+                Protection::Checksum => "clear; WEFTLINE_ENCRYPTION=required encrypts it",
+                Protection::None => "clear, if the peer has WEFTLINE_ENCRYPTION=off too",
+                _ => "encrypted and authenticated",
+            };
+            Self { path, protection: protection.name(), detail }
+        };
+        kinds.map(row).into()
+    }
+
+    fn cells(&self) -> Vec<String> {
+        [self.path, self.protection, self.detail].map(String::from).into()
+    }
 }
 
 #[derive(Serialize)]
@@ -115,6 +151,7 @@ impl Report {
             version: VERSION,
             release: env!("CARGO_PKG_VERSION"),
             links: parts::links(config),
+            protection: Protected::all(config),
             memory: parts::memory(config),
             optional_parts: parts::optional(config),
             interfaces: interfaces.collect(),
@@ -144,6 +181,7 @@ impl Report {
         let sections = [
             format!("Weftline {}", self.release),
             parts("link", &self.links),
+            table(&["path", "protection", ""], &[], self.protection.iter().map(Protected::cells)),
             parts("memory", &self.memory),
             parts("optional part", &self.optional_parts),
             table(&interface_headings, &[2, 3], self.interfaces.iter().map(Interface::cells)),

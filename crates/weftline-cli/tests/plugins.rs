@@ -73,6 +73,22 @@ fn plugin_that_spoils_bytes_fails_the_selftest() {
 }
 
 #[test]
+fn encrypted_plugin_conforms_and_one_that_spoils_bytes_now_and_then_loses_none() {
+    let spoiling = "static int long_reads;\n\
+                    if (result > 20000 && ++long_reads % 64 == 1) ((char *)bytes)[result / 2] ^= 1;\n\
+                    return result == 0";
+    let directory = plugins(&[("unix", "", ""), ("spoils", "return result == 0", spoiling)]);
+    let run = |arguments| {
+        let mut command = weftline(directory.path(), arguments);
+        output(command.env("WEFTLINE_ENCRYPTION", "required").env("WEFTLINE_STATS", "yes"), true)
+    };
+    let report = run("selftest --link unix");
+    assert!(report.contains("all checks passed") && !report.contains("protection=local"), "{report}");
+    let report = run("bench rewrite --size 64k --time 10ms --link spoils");
+    assert!(report.contains("tampered with") && report.contains(" rejected="), "{report}");
+}
+
+#[test]
 fn faulty_plugins_are_refused_by_name() {
     let faults = [
         (

@@ -23,7 +23,7 @@ pub fn is_socket_format(format: u32) -> bool {
 
 impl Name {
     /// Stands for a native name in `fi_info`, since none exists before its endpoint does.
-    pub const ANY: [u8; Address::BYTES] = [0; Address::BYTES];
+    pub const ANY: [u8; Address::SHORT_BYTES] = [0; Address::SHORT_BYTES];
 
     pub fn parse_or_any(bytes: &[u8]) -> Result<Option<Self>> {
         if bytes == Self::ANY { Ok(None) } else { Self::parse(bytes).map(Some) }
@@ -57,7 +57,7 @@ impl Name {
             (libc::AF_INET, _) => V4_BYTES,
             (libc::AF_INET6, _) | (_, FI_SOCKADDR_IN6) => V6_BYTES,
             (_, FI_SOCKADDR | FI_SOCKADDR_IN) => V4_BYTES,
-            _ => Address::BYTES,
+            _ => Address::SHORT_BYTES,
         };
         // SAFETY: promised by the caller.
         (Self::parse(unsafe { slice(start.cast(), len) }), len)
@@ -66,7 +66,7 @@ impl Name {
     pub fn to_bytes(self) -> Vec<u8> {
         let head = |family: c_int, port: u16| [(family as u16).to_ne_bytes(), port.to_be_bytes()].concat();
         match self {
-            Self::Native(address) => address.to_bytes().to_vec(),
+            Self::Native(address) => address.to_bytes()[..Address::SHORT_BYTES].to_vec(),
             Self::Socket(SocketAddr::V4(at)) => {
                 [&head(libc::AF_INET, at.port())[..], &at.ip().octets(), &[0; 8]].concat()
             }

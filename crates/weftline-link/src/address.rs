@@ -1,13 +1,13 @@
-//! An endpoint's address: 64 bytes that say who it is and how to get in.
+//! An endpoint's address: 56 bytes that say who it is and how to get in, and zeros up to 64.
 //!
 //! | bytes | field |
 //! |---|---|
 //! | 0 | format version, plus 128 |
 //! | 1 | count of IPv4 ways (low four bits) and of IPv6 ways (high four) |
 //! | 2..4 | TCP port, big-endian; 0 if there is none |
-//! | 4..20 | secret |
+//! | 4..20 | secret, which is the hash of the endpoint's public key |
 //! | 20..26 | host identity |
-//! | 26..64 | the IPv4 ways, the IPv6 ways, then zeros |
+//! | 26..56 | the IPv4 ways, the IPv6 ways, then zeros |
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -24,7 +24,8 @@ const HOST: Range<usize> = 20..26;
 const WAYS: usize = 26;
 const PREFIX: &str = "weftline:";
 
-/// All that is needed to reach an endpoint. Whoever holds it may connect, so keep it as a password.
+/// All that is needed to reach an endpoint. Whoever holds it may connect, so keep it as a password. It does not let
+/// them pose as the endpoint, or read its traffic with others.
 ///
 /// `Display` and `FromStr` are its text form, secret and all. `Debug` hides the secret.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -46,10 +47,13 @@ impl EndpointId {
 #[non_exhaustive]
 pub enum AddressError {
     /// The binary form has this many bytes.
-    #[error("an address has 64 bytes, not {0}")]
+    #[error("an address has 64 bytes, or 56 in short form, not {0}")]
     Length(usize),
     /// Another release made it.
-    #[error("the address has format version {0}, and this release reads version {VERSION}")]
+    #[error(
+        "the address has format version {0}, and this release reads version {VERSION}; \
+         upgrade Weftline where it is older, and take a new address"
+    )]
     Version(u8),
     /// The text is something else.
     #[error("an address starts with \"{PREFIX}\"; to reach a host:port, use connect")]
@@ -63,17 +67,24 @@ impl Address {
     /// The length of the binary form.
     pub const BYTES: usize = 64;
 
-    /// Checks the binary form.
+    /// The length of the short form, which is the binary form less the zeros that always end it.
+    pub const SHORT_BYTES: usize = 56;
+
+    /// Checks the binary form, or the short one.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, AddressError> {
-        let address = Self(bytes.try_into().map_err(|_| AddressError::Length(bytes.len()))?);
+        if ![Self::SHORT_BYTES, Self::BYTES].contains(&bytes.len()) {
+            return Err(AddressError::Length(bytes.len()));
+        }
+        let mut address = Self([0; _]);
+        address.0[..bytes.len()].copy_from_slice(bytes);
         match bytes[0] & !MARK {
             VERSION if bytes[0] & MARK != 0 => {}
             VERSION => return Err(AddressError::Damaged),
             other => return Err(AddressError::Version(other)),
         }
         let (v4, v6) = address.counts();
-        match bytes.get(WAYS + 4 * v4 + 16 * v6..) {
-            Some(rest) if rest.iter().all(|&byte| byte == 0) => Ok(address),
+        match WAYS + 4 * v4 + 16 * v6 {
+            end @ ..=Self::SHORT_BYTES if bytes[end..].iter().all(|&byte| byte == 0) => Ok(address),
             _ => Err(AddressError::Damaged),
         }
     }
@@ -93,7 +104,7 @@ impl Address {
     pub fn new(secret: [u8; 16], host: [u8; 6], port: u16, ways: &[IpAddr]) -> Self {
         let (mut v4, mut v6) = (Vec::new(), Vec::new());
         for way in ways {
-            let room = Self::BYTES - WAYS - v4.len() - v6.len();
+            let room = Self::SHORT_BYTES - WAYS - v4.len() - v6.len();
             match way {
                 IpAddr::V4(ip) if room >= 4 => v4.extend(ip.octets()),
                 IpAddr::V6(ip) if room >= 16 => v6.extend(ip.octets()),
@@ -204,7 +215,10 @@ mod tests {
     fn first_version_is_refused_by_name() {
         let mut bytes = sample().to_bytes();
         bytes[0] = 1;
-        assert!(Address::from_bytes(&bytes).unwrap_err().to_string().contains("format version 1,"));
+        let text = Address(bytes).to_string();
+        for error in [Address::from_bytes(&bytes).unwrap_err(), text.parse::<Address>().unwrap_err()] {
+            assert!(error.to_string().contains("version 1, and this release reads version 2; upgrade"));
+        }
     }
 
     #[test]
@@ -230,6 +244,7 @@ mod tests {
     fn ways_that_do_not_fit_are_left_out() {
         let many: Vec<IpAddr> = (0..20).map(|i| [10, 0, i, 1].into()).collect();
         let address = Address::new([1; 16], [0; 6], 1, &many);
-        assert_eq!(address.ways().map(|way| way.ip()).collect::<Vec<_>>(), many[..9]);
+        assert_eq!(address.ways().map(|way| way.ip()).collect::<Vec<_>>(), many[..7]);
+        assert_eq!(Address::from_bytes(&address.to_bytes()[..Address::SHORT_BYTES]), Ok(address));
     }
 }

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use weftline_mem::device::Block;
 
-use crate::{Address, Greeted, SharedMemory, Span, SpanMut};
+use crate::{Address, Greeted, Protection, SharedMemory, Span, SpanMut};
 
 /// The most words in a frame's head.
 pub const MAX_HEAD_WORDS: usize = 7;
@@ -134,6 +134,8 @@ pub struct PathInfo {
     pub latency_ns: u32,
     /// For people: "10.0.0.1 to 10.0.0.2:4000".
     pub route: String,
+    /// What keeps others from its bytes.
+    pub protection: Protection,
 }
 
 /// How a path would like messages cut, at this moment.
@@ -171,6 +173,11 @@ pub enum PathEvent {
     Stalled,
     /// It recovered.
     Healed,
+    /// Whether the peer has long left our records without a receipt. It may only be busy, so the path stays in use,
+    /// and is given up only if the peer answers calls meanwhile.
+    Doubted(bool),
+    /// This many more of its records have failed their integrity check, at either end.
+    Rejected(u64),
     /// It is dead, for this reason, and says nothing more. May come in place of `Up`.
     Down(String),
     /// A direct operation that had [`Direct::Started`] ended. `Down` ends all of them, as failures.

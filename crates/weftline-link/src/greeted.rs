@@ -4,8 +4,10 @@ use std::net::SocketAddr;
 
 use weftline_sys::net::Socket;
 
+use crate::Protection;
+use crate::cipher::{Cipher, Keys, Shared};
+
 /// A socket whose other end has proved itself.
-#[derive(Debug)]
 pub struct Greeted {
     /// Connected and non-blocking: a Unix packet socket for `shm`, else TCP.
     pub socket: Socket,
@@ -13,9 +15,27 @@ pub struct Greeted {
     pub dialed: bool,
     /// For a link with [`Rails::Fixed`](crate::Rails::Fixed), which of them the dialler asked for.
     pub rail: u8,
+    /// What the two ends have agreed on for the path.
+    pub protection: Protection,
+    /// For the messages that set the path up, which are always sealed.
+    pub(crate) setup_keys: Keys,
+    /// For all that the path carries, if it is encrypted.
+    pub(crate) keys: Option<Keys>,
 }
 
 impl Greeted {
+    pub(crate) fn new(
+        socket: Socket,
+        dialed: bool,
+        rail: u8,
+        protection: Protection,
+        shared: Shared,
+    ) -> Self {
+        let setup_keys = shared.keys("set-up", Cipher::ChaCha20Poly1305);
+        let keys = protection.cipher().map(|cipher| shared.keys("path", cipher));
+        Self { socket, dialed, rail, protection, setup_keys, keys }
+    }
+
     /// Our end and theirs, unless the socket is local.
     pub fn ends(&self) -> Option<(SocketAddr, SocketAddr)> {
         ends(&self.socket)

@@ -5,7 +5,7 @@
 
 mod address;
 mod burst;
-
+mod cipher;
 pub mod conformance;
 mod connect;
 mod contract;
@@ -24,6 +24,8 @@ mod options;
 mod plugin;
 mod plugin_names;
 mod poller;
+mod protection;
+mod records;
 mod shared_memory;
 mod shm;
 mod span;
@@ -37,7 +39,7 @@ pub mod verbs;
 pub use address::{Address, AddressError, EndpointId};
 
 pub use burst::Burst;
-pub use connect::{Notice, Rails, Secret, WIRE_VERSION};
+pub use connect::{Notice, Rails, Secret, WIRE_VERSION, expected_protection};
 pub use contract::*;
 pub use copy::scatter as scatter_past_cache;
 pub use greeted::Greeted;
@@ -45,6 +47,7 @@ pub use links::Links;
 pub use options::Options;
 pub use plugin::Plugin;
 pub use poller::{Poller, Watched};
+pub use protection::{Encryption, Protection};
 pub use shared_memory::SharedMemory;
 pub use shm::{Answer, InPlace, InPlaceLink};
 pub use span::{Span, SpanMut};

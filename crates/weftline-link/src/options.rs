@@ -14,6 +14,7 @@ pub struct Options {
     pub verbs: Option<crate::verbs::Settings>,
     pub udp: bool,
     pub plugins: Vec<crate::Plugin>,
+    pub encryption: crate::Encryption,
     pub interfaces: Vec<String>,
     pub ports: Option<RangeInclusive<u16>>,
     pub advertise: Vec<(IpAddr, Option<u16>)>,

@@ -69,6 +69,8 @@ pub struct PathCounters {
     pub down: u64,
     /// How many times a path became active in place of one that had stalled or died.
     pub failovers: u64,
+    /// How many encrypted records have failed their integrity check, at either end. What they held was sent again.
+    pub rejected: u64,
 }
 
 impl PathCounters {

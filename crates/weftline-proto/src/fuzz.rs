@@ -120,8 +120,15 @@ impl Victim {
         secret[..4].copy_from_slice(&(self.engine.known_peers().len() as u32).to_le_bytes());
         let address = Address::new(secret, [0; 6], 0, &[]);
         self.engine.introduce(self.path, weftline_link::Destination::first(address));
-        self.engine
-            .event(self.path, PathEvent::Up(PathInfo { durable, latency_ns: 0, route: String::new() }));
+        self.engine.event(
+            self.path,
+            PathEvent::Up(PathInfo {
+                durable,
+                latency_ns: 0,
+                route: String::new(),
+                protection: weftline_link::Protection::Local,
+            }),
+        );
         self.peer = self.engine.peer(&address);
         self.engine.pump(&mut self.links);
         let greeting = Frame::Ack { received: 0, eager_limit: 20_000, notifications: 0 };

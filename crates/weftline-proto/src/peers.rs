@@ -2,7 +2,7 @@
 //! ended long ago nothing.
 
 use hashbrown::HashMap;
-use weftline_link::{Address, EndpointId, LinkId};
+use weftline_link::{Address, EndpointId, LinkId, Protection};
 
 use crate::changes::PathCounters;
 use crate::completion::Fault;
@@ -76,6 +76,7 @@ pub(crate) struct Past {
     pub ending: Ending,
     pub counters: PathCounters,
     pub traffic: Box<[(LinkId, Traffic)]>,
+    pub protections: Box<[(LinkId, Protection)]>,
     /// How many of its frames had come.
     pub received: u64,
     /// The peer's number for it, or zero if it had no path.
@@ -91,6 +92,7 @@ impl Past {
             ending: Ending::new("this endpoint closed the channel", true),
             counters: Default::default(),
             traffic: Box::default(),
+            protections: Box::default(),
             received: 0,
             epoch: 0,
             has_unflushed_puts: false,

@@ -57,7 +57,7 @@ mod traced;
 mod worker;
 
 pub use buffer::Buffer;
-pub use config::{Config, ConfigError, CrossCopy, Progress, Wanted};
+pub use config::{Config, ConfigError, CrossCopy, Encryption, Progress, Wanted};
 pub use datagram::{Datagram, DatagramSocket};
 pub use endpoint::{Endpoint, Event, Path};
 pub use error::{Error, Result};
@@ -71,7 +71,7 @@ pub use remote::{Atomic, Key, Piece, Remote, Word};
 #[doc(hidden)]
 pub use shared::RawEndpoint;
 pub use shared::{Pending, SharedEndpoint, Wait, Watch};
-pub use weftline_link::{Address, AddressError, Rights};
+pub use weftline_link::{Address, AddressError, Protection, Rights};
 pub use weftline_proto::{
     Change, Envelope, Fault, Level, Notification, PathChange, PathCounters, Peer, Traffic,
 };

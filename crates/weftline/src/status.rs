@@ -57,6 +57,13 @@ fn totals(engine: &Engine) -> String {
         let (sent, received) = ([it.messages_sent, it.bytes_sent], [it.messages_received, it.bytes_received]);
         text += &format!("link {} {} {} {} {}\n", link.name(), sent[0], sent[1], received[0], received[1]);
     }
+    let mut paths = BTreeMap::<_, usize>::new();
+    for (link, info) in engine.open_peers().flat_map(|peer| engine.paths(peer)) {
+        *paths.entry((link, info.protection)).or_default() += 1;
+    }
+    for ((link, protection), count) in paths {
+        text += &format!("paths {} {protection} {count}\n", link.name());
+    }
     text
 }
 
@@ -96,17 +103,19 @@ pub(crate) fn print(engine: &Engine, name: u64) {
     for peer in engine.known_peers() {
         let number = peer.index();
         for (link, traffic) in engine.traffic(peer) {
+            let protections = engine.protections(peer).iter().filter(|it| it.0 == link).map(|it| it.1.name());
             lines += &format!(
-                "weftline: stats pid={pid} peer={number} link={} {}\n",
+                "weftline: stats pid={pid} peer={number} link={} {} protection={}\n",
                 link.name(),
-                counters(traffic)
+                counters(traffic),
+                Vec::from_iter(protections).join(",")
             );
         }
-        let PathCounters { up, stalled, healed, down, failovers, .. } = engine.path_counters(peer);
-        if stalled + failovers > 0 {
+        let PathCounters { up, stalled, healed, down, failovers, rejected, .. } = engine.path_counters(peer);
+        if stalled + failovers + rejected > 0 {
             lines += &format!(
                 "weftline: paths pid={pid} peer={number} up={up} stalled={stalled} healed={healed} down={down} \
-                 failovers={failovers}\n"
+                 failovers={failovers} rejected={rejected}\n"
             );
         }
     }

@@ -6,7 +6,9 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 /// The links that have peers.
-pub const LINKS: &[&str] = &["shm", "tcp", "udp"];
+pub const LINKS: &[&str] = &["shm", "tcp", CLEAR_TCP, "udp"];
+/// tcp with `WEFTLINE_ENCRYPTION=off`, as the peers have it. Plain `tcp` has the default, and so is encrypted.
+pub const CLEAR_TCP: &str = "tcp-clear";
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 const SWEEP: [usize; 13] =
@@ -18,10 +20,10 @@ pub const HEADLINES: [(&str, usize); 5] =
 
 /// Tests of `weftline bench` that no peer runs, with their links.
 const ALONE: &[(&str, usize, &[&str])] = &[
-    ("list", 4 * KIB, &["shm", "tcp"]),
-    ("overtake", 8, &["shm", "tcp"]),
-    ("idle", 0, &["shm", "tcp"]),
-    ("one-core", 8, &["shm", "tcp"]),
+    ("list", 4 * KIB, &["shm", CLEAR_TCP]),
+    ("overtake", 8, &["shm", CLEAR_TCP]),
+    ("idle", 0, &["shm", CLEAR_TCP]),
+    ("one-core", 8, &["shm", CLEAR_TCP]),
     ("crowd", 8, &["shm"]),
     ("match-posted", 8, &["shm"]),
     ("match-unexpected", 8, &["shm"]),
@@ -31,17 +33,17 @@ const ALONE: &[(&str, usize, &[&str])] = &[
 const SITUATIONS: &[(&str, usize, &[&str])] = &[
     ("threads", 8, &["shm"]),
     ("traced-latency", 8, &["shm"]),
-    ("burst", 8, &["shm", "tcp"]),
+    ("burst", 8, &["shm", CLEAR_TCP]),
     ("allreduce", 8, &["shm"]),
 ];
 
 /// Streams and calls, with their links.
 const SERVICES: &[(&str, usize, &[&str])] = &[
-    ("stream-latency", 8, &["shm", "tcp"]),
-    ("stream-bandwidth", 64 * KIB, &["shm", "tcp"]),
-    ("stream-bandwidth", MIB, &["shm", "tcp"]),
-    ("rpc", 32, &["shm", "tcp"]),
-    ("rpc-rate", 32, &["shm", "tcp"]),
+    ("stream-latency", 8, &["shm", CLEAR_TCP]),
+    ("stream-bandwidth", 64 * KIB, &["shm", CLEAR_TCP]),
+    ("stream-bandwidth", MIB, &["shm", "tcp", CLEAR_TCP]),
+    ("rpc", 32, &["shm", "tcp", CLEAR_TCP]),
+    ("rpc-rate", 32, &["shm", CLEAR_TCP]),
 ];
 
 /// Tests of the Python package, with their links.
@@ -74,9 +76,10 @@ impl Case {
     fn is_gate(&self) -> bool {
         matches!(
             (self.link.as_str(), self.test.as_str()),
-            ("shm" | "tcp", "latency" | "bandwidth" | "burst" | "list")
+            ("shm" | CLEAR_TCP, "latency" | "bandwidth" | "burst" | "list")
                 | ("shm", "rate" | "threads" | "traced-latency" | "rpc")
-                | ("tcp", "stream-bandwidth")
+                | (CLEAR_TCP, "stream-bandwidth")
+                | ("tcp", "latency" | "rate" | "bandwidth")
         )
     }
 
@@ -105,6 +108,11 @@ impl fmt::Display for Case {
             write!(f, "{}, {}", self.test, size_label(self.size))
         }
     }
+}
+
+/// The name that Weftline has for one of [`LINKS`].
+pub fn real_link(link: &str) -> &str {
+    if link == CLEAR_TCP { "tcp" } else { link }
 }
 
 /// Every row of a link, in the order of the report.
@@ -155,7 +163,7 @@ mod tests {
 
     fn labels(filters: &[&str]) -> Result<Vec<String>> {
         let filters: Vec<_> = filters.iter().map(ToString::to_string).collect();
-        Ok(select(&["tcp"], &filters)?.iter().map(Case::to_string).collect())
+        Ok(select(&[CLEAR_TCP], &filters)?.iter().map(Case::to_string).collect())
     }
 
     #[test]

@@ -1,7 +1,9 @@
 //! What Weftline aims for on each row, and whether a run got there.
 
-use super::cases::{self, Case, KIB, MIB};
-use super::contenders::{MPICH_ON_WEFTLINE, OPEN_MPI_ON_WEFTLINE, UCX, WEFTLINE, WEFTLINE_FROM_C, family_of};
+use super::cases::{self, CLEAR_TCP, Case, KIB, MIB};
+use super::contenders::{
+    MPICH_ON_WEFTLINE, OPEN_MPI_ON_WEFTLINE, TLS, UCX, WEFTLINE, WEFTLINE_FROM_C, family_of,
+};
 use super::results::{Results, Row};
 use super::units::{figure, times};
 
@@ -16,8 +18,8 @@ const BURST_NS: f64 = 100e3;
 enum Goal {
     /// As a ratio to the best peer.
     Peer(f64),
-    /// As a ratio to UCX with no MPI above it, in whichever program it does better.
-    Ucx(f64),
+    /// As a ratio to the best of the peers whose names start so. For UCX, those have no MPI above it.
+    Named(&'static str, f64),
     /// As a ratio to the baseline.
     Baseline(f64),
     /// In the row's unit.
@@ -42,10 +44,10 @@ const SUBJECTS: &[Subject] = &[
 fn mpi_goals(case: &Case) -> &'static [Goal] {
     use Goal::*;
     match (case.link.as_str(), case.test.as_str(), case.size) {
-        ("shm" | "tcp", "latency" | "allreduce", 8) | ("tcp", "bandwidth", MIB) => &[Peer(1.0)],
+        ("shm" | CLEAR_TCP, "latency" | "allreduce", 8) | (CLEAR_TCP, "bandwidth", MIB) => &[Peer(1.0)],
         ("shm", "rate", 8) => &[Peer(1.2)],
         ("shm", "bandwidth", MIB) => &[Peer(2.0)],
-        ("tcp", "rate", 8) => &[Peer(3.0)],
+        (CLEAR_TCP, "rate", 8) => &[Peer(3.0)],
         (_, "burst", _) => &[Absolute(BURST_NS)],
         _ => &[],
     }
@@ -56,23 +58,26 @@ fn native_goals(case: &Case) -> &'static [Goal] {
     const MEDIUM: usize = 64 * KIB;
     const LARGE: usize = 16 * MIB;
     match (case.link.as_str(), case.test.as_str(), case.size) {
-        ("shm", "latency", 8) => &[Aiming(&Ucx(0.9), 0.7), Baseline(1.2)],
-        ("shm", "rate", 8) => &[Aiming(&Ucx(1.5), 3.0)],
+        ("shm", "latency", 8) => &[Aiming(&Named(UCX, 0.9), 0.7), Baseline(1.2)],
+        ("shm", "rate", 8) => &[Aiming(&Named(UCX, 1.5), 3.0)],
         ("shm", "bandwidth", MEDIUM | MIB | LARGE) => &[Aiming(&Peer(1.5), 2.5)],
-        (_, "threads", _) => &[Aiming(&Ucx(1.0), 2.0)],
+        (_, "threads", _) => &[Aiming(&Named(UCX, 1.0), 2.0)],
         (_, "traced-latency", _) => &[Aiming(&Baseline(1.5), 1.2)],
         (_, "burst", _) => &[Absolute(BURST_NS)],
-        ("tcp", "latency", 8) => &[Peer(1.0), Baseline(1.1)],
-        ("tcp", "rate", 8) => &[Peer(10.0)],
-        ("tcp", "bandwidth", MEDIUM | MIB | LARGE) | ("shm" | "tcp", "rewrite", _) => &[Peer(1.0)],
+        ("tcp", "latency", 8) => &[Peer(1.15)],
+        ("tcp", "rate", 8) => &[Peer(4.0)],
+        ("tcp", "bandwidth", MIB) => &[Aiming(&Peer(0.7), 1.0), Named(TLS, 1.2)],
+        (CLEAR_TCP, "latency", 8) => &[Peer(1.0), Baseline(1.1)],
+        (CLEAR_TCP, "rate", 8) => &[Peer(10.0)],
+        (CLEAR_TCP, "bandwidth", MEDIUM | MIB | LARGE) | ("shm" | CLEAR_TCP, "rewrite", _) => &[Peer(1.0)],
         ("udp", "latency", 8) => &[Peer(1.0)],
         ("udp", "bandwidth", MEDIUM | MIB | LARGE) => &[Peer(2.0)],
         ("shm", "stream-latency", _) => &[Baseline(0.2)],
         ("shm", "stream-bandwidth", _) => &[Baseline(2.0)],
-        ("tcp", "stream-latency", _) => &[Baseline(1.1)],
-        ("tcp", "stream-bandwidth", _) => &[Baseline(0.9)],
+        (CLEAR_TCP, "stream-latency", _) => &[Baseline(1.1)],
+        (CLEAR_TCP, "stream-bandwidth", _) => &[Baseline(0.9)],
         ("shm", "rpc", _) => &[Baseline(1.4), Peer(0.1)],
-        ("tcp", "rpc", _) => &[Baseline(1.3)],
+        (CLEAR_TCP, "rpc", _) => &[Baseline(1.3)],
         (_, "python-latency", _) => &[Peer(1.0), Baseline(0.2)],
         (_, "python-bandwidth", _) => &[Baseline(0.9)],
         (_, "list", _) => &[Baseline(0.7)],
@@ -103,7 +108,7 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
                     .extend((subject.goals)(&row.case).iter().filter_map(|goal| goal.judge(row, subject)));
             }
         }
-        if matches!(link, "shm" | "tcp") {
+        if matches!(link, "shm" | CLEAR_TCP) {
             for name in [WEFTLINE, WEFTLINE_FROM_C] {
                 verdicts.extend(
                     ["latency", "bandwidth"].iter().filter_map(|test| judge_sweep(results, link, test, name)),
@@ -135,9 +140,9 @@ impl Goal {
                     format!("{} {}", times(ratio), peer.name),
                 )
             }
-            Self::Ucx(bound) => {
-                let (peer, ratio) = row.best_peer(ours, UCX)?;
-                verdict(bound, ratio, format!("{bound}× {UCX}"), format!("{} {}", times(ratio), peer.name))
+            Self::Named(name, bound) => {
+                let (peer, ratio) = row.best_peer(ours, name)?;
+                verdict(bound, ratio, format!("{bound}× {name}"), format!("{} {}", times(ratio), peer.name))
             }
             Self::Baseline(bound) => {
                 let (baseline, ratio) = row.baseline(ours)?;

@@ -138,7 +138,7 @@ fn check_peer(mut endpoint: Endpoint, peer: Peer, leads: bool, tells_successes: 
         return tell("connecting", Err(error));
     }
     for path in side.endpoint.paths(peer).iter().filter(|_| tells_successes) {
-        output::print(format!("  path    {}", path.route))?;
+        output::print(format!("  path    {} (protection: {})", path.route, path.protection))?;
     }
     for (name, check) in CHECKS {
         let outcome = check(&mut side).and_then(|()| side.meet());

@@ -98,6 +98,8 @@ impl Sample {
             row.push(Vec::from_iter(now.keys().copied()).join(","));
             row.extend([rate(0).to_string(), size(rate(1)), rate(2).to_string(), size(rate(3))]);
             row.extend(depths.into_iter().take(4).map(Into::into));
+            let paths = lines(answer, "paths").filter_map(|words| Some(words.get(..2)?.join(":")));
+            row.push(Vec::from_iter(paths).join(","));
             row
         };
         let headings = [
@@ -114,6 +116,7 @@ impl Sample {
             "posted",
             "unexpected",
             "sending",
+            "protection",
         ];
         let mut table =
             output::table(&headings, &[0, 1, 5, 6, 7, 8, 9, 10, 11, 12], self.answers.iter().map(row));

@@ -24,6 +24,10 @@ const TRIES_OF_A_NEW_RAIL: u32 = 4;
 const LOOPBACK_LEAD: Duration = Duration::from_millis(50);
 /// A peer whose port refuses for this long on every route has gone. A firewall that is being reloaded is quicker.
 const REFUSALS: Duration = Duration::from_millis(1500);
+/// A peer that has just woken has this long to send the receipts that it owes.
+const DOUBT_GRACE: Duration = Duration::from_millis(700);
+/// After this many calls in a row that were taken and came to nothing, one more is no sign of life.
+const REBUFFS: u32 = 2;
 /// The rail of a way that is on no card.
 const UNLISTED: u8 = u8::MAX;
 
@@ -66,6 +70,8 @@ struct Route {
     failure: Option<(String, bool)>,
     /// The times of the first and the last in the present run of such failures.
     refused: Option<(Instant, Instant)>,
+    /// How many calls in a row were taken, and came to nothing.
+    rebuffs: u32,
     narrowing: Narrowing,
 }
 
@@ -81,6 +87,16 @@ pub(super) struct Live {
     pub up: bool,
     /// Since when.
     pub stalled: Option<Instant>,
+    pub doubt: Option<Doubt>,
+}
+
+/// How far a path is on its way to being given up, for want of receipts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Doubt {
+    /// The peer may only be busy.
+    Raised,
+    /// It has answered a call since, and has until then.
+    Until(Instant),
 }
 
 /// What trying the local socket showed.
@@ -208,6 +224,7 @@ impl Contact {
                     is_proven: false,
                     failure: None,
                     refused: None,
+                    rebuffs: 0,
                     narrowing: Narrowing::default(),
                 },
             });
@@ -227,6 +244,34 @@ impl Contact {
         self.paths.iter().any(|live| live.stalled.is_none() && live.target.same_rail(target))
     }
 
+    pub fn has_doubts(&self) -> bool {
+        self.paths.iter().any(|live| live.doubt.is_some())
+    }
+
+    /// The peer has answered a call. Returns the paths that are still in doubt though it has had time to end that.
+    pub fn settle_doubts(&mut self, now: Instant) -> Vec<PathId> {
+        let mut lost = Vec::new();
+        for live in &mut self.paths {
+            match live.doubt {
+                Some(Doubt::Raised) => live.doubt = Some(Doubt::Until(now + DOUBT_GRACE)),
+                Some(Doubt::Until(end)) if end <= now => lost.push(live.path),
+                _ => {}
+            }
+        }
+        lost
+    }
+
+    /// When a route is next to be dialled, if it is.
+    fn due(&self, route: &Route) -> Option<Instant> {
+        let due = route.due?;
+        if self.needs(route) {
+            return Some(due);
+        }
+        // Any route will do, to learn whether the peer is awake.
+        let doubts = self.paths.iter().filter_map(|live| live.doubt).filter(|_| route.target.way.is_some());
+        doubts.map(|doubt| if let Doubt::Until(end) = doubt { end.max(due) } else { due }).min()
+    }
+
     fn needs(&self, route: &Route) -> bool {
         let spare = self.keeps_rails && (route.has_worked || route.failures < TRIES_OF_A_NEW_RAIL);
         match (route.target.way, self.local) {
@@ -240,7 +285,7 @@ impl Contact {
 
     /// Something to dial now. It is not returned again until `ended`.
     pub fn take_due(&mut self, now: Instant) -> Option<(Target, u32)> {
-        let is_due = |route: &Route| route.due.is_some_and(|due| due <= now) && self.needs(route);
+        let is_due = |route: &Route| self.due(route).is_some_and(|due| due <= now);
         let index = self.routes.iter().position(is_due)?;
         let route = &mut self.routes[index];
         (route.due, self.is_deferred) = (None, false);
@@ -257,8 +302,7 @@ impl Contact {
     }
 
     pub fn next_due(&self) -> Option<Instant> {
-        let routes = self.routes.iter().filter(|route| self.needs(route));
-        routes.filter_map(|route| route.due).chain(self.ends_at).chain(self.busy_at).min()
+        self.routes.iter().filter_map(|route| self.due(route)).chain(self.ends_at).chain(self.busy_at).min()
     }
 
     /// A dial of `target` is over, with this failure if it had one.
@@ -277,8 +321,15 @@ impl Contact {
         !self.has_path() && self.routes.iter().any(|route| route.target == target && route.is_proven)
     }
 
+    /// A call to `target` was taken, and came to nothing. Returns whether the one before ended the same way.
+    pub fn rebuffed(&mut self, target: Target, failure: &str) -> bool {
+        let Some(route) = self.routes.iter_mut().find(|route| route.target == target) else { return false };
+        route.rebuffs = route.rebuffs.saturating_add(1);
+        route.failure.as_ref().is_some_and(|(last, _)| last == failure)
+    }
+
     /// An answer at `target` is no longer a reason to wait for the peer.
-    pub fn doubt(&mut self, target: Target) {
+    pub fn unprove(&mut self, target: Target) {
         self.routes
             .iter_mut()
             .filter(|route| route.target == target)
@@ -297,6 +348,10 @@ impl Contact {
     /// Whether an answer to a small packet there may be all that ever comes.
     pub fn seems_narrow(&self, target: Target) -> bool {
         self.routes.iter().any(|route| route.target == target && route.narrowing.has_strikes())
+    }
+
+    pub fn keeps_rebuffing(&self, target: Target) -> bool {
+        self.routes.iter().any(|route| route.target == target && route.rebuffs >= REBUFFS)
     }
 
     pub fn segment_bytes(&self, target: Target) -> Option<u32> {
@@ -325,6 +380,7 @@ impl Contact {
     pub fn worked(&mut self, target: Target) {
         for route in self.routes.iter_mut().filter(|route| route.target.same_rail(target)) {
             (route.failures, route.has_worked, route.failure, route.refused) = (0, true, None, None);
+            route.rebuffs = 0;
             route.is_proven |= route.target.way.zip(target.way).is_some_and(|(a, b)| a.ip() == b.ip());
         }
     }

@@ -7,12 +7,15 @@ use weftline_sys::net::Socket;
 
 use super::attempt::{Attempt, Failure, Step};
 use super::card::{Card, Rails};
-use super::contact::{Local, Target};
+use super::contact::{Contact, Local, Target};
 use super::epochs::Admission;
+use super::features::Features;
 use super::greetings::{Callee, Greeting, Role};
-use super::handshake::{Epochs, Purpose, Refusal, Secret, Stance};
+use super::handshake::{Epochs, Purpose, Refusal, Stance};
 use super::narrowing::Narrowing;
+use super::noise::Secret;
 use super::{Candidate, Connector, Notice, Order, Token, sockets};
+use crate::cipher::Shared;
 use crate::descriptors::Use;
 use crate::greeted::ends;
 use crate::{EndpointId, Greeted, Interest, LinkId, explain};
@@ -94,8 +97,12 @@ impl Connector {
             self.advance(index, now);
             if self.greetings.get_mut(index).is_some_and(|greeting| greeting.deadline() <= now)
                 && !self.hold_for_busy_peer(index, now)
-                && let Some(Greeting { role, .. }) = self.greetings.remove(index)
+                && let Some(Greeting { attempt, role, .. }) = self.greetings.remove(index)
             {
+                // An orderly end would queue behind a message that cannot pass, and the other side would wait on.
+                if attempt.is_stuck() {
+                    let _ = attempt.socket.reset_on_close();
+                }
                 self.failed(role, io::Error::new(io::ErrorKind::TimedOut, "no answer").into(), now);
             }
         }
@@ -107,31 +114,41 @@ impl Connector {
         let Greeting { ref attempt, role: Role::Dial(id, target), .. } = self.greetings[index] else {
             return false;
         };
-        let Some(contact) = self.contacts.get_mut(&id).filter(|contact| !contact.has_path()) else {
-            return false;
-        };
-        if attempt.has_proved() && !attempt.local && attempt.socket.queued_bytes() > 0 {
+        let is_wanted = |contact: &&mut Contact| !contact.has_path() || contact.has_doubts();
+        let Some(contact) = self.contacts.get_mut(&id).filter(is_wanted) else { return false };
+        if attempt.has_proved() && attempt.is_stuck() {
             contact.narrow(target, now, Narrowing::strike);
             return false;
         }
-        if attempt.is_connecting() || (!attempt.local && sockets::watch_far_host(&attempt.socket).is_err()) {
+        if attempt.is_connecting()
+            || attempt.is_cut_short()
+            || (!attempt.local && sockets::watch_far_host(&attempt.socket).is_err())
+        {
             return false;
         }
-        self.orders.push_back(Order::Alive(contact.address));
+        self.orders.extend((!contact.keeps_rebuffing(target)).then_some(Order::Alive(contact.address)));
         self.greetings.set_deadline(index, now + self.patience_when_pathless);
         true
     }
 
     pub(super) fn advance(&mut self, index: usize, now: Instant) {
         let Err(failure) = self.step(index, now) else { return };
-        let Some(Greeting { role, .. }) = self.greetings.remove(index) else { return };
+        let Some(Greeting { attempt, role, .. }) = self.greetings.remove(index) else { return };
+        // The acceptor's patience may run out just before ours.
+        if let Role::Dial(id, target) = role
+            && attempt.has_proved()
+            && attempt.is_stuck()
+            && let Some(contact) = self.contacts.get_mut(&id)
+        {
+            contact.narrow(target, now, Narrowing::strike);
+        }
         self.failed(role, failure, now);
     }
 
     fn step(&mut self, index: usize, now: Instant) -> Result<(), Failure> {
         let Some(greeting) = self.greetings.get_mut(index) else { return Ok(()) };
         let was_connecting = greeting.attempt.is_connecting();
-        let step = greeting.attempt.advance()?;
+        let step = greeting.attempt.advance(&self.own.identity)?;
         let moved = !matches!(step, Step::Waiting) || was_connecting != greeting.attempt.is_connecting();
         let mut deadline = greeting.deadline();
         if moved {
@@ -141,8 +158,10 @@ impl Connector {
             && let Some(contact) = self.contacts.get(&id).filter(|contact| !contact.has_path())
         {
             self.orders.extend(
-                (contact.hangs_on(target) && !contact.seems_narrow(target))
-                    .then_some(Order::Alive(contact.address)),
+                (contact.hangs_on(target)
+                    && !contact.seems_narrow(target)
+                    && !contact.keeps_rebuffing(target))
+                .then_some(Order::Alive(contact.address)),
             );
             // So that `hold_for_busy_peer` speaks up well within the peer's timeout.
             deadline = now + self.patience_when_pathless;
@@ -165,7 +184,7 @@ impl Connector {
                     }
                     _ => Err(Refusal::OtherEndpoint),
                 });
-                greeting.attempt.challenge(verdict)?;
+                greeting.attempt.challenge(verdict, &self.own.identity)?;
             }
             (Step::Challenged, &Role::Dial(id, target)) => {
                 if !allowed() {
@@ -173,52 +192,61 @@ impl Connector {
                         io::Error::other("it leaves by an interface not in WEFTLINE_INTERFACES").into()
                     );
                 }
+                let lost =
+                    self.contacts.get_mut(&id).map_or(Vec::new(), |contact| contact.settle_doubts(now));
+                let cut = |path| Order::Cut(path, "what was sent on it has vanished on the way".into());
+                self.orders.extend(lost.into_iter().map(cut));
                 let contact = &self.contacts[&id];
                 let is_adopting = self.adoptions(id).any(|other| other.target.same_rail(target));
                 if contact.covers(target) || is_adopting || self.is_proving(id, target) {
                     self.greetings.remove(index);
-                    self.ended(id, target, None, now);
+                    self.ended(id, target, now);
                 } else {
+                    let (contact, attempt) = (&self.contacts[&id], &mut self.greetings[index].attempt);
                     let peer = if contact.has_had_path { contact.epochs.peer } else { 0 };
-                    let stance = Stance { epochs: Epochs { peer, ..contact.epochs }, ..Stance::default() };
-                    self.greetings[index].attempt.prove(stance, &self.own.card)?;
+                    let features = self.own.features(ends(&attempt.socket), &contact.address);
+                    let stance =
+                        Stance { epochs: Epochs { peer, ..contact.epochs }, features, ..Stance::default() };
+                    attempt.prove(stance, &self.own.card)?;
                 }
             }
             (Step::Challenged, _) => greeting.attempt.prove(Stance::default(), &self.own.card)?,
-            (Step::Proved(Purpose::Path { link, rail, .. }, Stance { epochs, .. }, card), _) => {
+            (Step::Proved(Purpose::Path { link, rail, .. }, Stance { epochs, features, .. }, card), _) => {
                 let (id, admission) = (card.address.id(), self.check_call(&card.address, epochs, now));
                 let yields =
                     admission != Admission::Path || (epochs.peer == 0 && self.prevails_over(id, index));
                 let Some(Greeting { attempt, .. }) = self.greetings.remove(index) else { return Ok(()) };
-                if let Some(contact) = self.contacts.get(&id).filter(|_| admission != Admission::Hangup) {
-                    attempt.answer(
-                        Stance { epochs: contact.epochs, yields, is_stale: contact.is_stale },
-                        &self.own.card,
-                    )?;
-                }
-                if !yields {
-                    self.greeted(attempt, card, (link, rail), false, now);
+                let Some(contact) = self.contacts.get(&id).filter(|_| admission != Admission::Hangup) else {
+                    return Ok(());
+                };
+                let features = self.own.features(ends(&attempt.socket), &card.address).common(features);
+                let stance = Stance { epochs: contact.epochs, yields, is_stale: contact.is_stale, features };
+                if let Some(keyed) = attempt.answer(stance, &self.own.card)?.filter(|_| !yields) {
+                    self.greeted(keyed, (card, features), (link, rail), false, now);
                 }
             }
             (Step::Proved(Purpose::Introduction, _, card), &Role::Accept(Some((listener, _)))) => {
-                greeting.attempt.answer(Stance::default(), &self.own.card)?;
-                self.greetings.remove(index);
+                let Some(Greeting { attempt, .. }) = self.greetings.remove(index) else { return Ok(()) };
+                attempt.answer(Stance::default(), &self.own.card)?;
                 self.introduced(listener, card, now);
             }
-            (Step::Answered(Stance { epochs, yields, is_stale }, card), &Role::Dial(id, target)) => {
-                if card.address.id() != id {
-                    return Err(Refusal::OtherEndpoint.into());
-                }
+            (
+                Step::Answered(Stance { epochs, yields, is_stale, features }, card),
+                &Role::Dial(id, target),
+            ) => {
                 if !greeting.attempt.local {
                     sockets::unwatch_far_host(&greeting.attempt.socket)?;
                 }
                 let Some(Greeting { attempt, .. }) = self.greetings.remove(index) else { return Ok(()) };
-                self.ended(id, target, None, now);
+                self.ended(id, target, now);
                 if is_stale && let Some(contact) = self.contacts.get_mut(&id) {
                     contact.ends_at.get_or_insert(now + LAST_WORDS);
                 }
-                if self.follow_epoch(id, epochs.own) && !yields {
-                    self.greeted(attempt, card, (target.link, target.rail), true, now);
+                let features = self.own.features(ends(&attempt.socket), &card.address).common(features);
+                if self.follow_epoch(id, epochs.own)
+                    && let Some(keyed) = attempt.finish().filter(|_| !yields)
+                {
+                    self.greeted(keyed, (card, features), (target.link, target.rail), true, now);
                 }
             }
             (Step::Answered(_, card), &Role::Introduce(request, at)) => {
@@ -285,8 +313,8 @@ impl Connector {
 
     fn greeted(
         &mut self,
-        attempt: Attempt,
-        card: Card,
+        (socket, shared): (Socket, Shared),
+        (card, features): (Card, Features),
         (link, asked): (LinkId, u8),
         dialed: bool,
         now: Instant,
@@ -294,8 +322,8 @@ impl Connector {
         let common = card.has(link) && self.own.card.has(link);
         let id = self.learn(card, now);
         let Some(contact) = self.contacts.get_mut(&id) else { return };
-        let way = ends(&attempt.socket).map(|(_, theirs)| theirs);
-        if attempt.local {
+        let way = ends(&socket).map(|(_, theirs)| theirs);
+        if link == LinkId::SHM {
             contact.local = if common { Local::Shared } else { Local::Present };
         } else if contact.local == Local::Unknown {
             // The peer would not be calling this way if the local socket gave shared memory.
@@ -305,16 +333,16 @@ impl Connector {
             let target =
                 Target { way, link, rail: way.map_or(0, |way| contact.rail_of(link, way, asked, &self.own)) };
             let by_interface = self.own.card.links[link.index()] == Rails::PerInterface;
-            let from = ends(&attempt.socket).filter(|_| by_interface).map(|(ours, _)| ours.ip());
+            let from = ends(&socket).filter(|_| by_interface).map(|(ours, _)| ours.ip());
             let epochs = contact.epochs;
-            let greeted = Greeted { socket: attempt.socket.into_inner(), dialed, rail: asked };
+            let greeted = Greeted::new(socket, dialed, asked, features.protection(link), shared);
             self.orders
                 .push_back(Order::Adopt(Candidate { peer: id, epochs, target, dialed, from }, greeted));
         }
     }
 
-    fn ended(&mut self, id: EndpointId, target: Target, failure: Option<(String, bool)>, now: Instant) {
-        self.contacts.entry(id).and_modify(|contact| contact.ended(target, failure, now));
+    fn ended(&mut self, id: EndpointId, target: Target, now: Instant) {
+        self.contacts.entry(id).and_modify(|contact| contact.ended(target, None, now));
         self.restless.insert(id);
     }
 
@@ -323,17 +351,26 @@ impl Connector {
             Role::Accept(_) => weftline_trace::log_later!(DEBUG, "dropped a caller: {failure}"),
             Role::Introduce(request, at) => self.introduction_failed(request, at, &failure, now),
             Role::Dial(id, target) => {
-                self.ended(id, target, Some((failure.to_string(), failure.is_final())), now);
+                let Some(contact) = self.contacts.get_mut(&id) else { return };
+                let reason = failure.to_string();
+                // Nothing vouches for a refusal, and one damaged byte could have caused it. So it must come twice.
+                let is_sure =
+                    !failure.is_rebuff() || contact.rebuffed(target, &reason) || target == Target::LOCAL;
+                if let (false, Failure::Refused(Refusal::Altered | Refusal::Impostor)) = (is_sure, &failure) {
+                    weftline_trace::log_later!(WARN, "{id}: {target}: {failure}");
+                }
+                contact.ended(target, Some((reason, failure.is_final() && is_sure)), now);
+                self.restless.insert(id);
                 let denied =
                     matches!(&failure, Failure::Io(error) if error.kind() == io::ErrorKind::PermissionDenied);
-                let Some(contact) = self.contacts.get_mut(&id) else { return };
                 if matches!(failure, Failure::Refused(Refusal::OtherEndpoint | Refusal::Stranger))
+                    && is_sure
                     && contact.hangs_on(target)
                 {
                     return self.lose(id, Some("another process has taken its address"));
                 }
                 if matches!(failure, Failure::Refused(Refusal::Full)) {
-                    contact.doubt(target);
+                    contact.unprove(target);
                 } else if contact.is_refused_everywhere(now) {
                     return self.lose(id, Some("its process has ended: its port refuses every call"));
                 }

@@ -8,7 +8,7 @@ use slab::Slab;
 
 use super::attempt::Attempt;
 use super::contact::Target;
-use super::handshake::Secret;
+use super::noise::Secret;
 use crate::EndpointId;
 use crate::descriptors::{Counted, Use};
 

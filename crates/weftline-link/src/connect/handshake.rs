@@ -1,56 +1,48 @@
-//! The four messages by which two endpoints prove a secret to each other without sending it.
+//! The four messages by which two endpoints prove who they are, and agree on keys.
 //!
 //! ```text
-//! dialler: Hello (nonce)        acceptor: Challenge (nonce)
-//! dialler: Sealed (its card)    acceptor: Sealed (its verdict and card)
+//! dialler: hello (what it wants)    acceptor: challenge (or a refusal)
+//! dialler: proof (its card)         acceptor: answer (its verdict and card)
 //! ```
 //!
-//! A card holds its owner's secret, so it is enciphered and then authenticated, under keys derived
-//! from the secret being proved and both openings. The dialler proves first, so a stranger who calls
-//! learns nothing to guess against. Every message has a fixed size. This file does no I/O.
+//! The first three carry the [key exchange](super::noise), and the last is sealed under its keys. Each has a head that
+//! ends with the length of its body. A later release may append to what any of them says. This file does no I/O.
 
 use zerocopy::little_endian::{U16, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
 use super::card::{Card, WireCard};
+use super::features::Features;
 use crate::{EndpointId, LinkId, plugin};
 
 const MAGIC: [u8; 8] = *b"WEFTLINE";
-/// The version of everything that peers exchange: this handshake, the frames and the segments.
+/// The version of everything that peers exchange. Later releases keep it, and agree on features.
 pub const WIRE_VERSION: u16 = 2;
+/// The longest message.
+pub(super) const MAX_MESSAGE_BYTES: usize = 4096;
 
 /// Why a handshake ended without a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(super) enum Refusal {
     #[error("what answers there is not Weftline")]
     Stranger,
-    #[error("it speaks wire version {0}, and this release speaks version {WIRE_VERSION}")]
+    #[error(
+        "it speaks wire version {0}, and this release speaks version {WIRE_VERSION}; \
+         upgrade Weftline where it is older"
+    )]
     Version(u16),
     #[error("another endpoint answers there")]
     OtherEndpoint,
     #[error("that port is an endpoint's own, and takes no connection by key")]
     NotListening,
-    #[error("the two sides hold different keys")]
+    #[error("the two sides hold different keys, or the handshake was tampered with")]
     WrongKey,
+    #[error("the handshake failed its integrity check, so it was tampered with or damaged on the way")]
+    Altered,
+    #[error("what answers there knows the address, but lacks its owner's key")]
+    Impostor,
     #[error("it is at its limit of open descriptors; raise that there with `ulimit -n`")]
     Full,
-}
-
-/// A secret to prove: an address's, or a listener's.
-#[derive(Clone)]
-pub struct Secret([u8; 32]);
-
-impl Secret {
-    /// The secret that these bytes stand for.
-    pub fn new(material: &[u8]) -> Self {
-        Self(blake3::derive_key("weftline handshake secret", material))
-    }
-}
-
-impl std::fmt::Debug for Secret {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Secret(..)")
-    }
 }
 
 /// What the dialler wants.
@@ -62,6 +54,8 @@ pub(super) enum Purpose {
     Introduction,
 }
 
+/// The head of a hello or a challenge, but for the length. With that it has the size that version 1 waits for, so
+/// each version can refuse the other by name.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
 pub(super) struct Opening {
@@ -73,39 +67,33 @@ pub(super) struct Opening {
     rail: u8,
     plugin: plugin::Tag,
     target: U64,
-    nonce: [u8; 16],
+    reserved: [u8; 14],
 }
 
 impl Opening {
-    fn new(code: u8, nonce: [u8; 16]) -> Self {
-        let version = WIRE_VERSION.into();
-        Self { magic: MAGIC, version, code, link: 0, rail: 0, plugin: [0; 3], target: 0.into(), nonce }
+    fn new(code: u8) -> Self {
+        Self { magic: MAGIC, version: WIRE_VERSION.into(), code, ..Self::new_zeroed() }
     }
 
-    pub fn hello(purpose: Purpose, nonce: [u8; 16]) -> Self {
+    pub fn hello(purpose: Purpose) -> Self {
         match purpose {
             Purpose::Path { target, link, rail } => {
                 let plugin = plugin::tag_of(link);
-                Self {
-                    link: link.index() as u8,
-                    rail,
-                    plugin,
-                    target: target.0.into(),
-                    ..Self::new(0, nonce)
-                }
+                Self { link: link.index() as u8, rail, plugin, target: target.0.into(), ..Self::new(0) }
             }
-            Purpose::Introduction => Self::new(1, nonce),
+            Purpose::Introduction => Self::new(1),
         }
     }
 
-    pub fn challenge(refusal: Option<Refusal>, nonce: [u8; 16]) -> Self {
+    pub fn challenge(refusal: Option<Refusal>) -> Self {
         let code = match refusal {
             None => 0,
             Some(Refusal::NotListening) => 1,
             Some(Refusal::Full) => 3,
+            Some(Refusal::WrongKey) => 4,
             Some(_) => 2,
         };
-        Self::new(code, nonce)
+        Self::new(code)
     }
 
     /// Whether `bytes` could be the start of an opening.
@@ -113,7 +101,7 @@ impl Opening {
         bytes.iter().zip(MAGIC).all(|(&byte, magic)| byte == magic)
     }
 
-    fn check(&self) -> Result<(), Refusal> {
+    pub fn check(&self) -> Result<(), Refusal> {
         match self.version.get() {
             _ if self.magic != MAGIC => Err(Refusal::Stranger),
             WIRE_VERSION => Ok(()),
@@ -140,7 +128,9 @@ impl Opening {
             0 => Ok(()),
             1 => Err(Refusal::NotListening),
             3 => Err(Refusal::Full),
-            _ => Err(Refusal::OtherEndpoint),
+            2 => Err(Refusal::OtherEndpoint),
+            4 => Err(Refusal::WrongKey),
+            _ => Err(Refusal::Altered),
         }
     }
 }
@@ -161,71 +151,36 @@ pub(super) struct Stance {
     pub yields: bool,
     /// The acceptor has ended the channel, and makes a path only to say so.
     pub is_stale: bool,
+    pub features: Features,
 }
 
-#[derive(Clone, FromBytes, IntoBytes, Immutable, Unaligned)]
+/// What a proof or an answer says.
+#[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
-struct Contents {
+pub(super) struct Statement {
+    features: U64,
     yields: u8,
     is_stale: u8,
     epochs: [U64; 2],
     card: WireCard,
 }
 
-#[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
-#[repr(C)]
-pub(super) struct Sealed {
-    contents: Contents,
-    tag: [u8; 32],
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Speaker {
-    Dialler,
-    Acceptor,
-}
-
-/// The keys of one handshake.
-pub(super) struct Session([u8; 32]);
-
-impl Session {
-    pub fn new(secret: &Secret, hello: &Opening, challenge: &Opening) -> Self {
-        Self(blake3::keyed_hash(&secret.0, [*hello, *challenge].as_bytes()).into())
+impl Statement {
+    pub fn new(Stance { epochs, yields, is_stale, features }: Stance, card: &Card) -> Self {
+        let (features, epochs) = (features.0.into(), [epochs.own.into(), epochs.peer.into()]);
+        Self { features, yields: yields.into(), is_stale: is_stale.into(), epochs, card: card.to_wire() }
     }
 
-    fn encipher(&self, speaker: Speaker, contents: &mut Contents) {
-        let mut pad = [0; size_of::<Contents>()];
-        blake3::Hasher::new_keyed(&self.0).update(&[0, speaker as u8]).finalize_xof().fill(&mut pad);
-        contents.as_mut_bytes().iter_mut().zip(pad).for_each(|(byte, pad)| *byte ^= pad);
-    }
-
-    fn tag(&self, speaker: Speaker, contents: &Contents) -> blake3::Hash {
-        blake3::Hasher::new_keyed(&self.0).update(&[1, speaker as u8]).update(contents.as_bytes()).finalize()
-    }
-
-    pub fn seal(&self, speaker: Speaker, stance: Stance, card: &Card) -> Sealed {
-        let Stance { epochs, yields, is_stale } = stance;
-        let epochs = [epochs.own.into(), epochs.peer.into()];
-        let mut contents =
-            Contents { yields: yields.into(), is_stale: is_stale.into(), epochs, card: card.to_wire() };
-        self.encipher(speaker, &mut contents);
-        Sealed { tag: self.tag(speaker, &contents).into(), contents }
-    }
-
-    pub fn open(&self, speaker: Speaker, sealed: &Sealed) -> Result<(Stance, Card), Refusal> {
-        // `Hash` compares in constant time.
-        if self.tag(speaker, &sealed.contents) != sealed.tag {
-            return Err(Refusal::WrongKey);
-        }
-        let mut contents = sealed.contents.clone();
-        self.encipher(speaker, &mut contents);
-        let [own, peer] = contents.epochs.map(U64::get);
+    pub fn read(bytes: &[u8]) -> Result<(Stance, Card), Refusal> {
+        let (said, _) = Self::read_from_prefix(bytes).map_err(|_| Refusal::Stranger)?;
+        let [own, peer] = said.epochs.map(U64::get);
         let stance = Stance {
             epochs: Epochs { own, peer },
-            yields: contents.yields != 0,
-            is_stale: contents.is_stale != 0,
+            yields: said.yields != 0,
+            is_stale: said.is_stale != 0,
+            features: Features(said.features.get()),
         };
-        Ok((stance, Card::from_wire(&contents.card).ok_or(Refusal::Stranger)?))
+        Ok((stance, Card::from_wire(&said.card).ok_or(Refusal::Stranger)?))
     }
 }
 
@@ -234,11 +189,6 @@ mod tests {
     use super::super::card::{Rails, Way};
     use super::*;
     use crate::Address;
-
-    fn session(key: &[u8], nonce: u8) -> Session {
-        let hello = Opening::hello(Purpose::Introduction, [1; 16]);
-        Session::new(&Secret::new(key), &hello, &Opening::challenge(None, [nonce; 16]))
-    }
 
     fn card() -> Card {
         let ways =
@@ -251,21 +201,17 @@ mod tests {
     #[test]
     fn hello_is_pinned() {
         let purpose = Purpose::Path { target: EndpointId(0x0102), link: LinkId::TCP, rail: 4 };
-        let hello = Opening::hello(purpose, *b"0123456789abcdef");
-        assert_eq!(hello.as_bytes(), b"WEFTLINE\x02\0\0\x03\x04\0\0\0\x02\x01\0\0\0\0\0\x000123456789abcdef");
+        let hello = Opening::hello(purpose);
+        assert_eq!(hello.as_bytes(), [&b"WEFTLINE\x02\0\0\x03\x04\0\0\0\x02\x01"[..], &[0; 20]].concat());
         assert_eq!(hello.read_hello(), Ok(purpose));
     }
 
     #[test]
-    fn card_opens_only_with_the_same_key_nonces_and_speaker() {
-        let stance = Stance { epochs: Epochs { own: 3, peer: 4 }, yields: true, is_stale: false };
-        let sealed = session(b"key", 2).seal(Speaker::Dialler, stance, &card());
-        assert_eq!(session(b"key", 2).open(Speaker::Dialler, &sealed), Ok((stance, card())));
-        for (key, nonce, speaker) in
-            [(b"kex", 2, Speaker::Dialler), (b"key", 3, Speaker::Dialler), (b"key", 2, Speaker::Acceptor)]
-        {
-            assert_eq!(session(key, nonce).open(speaker, &sealed), Err(Refusal::WrongKey));
-        }
-        assert!(!sealed.as_bytes().windows(4).any(|window| window == [0x5a; 4]), "the secret shows");
+    fn statement_of_a_later_release_may_say_more() {
+        let (epochs, features) = (Epochs { own: 3, peer: 4 }, Features(1 << 40 | 5));
+        let stance = Stance { epochs, yields: true, is_stale: false, features };
+        let bytes = [Statement::new(stance, &card()).as_bytes(), b"and more"].concat();
+        assert_eq!(bytes[..11], *b"\x05\0\0\0\0\x01\0\0\x01\0\x03");
+        assert_eq!(Statement::read(&bytes), Ok((stance, card())));
     }
 }

@@ -9,7 +9,8 @@ use weftline_sys::net::Socket;
 
 use super::attempt::Failure;
 use super::greetings::{Callee, Role};
-use super::handshake::{Purpose, Refusal, Secret};
+use super::handshake::{Purpose, Refusal};
+use super::noise::Secret;
 use super::{Connector, Notice};
 
 const RETRY: Duration = Duration::from_millis(100);
@@ -72,9 +73,11 @@ impl Connector {
         now: Instant,
     ) {
         let Some(introduction) = self.introductions.by_request.get_mut(&request) else { return };
-        introduction.failures.insert(at, failure.to_string());
+        let is_new = introduction.failures.insert(at, failure.to_string()) != Some(failure.to_string());
         let tries_again = match failure {
             Failure::Refused(Refusal::Full) => true,
+            // One damaged byte could have caused it.
+            Failure::Refused(Refusal::Altered | Refusal::WrongKey) if is_new => true,
             Failure::Refused(Refusal::NotListening) | Failure::Io(_) => introduction.is_patient,
             // The server is up, and waiting would not change its answer.
             Failure::Refused(_) => {

@@ -10,7 +10,7 @@ use weftline_sys::descriptor::is_exhausted;
 use weftline_sys::net::{self, Socket};
 
 use super::Token;
-use super::handshake::Secret;
+use super::noise::Secret;
 use crate::greeted::ends;
 use crate::{Interest, Poller, Watched};
 
@@ -21,7 +21,7 @@ pub(super) const PAUSE: Duration = Duration::from_millis(20);
 struct User {
     number: u64,
     secret: Secret,
-    /// Where it listens, if it shares the endpoint's own socket, which listens everywhere.
+    /// Where it listens, if it shares one of the endpoint's own sockets.
     shares_at: Option<IpAddr>,
 }
 
@@ -73,13 +73,20 @@ impl Listeners {
 
     /// Adds one of the user's, and returns where it listens. It may share the endpoint's own port.
     pub fn listen(&mut self, number: u64, at: SocketAddr, secret: Secret) -> io::Result<SocketAddr> {
-        let has_port = |listener: &&mut Listener| {
-            listener.user.is_none() && listener.socket.local_addr().is_ok_and(|own| own.port() == at.port())
+        let ip = at.ip().to_canonical();
+        let overlaps = |own: SocketAddr| {
+            own.port() == at.port() && (own.ip() == ip || own.ip().is_unspecified() || ip.is_unspecified())
         };
-        if let Some(own) = self.all.iter_mut().map(|(_, listener)| listener).find(has_port) {
+        let is_shared = |listener: &&mut Listener| {
+            listener.user.is_none() && listener.socket.local_addr().is_ok_and(overlaps)
+        };
+        let shared = Vec::from_iter(self.all.iter_mut().map(|(_, listener)| listener).filter(is_shared));
+        if !shared.is_empty() {
             // This fails if the address is not ours.
             net::Listener::tcp(SocketAddr::new(at.ip(), 0))?;
-            own.user = Some(User { number, secret, shares_at: Some(at.ip().to_canonical()) });
+            for own in shared {
+                own.user = Some(User { number, secret: secret.clone(), shares_at: Some(ip) });
+            }
             return Ok(at);
         }
         let socket = net::Listener::tcp(at)?;

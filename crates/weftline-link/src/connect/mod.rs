@@ -6,6 +6,7 @@ mod card;
 mod carrier;
 mod contact;
 mod epochs;
+mod features;
 #[cfg(test)]
 mod fuzz;
 mod greet;
@@ -14,6 +15,7 @@ mod handshake;
 mod introductions;
 mod listeners;
 mod narrowing;
+mod noise;
 mod own;
 mod sockets;
 #[cfg(all(test, not(loom)))]
@@ -29,11 +31,14 @@ use weftline_sys::net::SocketFile;
 
 pub use self::card::Rails;
 use self::carrier::CarrierWatch;
-use self::contact::{Contact, Live, Local, Target};
+use self::contact::{Contact, Doubt, Live, Local, Target};
+pub use self::features::expected_protection;
 use self::greetings::{Callee, Greetings};
 use self::handshake::Epochs;
-pub use self::handshake::{Secret, WIRE_VERSION};
-use self::{introductions::Introductions, listeners::Listeners, own::Own};
+pub use self::handshake::WIRE_VERSION;
+pub use self::noise::Secret;
+use self::own::{Interfaces, Own};
+use self::{introductions::Introductions, listeners::Listeners};
 use crate::descriptors::Use;
 use crate::{Address, Destination, EndpointId, Greeted, LinkId, Options, PathEvent, PathId, Poller};
 
@@ -138,16 +143,19 @@ fn context(what: String) -> impl FnOnce(io::Error) -> io::Error {
 
 impl Connector {
     pub fn new(poller: Poller, options: &Options, links: [Rails; LinkId::COUNT]) -> io::Result<Self> {
+        let has_network = links[LinkId::SHM.index() + 1..].iter().any(|&rails| rails != Rails::None);
         let (mut listeners, mut port, mut socket_file) = (Listeners::new(poller.clone())?, 0, None);
-        if links[LinkId::SHM.index() + 1..].iter().any(|&rails| rails != Rails::None) {
+        let interfaces = Interfaces::choose(options, has_network)?;
+        if has_network {
             let ports = options.ports.clone().unwrap_or(0..=0);
             let what =
                 format!("listening on a port from {} to {} (WEFTLINE_PORTS)", ports.start(), ports.end());
-            let socket = sockets::listen_everywhere(ports).map_err(context(what))?;
-            port = socket.local_addr()?.port();
-            listeners.add(socket)?;
+            for socket in sockets::listen_on(interfaces.allowed.as_deref(), ports).map_err(context(what))? {
+                port = socket.local_addr()?.port();
+                listeners.add(socket)?;
+            }
         }
-        let own = Own::new(options, links, port)?;
+        let own = Own::new(options, links, interfaces, port)?;
         listeners.add(sockets::listen_local(own.id)?)?;
         if let Some(directory) = &own.socket_dir {
             let what = format!("listening in {} (WEFTLINE_SOCKET_DIR)", directory.display());
@@ -348,7 +356,16 @@ impl Connector {
         let now = Instant::now();
         match (result, self.contacts.get_mut(&peer).filter(|contact| contact.epochs == epochs)) {
             (Ok(path), Some(contact)) => {
-                contact.paths.push(Live { path, target, from, dialed, born: now, up: false, stalled: None });
+                contact.paths.push(Live {
+                    path,
+                    target,
+                    from,
+                    dialed,
+                    born: now,
+                    up: false,
+                    stalled: None,
+                    doubt: None,
+                });
                 self.peer_of.insert(path, peer);
                 self.restless.insert(peer);
             }
@@ -363,6 +380,7 @@ impl Connector {
         if target == Target::LOCAL {
             contact.local = Local::Present;
         }
+        contact.rebuffed(target, &reason);
         contact.ended(target, Some((reason, false)), now);
         self.restless.insert(peer);
     }
@@ -381,6 +399,9 @@ impl Connector {
                 contact.paths[index].stalled = (*event == PathEvent::Stalled).then_some(now);
                 contact.hurry(now);
             }
+            PathEvent::Doubted(is_doubted) => {
+                contact.paths[index].doubt = is_doubted.then_some(Doubt::Raised)
+            }
             PathEvent::Down(reason) => {
                 let live = contact.paths.remove(index);
                 if !live.up {
@@ -392,7 +413,10 @@ impl Connector {
                     contact.hurry(now);
                 }
             }
-            PathEvent::Finished { .. } | PathEvent::Shared(_) | PathEvent::Unshared(_) => {}
+            PathEvent::Rejected(_)
+            | PathEvent::Finished { .. }
+            | PathEvent::Shared(_)
+            | PathEvent::Unshared(_) => {}
         }
         Some(to)
     }

@@ -1,4 +1,4 @@
-//! This endpoint as peers see it: its secret, and the ways in that its interfaces give.
+//! This endpoint as peers see it: its key, and the ways in that its interfaces give.
 
 use std::cmp::Reverse;
 use std::io;
@@ -8,14 +8,18 @@ use std::path::PathBuf;
 use weftline_probe::Interface;
 
 use super::card::{Card, Rails, Way};
-use super::handshake::Secret;
+use super::features::Features;
+use super::noise::{Identity, Secret};
 use super::sockets;
-use crate::{Address, EndpointId, LinkId, Options};
+use crate::cipher::Cipher;
+use crate::{Address, Encryption, EndpointId, LinkId, Options};
 
 pub(super) struct Own {
     pub card: Card,
     pub id: EndpointId,
     pub secret: Secret,
+    pub identity: Identity,
+    encryption: Encryption,
     /// How to reach this host from itself, if loopback is up and allowed.
     pub loopback: Option<IpAddr>,
     pub socket_dir: Option<PathBuf>,
@@ -23,10 +27,35 @@ pub(super) struct Own {
     allowed: Option<Vec<IpAddr>>,
 }
 
+/// The interfaces that an endpoint uses.
+pub(super) struct Interfaces {
+    chosen: Vec<Interface>,
+    /// If the user named them, their addresses.
+    pub allowed: Option<Vec<IpAddr>>,
+}
+
+impl Interfaces {
+    pub fn choose(options: &Options, has_network: bool) -> io::Result<Self> {
+        let chosen = chosen_interfaces(options, has_network)?;
+        Ok(Self {
+            allowed: (!options.interfaces.is_empty()).then(|| chosen.iter().flat_map(ips).collect()),
+            chosen,
+        })
+    }
+}
+
+fn ips(interface: &Interface) -> impl Iterator<Item = IpAddr> {
+    interface.addresses.iter().map(|&(ip, _)| ip)
+}
+
 impl Own {
-    pub fn new(options: &Options, links: [Rails; LinkId::COUNT], port: u16) -> io::Result<Self> {
-        let interfaces = chosen_interfaces(options, port != 0)?;
-        let ips = |interface: &Interface| interface.addresses.iter().map(|&(ip, _)| ip).collect::<Vec<_>>();
+    pub fn new(
+        options: &Options,
+        links: [Rails; LinkId::COUNT],
+        interfaces: Interfaces,
+        port: u16,
+    ) -> io::Result<Self> {
+        let Interfaces { chosen: interfaces, allowed } = interfaces;
         let loopback = interfaces.iter().filter(|interface| interface.loopback).flat_map(ips).min();
         let mut ways = ways(&interfaces, port);
         if !options.advertise.is_empty() {
@@ -40,8 +69,7 @@ impl Own {
             ways.clear();
         }
 
-        let mut secret = [0; 16];
-        getrandom::fill(&mut secret).map_err(io::Error::other)?;
+        let (identity, secret) = Identity::generate()?;
         let port = ways.first().map_or(port, |way| way.socket.port());
         let in_address = ways.iter().filter(|way| way.socket.port() == port).map(|way| way.socket.ip());
         let address = Address::new(secret, sockets::host_identity(), port, &in_address.collect::<Vec<_>>());
@@ -49,15 +77,25 @@ impl Own {
             card: Card { address, links, ways },
             id: address.id(),
             secret: Secret::new(&secret),
+            identity,
+            encryption: options.encryption,
             loopback,
             socket_dir: options.socket_dir.clone(),
-            allowed: (!options.interfaces.is_empty()).then(|| interfaces.iter().flat_map(ips).collect()),
+            allowed,
         })
     }
 
     /// Whether a path may use this address of ours.
     pub fn allows(&self, ip: IpAddr) -> bool {
         self.allowed.as_ref().is_none_or(|allowed| allowed.contains(&ip))
+    }
+
+    /// What this end offers on a socket with these `ends`, or a local one, to the owner of `peer`.
+    pub fn features(&self, ends: Option<(SocketAddr, SocketAddr)>, peer: &Address) -> Features {
+        // Loopback alone may lead to a tunnel, and one host's traffic alone may pass through a relay.
+        let is_looped =
+            ends.is_some_and(|(ours, theirs)| ours.ip() == theirs.ip() || theirs.ip().is_loopback());
+        Features::offered(self.encryption, Cipher::best_here(), is_looped && self.shares_host_with(peer))
     }
 
     pub fn shares_host_with(&self, peer: &Address) -> bool {
@@ -102,8 +140,7 @@ fn ways(interfaces: &[Interface], port: u16) -> Vec<Way> {
     let family = |v4: bool| {
         let numbered = interfaces.iter().filter(|interface| !interface.loopback).zip(0..=u8::MAX - 1);
         numbered.filter_map(move |(interface, number)| {
-            let mut ips = interface.addresses.iter().map(|&(ip, _)| ip);
-            let ip = ips.find(|ip| match ip {
+            let ip = ips(interface).find(|ip| match ip {
                 IpAddr::V4(_) => v4,
                 // Its meaning depends on an interface number that only its own host knows.
                 IpAddr::V6(ip) => !v4 && !ip.is_unicast_link_local(),

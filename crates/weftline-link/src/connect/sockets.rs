@@ -1,7 +1,8 @@
 //! Where the connector listens and dials, and the identity of this host.
 
+use std::collections::BTreeSet;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
@@ -44,19 +45,44 @@ pub(super) fn connect_local(id: EndpointId, directory: Option<&Path>) -> io::Res
     }
 }
 
-/// Listens on every interface, in both families where the kernel has both, on the first free port.
-pub(super) fn listen_everywhere(ports: RangeInclusive<u16>) -> io::Result<Listener> {
+/// Listens at the `allowed` addresses, or else everywhere, on the first port that is free at all of them.
+pub(super) fn listen_on(allowed: Option<&[IpAddr]>, ports: RangeInclusive<u16>) -> io::Result<Vec<Listener>> {
+    // The port that the kernel picks at the first address may be taken at the next.
+    let tries = if ports == (0..=0) { 64 } else { 1 };
     let mut result = Err(io::ErrorKind::AddrInUse.into());
-    for port in ports {
-        result = Listener::tcp((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error| match error.kind() {
-            io::ErrorKind::AddrInUse => Err(error),
-            _ => Listener::tcp((Ipv4Addr::UNSPECIFIED, port).into()),
-        });
+    for port in ports.flat_map(|port| std::iter::repeat_n(port, tries)) {
+        result = match allowed {
+            Some(ips) => listen_at_each(ips, port),
+            None => listen_everywhere(port).map(|listener| vec![listener]),
+        };
         if !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) {
             break;
         }
     }
     result
+}
+
+fn listen_at_each(ips: &[IpAddr], mut port: u16) -> io::Result<Vec<Listener>> {
+    // Peers dial no link-local address, and only the lowest of loopback's. Two interfaces may have the same one.
+    let loopback = ips.iter().filter(|ip| ip.is_loopback()).min();
+    let is_dialled = |ip: &&IpAddr| match ip {
+        IpAddr::V6(v6) if v6.is_unicast_link_local() => false,
+        _ => !ip.is_loopback() || Some(*ip) == loopback,
+    };
+    let listen = |&ip: &IpAddr| {
+        let listener = Listener::tcp_at_own((ip, port).into())?;
+        port = listener.local_addr()?.port();
+        Ok(listener)
+    };
+    BTreeSet::from_iter(ips.iter().filter(is_dialled)).into_iter().map(listen).collect()
+}
+
+/// In both families, where the kernel has both.
+fn listen_everywhere(port: u16) -> io::Result<Listener> {
+    Listener::tcp((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => Err(error),
+        _ => Listener::tcp((Ipv4Addr::UNSPECIFIED, port).into()),
+    })
 }
 
 /// Has the kernel end a TCP connection once the other host has been silent for a few seconds.

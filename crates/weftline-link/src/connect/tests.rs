@@ -2,8 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use super::fuzz::{Outcome, own, shake};
+use super::handshake::{Purpose, Refusal};
+use super::noise::Secret;
+use super::own::Own;
 use crate::conformance::Recorder;
-use crate::{Links, Options, PathEvent, Transport};
+use crate::{LinkId, Links, Options, PathEvent, Transport};
 
 const PEER_TIMEOUT: Duration = Duration::from_millis(30);
 
@@ -73,4 +77,48 @@ fn a_peer_that_pauses_at_any_point_of_a_local_call_is_reported_busy() {
             two.step(0);
         }
     }
+}
+
+fn refused(refusal: Refusal) -> Outcome {
+    Some(Err(refusal.to_string()))
+}
+
+/// All that a client knows of another endpoint, with a key of its own.
+fn posing_as(victim: &Own) -> Own {
+    let mut poser = own();
+    (poser.card, poser.secret) = (victim.card.clone(), victim.secret.clone());
+    poser
+}
+
+fn shake_untouched(ends: [&Own; 2], secret: &Secret, purpose: Purpose) -> [Outcome; 2] {
+    shake(ends.map(|own| (own, secret)), purpose, |_, message| vec![message.to_vec()])
+}
+
+#[test]
+fn client_that_poses_as_its_server_is_found_out_before_it_is_told_anything() {
+    let (client, server) = (own(), own());
+    let purpose = Purpose::Path { target: server.id, link: LinkId::TCP, rail: 0 };
+    let outcomes = shake_untouched([&client, &posing_as(&server)], &server.secret, purpose);
+    assert_eq!(outcomes, [refused(Refusal::Impostor), None]);
+}
+
+#[test]
+fn nobody_can_show_the_card_of_another() {
+    let (client, server, key) = (own(), own(), Secret::new(b"a listener's"));
+    let purpose = Purpose::Path { target: server.id, link: LinkId::TCP, rail: 0 };
+    let outcomes = shake_untouched([&posing_as(&client), &server], &server.secret, purpose);
+    assert_eq!(outcomes[1], refused(Refusal::Impostor));
+    let outcomes = shake_untouched([&client, &posing_as(&server)], &key, Purpose::Introduction);
+    assert_eq!(outcomes[0], refused(Refusal::Impostor));
+}
+
+#[test]
+fn caller_with_another_key_gets_only_a_refusal() {
+    let (client, server, mut lengths) = (own(), own(), Vec::new());
+    let ends = [(&client, &Secret::new(b"a guess")), (&server, &Secret::new(b"the key"))];
+    let outcomes = shake(ends, Purpose::Introduction, |_, message| {
+        lengths.push(message.len());
+        vec![message.to_vec()]
+    });
+    assert_eq!((outcomes, lengths), ([(); 2].map(|()| refused(Refusal::WrongKey)), vec![88, 40]));
 }

@@ -81,7 +81,10 @@ impl Links {
         if options.udp {
             rails[LinkId::UDP.index()] = Rails::PerInterface;
             let ports = options.ports.clone().unwrap_or(0..=0);
-            drivers.push((LinkId::UDP, Box::new(Udp::new(poller_of(LinkId::UDP), ports))));
+            drivers.push((
+                LinkId::UDP,
+                Box::new(Udp::new(poller_of(LinkId::UDP), ports, !options.interfaces.is_empty())),
+            ));
         }
         for plugin in &options.plugins {
             // With no other link to fall back on, the reason for its absence is the error to give.

@@ -89,7 +89,8 @@ impl Links {
         let mut moved = std::mem::take(&mut self.loopback_due);
         if moved {
             sink.introduce(Loopback::path(), Destination::first(*self.connector.address()));
-            let info = PathInfo { durable: true, latency_ns: 0, route: "this endpoint".into() };
+            let (route, protection) = ("this endpoint".into(), crate::Protection::Local);
+            let info = PathInfo { durable: true, latency_ns: 0, route, protection };
             sink.event(Loopback::path(), PathEvent::Up(info));
         }
         self.poller.for_each_ready(|owner, token| {

@@ -1,11 +1,15 @@
 //! Frames and bulk over a plug-in's stream of bytes.
 
 use std::io;
+use std::time::Instant;
 
 use super::calls::Pipe;
+use crate::cipher::Keys;
+use crate::records::{self, MAX_RECORD_BYTES, Reader, Writer};
 use crate::stream::{self, Decoder};
-use crate::{Chunk, Flow, Head, Interest, PathId, Sink, Span, Watched};
+use crate::{Chunk, Flow, Head, Interest, PathEvent, PathId, Sink, Span, Watched};
 
+/// On an encrypted path, a record more.
 const INBOX_BYTES: usize = 32 << 10;
 /// With this much waiting for the plug-in, the path is full. It is also the longest piece of bulk.
 const FULL_BYTES: usize = 128 << 10;
@@ -21,20 +25,50 @@ pub struct Framed {
     start: usize,
     end: usize,
     decoder: Decoder,
+    /// Everything passes through these, if the path is encrypted.
+    writer: Option<Box<Writer>>,
+    reader: Option<Box<Reader>>,
+    /// The plug-in has taken part of a backlog since the last check.
+    is_moving: bool,
     /// Why it can send no more. What has come is delivered first.
     pub fault: Option<io::Error>,
 }
 
 impl Framed {
-    pub fn new(pipe: Watched<Pipe>) -> Self {
-        let (inbox, decoder) = (vec![0; INBOX_BYTES].into(), Decoder::default());
-        Self { pipe, outbox: Vec::new(), inbox, start: 0, end: 0, decoder, fault: None }
+    pub fn new(pipe: Watched<Pipe>, keys: Option<Keys>) -> Self {
+        let inbox = vec![0; INBOX_BYTES + if keys.is_some() { MAX_RECORD_BYTES } else { 0 }].into();
+        let ((writer, reader), (outbox, decoder)) = (records::halves(keys), Default::default());
+        Self { pipe, outbox, inbox, start: 0, end: 0, decoder, writer, reader, is_moving: false, fault: None }
+    }
+
+    /// See [`Writer::needs_checks`].
+    pub fn needs_checks(&self) -> bool {
+        self.writer
+            .as_ref()
+            .zip(self.reader.as_ref())
+            .is_some_and(|(writer, reader)| writer.needs_checks(reader.tally))
+    }
+
+    /// See [`Writer::check`].
+    pub fn check(&mut self, now: Instant) -> Option<PathEvent> {
+        let (tally, is_moving) = (self.reader.as_ref()?.tally, std::mem::take(&mut self.is_moving));
+        let event = self.writer.as_mut()?.check(now, tally, is_moving, &mut self.outbox);
+        self.flush();
+        event
+    }
+
+    /// See [`Writer::rejection`].
+    pub fn send_rejection(&mut self) {
+        self.writer.iter_mut().for_each(|writer| writer.rejection(&mut self.outbox));
+        self.flush();
     }
 
     pub fn send(&mut self, head: Head<'_>, payload: Span<'_>, more: bool) -> bool {
         let fits = self.bulk_room() > 0;
-        if fits {
-            stream::encode(head, payload, &mut self.outbox);
+        match &mut self.writer {
+            _ if !fits => {}
+            Some(writer) => writer.frame(head, payload, &mut self.outbox),
+            None => stream::encode(head, payload, &mut self.outbox),
         }
         if !(fits && more) {
             self.flush();
@@ -46,8 +80,13 @@ impl Framed {
         if self.fault.is_none() && self.outbox.len() < FULL_BYTES { FULL_BYTES } else { 0 }
     }
 
-    /// Copies only what the plug-in does not take at once.
+    /// On a clear path, it copies only what the plug-in does not take at once.
     pub fn send_bulk(&mut self, chunk: Chunk, parts: &[Span<'_>]) {
+        if let Some(writer) = &mut self.writer {
+            writer.bulk(chunk, parts, &mut self.outbox);
+            self.flush();
+            return;
+        }
         stream::encode_bulk_head(chunk, parts.iter().map(|part| part.len()).sum(), &mut self.outbox);
         self.flush();
         for &part in parts.iter().filter(|part| !part.is_empty()) {
@@ -58,8 +97,10 @@ impl Framed {
 
     /// Returns whether anything went.
     pub fn flush(&mut self) -> bool {
+        self.writer.iter_mut().for_each(|writer| writer.finish(&mut self.outbox));
         let taken = offer(&self.pipe, self.outbox[..].into(), &mut self.fault);
         self.outbox.drain(..taken);
+        self.is_moving |= taken > 0 && !self.outbox.is_empty();
         taken > 0
     }
 
@@ -81,12 +122,15 @@ impl Framed {
     pub fn deliver(&mut self, path: PathId, sink: &mut dyn Sink) -> io::Result<bool> {
         let mut moved = false;
         for _ in 0..READS_PER_POLL {
-            let unread = &self.inbox[self.start..self.end];
-            let (used, flow) = self.decoder.feed(path, unread, sink).map_err(io::Error::other)?;
+            let unread = &mut self.inbox[self.start..self.end];
+            let (used, flow) = match &mut self.reader {
+                Some(reader) => reader.feed(&mut self.decoder, path, unread, sink)?,
+                None => self.decoder.feed(path, unread, sink).map_err(io::Error::other)?,
+            };
             self.start += used;
             moved |= used > 0;
             if flow == Flow::Pause
-                || (used > 0 && self.decoder.bulk_ahead().is_none() && self.end < INBOX_BYTES)
+                || (used > 0 && self.decoder.bulk_ahead().is_none() && self.end < self.inbox.len())
             {
                 return Ok(true);
             }
@@ -104,7 +148,7 @@ impl Framed {
         self.inbox.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
         let mut result = Ok(0);
-        let landed = self.decoder.bulk_ahead().and_then(|(chunk, left)| {
+        let landed = self.decoder.bulk_ahead().filter(|_| self.reader.is_none()).and_then(|(chunk, left)| {
             sink.land(path, chunk, left, &mut |parts| {
                 let mut total = 0;
                 for &part in parts.iter().filter(|part| !part.is_empty()) {

@@ -4,63 +4,67 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weftline_sys::net::Socket;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::calls::{Instance, OFFER_BYTES, Pipe, Started};
 use super::catalog::NAME_BYTES;
-use super::socket;
+use crate::records::Control;
 
-const VERSION: u8 = 1;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Words {
-    version: u8,
+struct Offer {
     name: [u8; NAME_BYTES],
     offer: [u8; OFFER_BYTES],
-    /// Sent apart, once it is true.
-    joined: u8,
 }
-
-const BEFORE_JOINING: usize = size_of::<Words>() - 1;
 
 pub struct Meeting {
     /// One of these two holds the path.
     started: Option<Started>,
     joined: Option<Pipe>,
     name: [u8; NAME_BYTES],
-    theirs: Words,
-    heard: usize,
+    theirs: Option<Offer>,
+    peer_has_joined: bool,
     deadline: Instant,
 }
 
 impl Meeting {
-    pub fn begin(instance: &Arc<Instance>, name: &str, socket: &Socket, dialed: bool) -> io::Result<Self> {
-        let mut ours = Words { version: VERSION, ..Words::new_zeroed() };
+    pub fn begin(
+        instance: &Arc<Instance>,
+        name: &str,
+        control: &mut Control,
+        dialed: bool,
+    ) -> io::Result<Self> {
+        let mut ours = Offer::new_zeroed();
         ours.name[..name.len()].copy_from_slice(name.as_bytes());
         let started = Some(Started::new(instance, dialed, &mut ours.offer)?);
-        socket.send_whole(&ours.as_bytes()[..BEFORE_JOINING])?;
+        control.send(ours.as_bytes())?;
         let deadline = Instant::now() + PATIENCE;
-        Ok(Self { started, joined: None, name: ours.name, theirs: Words::new_zeroed(), heard: 0, deadline })
+        Ok(Self { started, joined: None, name: ours.name, theirs: None, peer_has_joined: false, deadline })
     }
 
     /// Goes as far as it can, and returns the pipe once both ends have joined.
-    pub fn advance(&mut self, socket: &Socket) -> io::Result<Option<Pipe>> {
-        if self.heard < size_of::<Words>() {
-            self.heard += socket::receive(socket, &mut self.theirs.as_mut_bytes()[self.heard..])?;
-        }
-        if let Some(started) = self.started.take_if(|_| self.heard >= BEFORE_JOINING) {
-            if (self.theirs.version, self.theirs.name) != (VERSION, self.name) {
-                return Err(io::Error::other("the peer has another plug-in, or sets it up in another way"));
+    pub fn advance(&mut self, control: &mut Control) -> io::Result<Option<Pipe>> {
+        while !self.peer_has_joined
+            && let Some(message) = control.receive()?
+        {
+            self.peer_has_joined = self.theirs.is_some();
+            if self.theirs.is_none() {
+                let theirs =
+                    Offer::read_from_prefix(&message).ok().filter(|(theirs, _)| theirs.name == self.name);
+                self.theirs = Some(theirs.ok_or_else(|| io::Error::other("the peer has another plug-in"))?.0);
             }
-            match started.join(&self.theirs.offer)? {
-                Ok(pipe) => self.joined = socket.send_whole(&[1]).map(|()| Some(pipe))?,
+        }
+        if let Some(theirs) = &self.theirs
+            && let Some(started) = self.started.take()
+        {
+            match started.join(&theirs.offer)? {
+                Ok(pipe) => self.joined = control.send(&[]).map(|()| Some(pipe))?,
                 Err(started) => self.started = Some(started),
             }
         }
-        match self.joined.take_if(|_| self.heard == size_of::<Words>()) {
+        match self.joined.take_if(|_| self.peer_has_joined) {
             None if Instant::now() > self.deadline => {
                 Err(io::Error::other(format!("the two ends did not join within {PATIENCE:?}")))
             }

@@ -14,29 +14,32 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use weftline_sys::net::Socket;
 
 use self::calls::Instance;
 pub use self::catalog::Plugin;
 pub(crate) use self::catalog::{MAX_PLUGINS, Tag, links, tag_of, translate};
 use self::{framed::Framed, meeting::Meeting};
+use crate::cipher::Keys;
+use crate::records::{Control, Rejected};
 use crate::{
     Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, PathEvent, PathId, PathInfo, Poller, Sink,
-    Span, Watched, explain,
+    Span, explain,
 };
 
 /// How soon a plug-in that could not yet join is asked again.
 const JOIN_RETRY: Duration = Duration::from_millis(1);
+/// How often the receipts of encrypted paths are looked at.
+const CHECK: Duration = Duration::from_millis(100);
 /// The low bit of a token says that it is the socket's, and the rest is the slot.
 const SOCKET: u32 = 1;
 
 enum Stage {
-    Meeting(Box<Meeting>, String),
+    Meeting { meeting: Box<Meeting>, info: PathInfo, keys: Option<Box<Keys>> },
     Up(Framed),
 }
 
 struct Path {
-    socket: Watched<Socket>,
+    control: Control,
     stage: Stage,
 }
 
@@ -89,26 +92,32 @@ impl Loadable {
 
     /// Moves a path on, and returns whether anything happened.
     fn serve(&mut self, slot: usize, sink: &mut dyn Sink) -> bool {
-        let Some(Some(Path { socket, stage })) = self.paths.get_mut(slot) else { return false };
+        let Some(Some(Path { control, stage })) = self.paths.get_mut(slot) else { return false };
         let path = PathId::new(self.loaded.link, slot);
         let outcome = match stage {
             Stage::Up(framed) => {
                 let sent = framed.flush();
                 framed.deliver(path, sink).map(|received| sent || received)
             }
-            Stage::Meeting(meeting, route) => {
-                let route = route.clone();
-                meeting.advance(socket).and_then(|pipe| {
-                    let Some(pipe) = pipe else { return Ok(false) };
-                    *stage =
-                        Stage::Up(Framed::new(self.poller.watch(pipe, 2 * slot as u32, Interest::Read)?));
-                    let info = PathInfo { durable: false, latency_ns: self.loaded.calls.latency_ns, route };
+            Stage::Meeting { meeting, info, keys } => {
+                let joined =
+                    meeting.advance(control).map(|pipe| pipe.map(|pipe| (pipe, info.clone(), keys.take())));
+                joined.and_then(|joined| {
+                    let Some((pipe, info, keys)) = joined else { return Ok(false) };
+                    let pipe = self.poller.watch(pipe, 2 * slot as u32, Interest::Read)?;
+                    *stage = Stage::Up(Framed::new(pipe, keys.map(|keys| *keys)));
                     sink.event(path, PathEvent::Up(info));
                     Ok(true)
                 })
             }
         };
         outcome.unwrap_or_else(|error| {
+            if let (Some(rejected), Some(framed)) = (Rejected::of(&error), self.framed(path)) {
+                if rejected == Rejected::Here {
+                    framed.send_rejection();
+                }
+                sink.event(path, PathEvent::Rejected(1));
+            }
             self.end(slot);
             sink.event(path, PathEvent::Down(explain(&error)));
             true
@@ -118,7 +127,7 @@ impl Loadable {
     fn end(&mut self, slot: usize) {
         if let Some(path) = self.paths.get_mut(slot).and_then(Option::take) {
             // Closing would not do, since a forked child may hold the socket too.
-            let _ = path.socket.shutdown(std::net::Shutdown::Both);
+            let _ = path.control.socket.shutdown(std::net::Shutdown::Both);
         }
     }
 }
@@ -153,12 +162,15 @@ impl Link for Loadable {
 
 impl Driver for Loadable {
     fn adopt(&mut self, greeted: Greeted) -> io::Result<PathId> {
-        let (slot, route) = (self.paths.vacant_key(), greeted.route());
+        let (slot, latency_ns) = (self.paths.vacant_key(), self.loaded.calls.latency_ns);
+        let info =
+            PathInfo { durable: false, latency_ns, route: greeted.route(), protection: greeted.protection };
         socket::configure(&greeted.socket)?;
-        let meeting =
-            Meeting::begin(&self.instance, &self.loaded.plugin.name, &greeted.socket, greeted.dialed)?;
         let socket = self.poller.watch(greeted.socket, 2 * slot as u32 + SOCKET, Interest::Read)?;
-        self.paths.insert(Some(Path { socket, stage: Stage::Meeting(Box::new(meeting), route) }));
+        let mut control = Control::new(socket, greeted.setup_keys);
+        let meeting = Meeting::begin(&self.instance, &self.loaded.plugin.name, &mut control, greeted.dialed)?;
+        let stage = Stage::Meeting { meeting: Box::new(meeting), info, keys: greeted.keys.map(Box::new) };
+        self.paths.insert(Some(Path { control, stage }));
         Ok(PathId::new(self.loaded.link, slot))
     }
 
@@ -168,9 +180,9 @@ impl Driver for Loadable {
 
     fn ready(&mut self, token: u32, sink: &mut dyn Sink) -> bool {
         let slot = token as usize / 2;
-        if let (SOCKET, Some(Some(Path { socket, stage: Stage::Up(framed) }))) =
+        if let (SOCKET, Some(Some(Path { control, stage: Stage::Up(framed) }))) =
             (token % 2, self.paths.get_mut(slot))
-            && let Err(error) = socket::receive(socket, &mut [0; 64])
+            && let Err(error) = control.receive()
         {
             framed.fault.get_or_insert(error);
         }
@@ -181,9 +193,19 @@ impl Driver for Loadable {
     fn tick(&mut self, now: Instant, sink: &mut dyn Sink) -> Option<Instant> {
         let mut next = None;
         for slot in 0..self.paths.capacity() {
-            if let Some(Some(Path { stage: Stage::Meeting(..), .. })) = self.paths.get(slot) {
-                self.serve(slot, sink);
-                next = Some(now + JOIN_RETRY);
+            match self.paths.get_mut(slot) {
+                Some(Some(Path { stage: Stage::Meeting { .. }, .. })) => {
+                    self.serve(slot, sink);
+                    next = Some(now + JOIN_RETRY);
+                }
+                Some(Some(Path { stage: Stage::Up(framed), .. })) if framed.needs_checks() => {
+                    framed
+                        .check(now)
+                        .into_iter()
+                        .for_each(|event| sink.event(PathId::new(self.loaded.link, slot), event));
+                    next.get_or_insert(now + CHECK);
+                }
+                _ => {}
             }
         }
         next

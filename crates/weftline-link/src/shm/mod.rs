@@ -231,7 +231,8 @@ impl Shm {
             Step::Done(pair, process) => (pair, process),
         };
         self.socketless.extend(pair.line.socket().is_none().then_some(path_in(slot)));
-        let info = PathInfo { durable: true, latency_ns: 100, route: "shared memory".into() };
+        let (route, protection) = ("shared memory".into(), crate::Protection::Local);
+        let info = PathInfo { durable: true, latency_ns: 100, route, protection };
         sink.event(path_in(slot), PathEvent::Up(info));
         let (pid, may_write) = self.direct.process_of(process);
         pair.review(Instant::now(), self.direct.overruled(pid));

@@ -1,4 +1,4 @@
-//! A connection's way in: frames through a buffer, and bulk straight to where it belongs.
+//! A connection's way in: frames through a buffer, and bulk straight to where it belongs unless it is sealed.
 
 use std::io;
 
@@ -6,12 +6,14 @@ use weftline_sys::memory::is_bad_address;
 use weftline_sys::net::Socket;
 
 use super::socket;
+use crate::records::{MAX_RECORD_BYTES, Reader, Tally};
 use crate::stream::{Decoder, MAX_FRAME_BYTES};
 use crate::{Flow, PathId, Sink};
 
 /// A buffer starts small and grows whenever a read fills it, so quiet peers cost little.
 const FIRST_BYTES: usize = 2 * MAX_FRAME_BYTES;
 const MOST_BYTES: usize = 160 << 10;
+const _: () = assert!(MOST_BYTES > MAX_RECORD_BYTES);
 /// A read that ends some bulk takes this much more: enough for the frames before the next. If nothing has come
 /// yet we are ahead of the sender, and have the time to copy the start of that.
 const BYTES_BEFORE_BULK: usize = 512;
@@ -24,12 +26,21 @@ pub(super) struct Inbox {
     /// The bytes that are not yet delivered.
     start: usize,
     end: usize,
+    records: Option<Box<Reader>>,
     decoder: Decoder,
     /// The sink paused, so whole frames may be waiting here, unknown to `epoll`.
     pub paused: bool,
 }
 
 impl Inbox {
+    pub fn new(records: Option<Box<Reader>>) -> Self {
+        Self { records, ..Self::default() }
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.records.as_ref().map(|records| records.tally).unwrap_or_default()
+    }
+
     /// Delivers what has come, and returns whether anything had.
     pub fn deliver<S: Sink + ?Sized>(
         &mut self,
@@ -53,8 +64,11 @@ impl Inbox {
     }
 
     fn decode<S: Sink + ?Sized>(&mut self, path: PathId, sink: &mut S) -> io::Result<Flow> {
-        let (used, flow) =
-            self.decoder.feed(path, &self.bytes[self.start..self.end], sink).map_err(io::Error::other)?;
+        let bytes = &mut self.bytes[self.start..self.end];
+        let (used, flow) = match &mut self.records {
+            Some(records) => records.feed(&mut self.decoder, path, bytes, sink)?,
+            None => self.decoder.feed(path, bytes, sink).map_err(io::Error::other)?,
+        };
         self.start += used;
         self.paused = flow == Flow::Pause && self.start < self.end;
         Ok(flow)
@@ -68,10 +82,10 @@ impl Inbox {
         path: PathId,
         sink: &mut S,
     ) -> io::Result<(usize, bool, Flow)> {
-        if self.start > 0 || self.bytes.is_empty() {
+        if self.start > 0 || self.end == self.bytes.len() {
             self.make_room();
         }
-        if let Some((chunk, left)) = self.decoder.bulk_ahead() {
+        if let Some((chunk, left)) = self.decoder.bulk_ahead().filter(|_| self.records.is_none()) {
             let (mut result, mut landed, mut offered) = (Ok(0), 0, 0);
             let flow = sink.land(path, chunk, left, &mut |parts| {
                 let room: usize = parts.iter().map(|part| part.len()).sum();
@@ -94,7 +108,7 @@ impl Inbox {
         Ok((read, read == offered, Flow::Continue))
     }
 
-    /// Moves the part of a frame that is left to the front.
+    /// Moves the part of a frame or record that is left to the front.
     fn make_room(&mut self) {
         let was_full = self.end == self.bytes.len();
         self.bytes.copy_within(self.start..self.end, 0);

@@ -18,6 +18,7 @@ use weftline_sys::net::Socket;
 pub use self::outbox::BULK_BYTES;
 use self::{closing::Lingering, inbox::Inbox, outbox::Outbox};
 use crate::meter::Meter;
+use crate::records::{self, Rejected};
 use crate::{
     Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, Pace, PathEvent, PathId, PathInfo, Poller,
     Sink, Span, Watched, explain,
@@ -55,16 +56,21 @@ impl Connection {
         }
     }
 
-    /// Looks for a stall or its end. A quiet connection frees what it holds, and is checked no more.
-    fn check(&mut self, now: Instant) -> Option<PathEvent> {
-        self.is_checked = std::mem::take(&mut self.heard) || self.outbox.unconfirmed;
+    /// Looks for a change of health. A quiet connection frees what it holds, and is checked no more.
+    fn check(&mut self, now: Instant) -> impl Iterator<Item = PathEvent> + use<> {
+        let tally = self.inbox.tally();
+        self.is_checked = std::mem::take(&mut self.heard) || self.outbox.needs_checks(tally);
         if !self.is_checked {
             self.inbox.shrink();
             self.outbox.shrink();
         }
-        if !self.outbox.unconfirmed {
-            return None;
-        }
+        let (stall, is_moving) =
+            if self.outbox.unconfirmed { self.look_for_stall(now) } else { (None, false) };
+        stall.into_iter().chain(self.outbox.check(now, tally, is_moving))
+    }
+
+    /// Returns the start or the end of a stall, and whether the kernel has bytes on their way.
+    fn look_for_stall(&mut self, now: Instant) -> (Option<PathEvent>, bool) {
         let (info, outstanding) = (self.socket.tcp_info(), self.socket.queued_bytes() > 0);
         self.outbox.unconfirmed = outstanding;
         let since = self.outstanding_since.take().unwrap_or(now);
@@ -72,7 +78,8 @@ impl Connection {
         let silence = info.since_answer.min(now - since);
         let stalled = outstanding && info.expects_answer && silence >= STALL + 4 * info.round_trip;
         let event = if stalled { PathEvent::Stalled } else { PathEvent::Healed };
-        (std::mem::replace(&mut self.stalled, stalled) != stalled).then_some(event)
+        let is_moving = outstanding && info.expects_answer;
+        ((std::mem::replace(&mut self.stalled, stalled) != stalled).then_some(event), is_moving)
     }
 }
 
@@ -130,7 +137,7 @@ impl Tcp {
         }
         connection.note_use(slot, &mut self.to_check);
         write(&mut connection.outbox, &connection.socket).unwrap_or_else(|_| {
-            connection.outbox = Outbox::default();
+            connection.outbox.discard();
             let _ = connection.socket.shutdown(std::net::Shutdown::Both);
             R::default()
         })
@@ -150,7 +157,14 @@ impl Tcp {
                 self.favour(slot);
             }
             Err(error) => {
-                self.connections[slot] = None;
+                let connection = self.connections[slot].take();
+                if let Some((mut connection, rejected)) = connection.zip(Rejected::of(&error)) {
+                    sink.event(path, PathEvent::Rejected(1));
+                    if rejected == Rejected::Here {
+                        connection.outbox.queue_rejection();
+                        self.lingering.close(connection.socket, connection.outbox, connection.stalled);
+                    }
+                }
                 sink.event(path, PathEvent::Down(explain(&error)));
             }
         }
@@ -209,8 +223,12 @@ impl Tcp {
         self.to_check.retain(|&slot| {
             let Some(Some(connection)) = self.connections.get_mut(slot) else { return false };
             self.news.extend(connection.check(now).map(|event| (PathId::new(LinkId::TCP, slot), event)));
+            if !connection.outbox.is_empty() && !std::mem::replace(&mut connection.listed, true) {
+                self.unflushed.push(slot);
+            }
             connection.is_checked
         });
+        self.flush();
     }
 }
 
@@ -288,13 +306,14 @@ impl Driver for Tcp {
         if on_host {
             socket::configure_on_host(&greeted.socket)?;
         }
-        let info =
-            PathInfo { durable: false, latency_ns: 10_000 + greeted.distance_ns(), route: greeted.route() };
+        let (latency_ns, protection) = (10_000 + greeted.distance_ns(), greeted.protection);
+        let info = PathInfo { durable: false, latency_ns, route: greeted.route(), protection };
+        let (writer, reader) = records::halves(greeted.keys);
         let slot = self.connections.vacant_key();
         self.connections.insert(Some(Connection {
             socket: self.poller.watch(greeted.socket, slot as u32, Interest::Read)?,
-            inbox: Inbox::default(),
-            outbox: Outbox::new(on_host),
+            inbox: Inbox::new(reader),
+            outbox: Outbox::new(on_host, writer),
             listed: false,
             is_queued: false,
             is_checked: false,

@@ -7,7 +7,8 @@ use weftline_sys::net::Socket;
 
 use super::socket;
 use crate::burst::Burst;
-use crate::{Chunk, Head, Span, stream};
+use crate::records::{Tally, Writer};
+use crate::{Chunk, Head, PathEvent, Span, stream};
 
 /// A burst is written when it reaches this size: just under two of the kernel's largest packets.
 const WRITE_BYTES: usize = 120 << 10;
@@ -19,12 +20,13 @@ const FULL_BYTES: usize = 256 << 10;
 /// Within one host nothing is paced, and the kernel seldom refuses.
 const BULK_BYTES_ON_HOST: usize = 1 << 20;
 
-#[derive(Default)]
 pub(super) struct Outbox {
     pub on_host: bool,
     bytes: Vec<u8>,
     /// How many of them the kernel has taken.
     taken: usize,
+    /// Everything passes through it, if the path is encrypted.
+    records: Option<Box<Writer>>,
     burst: Burst,
     /// The kernel refused some of the last write.
     pub blocked: bool,
@@ -33,8 +35,15 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(on_host: bool) -> Self {
-        Self { on_host, ..Self::default() }
+    pub fn new(on_host: bool, records: Option<Box<Writer>>) -> Self {
+        let (bytes, burst) = Default::default();
+        Self { on_host, bytes, taken: 0, records, burst, blocked: false, unconfirmed: false }
+    }
+
+    /// Drops what waits, once the socket has failed.
+    pub fn discard(&mut self) {
+        self.seal();
+        *self = Self::new(self.on_host, self.records.take());
     }
 
     pub fn waiting(&self) -> usize {
@@ -47,7 +56,24 @@ impl Outbox {
 
     #[inline]
     pub fn queue(&mut self, head: Head<'_>, payload: Span<'_>) {
-        stream::encode(head, payload, &mut self.bytes);
+        match &mut self.records {
+            Some(records) => records.frame(head, payload, &mut self.bytes),
+            None => stream::encode(head, payload, &mut self.bytes),
+        }
+    }
+
+    /// See [`Writer::rejection`].
+    pub fn queue_rejection(&mut self) {
+        self.records.iter_mut().for_each(|records| records.rejection(&mut self.bytes));
+    }
+
+    /// See [`Writer::check`].
+    pub fn check(&mut self, now: Instant, tally: Tally, is_moving: bool) -> Option<PathEvent> {
+        self.records.as_mut()?.check(now, tally, is_moving, &mut self.bytes)
+    }
+
+    pub fn needs_checks(&self, tally: Tally) -> bool {
+        self.unconfirmed || self.records.as_ref().is_some_and(|records| records.needs_checks(tally))
     }
 
     pub fn send(
@@ -69,7 +95,7 @@ impl Outbox {
     }
 
     pub fn bulk_room(&self) -> usize {
-        match (self.blocked, self.on_host) {
+        match (self.blocked, self.on_host && self.records.is_none()) {
             (true, _) => 0,
             (false, true) => BULK_BYTES_ON_HOST,
             (false, false) => BULK_BYTES,
@@ -77,6 +103,10 @@ impl Outbox {
     }
 
     pub fn send_bulk(&mut self, socket: &Socket, chunk: Chunk, parts: &[Span<'_>]) -> io::Result<()> {
+        if let Some(records) = &mut self.records {
+            records.bulk(chunk, parts, &mut self.bytes);
+            return self.write(socket, &[]);
+        }
         let (len, start) =
             (parts.iter().map(|part| part.len()).sum(), parts.first().map_or(0, |it| it.as_ptr().addr()));
         // The kernel copies a write to the start of a page. On AMD's processors that takes twenty times as long
@@ -95,7 +125,13 @@ impl Outbox {
         flushed
     }
 
+    #[inline]
+    fn seal(&mut self) {
+        self.records.iter_mut().for_each(|records| records.finish(&mut self.bytes));
+    }
+
     fn write(&mut self, socket: &Socket, parts: &[Span<'_>]) -> io::Result<()> {
+        self.seal();
         let written = socket::write(socket, &self.bytes[self.taken..], parts)?;
         if self.burst.is_open() {
             self.burst.note_write(Instant::now());

@@ -3,6 +3,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::guard::Guarded;
 use super::{Path, Stage, Udp, open_path};
 use crate::{Chunk, Driver, Flow, Head, PathEvent, PathId, Sink, Span};
 
@@ -31,13 +32,13 @@ impl Udp {
     }
 
     fn remove(&mut self, slot: usize) {
-        let Some(Path { token, stage }) = self.paths.try_remove(slot) else { return };
+        let Some(Path { token, socket, stage }) = self.paths.try_remove(slot) else { return };
         self.by_token.remove(&token);
         if let Stage::Open(mut open) = stage {
             self.by_peer_token.remove(&open.peer_token);
-            if let Some(socket) = &self.sockets[open.route.family()] {
-                open.framed.pipe.close(self.now(), &mut socket.toward(open.route));
-            }
+            let (now, wire) = (self.now(), self.sockets[socket].1.toward(open.route));
+            let (guard, scratch) = (open.guard.as_deref_mut(), &mut self.scratch);
+            open.framed.pipe.close(now, &mut Guarded { wire, guard, scratch });
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use super::pipe::{Pipe, Pool, Terms, Wire};
 use crate::meter::Meter;
+use crate::records::Rejected;
 use crate::stream::{self, BULK_HEAD_BYTES, Decoder, MAX_FRAME_BYTES};
 use crate::{Chunk, Head, Pace, PathEvent, PathId, PathInfo, Sink, Span};
 
@@ -36,6 +37,7 @@ pub struct FramedPipe {
     /// Handed over with `Up`.
     info: Option<PathInfo>,
     state: State,
+    has_rejected: bool,
     decoder: Decoder,
     /// The start of a frame whose end has not come.
     partial: Vec<u8>,
@@ -51,6 +53,7 @@ impl FramedPipe {
             path,
             info: Some(info),
             state: State::Unanswered { since: now },
+            has_rejected: false,
             decoder: Decoder::default(),
             partial: Vec::new(),
             head: Vec::new(),
@@ -61,6 +64,16 @@ impl FramedPipe {
     /// Whether it has reported [`PathEvent::Down`], or has finished lingering.
     pub fn is_down(&self) -> bool {
         self.state == State::Down
+    }
+
+    /// Reports datagrams that have failed their integrity check. Returns false if it is too early or too late for news.
+    pub fn report_rejected(&mut self, count: u64, sink: &mut dyn Sink) -> bool {
+        let is_heard = matches!(self.state, State::Up | State::Stalled);
+        if is_heard {
+            sink.event(self.path, PathEvent::Rejected(count));
+        }
+        self.has_rejected = true;
+        is_heard
     }
 
     /// Goes on sending in silence, if a peer that answers has yet to get some bytes. Returns whether so.
@@ -146,7 +159,12 @@ impl FramedPipe {
         self.pipe.transmit(now, wire);
         let (state, event) = match (self.state, self.pipe.is_stalled(now)) {
             (State::Unanswered { since }, true) if now > since + FIRST_ANSWER_NS => {
-                return self.fail("no datagram came from the peer; does a firewall block UDP?".into(), sink);
+                let reason = if self.has_rejected {
+                    Rejected::Here.to_string()
+                } else {
+                    "no datagram came from the peer; does a firewall block UDP?".into()
+                };
+                return self.fail(reason, sink);
             }
             (State::Lingering { until }, _) if now >= until || self.pipe.backlog_bytes() == 0 => {
                 return self.state = State::Down;

@@ -1,10 +1,11 @@
 //! The udp link: reliable paths to every peer through one socket.
 //!
-//! [`pipe`] makes a stream of datagrams and [`FramedPipe`] cuts it into frames, both without I/O.
-//! This file gives them the socket and the clock.
+//! [`pipe`] makes a stream of datagrams and [`FramedPipe`] cuts it into frames, and [`guard`] seals them,
+//! all without I/O. This file gives them the socket and the clock.
 
 mod closing;
 mod framed;
+mod guard;
 mod offer;
 pub mod pipe;
 mod socket;
@@ -12,6 +13,7 @@ mod socket;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
@@ -21,11 +23,13 @@ use weftline_sys::net::Arrival;
 use zerocopy::IntoBytes;
 
 pub use self::framed::FramedPipe;
-use self::offer::{Exchange, route_of};
+use self::guard::{Guard, Guarded};
+use self::offer::{Exchange, Offer, route_of};
 use self::pipe::header::{HEADER_BYTES, Header, kind};
 use self::pipe::{ACK_DELAY_NS, Pool, Terms, Wire};
 use self::socket::{BATCH, Route, SLOT_BYTES, SharedSocket};
 use crate::burst::Burst;
+use crate::records::Control;
 use crate::{
     Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, Pace, PathEvent, PathId, PathInfo, Poller,
     Sink, Span, Watched,
@@ -44,13 +48,14 @@ const HOLD_BYTES: usize = 60 << 10;
 const BATCHES_BEFORE_TIMERS: usize = 2048;
 
 enum Stage {
-    Exchanging(Exchange),
+    Exchanging(Box<Exchange>),
     Open(Box<Open>),
     Failed,
 }
 
 struct Open {
     framed: FramedPipe,
+    guard: Option<Box<Guard>>,
     route: Route,
     peer_token: u64,
     /// Found while sending, when there is no sink to tell.
@@ -62,8 +67,20 @@ struct Open {
     burst: Burst,
 }
 
+impl Open {
+    fn report_rejected(&mut self, sink: &mut dyn Sink) {
+        if let Some(guard) = self.guard.as_mut().filter(|guard| guard.rejected > 0)
+            && self.framed.report_rejected(guard.rejected, sink)
+        {
+            guard.rejected = 0;
+        }
+    }
+}
+
 struct Path {
     token: u64,
+    /// Its place in `Udp::sockets`.
+    socket: usize,
     stage: Stage,
 }
 
@@ -71,8 +88,10 @@ struct Path {
 pub(crate) struct Udp {
     poller: Poller,
     ports: RangeInclusive<u16>,
-    /// For IPv4 and IPv6, each opened when first needed.
-    sockets: [Option<Watched<SharedSocket>>; 2],
+    /// The user has named the interfaces, so no socket is bound to all.
+    is_confined: bool,
+    /// With the address that each is bound to. Each is opened when first needed.
+    sockets: Vec<(IpAddr, Watched<SharedSocket>)>,
     paths: Slab<Path>,
     by_token: HashMap<u64, usize>,
     by_peer_token: HashMap<u64, usize>,
@@ -83,6 +102,8 @@ pub(crate) struct Udp {
     lingering: Vec<usize>,
     pool: Pool,
     arrivals: Vec<u8>,
+    /// A run that has just been sealed or opened.
+    scratch: Vec<u8>,
     /// An ICMP error may be queued.
     bounced: bool,
     /// The paths with a burst under way.
@@ -98,12 +119,13 @@ fn open_path(paths: &mut Slab<Path>, slot: usize) -> Option<&mut Open> {
 }
 
 impl Udp {
-    /// A link whose socket will bind one of `ports`; `0..=0` is any.
-    pub fn new(poller: Poller, ports: RangeInclusive<u16>) -> Self {
+    /// A link whose sockets will bind one of `ports`; `0..=0` is any.
+    pub fn new(poller: Poller, ports: RangeInclusive<u16>, is_confined: bool) -> Self {
         Self {
             poller,
             ports,
-            sockets: [None, None],
+            is_confined,
+            sockets: Vec::new(),
             paths: Slab::new(),
             by_token: HashMap::new(),
             by_peer_token: HashMap::new(),
@@ -112,6 +134,7 @@ impl Udp {
             lingering: Vec::new(),
             pool: Pool::default(),
             arrivals: Vec::new(),
+            scratch: Vec::new(),
             bounced: false,
             bursting: Vec::new(),
             epoch: Instant::now(),
@@ -135,8 +158,10 @@ impl Udp {
                 return sink.event(id, PathEvent::Down(error.to_string()));
             }
         };
+        let guard = exchange.keys.take().map(|keys| Box::new(Guard::new(keys)));
         let terms = Terms {
             token: theirs.token.get(),
+            overhead_bytes: if guard.is_some() { guard::OVERHEAD_BYTES } else { 0 },
             max_datagram_bytes: theirs.max_datagram_bytes.min(exchange.ours.max_datagram_bytes).get()
                 as usize,
             max_in_flight_bytes: theirs.queue_bytes.get() as usize,
@@ -147,11 +172,13 @@ impl Udp {
             durable: false,
             latency_ns: LATENCY_NS + exchange.distance_ns,
             route: route.to_string(),
+            protection: exchange.protection,
         };
         let framed = FramedPipe::new(id, info, terms, now);
         let peer_token = terms.token;
         let open = Open {
             framed,
+            guard,
             route,
             peer_token,
             error: None,
@@ -166,24 +193,25 @@ impl Udp {
 
     /// Sends what is due on a path and sets its timer. News that finds no sink waits for that timer.
     fn transmit(&mut self, slot: usize, now: u64, sink: Option<&mut dyn Sink>) {
-        let Some(open) = open_path(&mut self.paths, slot).filter(|open| !open.framed.is_down()) else {
+        let Some(Path { stage: Stage::Open(open), socket, .. }) = self.paths.get_mut(slot) else { return };
+        if open.framed.is_down() {
             return;
-        };
-        let Some(socket) = &self.sockets[open.route.family()] else { return };
-        let mut wire = socket.toward(open.route);
+        }
+        let wire = self.sockets[*socket].1.toward(open.route);
+        let mut guarded = Guarded { wire, guard: open.guard.as_deref_mut(), scratch: &mut self.scratch };
         match sink {
             Some(sink) => {
-                open.framed.service(now, &mut wire, sink);
-                if let Some(error) = open.error.take().or(wire.error) {
+                open.framed.service(now, &mut guarded, sink);
+                if let Some(error) = open.error.take().or(guarded.wire.error) {
                     open.framed.fail(error.to_string(), sink);
                 }
             }
             None => {
-                open.framed.pipe.transmit(now, &mut wire);
-                open.error = open.error.take().or(wire.error);
+                open.framed.pipe.transmit(now, &mut guarded);
+                open.error = open.error.take().or(guarded.wire.error);
             }
         }
-        self.bounced |= wire.bounced;
+        self.bounced |= guarded.wire.bounced;
         let at = if open.error.is_some() { 0 } else { open.framed.pipe.deadline() };
         if at < open.timer_at {
             open.timer_at = at;
@@ -220,9 +248,13 @@ impl Udp {
         any
     }
 
-    /// Takes in one batch from one socket, and returns how many slots it filled.
-    fn receive(&mut self, family: usize, sink: &mut dyn Sink) -> usize {
-        let Some(socket) = &self.sockets[family] else { return 0 };
+    /// Takes in one batch from each socket, and returns the most slots that any filled.
+    fn receive(&mut self, sink: &mut dyn Sink) -> usize {
+        (0..self.sockets.len()).map(|index| self.receive_from(index, sink)).max().unwrap_or(0)
+    }
+
+    fn receive_from(&mut self, index: usize, sink: &mut dyn Sink) -> usize {
+        let socket = &self.sockets[index].1;
         let mut metas = [Arrival::default(); BATCH];
         let count = match socket.receive(&mut self.arrivals, &mut metas) {
             Ok(count) => count,
@@ -243,7 +275,7 @@ impl Udp {
                 let first = tokens.next();
                 let count = 1 + tokens.take_while(|&token| Some(token) == first).count();
                 let run = rest.split_off_mut(..rest.len().min(count * stride)).unwrap_or_default();
-                self.dispatch(run, meta, now, sink);
+                self.dispatch(run, (index, meta), now, sink);
             }
         }
         self.arrivals = arrivals;
@@ -251,20 +283,21 @@ impl Udp {
     }
 
     /// Takes in datagrams that all bear one token.
-    fn dispatch(&mut self, run: &mut [u8], meta: &Arrival, now: u64, sink: &mut dyn Sink) {
+    fn dispatch(&mut self, run: &mut [u8], (socket, meta): (usize, &Arrival), now: u64, sink: &mut dyn Sink) {
         let Some((header, _)) = Header::split(run) else { return };
         if header.kind == kind::UNKNOWN_TOKEN {
             return self.fail_by_peer_token(header, "the peer has closed the path", sink);
         }
         let Some(&slot) = self.by_token.get(&header.token.get()) else {
-            // Our CLOSE was lost, or this port has a new owner. Pings come until we say so.
-            let route = Route { from: meta.destination(), to: meta.source() };
-            if let Some(socket) =
-                self.sockets[route.family()].as_ref().filter(|_| header.kind & kind::MASK == kind::PING)
-            {
-                socket
-                    .toward(route)
-                    .send(Header { kind: kind::UNKNOWN_TOKEN, ..*header }.as_bytes(), HEADER_BYTES);
+            if let Some(open) = self.by_peer_token(header) {
+                // It is one of our own, sent back.
+                open.guard.iter_mut().for_each(|guard| guard.rejected += 1);
+                open.report_rejected(sink);
+            } else if header.kind & kind::MASK == kind::PING {
+                // Our CLOSE was lost, or this port has a new owner. Pings come until we say so.
+                let mut wire =
+                    self.sockets[socket].1.toward(Route { from: meta.destination(), to: meta.source() });
+                wire.send(Header { kind: kind::UNKNOWN_TOKEN, ..*header }.as_bytes(), HEADER_BYTES);
             }
             return;
         };
@@ -272,15 +305,27 @@ impl Udp {
         if matches!(self.paths[slot].stage, Stage::Exchanging(_)) {
             self.advance_exchange(slot, sink);
         }
-        if let Some(open) = open_path(&mut self.paths, slot) {
-            open.framed.receive((run, meta.stride()), now, &mut self.pool, sink);
-            self.touch(slot);
+        let Some(open) = open_path(&mut self.paths, slot) else { return };
+        let (run, stride) = match &mut open.guard {
+            Some(guard) => {
+                let stride = guard.open(run, meta.stride(), &mut self.scratch);
+                (&mut self.scratch[..], stride)
+            }
+            None => (run, meta.stride()),
+        };
+        if !run.is_empty() {
+            open.framed.receive((run, stride), now, &mut self.pool, sink);
         }
+        open.report_rejected(sink);
+        self.touch(slot);
+    }
+
+    fn by_peer_token(&mut self, header: &Header) -> Option<&mut Open> {
+        open_path(&mut self.paths, *self.by_peer_token.get(&header.token.get())?)
     }
 
     fn fail_by_peer_token(&mut self, header: &Header, reason: &str, sink: &mut dyn Sink) {
-        let slot = self.by_peer_token.get(&header.token.get());
-        if let Some(open) = slot.and_then(|&slot| open_path(&mut self.paths, slot)) {
+        if let Some(open) = self.by_peer_token(header) {
             open.framed.fail(reason.into(), sink);
         }
     }
@@ -288,10 +333,10 @@ impl Udp {
     fn take_bounces(&mut self, sink: &mut dyn Sink) {
         self.bounced = false;
         let mut bounces = Vec::new();
-        for socket in self.sockets.iter().flatten() {
+        for (_, socket) in &self.sockets {
             socket.take_bounces(|header| bounces.push(*header));
         }
-        for header in bounces.iter().filter(|header| header.kind != kind::SIZE_PROBE) {
+        for header in bounces.iter().filter(|header| header.kind & kind::MASK != kind::SIZE_PROBE) {
             self.fail_by_peer_token(
                 header,
                 "the network reports that the peer's UDP port is unreachable",
@@ -373,25 +418,26 @@ impl Link for Udp {
 impl Driver for Udp {
     fn adopt(&mut self, greeted: Greeted) -> io::Result<PathId> {
         let route = route_of(&greeted.socket)?;
-        let socket = match &mut self.sockets[route.family()] {
-            Some(socket) => socket,
-            absent => {
-                let socket = SharedSocket::open(route.to.is_ipv6(), self.ports.clone())?;
-                self.arrivals.resize(BATCH * SLOT_BYTES, 0);
-                absent.insert(self.poller.watch(socket, SOCKET_TOKEN, Interest::Read)?)
-            }
-        };
+        let ip = route.binding(self.is_confined);
+        let socket = self.sockets.iter().position(|(bound, _)| *bound == ip).unwrap_or(self.sockets.len());
+        if socket == self.sockets.len() {
+            let opened = SharedSocket::open(ip, self.ports.clone())?;
+            self.arrivals.resize(BATCH * SLOT_BYTES, 0);
+            self.sockets.push((ip, self.poller.watch(opened, SOCKET_TOKEN, Interest::Read)?));
+        }
         let (slot, distance_ns) = (self.paths.vacant_key(), greeted.distance_ns());
-        let stream = self.poller.watch(greeted.socket, slot as u32, Interest::Read)?;
-        let exchange = Exchange::start(stream, route, distance_ns, socket)?;
-        let token = exchange.ours.token.get();
-        self.by_token.insert(token, slot);
-        self.paths.insert(Path { token, stage: Stage::Exchanging(exchange) });
+        let Greeted { socket: stream, protection, setup_keys, keys, .. } = greeted;
+        let ours = Offer::new(&stream, route, &self.sockets[socket].1)?;
+        let mut control = Control::new(self.poller.watch(stream, slot as u32, Interest::Read)?, setup_keys);
+        control.send(ours.as_bytes())?;
+        let exchange = Box::new(Exchange { control, route, distance_ns, protection, keys, ours });
+        self.by_token.insert(ours.token.get(), slot);
+        self.paths.insert(Path { token: ours.token.get(), socket, stage: Stage::Exchanging(exchange) });
         Ok(PathId::new(LinkId::UDP, slot))
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        let filled = self.receive(0, sink).max(self.receive(1, sink));
+        let filled = self.receive(sink);
         // Timers and errors wait until the socket is empty: the answer that they miss may lie in it.
         let mut due = false;
         if filled < BATCH {
@@ -421,7 +467,7 @@ impl Driver for Udp {
             // An answer that lies unread would be taken for silence, and the pings and new paths that
             // follow would fill the socket further. But one that is never empty must not stop the timers.
             for _ in 0..BATCHES_BEFORE_TIMERS {
-                if self.receive(0, sink).max(self.receive(1, sink)) < BATCH {
+                if self.receive(sink) < BATCH {
                     break;
                 }
             }

@@ -1,7 +1,7 @@
-//! The one socket that serves every peer of an address family, and the routes through it.
+//! A socket that serves every peer of an address family, or of one address of ours, and the routes through it.
 
 use std::io::{self, IoSliceMut};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -20,8 +20,8 @@ pub struct SharedSocket(BatchSocket);
 
 impl SharedSocket {
     /// Binds the first free port of `ports`; port 0 is any.
-    pub fn open(ipv6: bool, ports: RangeInclusive<u16>) -> io::Result<Self> {
-        BatchSocket::bind(ipv6, ports, BUFFER_BYTES).map(Self)
+    pub fn open(ip: IpAddr, ports: RangeInclusive<u16>) -> io::Result<Self> {
+        BatchSocket::bind(ip, ports, BUFFER_BYTES).map(Self)
     }
 
     pub fn port(&self) -> u16 {
@@ -70,9 +70,10 @@ pub struct Route {
 }
 
 impl Route {
-    /// 0 for IPv4 and 1 for IPv6.
-    pub fn family(&self) -> usize {
-        usize::from(self.to.is_ipv6())
+    /// The address to bind for it: its own if the endpoint `is_confined` to some interfaces, or else all of its family.
+    pub fn binding(&self, is_confined: bool) -> IpAddr {
+        let any = if self.to.is_ipv6() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+        self.from.filter(|_| is_confined).unwrap_or(any)
     }
 }
 

@@ -103,9 +103,9 @@ impl Verbs {
             }
         }
         let path = &mut self.paths[slot];
-        if let Some(socket) = path.socket.take() {
+        if let Some(control) = path.control.take() {
             // A forked child may hold the socket too.
-            let _ = socket.shutdown(Shutdown::Both);
+            let _ = control.socket.shutdown(Shutdown::Both);
         }
         (path.setup, path.cm_id) = (None, None);
         (path.notices, path.regions, path.shared) = Default::default();

@@ -249,6 +249,12 @@ impl Lane<'_> {
 }
 
 impl Verbs {
+    /// The lane of a path on which the adapter may reach the user's memory, which it would send in clear.
+    fn direct_lane(&mut self, slot: usize) -> Option<(Lane<'_>, bool)> {
+        self.paths.get(slot).filter(|path| path.sealing.is_none())?;
+        self.sending_lane(slot)
+    }
+
     /// Starts a read that always succeeds if the path works, behind all that the path has sent.
     pub(super) fn probe(&mut self, slot: usize, purpose: Purpose) {
         if let Some(mut lane) = self.lane(slot) {
@@ -266,7 +272,7 @@ impl Verbs {
         gpu: Option<&Block>,
         ticket: &mut Vec<u8>,
     ) -> Option<Exposure> {
-        let path = self.paths.get(slot).filter(|path| path.stage == Stage::Up)?;
+        let path = self.paths.get(slot).filter(|path| path.stage == Stage::Up && path.sealing.is_none())?;
         let (first, peer) = (path.rail?, path.peer_link);
         let bytes_per_rail = size_of::<TicketHead>() + parts.len() * size_of::<Extent>();
         let last_start = ticket.len() + MAX_TICKET.checked_sub(bytes_per_rail)?;
@@ -325,7 +331,7 @@ impl Verbs {
     }
 
     pub(super) fn start_fetch(&mut self, slot: usize, fetch: &Fetch<'_>, gpu: Option<&Block>) -> Direct {
-        let Some((mut lane, _)) = self.sending_lane(slot) else { return Direct::Declined };
+        let Some((mut lane, _)) = self.direct_lane(slot) else { return Direct::Declined };
         let fate = lane.fetch(slot, fetch, gpu).unwrap_or(Direct::Declined);
         lane.post();
         fate
@@ -339,7 +345,7 @@ impl Verbs {
         what: Access<'_>,
         token: u64,
     ) -> Direct {
-        let Some((mut lane, in_burst)) = self.sending_lane(slot) else { return Direct::Declined };
+        let Some((mut lane, in_burst)) = self.direct_lane(slot) else { return Direct::Declined };
         let operation = lane.operation(slot, Purpose::Engine(token));
         let fate = lane.access(operation, key, offset, what).unwrap_or(Direct::Declined);
         if fate == Direct::Later {
@@ -353,7 +359,7 @@ impl Verbs {
     /// # Safety
     /// As for [`crate::Link::share`].
     pub(super) unsafe fn share_region(&mut self, slot: usize, share: &Share<'_>, gpu: Option<&Block>) {
-        let Some((lane, _)) = self.sending_lane(slot) else { return };
+        let Some((lane, _)) = self.direct_lane(slot) else { return };
         let may = |right, access| if share.rights.contains(right) { access } else { 0 };
         let atomics =
             if share.native_atomics && lane.rail.has_atomics() { sys::ACCESS_REMOTE_ATOMIC } else { 0 };

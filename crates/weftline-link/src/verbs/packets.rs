@@ -8,8 +8,10 @@ use super::path::{OpenPacket, Path, Stage, slot_of};
 use super::rail::Rail;
 use super::sizes::BUFFER_BYTES;
 use super::transmit::{Ends, Request};
-use super::wire::{NOTICES, Notice, PacketHead, STARVED, method};
+use super::wire::{NOTICES, Notice, PacketHead, STARVED, message, method};
 use super::{Verbs, Work, ib::sys, path_id};
+use crate::cipher::TAG_BYTES;
+use crate::records::Rejected;
 use crate::stream::{self, BULK_CODE, Decoder};
 use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathEvent, PathId, Sink, Span, SpanMut};
 
@@ -31,7 +33,8 @@ impl Lane<'_> {
     /// The next `len` bytes of a packet of this kind.
     #[inline]
     fn reserve(&mut self, len: usize, flags: u8) -> Option<SpanMut<'_>> {
-        if self.path.open.is_none_or(|open| open.len + len > BUFFER_BYTES || open.flags != flags) {
+        if self.path.open.is_none_or(|open| open.len + len > BUFFER_BYTES - TAG_BYTES || open.flags != flags)
+        {
             self.seal();
             if self.path.credits.spendable() == 0 {
                 return None;
@@ -81,10 +84,14 @@ impl Lane<'_> {
         let credits = self.lend();
         let flags = flags | if self.path.credits.spendable() == 0 { STARVED } else { 0 };
         let transmitter = &mut self.rail.transmitter;
-        let bytes = transmitter.buffer(buffer).take(len);
-        bytes.copy_from(
-            PacketHead { token: self.path.peer.token, credits, flags, reserved: [0; 2] }.as_bytes().into(),
-        );
+        let head = PacketHead { token: self.path.peer.token, credits, flags, reserved: [0; 2] };
+        let mut bytes = transmitter.buffer(buffer).take(len);
+        bytes.copy_from(head.as_bytes().into());
+        if let Some(sealing) = &mut self.path.sealing {
+            let tag = sealing.sending.next().seal_in_place(head.as_bytes(), bytes.skip(HEAD_BYTES));
+            bytes = transmitter.buffer(buffer).take(len + TAG_BYTES);
+            bytes.skip(len).copy_from(tag[..].into());
+        }
         let (queue, ends) = (self.path.peer.queue.get(), Ends::Buffer(buffer));
         let packet = Request { queue, ends, ..transmitter.request(sys::WR_SEND, bytes) };
         let packets = &mut transmitter.senders[self.sender].packets;
@@ -219,7 +226,7 @@ impl Verbs {
                 path.rail == Some(rail)
                     && (path.inbound == arrival.pair || path.route.own.method == method::XRC)
             };
-            let Ok((head, body)) = PacketHead::read_from_prefix(bytes) else {
+            let Ok((head, _)) = PacketHead::read_from_prefix(bytes) else {
                 let path =
                     self.paths.iter_mut().find(|(_, path)| came_by(path) && path.inbound == arrival.pair);
                 receiver.finish_oldest(path.map(|(_, path)| &mut path.credits));
@@ -230,6 +237,15 @@ impl Verbs {
                 self.paths.get_mut(slot).filter(|path| path.token == head.token.get() && came_by(path))
             else {
                 receiver.finish_oldest(None);
+                continue;
+            };
+            let Some(body) = open(path, head, &mut bytes[HEAD_BYTES..], arrival.delivered) else {
+                receiver.finish_oldest(Some(&mut path.credits));
+                let _ = path.tell(message::REJECTION, &[]);
+                if path.stage == Stage::Up {
+                    sink.event(path_id(slot), PathEvent::Rejected(1));
+                }
+                self.fail_at_packet(slot, &Rejected::Here.to_string());
                 continue;
             };
             // The dialler's first packet can overtake its word that the path is proven.
@@ -261,14 +277,28 @@ impl Verbs {
                 }
             }
             if let Err(reason) = outcome {
-                self.fail(slot, &reason);
-                // Nothing that follows a bad packet may be delivered.
-                self.paths[slot].token = !head.token.get();
+                self.fail_at_packet(slot, &reason);
             }
             if flow == Flow::Pause && !thorough {
                 return;
             }
         }
+    }
+
+    fn fail_at_packet(&mut self, slot: usize, reason: &str) {
+        self.fail(slot, reason);
+        // Nothing that follows a bad packet may be delivered.
+        self.paths[slot].token = !self.paths[slot].token;
+    }
+}
+
+/// What follows a packet's head, if it is genuine. One of which some has been `delivered` is open already.
+#[inline]
+fn open<'a>(path: &mut Path, head: PacketHead, body: &'a mut [u8], delivered: u32) -> Option<&'a [u8]> {
+    match &mut path.sealing {
+        None => Some(body),
+        Some(sealing) if delivered == 0 => sealing.receiving.next().open_in_place(head.as_bytes(), body),
+        Some(_) => Some(&body[..body.len() - TAG_BYTES]),
     }
 }
 

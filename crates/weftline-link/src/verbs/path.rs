@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use hashbrown::{HashMap, HashSet};
-use weftline_sys::net::Socket;
 
 use super::credits::Credits;
 use super::ib::{CmId, QueuePair};
 use super::survey::{LOCAL_DISTANCE, Port};
 use super::wire::{Choice, Notice, PairEnd, Terms};
-use crate::{PathEvent, PathInfo, Watched};
+use crate::cipher::Sequence;
+use crate::records::Control;
+use crate::{PathEvent, PathInfo, Protection};
 
 /// The bits of a path's token that hold its slot. The rest tell it from earlier paths.
 pub const SLOT_BITS: u32 = 20;
@@ -60,13 +61,20 @@ pub struct Path {
     /// Its place among the paths to that peer, which the connector gave it.
     pub place: u8,
     /// It stays open, to tell each end when the other has gone.
-    pub socket: Option<Watched<Socket>>,
-    pub inbox: Vec<u8>,
+    pub control: Option<Box<Control>>,
+    /// If it is encrypted. It then carries only packets, and the adapter reaches no memory of the user's.
+    pub sealing: Option<Box<Sealing>>,
     pub setup: Option<Box<Setup>>,
     pub cm_id: Option<CmId>,
     pub xrc_receiver: Option<QueuePair>,
     /// When its stage runs out.
     pub deadline: Option<Instant>,
+}
+
+pub struct Sealing {
+    pub protection: Protection,
+    pub sending: Sequence,
+    pub receiving: Sequence,
 }
 
 /// How far the set-up has got.
@@ -121,6 +129,7 @@ impl Path {
         (self.stage, self.setup, self.deadline) = (Stage::Up, None, None);
         let distance = u32::from(self.route.own.distance) + u32::from(self.route.yours.distance);
         let latency_ns = LATENCY_NS + 10 * distance.saturating_sub(2 * u32::from(LOCAL_DISTANCE));
-        PathEvent::Up(PathInfo { durable: false, latency_ns, route: self.description.clone() })
+        let protection = self.sealing.as_ref().map_or(Protection::Checksum, |sealing| sealing.protection);
+        PathEvent::Up(PathInfo { durable: false, latency_ns, route: self.description.clone(), protection })
     }
 }

@@ -222,11 +222,11 @@ impl Receiver {
 
     /// The oldest arrival, and all its bytes.
     #[inline]
-    pub fn oldest(&self) -> Option<(Arrival, &[u8])> {
+    pub fn oldest(&mut self) -> Option<(Arrival, &mut [u8])> {
         let arrival = *self.arrivals.front()?;
-        let start = ptr::with_exposed_provenance(self.buffers[arrival.buffer as usize].sge.addr as usize);
+        let start = ptr::with_exposed_provenance_mut(self.buffers[arrival.buffer as usize].sge.addr as usize);
         // SAFETY: the device is done with the buffer until it is posted again, which needs `&mut self`.
-        Some((arrival, unsafe { slice::from_raw_parts(start, arrival.len as usize) }))
+        Some((arrival, unsafe { slice::from_raw_parts_mut(start, arrival.len as usize) }))
     }
 
     /// Frees the oldest arrival, which used one of `credits`, or none that we know of.

@@ -10,21 +10,20 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::ib::sys;
-use super::path::{Path, SLOT_BITS, Setup, Stage};
+use super::path::{Path, SLOT_BITS, Sealing, Setup, Stage};
 use super::pending::Purpose;
 use super::pinning::RAISE_THE_LIMIT;
 use super::rail::Rail;
 use super::settings::ServiceLevel;
 use super::survey::{self, Port};
-use super::wire::{
-    Choice, MAX_PORT_ADDRESSES, MessageHead, PairEnd, PortAddress, Terms, VERSION, fabric, message, method,
-};
+use super::wire::{Choice, MAX_PORT_ADDRESSES, PairEnd, PortAddress, Terms, fabric, message, method};
 use super::{Source, Verbs, pairs, path_id, route};
-use crate::{Greeted, Interest, PathId};
+use crate::cipher::Sequence;
+use crate::records::{Control, Rejected};
+use crate::{Greeted, Interest, PathEvent, PathId};
 
 /// Long enough for a peer that is busy setting up a thousand others.
 const SETUP_TIME: Duration = Duration::from_secs(30);
-const MAX_MESSAGE_BYTES: usize = 8 + MAX_PORT_ADDRESSES * size_of::<PortAddress>();
 
 /// How often each route to each peer has failed to come up, so that others get their turn.
 #[derive(Default)]
@@ -55,42 +54,14 @@ pub fn parse<T: FromBytes>(body: &[u8]) -> io::Result<T> {
 }
 
 impl Path {
-    /// Sends a message on the socket. All of them together are far less than its buffer holds.
-    pub fn tell(&self, kind: u8, body: &[u8]) -> io::Result<()> {
-        let bytes =
-            [MessageHead { version: VERSION, kind, len: (body.len() as u16).into() }.as_bytes(), body]
-                .concat();
-        let socket = self.socket.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-        socket.send_whole(&bytes)
+    /// Sends a message on the socket.
+    pub fn tell(&mut self, kind: u8, body: &[u8]) -> io::Result<()> {
+        self.control.as_mut().ok_or(io::ErrorKind::NotConnected)?.send(&[&[kind], body].concat())
     }
 
     /// The next whole message on the socket.
-    fn hear(&mut self) -> io::Result<Option<(u8, Vec<u8>)>> {
-        let Some(socket) = &self.socket else { return Ok(None) };
-        loop {
-            if let Ok((head, rest)) = MessageHead::read_from_prefix(&self.inbox) {
-                let len = usize::from(head.len.get());
-                if head.version != VERSION {
-                    return Err(io::Error::other(format!(
-                        "the peer's verbs protocol is version {}, not {VERSION}",
-                        head.version
-                    )));
-                } else if len > MAX_MESSAGE_BYTES {
-                    return Err(out_of_turn());
-                } else if let Some((body, after)) = rest.split_at_checked(len) {
-                    let body = body.to_vec();
-                    self.inbox = after.to_vec();
-                    return Ok(Some((head.kind, body)));
-                }
-            }
-            let mut bytes = [0; 512];
-            match socket.receive(&mut bytes) {
-                Ok(0) => return Err(io::Error::other("the peer closed the path")),
-                Ok(len) => self.inbox.extend(&bytes[..len]),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-                Err(error) => return Err(error),
-            }
-        }
+    fn hear(&mut self) -> io::Result<Option<Vec<u8>>> {
+        self.control.as_mut().map_or(Ok(None), |control| control.receive())
     }
 
     pub fn setup(&mut self) -> io::Result<&mut Setup> {
@@ -118,12 +89,19 @@ impl Verbs {
         let usable = survey::check_usable(&ports).map_err(io::Error::other);
         let greeting = [self.identity.to_le_bytes().as_slice(), addresses_of(&ports).as_bytes()].concat();
         self.paths_made = self.paths_made.wrapping_add(1);
+        let description = greeted.route();
+        let socket = self.poller.watch(greeted.socket, Source::Socket.token(slot), Interest::Read)?;
+        let sealing = greeted.keys.map(|keys| {
+            let (sending, receiving) = (Sequence::new(keys.sending), Sequence::new(keys.receiving));
+            Box::new(Sealing { protection: greeted.protection, sending, receiving })
+        });
         self.paths.insert(Path {
             token: self.paths_made << SLOT_BITS | slot as u32,
-            description: greeted.route(),
+            description,
             dialled: greeted.dialed,
             place: greeted.rail,
-            socket: Some(self.poller.watch(greeted.socket, Source::Socket.token(slot), Interest::Read)?),
+            control: Some(Box::new(Control::new(socket, greeted.setup_keys))),
+            sealing,
             setup: Some(Box::new(Setup { ports, ..Setup::default() })),
             ..Path::default()
         });
@@ -147,8 +125,9 @@ impl Verbs {
     }
 
     pub(super) fn read_socket(&mut self, slot: usize) -> io::Result<()> {
-        while let Some((kind, body)) = self.paths[slot].hear()? {
-            self.take_message(slot, kind, &body)?;
+        while let Some(message) = self.paths[slot].hear()? {
+            let (&kind, body) = message.split_first().ok_or_else(out_of_turn)?;
+            self.take_message(slot, kind, body)?;
             self.advance(slot)?;
         }
         Ok(())
@@ -163,6 +142,10 @@ impl Verbs {
             message::REFUSAL => {
                 let reason = String::from_utf8_lossy(body).replace(char::is_control, " ");
                 Err(io::Error::other(format!("the peer reports: {reason}")))
+            }
+            message::REJECTION if path.stage == Stage::Up => {
+                self.news.push_back((path_id(slot), PathEvent::Rejected(1)));
+                Err(Rejected::There.into())
             }
             message::GREETING if dialled && !has_route => self.choose_route(slot, body),
             message::CHOICE if !dialled && !has_route => {

@@ -3,10 +3,11 @@
 use super::credits::MIN_WINDOW;
 use super::ib::sys;
 use super::wire::PacketHead;
+use crate::cipher::TAG_BYTES;
 use crate::stream::MAX_FRAME_BYTES;
 
-/// A buffer holds one packet, which holds at least the longest frame.
-pub const BUFFER_BYTES: usize = (size_of::<PacketHead>() + MAX_FRAME_BYTES).next_multiple_of(64);
+/// A buffer holds one packet, which holds at least the longest frame and a tag.
+pub const BUFFER_BYTES: usize = (size_of::<PacketHead>() + MAX_FRAME_BYTES + TAG_BYTES).next_multiple_of(64);
 /// From here on, the locked-memory limit changes no size.
 pub const AMPLE_LOCKED_BYTES: u64 = 64 << 20;
 

@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv6Addr};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-pub const VERSION: u8 = 1;
 /// The most addresses in a greeting.
 pub const MAX_PORT_ADDRESSES: usize = 64;
 
@@ -19,7 +18,7 @@ macro_rules! wire_structs {
     )*};
 }
 
-/// The kinds of message on the socket, in the order in which they are sent.
+/// The first byte of each message on the socket, in the order in which they are sent.
 pub mod message {
     /// From the side that was dialled: its identity, then its addresses.
     pub const GREETING: u8 = 1;
@@ -37,6 +36,8 @@ pub mod message {
     pub const PROVEN: u8 = 7;
     /// In place of any other: why the sender gives up, as text.
     pub const REFUSAL: u8 = 8;
+    /// A packet has failed its integrity check.
+    pub const REJECTION: u8 = 9;
 }
 
 /// Values of [`PortAddress::fabric`].
@@ -60,9 +61,6 @@ pub const STARVED: u8 = 1;
 pub const NOTICES: u8 = 2;
 
 wire_structs! {
-    /// Starts each message on the socket.
-    MessageHead { version: u8, kind: u8, len: U16 }
-
     /// One address at which a port can be reached.
     PortAddress {
         /// A GID, or under rdmacm an IP address in the same form.
@@ -116,7 +114,7 @@ wire_structs! {
         password: [u8; 8],
     }
 
-    /// Starts each packet.
+    /// Starts each packet. On an encrypted path the rest is enciphered, and a tag over both follows.
     PacketHead { token: U32, credits: u8, flags: u8, reserved: [u8; 2] }
 
     /// A region is open to direct access, or with no `access` bits, no longer is.
@@ -143,8 +141,6 @@ mod tests {
     fn format_is_pinned() {
         let head = PacketHead { token: 0x0102_0304.into(), credits: 5, flags: NOTICES, reserved: [0; 2] };
         assert_eq!(head.as_bytes(), b"\x04\x03\x02\x01\x05\x02\0\0");
-        let head = MessageHead { version: VERSION, kind: message::TERMS, len: 59.into() };
-        assert_eq!(head.as_bytes(), b"\x01\x03\x3b\0");
         let sizes =
             [size_of::<PortAddress>(), size_of::<Terms>(), size_of::<Notice>(), size_of::<TicketHead>()];
         assert_eq!(sizes, [26, 59, 40, 20]);

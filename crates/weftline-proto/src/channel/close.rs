@@ -202,6 +202,7 @@ impl Channel {
             ending,
             counters: self.paths.counters(),
             traffic: self.traffic_by_link().collect(),
+            protections: self.paths.protections().into(),
             received,
             epoch: self.epoch,
             has_unflushed_puts,

@@ -1,6 +1,6 @@
 //! Naming peers, and what the engine can say of each.
 
-use weftline_link::{Address, LinkId, PathInfo};
+use weftline_link::{Address, LinkId, PathInfo, Protection};
 
 use super::Engine;
 use crate::changes::{PathChange, PathCounters};
@@ -99,6 +99,12 @@ impl Engine {
             Some(channel) => channel.traffic_by_link().collect(),
             None => self.peers.past(peer).map_or(Vec::new(), |past| past.traffic.to_vec()),
         }
+    }
+
+    /// Each kind of protection that a peer's paths have had, by link.
+    pub fn protections(&self, peer: Peer) -> &[(LinkId, Protection)] {
+        let past = || self.peers.past(peer).map(|past| &*past.protections);
+        self.channel(peer).map(|channel| channel.paths().protections()).or_else(past).unwrap_or_default()
     }
 
     /// The traffic with every peer that there has been, for each link that has carried some.

@@ -58,7 +58,15 @@ fn meet(engine: &mut Engine, index: u8) -> (Peer, PathId) {
     let (address, path) =
         (Address::new([index; 16], [0; 6], 0, &[]), PathId::new(LinkId::VERBS, index.into()));
     engine.introduce(path, weftline_link::Destination::first(address));
-    engine.event(path, PathEvent::Up(PathInfo { durable: false, latency_ns: 0, route: String::new() }));
+    engine.event(
+        path,
+        PathEvent::Up(PathInfo {
+            durable: false,
+            latency_ns: 0,
+            route: String::new(),
+            protection: weftline_link::Protection::Local,
+        }),
+    );
     deliver(engine, path, Frame::Ack { received: 0, eager_limit: 64 << 10, notifications: 0 }, &[]);
     (engine.peer(&address), path)
 }

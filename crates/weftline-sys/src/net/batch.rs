@@ -1,7 +1,7 @@
 //! A UDP socket that moves many datagrams a call, never fragments, and hears of ICMP errors.
 
 use std::io::{self, IoSliceMut};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -11,7 +11,7 @@ use socket2::{Domain, Type};
 
 use super::socket::ip_address;
 
-/// Bound to every address of one family. Readable when datagrams or errors are waiting.
+/// Bound to one address, or every one of its family. Readable when datagrams or errors are waiting.
 #[derive(Debug)]
 pub struct BatchSocket {
     socket: socket2::Socket,
@@ -65,16 +65,13 @@ pub enum SendError {
 impl BatchSocket {
     /// Binds the first free port of `ports`, where port 0 is any. It asks for `buffer_bytes` in each
     /// direction, and the kernel grants at most `net.core.rmem_max` and `wmem_max`.
-    pub fn bind(ipv6: bool, ports: RangeInclusive<u16>, buffer_bytes: usize) -> io::Result<Self> {
+    pub fn bind(ip: IpAddr, ports: RangeInclusive<u16>, buffer_bytes: usize) -> io::Result<Self> {
+        let ipv6 = ip.is_ipv6();
         let socket = socket2::Socket::new(if ipv6 { Domain::IPV6 } else { Domain::IPV4 }, Type::DGRAM, None)?;
         if ipv6 {
             socket.set_only_v6(true)?;
         }
-        bind_first_free(
-            &socket,
-            if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() },
-            ports,
-        )?;
+        bind_first_free(&socket, ip, ports)?;
         socket.set_recv_buffer_size(buffer_bytes)?;
         socket.set_send_buffer_size(buffer_bytes)?;
         let state = UdpSocketState::new((&socket).into())?;

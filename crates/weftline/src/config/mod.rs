@@ -21,8 +21,8 @@ use std::time::Duration;
 pub use bad_value::BadValue;
 use table::{Entry, TABLE};
 pub use units::{Bytes, Time};
-pub use weftline_link::Plugin;
 pub use weftline_link::verbs::{OnDemand, RdmaPort, RdmaReport, ServiceLevel, VerbsConnect};
+pub use weftline_link::{Encryption, Plugin};
 pub use weftline_probe::Wanted;
 
 /// The name of every built-in link, as [`Config::links`] takes them.
@@ -52,6 +52,8 @@ pub struct Config {
     pub ports: Option<RangeInclusive<u16>>,
     /// The addresses, and perhaps ports, that peers are told in place of the interfaces' own.
     pub advertise: Vec<(IpAddr, Option<u16>)>,
+    /// Which paths are encrypted.
+    pub encryption: Encryption,
     /// The file with the key for `host:port` connections. `None` means the user's private one.
     pub key_file: Option<PathBuf>,
     /// A directory that containers share, for the Unix socket. `None` uses an abstract socket.
@@ -165,6 +167,7 @@ impl Default for Config {
             interfaces: Vec::new(),
             ports: None,
             advertise: Vec::new(),
+            encryption: Encryption::default(),
             key_file: None,
             socket_dir: None,
             progress: Progress::default(),

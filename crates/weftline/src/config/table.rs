@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::values::{self, Choices};
-use super::{BadValue, Bytes, Config, CrossCopy, Progress, Time, plugins, verbs};
+use super::{BadValue, Bytes, Config, CrossCopy, Encryption, Progress, Time, plugins, verbs};
 use crate::Log;
 
 pub struct Entry {
@@ -33,6 +33,17 @@ fn apply<A, R>(argument: A, function: impl FnOnce(A) -> R) -> R {
 }
 
 const PROGRESS: Choices<Progress> = Choices(&[("thread", Progress::Thread), ("manual", Progress::Manual)]);
+const ENCRYPTION: Choices<Encryption> = Choices(&[
+    ("on", Encryption::On),
+    ("required", Encryption::Required),
+    ("off", Encryption::Off),
+    ("yes", Encryption::On),
+    ("no", Encryption::Off),
+    ("true", Encryption::On),
+    ("false", Encryption::Off),
+    ("1", Encryption::On),
+    ("0", Encryption::Off),
+]);
 const CROSS_COPY: Choices<CrossCopy> = Choices(&[
     ("auto", CrossCopy::Auto),
     ("always", CrossCopy::Always),
@@ -82,6 +93,13 @@ pub const TABLE: &[Entry] = &[
         values::advertised,
         |ways| values::show_list_or("auto", ways.iter().map(values::show_advertised)),
         "The IP addresses that peers are told, each with its port if that is mapped: `192.0.2.1,[2001:db8::1]:7000`."
+    ),
+    entry!(
+        "WEFTLINE_ENCRYPTION",
+        encryption,
+        |text| ENCRYPTION.parse(text),
+        |wish| ENCRYPTION.show(wish),
+        "`on` encrypts sockets and plug-ins between hosts. `required` encrypts RDMA and loopback too. `off` holds only with a peer that says so as well."
     ),
     entry!(
         "WEFTLINE_KEY_FILE",

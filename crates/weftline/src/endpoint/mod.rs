@@ -11,7 +11,7 @@ use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use weftline_link::{Address, LinkId, PathInfo};
+use weftline_link::{Address, LinkId, PathInfo, Protection};
 use weftline_proto::{Engine, PathChange, PathCounters, Peer, PeerEvent, Traffic};
 use weftline_trace::Op;
 use weftline_trace::hook::Call;
@@ -40,6 +40,8 @@ pub struct Path {
     pub link: &'static str,
     /// Where it runs, for people.
     pub route: String,
+    /// What keeps others from reading or altering its bytes.
+    pub protection: Protection,
 }
 
 /// Something that happened to a peer.
@@ -177,7 +179,11 @@ impl Endpoint {
 
     /// The paths to a peer that work now. Short messages take the first.
     pub fn paths(&mut self, peer: Peer) -> Vec<Path> {
-        let path = |(link, info): (LinkId, &PathInfo)| Path { link: link.name(), route: info.route.clone() };
+        let path = |(link, info): (LinkId, &PathInfo)| Path {
+            link: link.name(),
+            route: info.route.clone(),
+            protection: info.protection,
+        };
         self.ask(|engine| engine.paths(peer).into_iter().map(path).collect())
     }
 

@@ -38,6 +38,7 @@ pub fn link_options(config: &Config) -> Options {
         tcp: config.allows_link("tcp"),
         udp: config.allows_link("udp"),
         plugins: config.plugins().into_iter().filter(|plugin| config.allows_link(&plugin.name)).collect(),
+        encryption: config.encryption,
         interfaces: config.interfaces.clone(),
         ports: config.ports.clone(),
         advertise: config.advertise.clone(),

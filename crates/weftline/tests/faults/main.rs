@@ -2,7 +2,9 @@
 
 mod figures;
 mod patience;
+mod relay;
 mod services;
+mod tampering;
 mod traffic;
 
 use std::time::Duration;

@@ -14,7 +14,7 @@ use weftline_testkit::{Actor, Host, PATIENCE, Rig, role, tell};
 /// A variable without its `WEFTLINE_`, and its value.
 pub type Setting = (&'static str, &'static str);
 
-const LONGEST: usize = 1 << 20;
+pub const LONGEST: usize = 1 << 20;
 /// A message's immediate data says what the server is to do with it.
 const ECHO: u64 = 0;
 const KEEP: u64 = 1;
@@ -35,6 +35,7 @@ pub fn content(number: u64, len: usize) -> &'static [u8] {
 pub fn unless_child(test: impl FnOnce()) {
     match role().as_deref() {
         Some("server") => serve(),
+        Some("relay") => crate::relay::run(),
         Some(_) => drive(),
         None => test(),
     }
@@ -79,14 +80,17 @@ impl Client<'_> {
             (rounds, longest) = (rounds + 1, longest.max(start.elapsed()));
             match orders.try_recv().as_deref() {
                 Ok("status") => {
-                    let (paths, PathCounters { failovers, down, .. }) = self.paths_and_story(&mut story);
+                    let (paths, PathCounters { failovers, down, rejected, .. }) =
+                        self.paths_and_story(&mut story);
                     let on = |rail: usize, path: &Path| path.route.contains(&format!("10.77.{rail}.2"));
                     let lead = usize::from(paths.first().is_some_and(|lead| on(1, lead)));
                     let rails =
                         (0..Rig::RAILS).filter(|&rail| paths.iter().any(|path| on(rail, path))).count();
                     let longest_us = std::mem::take(&mut longest).as_micros();
                     let story: String = story.iter().map(String::as_str).collect();
-                    tell(format!("{rounds} {longest_us} {lead} {rails} {failovers} {down}|{story}"));
+                    tell(format!(
+                        "{rounds} {longest_us} {lead} {rails} {failovers} {down} {rejected}|{story}"
+                    ));
                 }
                 Ok("mix") => round = Self::mix,
                 Ok("ping") => round = Self::ping,
@@ -224,6 +228,7 @@ pub struct Status {
     pub paths: usize,
     pub failovers: u64,
     pub paths_lost: u64,
+    pub rejected: u64,
     /// The latest path events.
     pub story: String,
 }
@@ -247,7 +252,11 @@ impl Job {
 
     /// Also returns what a client needs to know of it.
     pub fn start_server(rig: &Rig, settings: &[Setting]) -> (Actor, String) {
-        let mut server = Actor::start("server", &mut Self::command(&rig.right, settings));
+        Self::start_server_on(&rig.right, settings)
+    }
+
+    pub fn start_server_on(host: &Host, settings: &[Setting]) -> (Actor, String) {
+        let mut server = Actor::start("server", &mut Self::command(host, settings));
         let greeting = server.hear();
         (server, greeting)
     }
@@ -263,12 +272,12 @@ impl Job {
         let line = self.client.hear();
         let (numbers, story) = line.split_once('|').unwrap_or_else(|| panic!("the client {line}"));
         let numbers: Vec<u64> = numbers.split(' ').map(|number| number.parse().unwrap()).collect();
-        let [rounds, longest_us, lead_rail, paths, failovers, paths_lost] = numbers[..] else {
+        let [rounds, longest_us, lead_rail, paths, failovers, paths_lost, rejected] = numbers[..] else {
             panic!("{line}")
         };
         let (lead_rail, paths, longest) =
             (lead_rail as usize, paths as usize, Duration::from_micros(longest_us));
-        Status { rounds, longest, lead_rail, paths, failovers, paths_lost, story: story.into() }
+        Status { rounds, longest, lead_rail, paths, failovers, paths_lost, rejected, story: story.into() }
     }
 
     /// Waits until `holds`, with traffic flowing. `longest` covers the whole wait.

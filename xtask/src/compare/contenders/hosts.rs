@@ -9,6 +9,8 @@ use std::process::Command;
 use anyhow::Result;
 use weftline_testkit::{Host, Network};
 
+use crate::compare::cases::{CLEAR_TCP, real_link};
+
 /// UCX lists interfaces from /sys, which shows those of whoever mounted it. MPIs tell hosts apart by name.
 const AS_A_HOST: &str = r#"mount -t sysfs sysfs /sys && hostname "$0" && exec "$@""#;
 const UNSHARE: [&str; 5] = ["unshare", "--mount", "--uts", "sh", "-c"];
@@ -17,6 +19,8 @@ const UNSHARE: [&str; 5] = ["unshare", "--mount", "--uts", "sh", "-c"];
 pub struct Hosts {
     first: Host,
     second: Option<Host>,
+    /// Weftline is told to leave its traffic clear.
+    is_clear: bool,
 }
 
 impl Hosts {
@@ -24,7 +28,8 @@ impl Hosts {
     /// a veth pair between them. The other links have one host with only loopback.
     pub fn for_link(link: &str) -> Self {
         let network = Network::new();
-        let hosts = Self { first: network.host(), second: (link == "tcp").then(|| network.host()) };
+        let second = (real_link(link) == "tcp").then(|| network.host());
+        let hosts = Self { first: network.host(), second, is_clear: link == CLEAR_TCP };
         if let Some(second) = &hosts.second {
             let [here, there] = [0, 1].map(|side| format!("{}/24", hosts.address(side)));
             hosts.first.cable(hosts.interface(), &here, second, &there);
@@ -34,6 +39,11 @@ impl Hosts {
 
     pub fn are_two(&self) -> bool {
         self.second.is_some()
+    }
+
+    /// Whether Weftline encrypts what passes between them.
+    pub fn encrypt(&self) -> bool {
+        self.are_two() && !self.is_clear
     }
 
     pub fn interface(&self) -> &'static str {
@@ -58,6 +68,7 @@ impl Hosts {
         command.args(UNSHARE).args([AS_A_HOST, self.address(side)]).arg(program);
         // Cargo puts its own folder here, which may hold a library that is not optimised.
         command.env_remove("LD_LIBRARY_PATH");
+        command.env("WEFTLINE_ENCRYPTION", if self.is_clear { "off" } else { "" });
         command
     }
 

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::peers::Flavour;
-use super::yardstick::{ON_UCX, ON_WEFTLINE, yardstick};
+use super::yardstick::{ON_TLS, ON_UCX, ON_WEFTLINE, yardstick};
 use crate::shell;
 
 /// Installs what is missing, and builds the yardsticks into `programs`.
@@ -23,6 +23,7 @@ pub fn install_peers(programs: &Path) -> Result<()> {
         shell::run(compiler(flavour.folder(), "mpi").args(flavour.compiler_flags()))?;
     }
     shell::run(compiler(ON_UCX, ON_UCX).args(Flavour::OpenMpi.flags_with(&["-lucp", "-lucs"])))?;
+    shell::run(compiler(ON_TLS, ON_TLS).args(Flavour::OpenMpi.flags_with(&["-lssl", "-lcrypto"])))?;
     shell::run(shell::link_weftline(&mut compiler(ON_WEFTLINE, ON_WEFTLINE), programs))?;
     super::tonic::build()
 }

@@ -33,6 +33,8 @@ pub const WEFTLINE_FROM_C: &str = "Weftline from C";
 /// UCX in its own benchmark, and in ours.
 pub const UCX: &str = "UCX";
 const UCX_SAME_LOOPS: &str = "UCX (our loops)";
+/// OpenSSL over a plain socket.
+pub const TLS: &str = "TLS 1.3";
 /// Weftline as each MPI's libfabric provider.
 pub const OPEN_MPI_ON_WEFTLINE: &str = "Open MPI + Weftline";
 pub const MPICH_ON_WEFTLINE: &str = "MPICH + Weftline";
@@ -96,7 +98,8 @@ pub fn on_link(setup: &Setup) -> Vec<Box<dyn Contender>> {
     let mut contenders: Vec<Box<dyn Contender>> = vec![Box::new(native::Native(setup.clone()))];
     let stacks = Flavour::ALL.map(|flavour| Stack::weftline(flavour, link)).into_iter().chain(stacks);
     let libraries = [Library::Weftline].into_iter().chain(ucx_transports.map(Library::Ucx));
-    let libraries = libraries.chain(stacks.map(Library::Mpi));
+    let libraries =
+        libraries.chain(stacks.map(Library::Mpi)).chain(setup.hosts.encrypt().then_some(Library::Tls));
     contenders.extend(libraries.map(|library| Box::new(Yardstick::new(library, setup)) as _));
     contenders.extend(ucx_transports.map(|transports| Box::new(ucx::Ucx::new(transports, setup)) as _));
     contenders.push(Box::new(tonic::Tonic(setup.clone())));

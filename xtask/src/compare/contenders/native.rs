@@ -26,7 +26,7 @@ impl Native {
         let Setup { programs, hosts, cores: [first, second], time_per_row, .. } = &self.0;
         let mut bench = hosts.command(0, "timeout");
         bench.arg(PATIENCE.as_secs().to_string()).arg(programs.join("weftline"));
-        bench.args(["bench", &case.test, "--link", &case.link, "--json"]);
+        bench.args(["bench", &case.test, "--link", &self.0.link, "--json"]);
         bench.args(["--cores", &format!("{first},{second}")]);
         bench.args(["--time", &format!("{}us", time_per_row.as_micros())]);
         if hosts.are_two() {

@@ -33,7 +33,7 @@ impl Flavour {
 
     pub(super) fn packages(self) -> &'static [&'static str] {
         match self {
-            Self::OpenMpi => &["openmpi", "ucx", "libfabric"],
+            Self::OpenMpi => &["openmpi", "ucx", "libfabric", "openssl"],
             Self::Mpich => &["mpich", "libfabric"],
         }
     }

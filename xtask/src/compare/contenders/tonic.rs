@@ -44,7 +44,7 @@ impl Contender for Tonic {
 
     fn measure(&mut self, case: &Case) -> Result<Vec<Sample>> {
         let folder = tempfile::tempdir()?;
-        let at = match (case.test.as_str(), case.link.as_str()) {
+        let at = match (case.test.as_str(), self.0.link.as_str()) {
             ("rpc", "shm") => folder.path().join("socket"),
             ("rpc", "tcp") => format!("{}:0", self.0.hosts.address(1)).into(),
             _ => return Ok(Vec::new()),

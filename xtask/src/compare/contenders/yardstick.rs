@@ -1,4 +1,4 @@
-//! Runs `yardstick.c` on one library: an MPI, UCX or Weftline's C API.
+//! Runs `yardstick.c` on one library: an MPI, UCX, OpenSSL or Weftline's C API.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -10,12 +10,14 @@ use tempfile::TempDir;
 
 use super::mpi::Stack;
 use super::{
-    Case, Contender, PATIENCE, Process, Role, Sample, Setup, UCX_SAME_LOOPS, WEFTLINE_FROM_C, sample, ucx,
+    Case, Contender, PATIENCE, Process, Role, Sample, Setup, TLS, UCX_SAME_LOOPS, WEFTLINE_FROM_C, sample,
+    ucx,
 };
 
 /// The builds of it that have no MPI, by the names of their headers.
 pub const ON_WEFTLINE: &str = "weftline";
 pub const ON_UCX: &str = "ucx";
+pub const ON_TLS: &str = "tls";
 
 /// One build of `yardstick.c`.
 pub fn yardstick(programs: &Path, build: &str) -> PathBuf {
@@ -26,6 +28,7 @@ pub enum Library {
     Mpi(Stack),
     /// With these transports.
     Ucx(&'static str),
+    Tls,
     Weftline,
 }
 
@@ -39,6 +42,8 @@ struct Shape {
 impl Library {
     fn shape(&self, test: &str) -> Option<Shape> {
         match (test, matches!(self, Self::Mpi(_))) {
+            // It has no tags, and is here for what encryption costs a long message.
+            _ if matches!(self, Self::Tls) && !matches!(test, "latency" | "bandwidth" | "rewrite") => None,
             ("latency" | "rate" | "bandwidth" | "rewrite" | "burst", _) => {
                 Some(Shape { ranks: 2, threads: 1 })
             }
@@ -68,6 +73,12 @@ impl Library {
                     commands[index].envs(ucx::variables(transports, setup));
                 }
             }
+            Self::Tls => {
+                for index in 0..ranks {
+                    commands.push(rank(ON_TLS, index));
+                    commands[index].env("YARDSTICK_IP", setup.hosts.address(index));
+                }
+            }
             Self::Weftline => {
                 for index in 0..ranks {
                     commands.push(rank(ON_WEFTLINE, index));
@@ -94,6 +105,7 @@ impl Yardstick {
         match &self.library {
             Library::Mpi(stack) => (&stack.name, stack.role),
             Library::Ucx(_) => (UCX_SAME_LOOPS, Role::Peer),
+            Library::Tls => (TLS, Role::Peer),
             Library::Weftline => (WEFTLINE_FROM_C, Role::Ours),
         }
     }

@@ -26,6 +26,7 @@ fn datagrams() {
         let terms = Terms {
             token: 7,
             max_datagram_bytes: 1472,
+            overhead_bytes: 0,
             max_in_flight_bytes: 1 << 20,
             keepalive_ns: 500_000_000,
         };

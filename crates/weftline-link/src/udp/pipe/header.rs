@@ -6,6 +6,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 /// The version of the datagram format and of the set-up record.
 pub const VERSION: u8 = 1;
 pub const HEADER_BYTES: usize = size_of::<Header>();
+/// The fields that an encrypted path leaves clear.
+pub const CLEAR_BYTES: usize = std::mem::offset_of!(Header, delay_us);
 
 /// The values of [`Header::kind`], in its low four bits.
 pub mod kind {
@@ -32,6 +34,8 @@ pub const FLAG_PARTIAL: u8 = 0x10;
 pub const FLAG_DUPLICATE: u8 = 0x20;
 /// The sender wants an acknowledgement at once, to keep its window open.
 pub const FLAG_URGENT: u8 = 0x40;
+/// A datagram has failed its integrity check at the sender.
+pub const FLAG_REJECTED: u8 = 0x80;
 
 /// Counters travel as their low 32 bits; see [`widen`].
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -39,10 +43,10 @@ pub const FLAG_URGENT: u8 = 0x40;
 pub struct Header {
     pub version: u8,
     pub kind: u8,
+    /// Names the pipe at the receiver. It is random, so only someone on the way knows it.
+    pub token: U64,
     /// How long the sender sat on `echo` before it answered.
     pub delay_us: U16,
-    /// Names the pipe at the receiver. It is random, and told only over the authenticated socket.
-    pub token: U64,
     /// The place in the stream, which a repeat keeps.
     pub number: U32,
     /// Counts transmissions, so a repeat gets a new one and an answer is never ambiguous.

@@ -32,6 +32,8 @@ use crate::Span;
 /// The most that one datagram, or one offloaded run of them, carries. The kernel offloads no run that exceeds 64 KiB
 /// with its headers, and sends each of its datagrams alone.
 pub const MAX_DATAGRAM_BYTES: usize = 65_400;
+/// The most datagrams in such a run.
+const MAX_RUN: usize = 64;
 /// What every IPv4 host accepts. A full acknowledgement fits in it.
 pub const MIN_DATAGRAM_BYTES: usize = 548;
 /// A receiver holds at most this much that came early.
@@ -67,6 +69,8 @@ pub struct Terms {
     pub token: u64,
     /// The largest datagram that both ends' interfaces take.
     pub max_datagram_bytes: usize,
+    /// What the wire adds to each datagram.
+    pub overhead_bytes: usize,
     /// How much the peer's socket can queue.
     pub max_in_flight_bytes: usize,
     /// An idle pipe asks after its peer this often.
@@ -114,16 +118,15 @@ pub struct Pipe {
 impl Pipe {
     /// Opens one end.
     pub fn new(terms: Terms, now: u64) -> Self {
+        let block_bytes = MAX_DATAGRAM_BYTES - MAX_RUN * terms.overhead_bytes;
+        let ceiling_bytes = terms.max_datagram_bytes.max(MIN_DATAGRAM_BYTES) - terms.overhead_bytes;
         Self {
             terms,
-            outbox: Outbox::new(),
+            outbox: Outbox::new(block_bytes),
             inbox: Inbox::new(),
             flight: Flight::new(),
             congestion: Congestion::new(terms.max_in_flight_bytes.min(WINDOW_BYTES)),
-            size: SizeSearch::new(
-                terms.max_datagram_bytes.clamp(MIN_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES),
-                now,
-            ),
+            size: SizeSearch::new(ceiling_bytes.min(block_bytes), terms.overhead_bytes, now),
             serial: FIRST - 1,
             report_serial: FIRST - 1,
             waiting_since: None,

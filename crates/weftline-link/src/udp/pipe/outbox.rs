@@ -5,8 +5,8 @@
 
 use std::collections::VecDeque;
 
+use super::WINDOW_DATAGRAMS;
 use super::header::{FIRST, HEADER_BYTES};
-use super::{MAX_DATAGRAM_BYTES, WINDOW_DATAGRAMS};
 use crate::Span;
 
 /// Enough blocks for one pipe at full speed.
@@ -25,6 +25,8 @@ struct Datagram {
 
 pub struct Outbox {
     blocks: VecDeque<Vec<u8>>,
+    /// The most that one holds.
+    block_bytes: usize,
     first_block: u32,
     datagrams: VecDeque<Datagram>,
     /// The number of `datagrams[0]`. The peer has everything before it.
@@ -37,8 +39,9 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new() -> Self {
+    pub fn new(block_bytes: usize) -> Self {
         Self {
+            block_bytes,
             blocks: VecDeque::new(),
             first_block: 0,
             datagrams: VecDeque::new(),
@@ -73,7 +76,7 @@ impl Outbox {
         while !bytes.is_empty() {
             let room = match self.datagrams.back().filter(|_| self.unsent_bytes > 0) {
                 Some(last) => {
-                    datagram_bytes.min(MAX_DATAGRAM_BYTES - usize::from(last.offset)) - usize::from(last.len)
+                    datagram_bytes.min(self.block_bytes - usize::from(last.offset)) - usize::from(last.len)
                 }
                 None => 0,
             };
@@ -98,16 +101,16 @@ impl Outbox {
         let room = self.datagrams.back().map_or(0, |last| {
             let (start, len) = (usize::from(last.offset), usize::from(last.len));
             if self.unsent_bytes > 0 {
-                payload_in(MAX_DATAGRAM_BYTES - start) - (len - HEADER_BYTES)
+                payload_in(self.block_bytes - start) - (len - HEADER_BYTES)
             } else {
-                payload_in(MAX_DATAGRAM_BYTES - start - len)
+                payload_in(self.block_bytes - start - len)
             }
         });
-        if room > head_bytes { room - head_bytes } else { payload_in(MAX_DATAGRAM_BYTES) - head_bytes }
+        if room > head_bytes { room - head_bytes } else { payload_in(self.block_bytes) - head_bytes }
     }
 
     fn start_datagram(&mut self, expected_bytes: usize, pool: &mut Pool) {
-        if self.blocks.back().is_none_or(|block| block.len() + expected_bytes > MAX_DATAGRAM_BYTES) {
+        if self.blocks.back().is_none_or(|block| block.len() + expected_bytes > self.block_bytes) {
             self.blocks.push_back(pool.0.pop().unwrap_or_default());
         }
         let last = self.blocks.len() - 1;

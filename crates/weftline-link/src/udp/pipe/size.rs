@@ -13,13 +13,16 @@ const FIRST_PAUSE_NS: u64 = 2_000_000;
 pub struct SizeSearch {
     pub proven_bytes: usize,
     ceiling_bytes: usize,
+    overhead_bytes: usize,
     rounds: u32,
     next_round_at: u64,
 }
 
 impl SizeSearch {
-    pub fn new(ceiling_bytes: usize, now: u64) -> Self {
-        Self { proven_bytes: SAFE_BYTES.min(ceiling_bytes), ceiling_bytes, rounds: 0, next_round_at: now }
+    /// The wire adds `overhead_bytes` to each of the sizes that this deals in.
+    pub fn new(ceiling_bytes: usize, overhead_bytes: usize, now: u64) -> Self {
+        let proven_bytes = ceiling_bytes.min(SAFE_BYTES - overhead_bytes);
+        Self { proven_bytes, ceiling_bytes, overhead_bytes, rounds: 0, next_round_at: now }
     }
 
     pub fn probe_at(&self) -> Option<u64> {
@@ -32,7 +35,8 @@ impl SizeSearch {
         self.rounds += 1;
         // Most paths are as wide as their ends, so the first round tries nothing else.
         let narrower = if self.rounds == 1 { 0..0 } else { self.proven_bytes + 1..self.ceiling_bytes };
-        COMMON_BYTES.into_iter().filter(move |bytes| narrower.contains(bytes)).chain([self.ceiling_bytes])
+        let common = COMMON_BYTES.map(|bytes| bytes - self.overhead_bytes);
+        common.into_iter().filter(move |bytes| narrower.contains(bytes)).chain([self.ceiling_bytes])
     }
 
     pub fn seen(&mut self, bytes: usize) {

@@ -110,6 +110,7 @@ impl Pair {
         let terms = Terms {
             token: 7,
             max_datagram_bytes: 8972,
+            overhead_bytes: 0,
             max_in_flight_bytes: 4 << 20,
             keepalive_ns: 500 * MS,
         };
@@ -344,7 +345,7 @@ fn a_data_datagram_has_this_form() {
     pipe.write(b"hi"[..].into(), &mut pair.pool);
     pipe.transmit(3000, lane);
     let expected =
-        b"\x01\x01\x03\0\x07\0\0\0\0\0\0\0\x9c\xff\xff\xff\x9c\xff\xff\xff\x9c\xff\xff\xff\x9b\xff\xff\xffhi";
+        b"\x01\x01\x07\0\0\0\0\0\0\0\x03\0\x9c\xff\xff\xff\x9c\xff\xff\xff\x9c\xff\xff\xff\x9b\xff\xff\xffhi";
     assert_eq!(lane.in_transit.first_key_value().unwrap().1, expected);
 }
 

@@ -40,10 +40,11 @@ pub struct Bench {
     pub nodes: Vec<Node>,
     /// The place that new paths are given.
     pub rail: u8,
+    pub protection: crate::Protection,
     tokens_used: u64,
 }
 
-pub fn sockets() -> [TcpStream; 2] {
+fn sockets() -> [TcpStream; 2] {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0]
 }
@@ -54,7 +55,12 @@ impl Bench {
             let poller = Poller::new(0).unwrap();
             Node { link: Verbs::open(poller.clone(), settings).unwrap(), sink: Recorder::default(), poller }
         };
-        Self { nodes: settings.into_iter().map(open).collect(), rail: 0, tokens_used: 0 }
+        Self {
+            nodes: settings.into_iter().map(open).collect(),
+            rail: 0,
+            protection: crate::Protection::Checksum,
+            tokens_used: 0,
+        }
     }
 
     /// Two nodes, and a path that is up between them.
@@ -69,10 +75,12 @@ impl Bench {
         self.nodes.iter_mut().for_each(|node| node.link.schedule.next_check += Duration::from_secs(3600));
     }
 
-    pub fn adopt(&mut self, node: usize, socket: TcpStream, dialed: bool) -> End {
+    fn adopt(&mut self, node: usize, socket: TcpStream, dialed: bool) -> End {
         socket.set_nonblocking(true).unwrap();
         let Node { link, sink, .. } = &mut self.nodes[node];
-        let path = link.adopt(Greeted { socket: socket.into(), dialed, rail: self.rail }).unwrap();
+        let shared = crate::cipher::Shared::new(([1; 32], [2; 32]), dialed);
+        let path =
+            link.adopt(Greeted::new(socket.into(), dialed, self.rail, self.protection, shared)).unwrap();
         sink.events.retain(|(about, _)| *about != path);
         (node, path)
     }

@@ -3,17 +3,18 @@
 mod bench;
 mod fabrics;
 mod gpu;
+mod sealed;
 mod traffic;
 
 use self::bench::any_fabric;
 use super::double::{Adapter, Fabric, Kind};
 use super::{Settings, VerbsConnect};
 use crate::conformance::{CASES, Joined};
-use crate::{LinkId, Links, Options};
+use crate::{Encryption, LinkId, Links, Options};
 
-fn conforms(connect: VerbsConnect) {
+fn conforms(connect: VerbsConnect, encryption: Encryption) {
     let verbs = Some(Settings { connect, cache_bytes: 1 << 30, ..Settings::default() });
-    let options = Options { verbs, interfaces: vec!["lo".into()], ..Options::default() };
+    let options = Options { verbs, encryption, interfaces: vec!["lo".into()], ..Options::default() };
     for (name, case) in CASES {
         println!("{name}");
         case(&mut Joined::new([0, 1].map(|_| Links::open(&options).unwrap()), LinkId::VERBS));
@@ -23,17 +24,23 @@ fn conforms(connect: VerbsConnect) {
 #[test]
 fn out_of_band_conforms() {
     let _fabric = any_fabric(Kind::Roce);
-    conforms(VerbsConnect::Auto);
+    conforms(VerbsConnect::Auto, Encryption::On);
+}
+
+#[test]
+fn encrypted_path_conforms() {
+    let _fabric = any_fabric(Kind::Roce);
+    conforms(VerbsConnect::Auto, Encryption::Required);
 }
 
 #[test]
 fn rdmacm_conforms() {
     let _fabric = any_fabric(Kind::Iwarp);
-    conforms(VerbsConnect::Rdmacm);
+    conforms(VerbsConnect::Rdmacm, Encryption::On);
 }
 
 #[test]
 fn xrc_conforms() {
     let _fabric = Fabric::new(vec![Adapter::of(Kind::InfiniBand)]);
-    conforms(VerbsConnect::Xrc);
+    conforms(VerbsConnect::Xrc, Encryption::On);
 }

@@ -1,11 +1,9 @@
 //! What paths carry, and how much work that takes.
 
-use std::io::Write;
-
 use super::super::double::{Adapter, Fabric, Kind};
 use super::super::path::Stage;
 use super::super::{Settings, VerbsConnect};
-use super::bench::{Bench, any_fabric, pattern, sockets, usual};
+use super::bench::{Bench, any_fabric, pattern, usual};
 use crate::{Access, Link, Rights};
 
 #[test]
@@ -240,18 +238,16 @@ fn buffers_prefer_the_node_that_is_named_and_do_without_one_that_is_absent() {
 fn junk_in_the_set_up_ends_that_path_alone() {
     let _fabric = any_fabric(Kind::Roce);
     let (mut bench, left, right) = Bench::pair(&usual());
-    let unknown_port_address = [b"\x01\x02\x3c\0".as_slice(), &[0; 60]].concat();
-    let junk: [(&[u8], _); 5] = [
-        (b"\x09\x02\0\0", "version 9, not 1"),
-        (b"\x01\x02\xff\xff", "malformed"),
-        (b"\x01\x07\0\0", "out of turn"),
+    let unknown_port_address = [&[2][..], &[0; 60]].concat();
+    let junk: [(&[u8], _); 4] = [
+        (b"", "malformed"),
+        (b"\x07", "out of turn"),
         (&unknown_port_address, "malformed"),
-        (b"\x01\x08\x04\0a\x1b[b", "the peer reports: a [b"),
+        (b"\x08a\x1b[b", "the peer reports: a [b"),
     ];
     for (bytes, expected) in junk {
-        let [mut ours, theirs] = sockets();
-        let end = bench.adopt(1, theirs, false);
-        ours.write_all(bytes).unwrap();
+        let [caller, end] = bench.dial(0, 1);
+        bench.link(caller).paths[caller.1.slot()].control.as_mut().unwrap().send(bytes).unwrap();
         assert!(bench.death(end).contains(expected), "{}", bench.death(end));
     }
     assert_eq!(bench.link(right).paths[right.1.slot()].stage, Stage::Up);

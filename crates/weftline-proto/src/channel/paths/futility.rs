@@ -58,9 +58,12 @@ impl Channel {
             }
         }
         if is_futile {
+            let cause = match self.paths.counters.rejected {
+                0 => "does the network drop large packets, or does something on the way swallow them?".into(),
+                rejected => super::tampering(rejected),
+            };
             let reason = format!(
-                "its paths kept coming up and carried nothing for {timeout:?} (WEFTLINE_PEER_TIMEOUT); \
-                 does the network drop large packets?"
+                "its paths kept coming up and carried nothing for {timeout:?} (WEFTLINE_PEER_TIMEOUT); {cause}"
             );
             self.close(common, reason, false);
         }

@@ -8,7 +8,7 @@ mod stripe;
 
 use std::time::{Duration, Instant};
 
-use weftline_link::{Link, LinkId, PathEvent, PathId, PathInfo, Span};
+use weftline_link::{Link, LinkId, PathEvent, PathId, PathInfo, Protection, Span};
 use weftline_trace::hook::record_moment;
 
 use self::futility::Futility;
@@ -64,6 +64,8 @@ pub(crate) struct Paths {
     /// The latency first measured on each rail, by link and rank. A path that replaces another
     /// inherits it, so that noise cannot keep traffic from going back.
     latencies: Vec<((LinkId, u8), u32)>,
+    /// Each kind of protection that a path has had, by link.
+    protections: Vec<(LinkId, Protection)>,
     /// The path that frames take. It is one of `rails`.
     active: Option<PathId>,
     /// Paths have come, gone or stalled since `active` was chosen.
@@ -127,11 +129,21 @@ impl Paths {
         self.counters
     }
 
+    pub fn protections(&self) -> &[(LinkId, Protection)] {
+        &self.protections
+    }
+
     pub fn on_name(&mut self, path: PathId, name: u64) {
         for rail in self.rails.iter_mut().filter(|rail| rail.path == path) {
             rail.peer_name = Some(name);
         }
     }
+}
+
+fn tampering(rejected: u64) -> String {
+    format!(
+        "records have been tampered with or damaged on the way, and failed their integrity check ({rejected} so far)"
+    )
 }
 
 impl Channel {
@@ -145,6 +157,9 @@ impl Channel {
                 match self.paths.latencies.iter().find(|(rail, _)| *rail == (path.link(), rank)) {
                     Some(&(_, first_ns)) => info.latency_ns = first_ns,
                     None => self.paths.latencies.push(((path.link(), rank), info.latency_ns)),
+                }
+                if !self.paths.protections.contains(&(path.link(), info.protection)) {
+                    self.paths.protections.push((path.link(), info.protection));
                 }
                 let rail = Rail {
                     path,
@@ -166,10 +181,27 @@ impl Channel {
                 self.tell_peer(common, index, Health::Down);
                 self.set_down(common, index, reason);
             }
+            (PathEvent::Rejected(count), Some(index)) => self.count_rejected(index, count),
             (PathEvent::Finished { token, ok }, _) => self.on_rdma_end(common, token, ok),
             (PathEvent::Shared(key), _) => self.accesses.on_shared(key, path),
             (PathEvent::Unshared(key), _) => self.accesses.on_unshared(key),
             _ => {}
+        }
+    }
+
+    fn count_rejected(&mut self, index: usize, count: u64) {
+        let Paths { counters, rails, .. } = &mut self.paths;
+        let before = counters.rejected;
+        counters.rejected = before.saturating_add(count);
+        // Whoever sends them must not be able to fill the log.
+        if counters.rejected.leading_zeros() != before.leading_zeros() {
+            let (link, route) = (rails[index].path.link().name(), &rails[index].info.route);
+            weftline_trace::log_later!(
+                WARN,
+                "{:?}: {link} {route}: {}",
+                self.peer,
+                tampering(counters.rejected)
+            );
         }
     }
 
@@ -325,7 +357,11 @@ impl Channel {
             (now - std::mem::replace(&mut pathless.counted_at, now)).min(step.saturating_mul(2));
         let left = timeout.saturating_sub(pathless.counted);
         if left.is_zero() {
-            self.close(common, format!("it had no path for {timeout:?} (WEFTLINE_PEER_TIMEOUT)"), false);
+            let mut reason = format!("it had no path for {timeout:?} (WEFTLINE_PEER_TIMEOUT)");
+            if self.paths.counters.rejected > 0 {
+                reason = format!("{reason}; {}", tampering(self.paths.counters.rejected));
+            }
+            self.close(common, reason, false);
             return None;
         }
         now.checked_add(left.min(step))

@@ -126,6 +126,7 @@ impl Network {
             let terms = Terms {
                 token: 1,
                 max_datagram_bytes: 8972,
+                overhead_bytes: 0,
                 max_in_flight_bytes: 1 << 18,
                 keepalive_ns: SECOND,
             };

@@ -282,7 +282,12 @@ impl Network {
 
     fn info(&self, rail: usize) -> PathInfo {
         let Rail { link, delay_ns, .. } = self.rails[rail];
-        PathInfo { durable: link == LinkId::SHM, latency_ns: delay_ns as u32, route: format!("rail {rail}") }
+        PathInfo {
+            durable: link == LinkId::SHM,
+            latency_ns: delay_ns as u32,
+            route: format!("rail {rail}"),
+            protection: weftline_link::Protection::None,
+        }
     }
 
     fn is_out(&self, rail: usize, from: usize, to: usize) -> bool {

@@ -54,14 +54,14 @@ fn among_twenty_interfaces_the_live_one_is_found_or_what_was_tried_is_listed() {
     let dead_ends = |numbers: std::ops::Range<u8>| -> String {
         numbers.map(|n| dead_end(&format!("dead{n}"), &format!("10.2.{n}.2/24"))).collect()
     };
-    far.run(&dead_ends(0..7));
+    far.run(&dead_ends(0..6));
     near.cable("eth0", "10.1.0.1/24", &far, "10.1.0.2/24");
-    far.run(&dead_ends(7..19));
+    far.run(&dead_ends(6..19));
     // Calls to those vanish, unanswered.
     near.run(&(dead_end("void", "10.2.255.1/16") + "ip link set void arp off"));
 
     let mut server = Puppet::on(&far);
-    assert_eq!(ips(&server).iter().position(|ip| ip == SERVER), Some(7));
+    assert_eq!(ips(&server).iter().position(|ip| ip == SERVER), Some(6));
     assert_starts(&Puppet::on(&near).call(&mut server), "tcp 10.1.0.1 to 10.1.0.2:");
 
     near.run("ip link set eth0 down");
