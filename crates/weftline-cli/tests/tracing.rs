@@ -104,7 +104,7 @@ fn counters_are_printed_at_close_and_at_exit() {
         "messages_sent=500 bytes_sent=512000 messages_received=0 bytes_received=0\n",
         "messages_sent=0 bytes_sent=0 messages_received=500 bytes_received=512000\n",
     ] {
-        assert!(stats.contains(&format!("peer=0 link=shm {counters}")), "{stats}");
+        assert!(stats.contains(&format!("peer=0 link=shm {counters} protection=local")), "{stats}");
         assert_eq!(stats.matches(counters).count(), 2, "{stats}");
     }
 }
@@ -148,6 +148,7 @@ fn top_shows_rates_and_what_a_hung_process_waits_for() {
             .split_once(&format!(" {pid} "))
             .and_then(|(_, row)| row.split(' ').nth(2).zip(row.split(' ').nth(3)));
         row.is_some_and(|(links, sent)| links == "shm" && sent.parse::<u32>().unwrap() > 0)
+            && table.contains(" shm:local ")
     });
     let peer = endpoint.recv(0, &mut [0; 4]).unwrap().peer;
     endpoint.send(peer, 1, b"abc").unwrap();

@@ -31,14 +31,15 @@ const PREFIX: &str = "weftline:";
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address([u8; Address::BYTES]);
 
-/// A public name for an endpoint, derived from its secret.
+/// What tells an endpoint from others, derived from its secret. Half of it is its public name; the whole is too long
+/// for anyone to find another key with the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct EndpointId(pub(crate) u64);
+pub struct EndpointId([u64; 2]);
 
 impl EndpointId {
-    /// As traces give it.
+    /// The public name, as traces and handshakes give it.
     pub fn to_bits(self) -> u64 {
-        self.0
+        self.0[0]
     }
 }
 
@@ -122,7 +123,7 @@ impl Address {
     #[doc(hidden)]
     pub fn id(&self) -> EndpointId {
         let hash = blake3::derive_key("weftline endpoint id", self.secret());
-        EndpointId(u64::from_le_bytes(std::array::from_fn(|i| hash[i])))
+        EndpointId([0, 8].map(|start| u64::from_le_bytes(std::array::from_fn(|i| hash[start + i]))))
     }
 
     pub(crate) fn secret(&self) -> &[u8] {
@@ -188,7 +189,7 @@ impl fmt::Debug for Address {
 
 impl fmt::Display for EndpointId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}", self.0)
+        write!(f, "{:016x}", self.to_bits())
     }
 }
 

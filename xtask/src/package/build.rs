@@ -16,6 +16,8 @@ pub const GLIBC: &str = "2.28";
 pub struct Toolchain {
     pub profile: String,
     rust_flags: Vec<String>,
+    /// For the crates that hold C, whose calls depend on the headers that they see.
+    c_flags: String,
     target: PathBuf,
 }
 
@@ -55,13 +57,19 @@ impl Toolchain {
             format!("-Clink-arg=-B{}/usr/lib64", sysroot.display()),
             format!("-Clink-arg=-L{}/lib", root.display()),
         ];
+        let c_flags = format!("--sysroot={}", sysroot.display());
         // A folder of its own, since other flags rebuild everything.
-        Ok(Self { profile: profile.into(), rust_flags, target: shell::target_folder()?.join("portable") })
+        Ok(Self {
+            profile: profile.into(),
+            rust_flags,
+            c_flags,
+            target: shell::target_folder()?.join("portable"),
+        })
     }
 
     /// Sets up `cargo build`, or a program that runs it.
     pub fn apply<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        command.env("CARGO_TARGET_DIR", &self.target);
+        command.env("CARGO_TARGET_DIR", &self.target).env("CFLAGS", &self.c_flags);
         command.env("CARGO_ENCODED_RUSTFLAGS", self.rust_flags.join("\x1f"))
     }
 

@@ -81,7 +81,7 @@ pub(super) fn shake(
 #[test]
 fn handshake() {
     let (client, server) = (own(), own());
-    let purpose = Purpose::Path { target: server.id, link: LinkId::TCP, rail: 0 };
+    let purpose = Purpose::Path { target: server.id.to_bits(), link: LinkId::TCP, rail: 0 };
     let (ends, mut earlier) = ([(&client, &server.secret), (&server, &server.secret)], Vec::new());
     shake(ends, purpose, |_, message| {
         earlier.push(message.to_vec());

@@ -55,7 +55,7 @@ impl Connector {
             Some(way) => Socket::connect_tcp_narrowly(way, self.contacts[&id].segment_bytes(target)),
             None => sockets::connect_local(id, self.own.socket_dir.as_deref()),
         };
-        let purpose = Purpose::Path { target: id, link: target.link, rail: target.rail };
+        let purpose = Purpose::Path { target: id.to_bits(), link: target.link, rail: target.rail };
         let deadline = now + PATIENCE.min(FIRST_CONNECT * (1 << failures.min(5)));
         self.call(socket, Role::Dial(id, target), (purpose, secret), deadline);
     }
@@ -176,7 +176,7 @@ impl Connector {
                     (Purpose::Introduction, Some((_, key))) => Ok((purpose, key.clone())),
                     (Purpose::Introduction, None) => Err(Refusal::NotListening),
                     (Purpose::Path { target, link, .. }, _)
-                        if target == self.own.id
+                        if target == self.own.id.to_bits()
                             && (link == LinkId::SHM) == greeting.attempt.local
                             && allowed() =>
                     {

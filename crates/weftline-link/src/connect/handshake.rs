@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
 use super::card::{Card, WireCard};
 use super::features::Features;
-use crate::{EndpointId, LinkId, plugin};
+use crate::{LinkId, plugin};
 
 const MAGIC: [u8; 8] = *b"WEFTLINE";
 /// The version of everything that peers exchange. Later releases keep it, and agree on features.
@@ -48,8 +48,8 @@ pub(super) enum Refusal {
 /// What the dialler wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
-    /// A path to this endpoint, proved by its address's secret.
-    Path { target: EndpointId, link: LinkId, rail: u8 },
+    /// A path to the endpoint with this public name, proved by its address's secret.
+    Path { target: u64, link: LinkId, rail: u8 },
     /// Only to swap cards, proved by a listener's key.
     Introduction,
 }
@@ -79,7 +79,7 @@ impl Opening {
         match purpose {
             Purpose::Path { target, link, rail } => {
                 let plugin = plugin::tag_of(link);
-                Self { link: link.index() as u8, rail, plugin, target: target.0.into(), ..Self::new(0) }
+                Self { link: link.index() as u8, rail, plugin, target: target.into(), ..Self::new(0) }
             }
             Purpose::Introduction => Self::new(1),
         }
@@ -115,7 +115,7 @@ impl Opening {
             (0, Some(link)) => {
                 // No card has `self`, so a call for a plug-in that we lack only swaps cards.
                 let link = plugin::translate(link, self.plugin).unwrap_or(LinkId::SELF);
-                Ok(Purpose::Path { target: EndpointId(self.target.get()), link, rail: self.rail })
+                Ok(Purpose::Path { target: self.target.get(), link, rail: self.rail })
             }
             (1, _) => Ok(Purpose::Introduction),
             _ => Err(Refusal::Stranger),
@@ -200,7 +200,7 @@ mod tests {
 
     #[test]
     fn hello_is_pinned() {
-        let purpose = Purpose::Path { target: EndpointId(0x0102), link: LinkId::TCP, rail: 4 };
+        let purpose = Purpose::Path { target: 0x0102, link: LinkId::TCP, rail: 4 };
         let hello = Opening::hello(purpose);
         assert_eq!(hello.as_bytes(), [&b"WEFTLINE\x02\0\0\x03\x04\0\0\0\x02\x01"[..], &[0; 20]].concat());
         assert_eq!(hello.read_hello(), Ok(purpose));

@@ -97,7 +97,7 @@ fn shake_untouched(ends: [&Own; 2], secret: &Secret, purpose: Purpose) -> [Outco
 #[test]
 fn client_that_poses_as_its_server_is_found_out_before_it_is_told_anything() {
     let (client, server) = (own(), own());
-    let purpose = Purpose::Path { target: server.id, link: LinkId::TCP, rail: 0 };
+    let purpose = Purpose::Path { target: server.id.to_bits(), link: LinkId::TCP, rail: 0 };
     let outcomes = shake_untouched([&client, &posing_as(&server)], &server.secret, purpose);
     assert_eq!(outcomes, [refused(Refusal::Impostor), None]);
 }
@@ -105,7 +105,7 @@ fn client_that_poses_as_its_server_is_found_out_before_it_is_told_anything() {
 #[test]
 fn nobody_can_show_the_card_of_another() {
     let (client, server, key) = (own(), own(), Secret::new(b"a listener's"));
-    let purpose = Purpose::Path { target: server.id, link: LinkId::TCP, rail: 0 };
+    let purpose = Purpose::Path { target: server.id.to_bits(), link: LinkId::TCP, rail: 0 };
     let outcomes = shake_untouched([&posing_as(&client), &server], &server.secret, purpose);
     assert_eq!(outcomes[1], refused(Refusal::Impostor));
     let outcomes = shake_untouched([&client, &posing_as(&server)], &key, Purpose::Introduction);

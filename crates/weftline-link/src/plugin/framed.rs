@@ -83,7 +83,8 @@ impl Framed {
     /// On a clear path, it copies only what the plug-in does not take at once.
     pub fn send_bulk(&mut self, chunk: Chunk, parts: &[Span<'_>]) {
         if let Some(writer) = &mut self.writer {
-            writer.bulk(chunk, parts, &mut self.outbox);
+            writer.bulk_head(chunk, parts, &mut self.outbox);
+            parts.iter().for_each(|&part| writer.bulk(part, &mut self.outbox));
             self.flush();
             return;
         }

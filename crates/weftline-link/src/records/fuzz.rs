@@ -21,7 +21,9 @@ fn records() {
             let bytes = vec![number as u8; len.into()];
             let (all, chunk) = (Span::from(&bytes[..]), Chunk { transfer: number, offset: 0 });
             if kind % 2 == 0 && len > 0 {
-                writer.bulk(chunk, &[all.take(kind.into()), all.skip(kind.into())], &mut wire);
+                let parts = [all.take(kind.into()), all.skip(kind.into())];
+                writer.bulk_head(chunk, &parts, &mut wire);
+                parts.into_iter().for_each(|part| writer.bulk(part, &mut wire));
                 expected.bulk(path, chunk, all);
             } else {
                 let (head, payload) =

@@ -95,7 +95,9 @@ fn doubt_shows_the_reader_any_cut_in_the_last_record() {
         let [(mut writer, _), (_, reader)] = ends(Cipher::Aes128Gcm);
         let (start, mut wire) = (Instant::now(), Vec::new());
         let chunk = crate::Chunk { transfer: 0, offset: 0 };
-        writer.bulk(chunk, &[vec![0; MAX_BODY_BYTES][..].into()], &mut wire);
+        let bytes = vec![0; MAX_BODY_BYTES];
+        writer.bulk_head(chunk, &[bytes[..].into()], &mut wire);
+        writer.bulk(bytes[..].into(), &mut wire);
         wire.truncate(wire.len() - MAX_RECORD_BYTES + kept);
         for seconds in [0, 3] {
             writer.check(start + Duration::from_secs(seconds), Tally::default(), false, &mut wire);

@@ -51,19 +51,21 @@ impl Writer {
         stream::encode(head, payload, out);
     }
 
-    /// Appends bulk. Its long parts are sealed straight from where they lie.
-    pub fn bulk(&mut self, chunk: Chunk, parts: &[Span<'_>], out: &mut Vec<u8>) {
+    /// Appends what goes before `parts`. Each must follow through [`Self::bulk`], whole or in pieces.
+    pub fn bulk_head(&mut self, chunk: Chunk, parts: &[Span<'_>], out: &mut Vec<u8>) {
         self.make_room(stream::BULK_HEAD_BYTES, out);
         stream::encode_bulk_head(chunk, parts.iter().map(|part| part.len()).sum(), out);
-        for &(mut rest) in parts {
-            while rest.len() >= LONE_PART_BYTES {
-                self.append(kind::DATA, rest.take(MAX_BODY_BYTES), out);
-                (rest, self.sealed) = (rest.skip(MAX_BODY_BYTES), self.sealed + 1);
-            }
-            if !rest.is_empty() {
-                self.make_room(rest.len(), out);
-                rest.append_to(out);
-            }
+    }
+
+    /// Appends bytes of bulk. Unless they are few, they are sealed straight from where they lie.
+    pub fn bulk(&mut self, mut bytes: Span<'_>, out: &mut Vec<u8>) {
+        while bytes.len() >= LONE_PART_BYTES {
+            self.append(kind::DATA, bytes.take(MAX_BODY_BYTES), out);
+            (bytes, self.sealed) = (bytes.skip(MAX_BODY_BYTES), self.sealed + 1);
+        }
+        if !bytes.is_empty() {
+            self.make_room(bytes.len(), out);
+            bytes.append_to(out);
         }
     }
 

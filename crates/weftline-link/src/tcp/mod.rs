@@ -247,8 +247,8 @@ impl Link for Tcp {
         self.connection(path.slot()).map_or(0, |connection| connection.outbox.bulk_room())
     }
 
-    fn send_bulk(&mut self, path: PathId, chunk: Chunk, parts: &[Span<'_>], _more: bool) {
-        self.write(path.slot(), |outbox, socket| outbox.send_bulk(socket, chunk, parts));
+    fn send_bulk(&mut self, path: PathId, chunk: Chunk, parts: &[Span<'_>], more: bool) {
+        self.write(path.slot(), |outbox, socket| outbox.send_bulk(socket, chunk, parts, more));
     }
 
     #[inline]

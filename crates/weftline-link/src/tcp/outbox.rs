@@ -15,6 +15,9 @@ const WRITE_BYTES: usize = 120 << 10;
 /// Bulk goes in pieces of just under five of those, so that 256 KiB takes one call. Longer ones gain nothing, and
 /// what the kernel refuses of one must be copied.
 pub const BULK_BYTES: usize = 310 << 10;
+/// Sealed bulk is written whenever it fills two of those packets. Writes are then spread evenly between the sealing,
+/// which spares a kernel that paces most of its timers, and the receiver opens one while the next is sealed.
+const SEALED_BYTES: usize = 125 << 10;
 /// With this much refused by the kernel, the outbox is full.
 const FULL_BYTES: usize = 256 << 10;
 /// Within one host nothing is paced, and the kernel seldom refuses.
@@ -102,10 +105,15 @@ impl Outbox {
         }
     }
 
-    pub fn send_bulk(&mut self, socket: &Socket, chunk: Chunk, parts: &[Span<'_>]) -> io::Result<()> {
-        if let Some(records) = &mut self.records {
-            records.bulk(chunk, parts, &mut self.bytes);
-            return self.write(socket, &[]);
+    pub fn send_bulk(
+        &mut self,
+        socket: &Socket,
+        chunk: Chunk,
+        parts: &[Span<'_>],
+        more: bool,
+    ) -> io::Result<()> {
+        if self.records.is_some() {
+            return self.send_sealed_bulk(socket, chunk, parts, more);
         }
         let (len, start) =
             (parts.iter().map(|part| part.len()).sum(), parts.first().map_or(0, |it| it.as_ptr().addr()));
@@ -114,6 +122,27 @@ impl Outbox {
         let padding = start.wrapping_sub(self.waiting() + stream::BULK_HEAD_BYTES) % 64;
         stream::encode_padded_bulk_head(chunk, len, padding as u8, &mut self.bytes);
         self.write(socket, parts)
+    }
+
+    fn send_sealed_bulk(
+        &mut self,
+        socket: &Socket,
+        chunk: Chunk,
+        parts: &[Span<'_>],
+        more: bool,
+    ) -> io::Result<()> {
+        self.records.iter_mut().for_each(|records| records.bulk_head(chunk, parts, &mut self.bytes));
+        for &(mut rest) in parts {
+            while !rest.is_empty() {
+                if !self.blocked && self.waiting() >= SEALED_BYTES {
+                    self.write(socket, &[])?;
+                }
+                let room = if self.blocked { rest.len() } else { SEALED_BYTES - self.waiting() };
+                self.records.iter_mut().for_each(|records| records.bulk(rest.take(room), &mut self.bytes));
+                rest = rest.skip(room);
+            }
+        }
+        if more || self.blocked { Ok(()) } else { self.write(socket, &[]) }
     }
 
     /// Writes what waits, and ends the burst.

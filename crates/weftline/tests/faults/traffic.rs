@@ -36,6 +36,7 @@ pub fn unless_child(test: impl FnOnce()) {
     match role().as_deref() {
         Some("server") => serve(),
         Some("relay") => crate::relay::run(),
+        Some("flood") => crate::figures::handshakes::flood(),
         Some(_) => drive(),
         None => test(),
     }

@@ -5,5 +5,6 @@ mod crowds;
 mod load;
 mod networks;
 mod processes;
+mod protection;
 mod puppet;
 mod strangers;

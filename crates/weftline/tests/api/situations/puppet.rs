@@ -41,6 +41,7 @@ pub fn obey(mut endpoint: Endpoint) -> ! {
                 let peer = endpoint.peer(&object.parse().unwrap());
                 endpoint.recv(Filter::ANY.peer(peer), &mut []).map(|_| "heard".into())
             }
+            "protection" => Ok(endpoint.paths(last.unwrap())[0].protection.to_string()),
             "pid" => Ok(std::process::id().to_string()),
             _ => panic!("no such order: {line}"),
         };

@@ -98,7 +98,8 @@ fn garbage_on_the_port_is_dropped_unanswered() {
 fn wrong_version_is_told_the_right_one_and_dropped() {
     disturb(0, |ports, _| {
         for port in ports {
-            let answer = until_dropped(say(port, &hello(WIRE_VERSION + 1)));
+            // Version 1 ended its hello with a nonce, where a length now stands.
+            let answer = until_dropped(say(port, &[&hello(1)[..24], &[0xee; 16]].concat()));
             assert_eq!((answer.len(), &answer[..10]), (OPENING_BYTES, &hello(WIRE_VERSION)[..10]));
         }
     });
@@ -107,7 +108,10 @@ fn wrong_version_is_told_the_right_one_and_dropped() {
 #[test]
 fn server_of_another_version_or_protocol_is_named_to_its_client() {
     isolated(|| {
-        for (answer, words) in [(hello(99), "wire version 99"), (b"SSH-2.0-x\r\n".to_vec(), "not Weftline")] {
+        for (answer, words) in [
+            (hello(1), "version 1, and this release speaks version 2; upgrade"),
+            (b"SSH-2.0-x\r\n".to_vec(), "not Weftline"),
+        ] {
             let (mut client, listener) = (open(), TcpListener::bind("127.0.0.1:0").unwrap());
             let mut connecting = client.start_connect(listener.local_addr().unwrap(), KEY).unwrap();
             let mut stream = listener.accept().unwrap().0;

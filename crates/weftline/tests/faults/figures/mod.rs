@@ -4,6 +4,7 @@
 
 mod cost;
 mod crowd;
+pub mod handshakes;
 mod sharing;
 
 use weftline_testkit::{Fault, Rig, sized};
