@@ -11,7 +11,7 @@ use crate::{Span, SpanMut};
 
 /// What sealing adds to a record.
 pub const TAG_BYTES: usize = 16;
-const NONCE_BYTES: usize = 12;
+pub const NONCE_BYTES: usize = 12;
 /// What a [`Key`] is made from: the bits that mask its nonces, then the longest key.
 pub const MATERIAL_BYTES: usize = NONCE_BYTES + 32;
 
@@ -37,6 +37,8 @@ pub struct Key {
 
 // SAFETY: the context belongs to this value, and to no thread.
 unsafe impl Send for Key {}
+// SAFETY: sealing and opening only read it, and AWS-LC allows them on many threads at once.
+unsafe impl Sync for Key {}
 
 impl Key {
     pub fn new(cipher: Cipher, material: &[u8; MATERIAL_BYTES]) -> Self {

@@ -4,6 +4,7 @@
 //! is sent again is sealed afresh. This module does no I/O.
 
 mod aead;
+mod resolver;
 #[cfg(test)]
 mod tests;
 
@@ -11,6 +12,7 @@ use zeroize::Zeroizing;
 
 pub use self::aead::{Cipher, RecordKey, TAG_BYTES};
 use self::aead::{Key, MATERIAL_BYTES};
+pub use self::resolver::Resolver;
 
 /// A key seals this many records, so at most 64 GiB. TLS 1.3 allows an AES-GCM key five times that.
 pub const RECORDS_PER_KEY: u64 = 1 << 20;

@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::card::Card;
 use super::handshake::{MAX_MESSAGE_BYTES, Opening, Purpose, Refusal, Stance, Statement};
 use super::noise::{Identity, Noise, Pin, Secret};
+use super::replays::Replays;
 use crate::cipher::{Cipher, Keys, Shared};
 use crate::{Interest, Watched, explain};
 
@@ -240,10 +241,18 @@ impl Attempt {
         &mut self,
         verdict: Result<(Purpose, Secret), Refusal>,
         identity: &Identity,
+        replays: &mut Replays,
     ) -> Result<(), Failure> {
         let (purpose, secret) = verdict.map_err(|refusal| self.refuse(refusal))?;
+        let hello = &self.message[self.head_bytes()..];
+        if replays.holds(hello) {
+            return Err(self.refuse(Refusal::Altered).into());
+        }
         let mut noise = Noise::new(identity, &secret, self.opening().as_bytes(), false)?;
-        noise.read(&self.message[self.head_bytes()..]).ok_or_else(|| self.refuse(Refusal::WrongKey))?;
+        noise.read(hello).ok_or_else(|| self.refuse(Refusal::WrongKey))?;
+        if !self.local {
+            replays.note(hello);
+        }
         self.send(Opening::challenge(None).as_bytes(), &noise.write(&[])?)?;
         self.message.clear();
         self.state = State::AwaitingProof(purpose, noise);

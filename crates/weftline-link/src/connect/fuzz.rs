@@ -33,7 +33,11 @@ fn step(slot: &mut Option<Attempt>, own: &Own, secret: &Secret) -> Result<Option
     match attempt.advance(&own.identity)? {
         Step::Waiting => {}
         Step::Challenged => attempt.prove(stance(), &own.card)?,
-        Step::Hello(purpose) => attempt.challenge(purpose.map(|it| (it, secret.clone())), &own.identity)?,
+        Step::Hello(purpose) => attempt.challenge(
+            purpose.map(|it| (it, secret.clone())),
+            &own.identity,
+            &mut Default::default(),
+        )?,
         Step::Proved(_, said, card) => {
             slot.take().unwrap().answer(stance(), &own.card)?;
             return Ok(Some((said, card)));

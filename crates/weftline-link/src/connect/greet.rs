@@ -184,7 +184,7 @@ impl Connector {
                     }
                     _ => Err(Refusal::OtherEndpoint),
                 });
-                greeting.attempt.challenge(verdict, &self.own.identity)?;
+                greeting.attempt.challenge(verdict, &self.own.identity, &mut self.replays)?;
             }
             (Step::Challenged, &Role::Dial(id, target)) => {
                 if !allowed() {

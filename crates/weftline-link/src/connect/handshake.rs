@@ -91,6 +91,7 @@ impl Opening {
             Some(Refusal::NotListening) => 1,
             Some(Refusal::Full) => 3,
             Some(Refusal::WrongKey) => 4,
+            Some(Refusal::Altered) => 5,
             Some(_) => 2,
         };
         Self::new(code)

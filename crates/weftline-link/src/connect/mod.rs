@@ -17,6 +17,7 @@ mod listeners;
 mod narrowing;
 mod noise;
 mod own;
+mod replays;
 mod sockets;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -117,6 +118,7 @@ pub(crate) struct Connector {
     own: Own,
     listeners: Listeners,
     greetings: Greetings,
+    replays: replays::Replays,
     contacts: HashMap<EndpointId, Contact>,
     last_epoch: u64,
     /// The peers that have been reported lost, until the engine has forgotten them.
@@ -167,6 +169,7 @@ impl Connector {
             own,
             listeners,
             greetings: Greetings::default(),
+            replays: Default::default(),
             contacts: HashMap::new(),
             last_epoch: 0,
             lost: HashSet::new(),

@@ -14,7 +14,7 @@ use std::io;
 use snow::{Builder, HandshakeState};
 use zeroize::Zeroizing;
 
-use crate::cipher::Shared;
+use crate::cipher::{Resolver, Shared};
 
 const PROTOCOL: &str = "Noise_XXpsk0_25519_ChaChaPoly_SHA256";
 /// The most that a message adds to its payload.
@@ -46,7 +46,7 @@ fn pin_of(public: &[u8]) -> Pin {
 }
 
 fn builder<'a>() -> Builder<'a> {
-    Builder::new(PROTOCOL.parse().expect("it names a protocol"))
+    Builder::with_resolver(PROTOCOL.parse().expect("it names a protocol"), Box::new(Resolver))
 }
 
 /// An endpoint's private key, which never leaves its process.

@@ -50,11 +50,16 @@ fn recorded_hello(address: &Address) -> [u8; 88] {
     hello
 }
 
-/// Calls a server over and over with a hello that costs it an exchange of keys, and tells how often when asked.
+/// Calls a server over and over with a genuine hello, and tells how often when asked.
 pub fn flood() {
     static CALLS: AtomicU64 = AtomicU64::new(0);
     let address: Address = hear().parse().unwrap();
     let (hello, server) = (recorded_hello(&address), SocketAddr::from(([10, 77, 0, 2], 7000)));
+    let answers = [(); 2].map(|()| {
+        let mut call = TcpStream::connect(server).unwrap();
+        call.write_all(&hello).and_then(|()| call.read(&mut [0; 200])).unwrap()
+    });
+    assert_eq!(answers, [136, 40], "only the first gets an exchange of keys");
     std::thread::spawn(move || {
         let mut open = VecDeque::new();
         loop {
