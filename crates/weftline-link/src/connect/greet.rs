@@ -336,8 +336,10 @@ impl Connector {
             let from = ends(&socket).filter(|_| by_interface).map(|(ours, _)| ours.ip());
             let epochs = contact.epochs;
             let greeted = Greeted::new(socket, dialed, asked, features.protection(link), shared);
-            self.orders
-                .push_back(Order::Adopt(Candidate { peer: id, epochs, target, dialed, from }, greeted));
+            self.orders.push_back(Order::Adopt(
+                Candidate { peer: id, epochs, target, dialed, from },
+                greeted.into(),
+            ));
         }
     }
 

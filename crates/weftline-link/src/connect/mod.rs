@@ -60,7 +60,7 @@ pub enum Notice {
 /// What the connector needs the links to do.
 pub(crate) enum Order {
     /// Pass the socket to its link, and say what came of it in [`Connector::adopted`].
-    Adopt(Candidate, Greeted),
+    Adopt(Candidate, Box<Greeted>),
     /// Report this path down, since another has its place.
     Retire(PathId),
     /// Report this path down, for this reason.
@@ -256,8 +256,7 @@ impl Connector {
         Some(contact)
     }
 
-    pub fn ready(&mut self, token: u32) {
-        let now = Instant::now();
+    pub fn ready(&mut self, token: u32, now: Instant) {
         match Token::decode(token) {
             Token::Listener(index) => self.admit(index, now),
             Token::Greeting(index) => self.advance(index, now),

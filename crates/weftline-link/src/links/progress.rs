@@ -1,7 +1,7 @@
 //! The schedule on which the links are polled, and carrying out what the connector decides.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::tap::Tap;
 use super::{CONNECTOR, Links, find};
@@ -13,6 +13,8 @@ use crate::{Destination, Driver, Link, LinkId, PathEvent, PathInfo, PeerSink, Si
 const MOST_SKIPS: u32 = 127;
 /// While a link that polls memory has paths, quiet sockets wait up to this many polls.
 const MOST_SOCKET_SKIPS: u32 = 16383;
+/// One look spends about this long on handshakes. The rest stay ready, and peers are served in between.
+const GREETING_TIME: Duration = Duration::from_micros(200);
 
 macro_rules! tap {
     ($links:ident, $sink:ident) => {
@@ -84,7 +86,7 @@ impl Links {
         moved
     }
 
-    /// Serves every descriptor that is ready. Returns whether there was one.
+    /// Serves the descriptors that are ready. Returns whether there was one.
     pub fn look<S: PeerSink>(&mut self, sink: &mut S) -> bool {
         let mut moved = std::mem::take(&mut self.loopback_due);
         if moved {
@@ -93,6 +95,7 @@ impl Links {
             let info = PathInfo { durable: true, latency_ns: 0, route, protection };
             sink.event(Loopback::path(), PathEvent::Up(info));
         }
+        let mut greeting_since = None;
         self.poller.for_each_ready(|owner, token| {
             moved |= match LinkId::from_index(owner as usize) {
                 Some(LinkId::SHM) => self.shm.ready(token, tap!(self, sink)),
@@ -103,7 +106,10 @@ impl Links {
                     find(&mut self.drivers, link).is_some_and(|driver| driver.ready(token, tap!(self, sink)))
                 }
                 None if owner == CONNECTOR => {
-                    self.connector.ready(token);
+                    let now = Instant::now();
+                    if now - *greeting_since.get_or_insert(now) < GREETING_TIME {
+                        self.connector.ready(token, now);
+                    }
                     true
                 }
                 None => {
@@ -146,7 +152,7 @@ impl Links {
                     let adopted = self
                         .driver(link)
                         .ok_or(io::ErrorKind::Unsupported.into())
-                        .and_then(|driver| driver.adopt(greeted));
+                        .and_then(|driver| driver.adopt(*greeted));
                     self.slow_paths += usize::from(adopted.is_ok() && link != LinkId::SHM);
                     self.memory_paths += usize::from(adopted.is_ok() && self.polls_memory[link.index()]);
                     self.connector.adopted(candidate, adopted);
