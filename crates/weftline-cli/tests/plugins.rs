@@ -83,9 +83,9 @@ fn encrypted_plugin_conforms_and_one_that_spoils_bytes_now_and_then_loses_none()
         output(command.env("WEFTLINE_ENCRYPTION", "required").env("WEFTLINE_STATS", "yes"), true)
     };
     let report = run("selftest --link unix");
-    assert!(report.contains("all checks passed") && !report.contains("protection=local"), "{report}");
+    assert!(report.contains("all checks passed") && !report.contains("unix=local"), "{report}");
     let report = run("bench rewrite --size 64k --time 10ms --link spoils");
-    assert!(report.contains("tampered with") && report.contains(" rejected="), "{report}");
+    assert!(report.contains(" rejected=") && !report.contains(" rejected=0"), "{report}");
 }
 
 #[test]

@@ -104,9 +104,10 @@ fn counters_are_printed_at_close_and_at_exit() {
         "messages_sent=500 bytes_sent=512000 messages_received=0 bytes_received=0\n",
         "messages_sent=0 bytes_sent=0 messages_received=500 bytes_received=512000\n",
     ] {
-        assert!(stats.contains(&format!("peer=0 link=shm {counters} protection=local")), "{stats}");
+        assert!(stats.contains(&format!("peer=0 link=shm {counters}")), "{stats}");
         assert_eq!(stats.matches(counters).count(), 2, "{stats}");
     }
+    assert_eq!(stats.matches(" peer=0 shm=local\n").count(), 2, "{stats}");
 }
 
 /// Runs `top` until its output is as wanted: a starved process may answer late.

@@ -103,13 +103,16 @@ pub(crate) fn print(engine: &Engine, name: u64) {
     for peer in engine.known_peers() {
         let number = peer.index();
         for (link, traffic) in engine.traffic(peer) {
-            let protections = engine.protections(peer).iter().filter(|it| it.0 == link).map(|it| it.1.name());
             lines += &format!(
-                "weftline: stats pid={pid} peer={number} link={} {} protection={}\n",
+                "weftline: stats pid={pid} peer={number} link={} {}\n",
                 link.name(),
-                counters(traffic),
-                Vec::from_iter(protections).join(",")
+                counters(traffic)
             );
+        }
+        if let protections @ [_, ..] = engine.protections(peer) {
+            let words: String =
+                protections.iter().map(|(link, by)| format!(" {}={by}", link.name())).collect();
+            lines += &format!("weftline: protection pid={pid} peer={number}{words}\n");
         }
         let PathCounters { up, stalled, healed, down, failovers, rejected, .. } = engine.path_counters(peer);
         if stalled + failovers + rejected > 0 {

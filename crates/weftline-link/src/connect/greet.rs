@@ -62,7 +62,7 @@ impl Connector {
 
     pub(super) fn admit(&mut self, index: usize, now: Instant) {
         for _ in 0..16 {
-            if self.listeners.is_local(index) && !self.greetings.has_room(Use::Answer) {
+            if self.listeners.is_local(index) && !self.has_room_for_local(Use::Answer) {
                 return self.listeners.pause(index, now);
             }
             let token = Token::Greeting(self.greetings.vacant_index()).encode();

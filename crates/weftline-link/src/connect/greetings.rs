@@ -67,9 +67,8 @@ impl Greetings {
         self.all.is_empty()
     }
 
-    /// Whether another local one may begin. One always may, so that no endpoint waits for another.
-    pub fn has_room(&self, what: Use) -> bool {
-        self.local[what as usize] == 0 || what.has_room()
+    pub fn has_local(&self, what: Use) -> bool {
+        self.local[what as usize] > 0
     }
 
     /// The index that the next will get.

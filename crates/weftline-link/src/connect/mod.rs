@@ -126,6 +126,8 @@ pub(crate) struct Connector {
     /// The contacts that may have something to do.
     restless: HashSet<EndpointId>,
     peer_of: HashMap<PathId, EndpointId>,
+    /// The paths of `shm` that are still being set up.
+    starting_locally: HashMap<PathId, Use>,
     /// Opened with the first path that leaves this host.
     carrier: Option<CarrierWatch>,
     introductions: Introductions,
@@ -175,6 +177,7 @@ impl Connector {
             lost: HashSet::new(),
             restless: HashSet::new(),
             peer_of: HashMap::new(),
+            starting_locally: HashMap::new(),
             carrier: None,
             introductions: Introductions::default(),
             complained: false,
@@ -195,6 +198,15 @@ impl Connector {
     /// Whether handshakes are under way, which deserve prompt polling.
     pub fn is_greeting(&self) -> bool {
         !self.greetings.is_empty()
+    }
+
+    /// Whether another local call may begin. One always may, so that no endpoint waits for another of its process.
+    fn has_room_for_local(&self, what: Use) -> bool {
+        let awaits_link = |order: &Order| matches!(order, Order::Adopt(it, _) if it.target == Target::LOCAL && Use::of_call(it.dialed) == what);
+        what.has_room()
+            || !(self.greetings.has_local(what)
+                || self.starting_locally.values().any(|&other| other == what)
+                || self.orders.iter().any(awaits_link))
     }
 
     pub fn listen(&mut self, number: u64, at: SocketAddr, secret: Secret) -> io::Result<SocketAddr> {
@@ -306,7 +318,7 @@ impl Connector {
         while let Some((target, failures)) =
             self.contacts.get_mut(&id).and_then(|contact| contact.take_due(now))
         {
-            if target != Target::LOCAL || self.greetings.has_room(Use::Dial) {
+            if target != Target::LOCAL || self.has_room_for_local(Use::Dial) {
                 self.dial(id, target, failures, now);
             } else if let Some(contact) = self.contacts.get_mut(&id) {
                 contact.defer(now + listeners::PAUSE);
@@ -369,6 +381,8 @@ impl Connector {
                     doubt: None,
                 });
                 self.peer_of.insert(path, peer);
+                self.starting_locally
+                    .extend((target == Target::LOCAL).then_some((path, Use::of_call(dialed))));
                 self.restless.insert(peer);
             }
             (Ok(path), None) => self.orders.push_back(Order::Retire(path)),
@@ -389,6 +403,7 @@ impl Connector {
 
     /// Follows a path's news, and returns where it leads if the engine is to hear it too.
     pub fn observe(&mut self, path: PathId, event: &PathEvent) -> Option<Destination> {
+        self.starting_locally.remove(&path);
         let (now, &id) = (Instant::now(), self.peer_of.get(&path)?);
         let contact = self.contacts.get_mut(&id)?;
         let index = contact.paths.iter().position(|live| live.path == path)?;
@@ -453,6 +468,7 @@ impl Connector {
     }
 
     pub fn closed(&mut self, path: PathId) {
+        self.starting_locally.remove(&path);
         let Some(id) = self.peer_of.remove(&path) else { return };
         if let Some(contact) = self.contacts.get_mut(&id) {
             contact.paths.retain(|live| live.path != path);

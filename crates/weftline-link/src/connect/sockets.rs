@@ -70,7 +70,7 @@ fn listen_at_each(ips: &[IpAddr], mut port: u16) -> io::Result<Vec<Listener>> {
         _ => !ip.is_loopback() || Some(*ip) == loopback,
     };
     let listen = |&ip: &IpAddr| {
-        let listener = Listener::tcp_at_own((ip, port).into())?;
+        let listener = Listener::tcp((ip, port).into())?;
         port = listener.local_addr()?.port();
         Ok(listener)
     };

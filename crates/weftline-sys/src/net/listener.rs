@@ -42,17 +42,6 @@ impl Listener {
         Self::listen(socket, &at.into())
     }
 
-    /// Listens at an interface's address, even while IPv6 is still checking that no other host has it.
-    pub fn tcp_at_own(at: SocketAddr) -> io::Result<Self> {
-        let socket = tcp::new_socket(at)?;
-        socket.set_reuse_address(true)?;
-        if at.is_ipv6() {
-            // A sandbox may lack the option, and then only such an address fails.
-            let _ = socket.set_freebind_v6(true);
-        }
-        Self::listen(socket, &at.into())
-    }
-
     /// Listens at a [`LocalName::Abstract`].
     pub fn local(name: &str) -> io::Result<Self> {
         Self::listen(local::new_socket()?, &LocalName::Abstract(name).address()?)

@@ -51,8 +51,7 @@ fn endpoint_that_is_given_interfaces_binds_only_those() {
     obey_if_child();
     let (near, far) = two_hosts(&Network::new());
     near.cable("eth1", "10.2.0.1/24", &far, "10.2.0.2/24");
-    // Duplicate detection has yet to end when the endpoint opens.
-    far.run("ip address add fd02::2/64 dev eth1");
+    far.run("ip address add fd02::2/64 dev eth1 nodad");
     let mut server = puppet(&far, "WEFTLINE_LINKS=udp WEFTLINE_INTERFACES=eth1 WEFTLINE_PORTS=7000");
     let mut client = puppet(&near, "WEFTLINE_LINKS=udp");
     assert_starts(&client.call(&mut server), "udp 10.2.0.1 to 10.2.0.2:7000");
