@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
-use weftline::Address;
+use weftline::{Address, AddressError};
 
 use crate::abi::*;
 use crate::boundary::{Errno, Result, require, slice};
@@ -42,7 +42,13 @@ impl Name {
                 let scope = u32::from_ne_bytes(field(bytes, 24));
                 Self::Socket(SocketAddrV6::new(field::<16>(bytes, 8).into(), port, 0, scope).into())
             }
-            _ => Self::Native(Address::from_bytes(bytes).map_err(|_| Errno(FI_EINVAL))?),
+            _ => Self::Native(Address::from_bytes(bytes).map_err(|error| {
+                // The number alone would not tell anyone to upgrade.
+                if error == AddressError::Version(1) {
+                    tracing::warn!("a peer's name is refused: {error}");
+                }
+                Errno(FI_EINVAL)
+            })?),
         })
     }
 

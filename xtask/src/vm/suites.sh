@@ -25,6 +25,8 @@ suite_selftest() {
     weftline info | grep -A1 'rxe0:1 RoCE *active *2.5 Gb/sec' | grep '::ffff:192.0.2.1 (RoCE v2)'
     WEFTLINE_VERBS_DEVICES=rxe1 WEFTLINE_VERBS_CONNECT=rdmacm weftline selftest
     selftest_pair env
+    selftest_pair env WEFTLINE_ENCRYPTION=required
+    grep -E 'protection: (aes|chacha)' /tmp/selftest
 }
 
 # The same with the locked-memory limit of old distributions. Root would be exempt from it.

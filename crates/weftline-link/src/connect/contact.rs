@@ -24,8 +24,10 @@ const TRIES_OF_A_NEW_RAIL: u32 = 4;
 const LOOPBACK_LEAD: Duration = Duration::from_millis(50);
 /// A peer whose port refuses for this long on every route has gone. A firewall that is being reloaded is quicker.
 const REFUSALS: Duration = Duration::from_millis(1500);
-/// A peer that has just woken has this long to send the receipts that it owes.
-const DOUBT_GRACE: Duration = Duration::from_millis(700);
+/// A path in doubt is given up once the peer has answered this many calls, this far apart. One that has just woken, or
+/// that polls only now and then, has sent its receipt by the last.
+const DOUBT_ANSWERS: u32 = 3;
+const DOUBT_GAP: Duration = Duration::from_millis(300);
 /// After this many calls in a row that were taken and came to nothing, one more is no sign of life.
 const REBUFFS: u32 = 2;
 /// The rail of a way that is on no card.
@@ -90,13 +92,18 @@ pub(super) struct Live {
     pub doubt: Option<Doubt>,
 }
 
-/// How far a path is on its way to being given up, for want of receipts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Doubt {
-    /// The peer may only be busy.
-    Raised,
-    /// It has answered a call since, and has until then.
-    Until(Instant),
+/// A path has gone without receipts, though its peer may only be busy.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Doubt {
+    /// How many calls the peer has answered since, and when the next counts.
+    answers: u32,
+    next: Instant,
+}
+
+impl Doubt {
+    pub fn new(now: Instant) -> Self {
+        Self { answers: 0, next: now }
+    }
 }
 
 /// What trying the local socket showed.
@@ -252,10 +259,9 @@ impl Contact {
     pub fn settle_doubts(&mut self, now: Instant) -> Vec<PathId> {
         let mut lost = Vec::new();
         for live in &mut self.paths {
-            match live.doubt {
-                Some(Doubt::Raised) => live.doubt = Some(Doubt::Until(now + DOUBT_GRACE)),
-                Some(Doubt::Until(end)) if end <= now => lost.push(live.path),
-                _ => {}
+            if let Some(doubt) = live.doubt.as_mut().filter(|doubt| doubt.next <= now) {
+                *doubt = Doubt { answers: doubt.answers + 1, next: now + DOUBT_GAP };
+                lost.extend((doubt.answers >= DOUBT_ANSWERS).then_some(live.path));
             }
         }
         lost
@@ -269,7 +275,7 @@ impl Contact {
         }
         // Any route will do, to learn whether the peer is awake.
         let doubts = self.paths.iter().filter_map(|live| live.doubt).filter(|_| route.target.way.is_some());
-        doubts.map(|doubt| if let Doubt::Until(end) = doubt { end.max(due) } else { due }).min()
+        doubts.map(|doubt| doubt.next.max(due)).min()
     }
 
     fn needs(&self, route: &Route) -> bool {

@@ -111,7 +111,7 @@ impl Connector {
     /// A call that the peer's kernel has taken, and keeps open, shows that the peer is only busy. If
     /// it is our only sign of that, it stays: new calls would in time fill the peer's backlog.
     fn hold_for_busy_peer(&mut self, index: usize, now: Instant) -> bool {
-        let Greeting { ref attempt, role: Role::Dial(id, target), .. } = self.greetings[index] else {
+        let Greeting { ref attempt, role: Role::Dial(id, target), began, .. } = self.greetings[index] else {
             return false;
         };
         let is_wanted = |contact: &&mut Contact| !contact.has_path() || contact.has_doubts();
@@ -126,7 +126,10 @@ impl Connector {
         {
             return false;
         }
-        self.orders.extend((!contact.keeps_rebuffing(target)).then_some(Order::Alive(contact.address)));
+        // A peer that is awake drops a call that makes no progress, so one that has been held so long is not.
+        if !contact.keeps_rebuffing(target) || now >= began + 2 * PATIENCE {
+            self.orders.push_back(Order::Alive(contact.address));
+        }
         self.greetings.set_deadline(index, now + self.patience_when_pathless);
         true
     }

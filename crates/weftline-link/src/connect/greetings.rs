@@ -40,6 +40,7 @@ pub(super) struct Greeting {
     pub attempt: Attempt,
     /// It never changes.
     pub role: Role,
+    pub began: Instant,
     deadline: Instant,
     /// Its descriptor, if it is local.
     _counted: Option<Counted>,
@@ -85,7 +86,13 @@ impl Greetings {
         self.deadlines.insert((deadline, index));
         let what = Use::of_call(role.callee().is_some());
         self.local[what as usize] += usize::from(attempt.local);
-        self.all.insert(Greeting { _counted: attempt.local.then(|| what.count()), attempt, role, deadline });
+        self.all.insert(Greeting {
+            _counted: attempt.local.then(|| what.count()),
+            attempt,
+            role,
+            began: Instant::now(),
+            deadline,
+        });
     }
 
     pub fn remove(&mut self, index: usize) -> Option<Greeting> {

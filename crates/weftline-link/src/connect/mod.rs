@@ -417,7 +417,7 @@ impl Connector {
                 contact.hurry(now);
             }
             PathEvent::Doubted(is_doubted) => {
-                contact.paths[index].doubt = is_doubted.then_some(Doubt::Raised)
+                contact.paths[index].doubt = is_doubted.then_some(Doubt::new(now))
             }
             PathEvent::Down(reason) => {
                 let live = contact.paths.remove(index);

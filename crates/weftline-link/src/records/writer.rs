@@ -94,9 +94,9 @@ impl Writer {
         is_moving: bool,
         out: &mut Vec<u8>,
     ) -> Option<PathEvent> {
-        if tally.here != self.told && now >= *self.next_receipt.get_or_insert(now + RECEIPT_GAP) {
+        if tally.here != self.told && self.next_receipt.is_none_or(|due| due <= now) {
             self.append(kind::RECEIPT, tally.here.to_le_bytes()[..].into(), out);
-            (self.told, self.next_receipt) = (tally.here, None);
+            (self.told, self.next_receipt) = (tally.here, Some(now + RECEIPT_GAP));
         }
         if std::mem::replace(&mut self.heard, tally.heard) != tally.heard || (is_moving && !self.is_doubted) {
             self.waiting_since = None;

@@ -114,6 +114,19 @@ fn last_message_that_vanishes_on_tcp_is_sent_again() {
 }
 
 #[test]
+fn stopped_peer_that_sends_no_receipts_keeps_its_paths() {
+    unless_child(|| {
+        let mut relayed = relayed(&[TCP, SHORT_TIMEOUT]);
+        relayed.job.server.signal("STOP");
+        std::thread::sleep(std::time::Duration::from_secs(5));
+        relayed.job.server.signal("CONT");
+        let status = relayed.job.until_paths(2);
+        assert_eq!((status.paths_lost, status.rejected), (0, 0), "{status:?}");
+        relayed.job.finish();
+    });
+}
+
+#[test]
 fn relay_that_swallows_all_on_tcp_ends_in_an_error() {
     unless_child(|| {
         let error = error_after(TCP, &[&format!("records swallow {FOR_EVER} 1")]);
