@@ -183,12 +183,14 @@ impl Joined {
         assert!(std::mem::take(&mut self.sinks[side].arrivals) == sent, "what came is not what was sent");
     }
 
-    /// Arms `side`, finding nothing to do.
+    /// Arms `side`, finding nothing to do. The other does not run, or it would read from a path that is being filled.
     fn fall_asleep(&mut self, side: usize) {
-        self.run_until("quiet", |joined| {
-            joined.links[side].arm();
-            !joined.step(side)
-        });
+        let start = Instant::now();
+        self.links[side].arm();
+        while self.step(side) {
+            assert!(start.elapsed() < DEADLINE, "quiet did not come");
+            self.links[side].arm();
+        }
     }
 
     /// Runs only the other side, until the descriptor of `side` is readable.

@@ -57,13 +57,13 @@ TEST(hints_that_cannot_be_met_find_nothing) {
     REFUSED(FI_EP_DGRAM, FI_MSG, hints->ep_attr->max_msg_size = 1 << 16);
 }
 
-TEST(a_name_is_64_bytes) {
+TEST(a_name_is_56_bytes) {
     struct side a = {0}, b = {0};
     open_pair(&a, &b, hints_for(FI_EP_RDM, FI_MSG));
     char name[FI_NAME_MAX], stored[FI_NAME_MAX];
     size_t len = 0;
     EQUAL(fi_getname(&b.ep->fid, NULL, &len), -FI_ETOOSMALL);
-    EQUAL(len, 64);
+    EQUAL(len, 56);
     OK(fi_getname(&b.ep->fid, name, &len));
     OK(fi_av_lookup(a.av, a.peer, stored, &len));
     OK(memcmp(name, stored, len));
@@ -75,9 +75,9 @@ TEST(a_table_skips_bad_names_and_reuses_freed_places) {
     struct fi_info *hints = hints_for(FI_EP_RDM, FI_MSG);
     hints->domain_attr->av_type = FI_AV_TABLE;
     open_pair(&a, &b, hints);
-    char names[2][64];
-    memset(names[0], 0xee, 64);
-    OK(fi_getname(&a.ep->fid, names[1], &(size_t){64}));
+    char names[2][56];
+    memset(names[0], 0xee, 56);
+    OK(fi_getname(&a.ep->fid, names[1], &(size_t){56}));
     fi_addr_t addresses[2];
     int errors[2];
     EQUAL(fi_av_insert(a.av, names, 2, addresses, FI_SYNC_ERR, errors), 1);
