@@ -1,6 +1,6 @@
 //! The udp link: reliable paths to every peer through one socket.
 //!
-//! [`pipe`] makes a stream of datagrams and [`FramedPipe`] cuts it into frames, and [`guard`] seals them,
+//! [`pipe`] makes a stream of datagrams and [`FramedPipe`] cuts it into frames, and `guard` seals them,
 //! all without I/O. This file gives them the socket and the clock.
 
 mod closing;
