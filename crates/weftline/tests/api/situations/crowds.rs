@@ -20,6 +20,8 @@ fn limit_descriptors(most: u64) {
 fn more_local_peers_than_descriptors_all_share_memory_and_a_death_is_noticed() {
     let rank = |mut endpoint: Endpoint, job: &mut Job| {
         limit_descriptors(if job.rank == 0 { 200 } else { 32 });
+        // A rank that is called before it has its limit keeps more sockets than that leaves room for.
+        job.meet();
         let others = Vec::from_iter(job.peers.iter().copied().filter(|&peer| peer != job.peers[job.rank]));
         for len in [8, 100_000] {
             let sends = Vec::from_iter(
