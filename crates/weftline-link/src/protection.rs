@@ -34,11 +34,6 @@ pub enum Protection {
 }
 
 impl Protection {
-    /// Whether the bytes are encrypted and authenticated.
-    pub fn is_encrypted(self) -> bool {
-        self.cipher().is_some()
-    }
-
     /// One word, as reports give it.
     pub fn name(self) -> &'static str {
         match self {

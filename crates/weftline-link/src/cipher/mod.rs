@@ -1,6 +1,6 @@
 //! A path's keys: one chain for each direction and use, whose key changes after a fixed count of records.
 //!
-//! A record's nonce is its number. Only [`Sequence::next`] hands numbers out for sealing, and each once, so a byte that
+//! A record's nonce is its number. [`Sequence::next`] hands each out once, so a byte that
 //! is sent again is sealed afresh. This module does no I/O.
 
 mod aead;

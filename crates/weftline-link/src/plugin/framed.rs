@@ -65,10 +65,8 @@ impl Framed {
 
     pub fn send(&mut self, head: Head<'_>, payload: Span<'_>, more: bool) -> bool {
         let fits = self.bulk_room() > 0;
-        match &mut self.writer {
-            _ if !fits => {}
-            Some(writer) => writer.frame(head, payload, &mut self.outbox),
-            None => stream::encode(head, payload, &mut self.outbox),
+        if fits {
+            records::encode(self.writer.as_deref_mut(), head, payload, &mut self.outbox);
         }
         if !(fits && more) {
             self.flush();
@@ -124,10 +122,8 @@ impl Framed {
         let mut moved = false;
         for _ in 0..READS_PER_POLL {
             let unread = &mut self.inbox[self.start..self.end];
-            let (used, flow) = match &mut self.reader {
-                Some(reader) => reader.feed(&mut self.decoder, path, unread, sink)?,
-                None => self.decoder.feed(path, unread, sink).map_err(io::Error::other)?,
-            };
+            let (used, flow) =
+                records::feed(self.reader.as_deref_mut(), &mut self.decoder, path, unread, sink)?;
             self.start += used;
             moved |= used > 0;
             if flow == Flow::Pause

@@ -18,6 +18,8 @@ pub use self::control::Control;
 pub use self::reader::Reader;
 pub use self::writer::Writer;
 use crate::cipher::{Keys, Sequence, TAG_BYTES};
+use crate::stream::{self, Decoder};
+use crate::{Flow, Head, PathId, Sink, Span};
 
 const HEAD_BYTES: usize = 4;
 /// Longer bodies seal no faster, and a reader can use no byte of one before its last.
@@ -69,13 +71,37 @@ pub fn halves(keys: Option<Keys>) -> (Option<Box<Writer>>, Option<Box<Reader>>) 
     keys.map(|keys| (Box::new(Writer::new(keys.sending)), Box::new(Reader::new(keys.receiving)))).unzip()
 }
 
+/// Appends a frame to `out`, through the path's writer if it has one.
+#[inline]
+pub fn encode(writer: Option<&mut Writer>, head: Head<'_>, payload: Span<'_>, out: &mut Vec<u8>) {
+    match writer {
+        Some(writer) => writer.frame(head, payload, out),
+        None => stream::encode(head, payload, out),
+    }
+}
+
+/// [`Decoder::feed`], through the path's reader if it has one.
+#[inline]
+pub fn feed<S: Sink + ?Sized>(
+    reader: Option<&mut Reader>,
+    decoder: &mut Decoder,
+    path: PathId,
+    bytes: &mut [u8],
+    sink: &mut S,
+) -> io::Result<(usize, Flow)> {
+    match reader {
+        Some(reader) => reader.feed(decoder, path, bytes, sink),
+        None => decoder.feed(path, bytes, sink).map_err(io::Error::other),
+    }
+}
+
 fn head(kind: u8, len: usize) -> [u8; HEAD_BYTES] {
     debug_assert!(len <= MAX_BODY_BYTES);
     (u32::from(kind) << 24 | len as u32).to_le_bytes()
 }
 
 /// Appends a whole record.
-fn seal_onto(keys: &mut Sequence, kind: u8, body: crate::Span<'_>, out: &mut Vec<u8>) {
+fn seal_onto(keys: &mut Sequence, kind: u8, body: Span<'_>, out: &mut Vec<u8>) {
     let head = head(kind, body.len());
     out.extend_from_slice(&head);
     keys.next().seal_onto(&head, body, out);

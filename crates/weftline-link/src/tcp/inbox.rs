@@ -6,7 +6,7 @@ use weftline_sys::memory::is_bad_address;
 use weftline_sys::net::Socket;
 
 use super::socket;
-use crate::records::{MAX_RECORD_BYTES, Reader, Tally};
+use crate::records::{self, MAX_RECORD_BYTES, Reader, Tally};
 use crate::stream::{Decoder, MAX_FRAME_BYTES};
 use crate::{Flow, PathId, Sink};
 
@@ -65,10 +65,7 @@ impl Inbox {
 
     fn decode<S: Sink + ?Sized>(&mut self, path: PathId, sink: &mut S) -> io::Result<Flow> {
         let bytes = &mut self.bytes[self.start..self.end];
-        let (used, flow) = match &mut self.records {
-            Some(records) => records.feed(&mut self.decoder, path, bytes, sink)?,
-            None => self.decoder.feed(path, bytes, sink).map_err(io::Error::other)?,
-        };
+        let (used, flow) = records::feed(self.records.as_deref_mut(), &mut self.decoder, path, bytes, sink)?;
         self.start += used;
         self.paused = flow == Flow::Pause && self.start < self.end;
         Ok(flow)

@@ -7,7 +7,7 @@ use weftline_sys::net::Socket;
 
 use super::socket;
 use crate::burst::Burst;
-use crate::records::{Tally, Writer};
+use crate::records::{self, Tally, Writer};
 use crate::{Chunk, Head, PathEvent, Span, stream};
 
 /// A burst is written when it reaches this size: just under two of the kernel's largest packets.
@@ -59,10 +59,7 @@ impl Outbox {
 
     #[inline]
     pub fn queue(&mut self, head: Head<'_>, payload: Span<'_>) {
-        match &mut self.records {
-            Some(records) => records.frame(head, payload, &mut self.bytes),
-            None => stream::encode(head, payload, &mut self.bytes),
-        }
+        records::encode(self.records.as_deref_mut(), head, payload, &mut self.bytes);
     }
 
     /// See [`Writer::rejection`].
@@ -112,8 +109,10 @@ impl Outbox {
         parts: &[Span<'_>],
         more: bool,
     ) -> io::Result<()> {
-        if self.records.is_some() {
-            return self.send_sealed_bulk(socket, chunk, parts, more);
+        if let Some(records) = &mut self.records {
+            records.bulk_head(chunk, parts, &mut self.bytes);
+            parts.iter().try_for_each(|&part| self.seal_part(socket, part))?;
+            return if more || self.blocked { Ok(()) } else { self.write(socket, &[]) };
         }
         let (len, start) =
             (parts.iter().map(|part| part.len()).sum(), parts.first().map_or(0, |it| it.as_ptr().addr()));
@@ -124,25 +123,17 @@ impl Outbox {
         self.write(socket, parts)
     }
 
-    fn send_sealed_bulk(
-        &mut self,
-        socket: &Socket,
-        chunk: Chunk,
-        parts: &[Span<'_>],
-        more: bool,
-    ) -> io::Result<()> {
-        self.records.iter_mut().for_each(|records| records.bulk_head(chunk, parts, &mut self.bytes));
-        for &(mut rest) in parts {
-            while !rest.is_empty() {
-                if !self.blocked && self.waiting() >= SEALED_BYTES {
-                    self.write(socket, &[])?;
-                }
-                let room = if self.blocked { rest.len() } else { SEALED_BYTES - self.waiting() };
-                self.records.iter_mut().for_each(|records| records.bulk(rest.take(room), &mut self.bytes));
-                rest = rest.skip(room);
+    /// Seals one part of some bulk, and writes as it goes.
+    fn seal_part(&mut self, socket: &Socket, mut rest: Span<'_>) -> io::Result<()> {
+        while !rest.is_empty() {
+            if !self.blocked && self.waiting() >= SEALED_BYTES {
+                self.write(socket, &[])?;
             }
+            let room = if self.blocked { rest.len() } else { SEALED_BYTES - self.waiting() };
+            self.records.iter_mut().for_each(|records| records.bulk(rest.take(room), &mut self.bytes));
+            rest = rest.skip(room);
         }
-        if more || self.blocked { Ok(()) } else { self.write(socket, &[]) }
+        Ok(())
     }
 
     /// Writes what waits, and ends the burst.
