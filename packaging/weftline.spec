@@ -1,6 +1,6 @@
 # `cargo xtask package rpm` defines `release_version` and `files_root`, which holds the finished files.
 
-# The ROCTX library bears the name of AMD's, and must not satisfy a package that needs that one.
+# The libraries there bear the names of AMD's and UCX's, and must not satisfy a package that needs those.
 %global __provides_exclude_from ^/usr/lib64/weftline/
 %global __os_install_post %{nil}
 %global debug_package %{nil}
@@ -17,7 +17,8 @@ Suggests: libfabric libibverbs librdmacm
 %description
 Weftline carries messages and remote memory accesses over shared memory,
 RDMA, TCP and UDP. This package has the command, the shared library, the
-libfabric provider for MPI and the network plug-in for NCCL and RCCL.
+UCX interface and the libfabric provider for MPI, and the network plug-in for
+NCCL and RCCL.
 
 %package devel
 Summary: Development files for Weftline

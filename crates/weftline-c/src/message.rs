@@ -281,7 +281,7 @@ unsafe extern "C" fn start_recv(
             .as_ref()?
             .raw()
             .post_in_place(room, || (filter(from, tag, options.ignore), Post::new(options.context)))
-            .then_some(())
+            .map(drop)
     });
     // SAFETY: the contract.
     posted.unwrap_or_else(|| unsafe { recv_any(endpoint, from, tag, buffer, len, options, envelope) })

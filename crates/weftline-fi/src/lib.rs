@@ -23,7 +23,6 @@ mod mr;
 mod name;
 mod pool;
 mod port;
-mod report;
 mod wait;
 
 use std::ffi::CStr;

@@ -5,13 +5,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 use weftline::raw::{Bytes, Completion, Post};
+use weftline::report::Report;
 use weftline::{Config, Error, Filter, Header, Listener, Log, Peer};
 
 use crate::abi::*;
 use crate::boundary::{Errno, Result};
 use crate::failure::complain;
 use crate::name::Name;
-use crate::report::Report;
 
 /// The sets of tags in use.
 pub const TAGGED_SPACE: u8 = 0;
@@ -92,7 +92,8 @@ impl Port {
         // An injected send has no entry to fail in, so a job that loses a peer could hang in silence.
         config.log.get_or_insert(Log::Warn);
         let is_manual = config.progress == weftline::Progress::Manual;
-        let (inner, report) = (weftline::Endpoint::with_config(config).map_err(explain)?, Report::start());
+        let (inner, report) =
+            (weftline::Endpoint::with_config(config).map_err(explain)?, Report::start("libfabric"));
         Ok(Self {
             name: Name::Native(inner.address()),
             inner,
@@ -161,11 +162,8 @@ impl Port {
 impl Drop for Port {
     fn drop(&mut self) {
         self.listener = None;
-        let Some(report) = &mut self.report else { return };
-        for peer in self.inner.peers() {
-            for (link, traffic) in self.inner.traffic(peer) {
-                report.add(link, traffic.messages_sent, traffic.bytes_sent);
-            }
+        if let Some(report) = &self.report {
+            report.update(&self.inner.total_traffic());
         }
     }
 }

@@ -367,6 +367,8 @@ pub struct Window<'a> {
     pub rights: Rights,
     /// Zero once the owner has revoked it.
     pub open: &'a AtomicU64,
+    /// A clone keeps the bytes mapped.
+    pub mapping: &'a std::sync::Arc<weftline_sys::memory::SharedMapping>,
 }
 
 /// A remote access that a network card might do by itself.

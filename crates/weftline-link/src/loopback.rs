@@ -18,8 +18,13 @@ impl Loopback {
         PathId::new(LinkId::SELF, 0)
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
     pub fn poll_into<S: Sink + ?Sized>(&mut self, sink: &mut S) -> bool {
-        if self.bytes.is_empty() {
+        if self.is_empty() {
             return false;
         }
         let fed = self.decoder.feed(Self::path(), &self.bytes[self.delivered..], sink);

@@ -1,10 +1,10 @@
 //! Memory that an endpoint allocates so that peers on its host can map it.
 //!
-//! The segment's first page holds one word, nonzero until the region is revoked.
+//! The segment's first page holds one word, nonzero while the memory is open as a region.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use weftline_sys::memory::{SharedMapping, page_size};
 
@@ -26,6 +26,8 @@ pub struct SharedMemory {
     /// `None` if peers must not map it.
     file: Option<OwnedFd>,
     len: usize,
+    /// How many endpoints have it open.
+    regions: AtomicUsize,
 }
 
 impl SharedMemory {
@@ -48,8 +50,7 @@ impl SharedMemory {
                 (mapping, None)
             }
         };
-        open_word(&mapping).store(1, Ordering::Release);
-        Ok(Self { mapping, file, len })
+        Ok(Self { mapping, file, len, regions: AtomicUsize::new(0) })
     }
 
     /// Its bytes.
@@ -58,9 +59,27 @@ impl SharedMemory {
         unsafe { SpanMut::from_raw(self.mapping.at(page_size()).as_ptr(), self.len) }
     }
 
-    /// Tells the peers that have mapped it to stop.
+    /// Maps its bytes once more, at exactly this address.
+    ///
+    /// # Safety
+    /// Nothing uses what is mapped there now.
+    pub unsafe fn again_at(&self, address: *mut u8) -> io::Result<SharedMapping> {
+        let file = self.file().ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: as the caller says.
+        unsafe { SharedMapping::again_at(address, file, page_size(), self.len) }
+    }
+
+    /// An endpoint has opened it as a region.
+    pub fn open(&self) {
+        self.regions.fetch_add(1, Ordering::Relaxed);
+        open_word(&self.mapping).store(1, Ordering::Release);
+    }
+
+    /// Undoes that. After the last, it tells the peers that have mapped it to stop.
     pub fn revoke(&self) {
-        open_word(&self.mapping).store(0, Ordering::SeqCst);
+        if self.regions.fetch_sub(1, Ordering::Relaxed) == 1 {
+            open_word(&self.mapping).store(0, Ordering::SeqCst);
+        }
     }
 
     pub(crate) fn file(&self) -> Option<BorrowedFd<'_>> {

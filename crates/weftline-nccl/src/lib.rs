@@ -16,6 +16,5 @@ mod handle;
 mod log;
 mod net;
 mod port;
-mod report;
 mod staging;
 mod tables;

@@ -6,10 +6,10 @@
 use std::ffi::c_int;
 
 use weftline::raw::{Bytes, OpId, Post, Posted};
+use weftline::report::Report;
 use weftline::{Address, Config, Endpoint, Envelope, Event, Fault, Filter, Header, Level, Log, Peer};
 
 use crate::error::{Error, Result};
-use crate::report::Report;
 use crate::{device, log};
 
 /// Keeps listeners' tags, which the receiver chooses, apart from connections', which the sender does.
@@ -42,7 +42,7 @@ impl Port {
         let speed_mbps = device::speed_mbps(&config);
         let endpoint = Endpoint::with_config(config)?;
         log::info(format_args!("version {}, {endpoint:?}, {speed_mbps} Mbit/s", env!("CARGO_PKG_VERSION")));
-        let report = Report::start();
+        let report = Report::start("nccl");
         Ok(Self {
             endpoint,
             speed_mbps,

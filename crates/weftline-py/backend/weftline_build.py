@@ -23,6 +23,7 @@ __all__ = ["build_sdist", "build_wheel", "get_requires_for_build_sdist", "get_re
 FILES = {
     "weftline": ("weftline-cli", "scripts/weftline"),
     "libweftline_fi.so": ("weftline-fi", "data/lib/libfabric/libweftline_fi.so"),
+    "libweftline_ucp.so": ("weftline-ucp", "data/lib/weftline/libweftline_ucp.so"),
     "libweftline_roctx.so": ("weftline-roctx", "data/lib/weftline/libweftline_roctx.so"),
     "libweftline_nccl.so": ("weftline-nccl", "data/lib/libnccl-net-weftline.so"),
 }

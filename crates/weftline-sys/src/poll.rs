@@ -36,6 +36,17 @@ pub fn has_hung_up(socket: impl AsFd) -> bool {
     rustix::event::poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
 }
 
+/// Adds `descriptor` to a program's own `epoll` set, which then reports it by level or else `by_edge`.
+pub fn add_to_foreign_set(
+    set: BorrowedFd<'_>,
+    descriptor: impl AsFd,
+    token: u64,
+    by_edge: bool,
+) -> io::Result<()> {
+    let flags = if by_edge { EventFlags::IN | EventFlags::ET } else { EventFlags::IN };
+    Ok(epoll::add(set, descriptor, EventData::new_u64(token), flags)?)
+}
+
 /// What makes a descriptor ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interest {

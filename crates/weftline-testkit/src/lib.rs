@@ -21,12 +21,14 @@
 #![forbid(unsafe_code)]
 
 mod actor;
+mod c_facts;
 mod harness;
 mod host;
 mod rig;
 mod seccomp;
 
 pub use actor::{Actor, PATIENCE, hear, isolated, role, tell, this_test};
+pub use c_facts::{CFact, check_c_facts};
 pub use host::{Host, Network};
 pub use rig::{Fault, Rig};
 pub use seccomp::{forbid_system_call_with, forbid_system_calls};

@@ -47,6 +47,8 @@ mod parts;
 pub mod raw;
 mod region;
 mod remote;
+#[doc(hidden)]
+pub mod report;
 pub mod rpc;
 mod services;
 mod shared;

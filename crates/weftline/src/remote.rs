@@ -43,7 +43,7 @@ impl Outcome for Key {}
 #[must_use]
 pub struct Remote {
     pub(crate) peer: Peer,
-    key: Key,
+    pub(crate) key: Key,
     pub(crate) offset: u64,
     until_visible: bool,
 }

@@ -5,10 +5,14 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-/// The links that have peers.
-pub const LINKS: &[&str] = &["shm", "tcp", CLEAR_TCP, "udp"];
+/// The links that have peers, and two more groups of rows on shm.
+pub const LINKS: &[&str] = &["shm", "tcp", CLEAR_TCP, "udp", PATTERNS, PERFTEST];
 /// tcp with `WEFTLINE_ENCRYPTION=off`, as the peers have it. Plain `tcp` has the default, and so is encrypted.
 pub const CLEAR_TCP: &str = "tcp-clear";
+/// What MPI applications do, on one host.
+pub const PATTERNS: &str = "patterns";
+/// UCX's own `ucx_perftest` on one host, on UCX and on Weftline.
+pub const PERFTEST: &str = "perftest";
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 const SWEEP: [usize; 13] =
@@ -50,6 +54,20 @@ const SERVICES: &[(&str, usize, &[&str])] = &[
 const PYTHON: &[(&str, usize, &[&str])] =
     &[("python-latency", 8, &["shm"]), ("python-bandwidth", 64 * MIB, &["shm"])];
 
+/// Each runs on 2 ranks and on 4, and its test's name ends with that number.
+const PATTERN_SIZES: &[(&str, &[usize])] = &[
+    ("halo", &[KIB, 64 * KIB]),
+    ("alltoall", &[KIB, 256 * KIB]),
+    ("allreduce", &[8, 4 * KIB, 256 * KIB, 16 * MIB]),
+    ("barrier", &[8]),
+    ("probe", &[KIB]),
+    ("workers", &[64]),
+    ("strided", &[4 * KIB, 512 * KIB]),
+    ("window-fence", &[4 * KIB]),
+    ("window-lock", &[4 * KIB]),
+];
+const PERFTESTS: [&str; 6] = ["tag_lat", "tag_bw", "ucp_am_lat", "ucp_am_bw", "ucp_put_lat", "ucp_put_bw"];
+
 /// One test at one size on one link.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Case {
@@ -66,6 +84,11 @@ impl Case {
     /// Whether it is slow and has no peer, so that a few rounds are enough.
     pub fn is_alone(&self) -> bool {
         ALONE.iter().any(|(test, ..)| *test == self.test)
+    }
+
+    /// Those of one of the [`PATTERNS`].
+    pub fn ranks(&self) -> Option<usize> {
+        self.test.rsplit_once('-').filter(|_| self.link == PATTERNS)?.1.parse().ok()
     }
 
     pub fn is_python(&self) -> bool {
@@ -112,11 +135,29 @@ impl fmt::Display for Case {
 
 /// The name that Weftline has for one of [`LINKS`].
 pub fn real_link(link: &str) -> &str {
-    if link == CLEAR_TCP { "tcp" } else { link }
+    match link {
+        CLEAR_TCP => "tcp",
+        PATTERNS | PERFTEST => "shm",
+        link => link,
+    }
 }
 
 /// Every row of a link, in the order of the report.
 pub fn all(link: &str) -> Vec<Case> {
+    let case = |test: String, size| Case { link: link.into(), test, size };
+    if link == PATTERNS {
+        let rows =
+            PATTERN_SIZES.iter().flat_map(|&(name, sizes)| sizes.iter().map(move |&size| (name, size)));
+        return [2, 4]
+            .iter()
+            .flat_map(|ranks| rows.clone().map(move |(name, size)| case(format!("{name}-{ranks}"), size)))
+            .collect();
+    } else if link == PERFTEST {
+        return PERFTESTS
+            .iter()
+            .flat_map(|&test| [8, 4 * KIB, MIB].map(|size| case(test.into(), size)))
+            .collect();
+    }
     let rows = (SWEEP.map(|size| ("latency", size)).into_iter())
         .chain([("rate", 8)])
         .chain(SWEEP.map(|size| ("bandwidth", size)))
@@ -128,7 +169,7 @@ pub fn all(link: &str) -> Vec<Case> {
                 .filter(|(.., links)| links.contains(&link))
                 .map(|&(test, size, _)| (test, size)),
         );
-    rows.map(|(test, size)| Case { link: link.into(), test: test.into(), size }).collect()
+    rows.map(|(test, size)| case(test.into(), size)).collect()
 }
 
 /// The rows of `links` that some filter names, or all of them if there is no filter.

@@ -122,9 +122,14 @@ fn measure(cases: Vec<Case>, programs: &Path, cores: [usize; 2], args: &Args) ->
     for rows in rows.chunk_by_mut(|a, b| a.case.link == b.case.link) {
         let link = rows[0].case.link.clone();
         let (hosts, time_per_row) = (Rc::new(Hosts::for_link(&link)), Duration::from_millis(args.millis));
-        let link = cases::real_link(&link).into();
-        let mut contenders =
-            contenders::on_link(&Setup { link, hosts, programs: programs.into(), cores, time_per_row });
+        let setup = Setup {
+            link: cases::real_link(&link).into(),
+            hosts,
+            programs: programs.into(),
+            cores,
+            time_per_row,
+        };
+        let mut contenders = contenders::on_link(&link, &setup);
         contenders.retain(|contender| args.admits(contender.name()));
         for round in 0..args.rounds.into() {
             for row in

@@ -8,6 +8,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 
 use super::cases::size_label;
+use super::cases::{PATTERNS, PERFTEST};
 use super::contenders::WEFTLINE;
 use super::report::names;
 use super::results::{Results, Role, Row};
@@ -34,7 +35,8 @@ struct Line {
 }
 
 pub fn draw(results: &Results, file: &Path) -> Result<()> {
-    let links = results.links();
+    let links =
+        Vec::from_iter(results.links().into_iter().filter(|&link| ![PATTERNS, PERFTEST].contains(&link)));
     let page = SVGBackend::new(file, (3 * PANEL.0, links.len() as u32 * PANEL.1)).into_drawing_area();
     page.fill(&WHITE)?;
     for (link, panels) in links.iter().zip(page.split_evenly((links.len(), 3)).chunks(3)) {

@@ -60,6 +60,9 @@ pub fn contender_tables(results: &Results, keep: fn(&Row) -> bool) -> String {
     let mut text = String::new();
     for link in results.links() {
         let names = names(results, link, |role| matches!(role, Role::Ours | Role::Peer));
+        if !results.rows_of(link).any(keep) {
+            continue;
+        }
         let rows = results.rows_of(link).filter(|row| keep(row)).map(|row| {
             [row.case.to_string()]
                 .into_iter()

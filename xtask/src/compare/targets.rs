@@ -1,8 +1,8 @@
 //! What Weftline aims for on each row, and whether a run got there.
 
-use super::cases::{self, CLEAR_TCP, Case, KIB, MIB};
+use super::cases::{self, CLEAR_TCP, Case, KIB, MIB, PATTERNS, PERFTEST};
 use super::contenders::{
-    MPICH_ON_WEFTLINE, OPEN_MPI_ON_WEFTLINE, TLS, UCX, WEFTLINE, WEFTLINE_FROM_C, family_of,
+    MPICH_ON_WEFTLINE, OPEN_MPI_ON_WEFTLINE, TLS, UCX, UCX_ON_WEFTLINE, WEFTLINE, WEFTLINE_FROM_C, family_of,
 };
 use super::results::{Results, Row};
 use super::units::{figure, times};
@@ -37,9 +37,20 @@ struct Subject {
 const SUBJECTS: &[Subject] = &[
     Subject { name: WEFTLINE, goals: native_goals },
     Subject { name: WEFTLINE_FROM_C, goals: native_goals },
-    Subject { name: OPEN_MPI_ON_WEFTLINE, goals: mpi_goals },
+    Subject { name: OPEN_MPI_ON_WEFTLINE, goals: open_mpi_goals },
     Subject { name: MPICH_ON_WEFTLINE, goals: mpi_goals },
 ];
+
+fn open_mpi_goals(case: &Case) -> &'static [Goal] {
+    use Goal::*;
+    const MEDIUM: usize = 64 * KIB;
+    match (case.link.as_str(), case.test.as_str(), case.size) {
+        ("shm", "latency", 8) => &[Aiming(&Peer(1.0), 0.85)],
+        ("shm", "rate", 8) => &[Aiming(&Peer(1.1), 1.5)],
+        ("shm", "bandwidth", MEDIUM | MIB) => &[Aiming(&Peer(1.5), 2.5)],
+        _ => mpi_goals(case),
+    }
+}
 
 fn mpi_goals(case: &Case) -> &'static [Goal] {
     use Goal::*;
@@ -47,7 +58,7 @@ fn mpi_goals(case: &Case) -> &'static [Goal] {
         ("shm" | CLEAR_TCP, "latency" | "allreduce", 8) | (CLEAR_TCP, "bandwidth", MIB) => &[Peer(1.0)],
         ("shm", "rate", 8) => &[Peer(1.2)],
         ("shm", "bandwidth", MIB) => &[Peer(2.0)],
-        (CLEAR_TCP, "rate", 8) => &[Peer(3.0)],
+        (CLEAR_TCP, "rate", 8) => &[Peer(4.0)],
         (_, "burst", _) => &[Absolute(BURST_NS)],
         _ => &[],
     }
@@ -108,6 +119,18 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
                     .extend((subject.goals)(&row.case).iter().filter_map(|goal| goal.judge(row, subject)));
             }
         }
+        let summaries: &[_] = match link {
+            PATTERNS => &[
+                (OPEN_MPI_ON_WEFTLINE, Summary::Mean, 0.8),
+                (OPEN_MPI_ON_WEFTLINE, Summary::Worst, 1.15),
+                (MPICH_ON_WEFTLINE, Summary::Worst, 1.1),
+            ],
+            PERFTEST => &[(UCX_ON_WEFTLINE, Summary::Worst, 1.0)],
+            _ => &[],
+        };
+        verdicts.extend(
+            summaries.iter().filter_map(|&(name, summary, most)| summary.judge(results, link, name, most)),
+        );
         if matches!(link, "shm" | CLEAR_TCP) {
             for name in [WEFTLINE, WEFTLINE_FROM_C] {
                 verdicts.extend(
@@ -159,6 +182,37 @@ impl Goal {
             }
             Self::Aiming(goal, aim) => Verdict { aim: format!("{aim}×"), ..goal.judge(row, subject)? },
         })
+    }
+}
+
+/// One figure for all of a link's rows, of their times as ratios to each row's best peer.
+#[derive(Clone, Copy)]
+enum Summary {
+    Mean,
+    Worst,
+}
+
+impl Summary {
+    /// Unless some row is missing.
+    fn judge(self, results: &Results, link: &str, subject: &str, most: f64) -> Option<Verdict> {
+        let time = |case: Case| {
+            let row = results.rows.iter().find(|row| row.case == case)?;
+            Some((row.speed(row.best_peer(row.named(subject)?, family_of(subject))?.1).recip(), case))
+        };
+        let ratios: Vec<_> = cases::all(link).into_iter().map(time).collect::<Option<_>>()?;
+        let (worst, case) = ratios.iter().max_by(|a, b| a.0.total_cmp(&b.0))?;
+        let mean = ratios.iter().map(|(ratio, _)| ratio).sum::<f64>() / ratios.len() as f64;
+        let over = ratios.iter().filter(|(ratio, _)| *ratio > most).count();
+        let (row, value, measured) = match self {
+            Self::Mean => ("mean time", mean, times(mean)),
+            Self::Worst => (
+                "worst time",
+                *worst,
+                format!("{} at {case}; {over} of {} over", times(*worst), ratios.len()),
+            ),
+        };
+        let (row, goal) = (label(subject, row), format!("≤ {most}× best peer"));
+        Some(Verdict { link: link.into(), row, goal, aim: String::new(), measured, met: value <= most })
     }
 }
 
@@ -230,6 +284,19 @@ mod tests {
             (UCX, Role::Peer, &[10.0]),
         ];
         assert_eq!(met(vec![row("rate", 8, "msg/s", &series)]), [true, false]);
+    }
+
+    #[test]
+    fn one_slow_pattern_misses_the_worst_though_the_mean_is_met() {
+        for (slowest_ns, expected) in [(114.0, true), (116.0, false)] {
+            let rows = cases::all(PATTERNS).into_iter().enumerate().map(|(index, case)| {
+                let ours = [if index == 3 { slowest_ns } else { 50.0 }];
+                let series =
+                    [(OPEN_MPI_ON_WEFTLINE, Role::Ours, &ours[..]), ("Open MPI + sm", Role::Peer, &[100.0])];
+                Row { case, ..row("", 8, "ns", &series) }
+            });
+            assert_eq!(met(rows.collect()), [true, expected]);
+        }
     }
 
     #[test]

@@ -27,6 +27,7 @@ pub struct Built {
     pub shared: PathBuf,
     pub soname: String,
     pub archive: PathBuf,
+    pub ucp: PathBuf,
     pub roctx: PathBuf,
     pub nccl: PathBuf,
     /// The folders of other people's crates that went into them.
@@ -88,6 +89,8 @@ impl Toolchain {
             "-p",
             "weftline-fi",
             "-p",
+            "weftline-ucp",
+            "-p",
             "weftline-roctx",
             "-p",
             "weftline-nccl",
@@ -110,11 +113,12 @@ impl Toolchain {
             soname: soname(&shared)?,
             shared,
             archive: file("libweftline_fi.a")?,
+            ucp: file("libweftline_ucp.so")?,
             roctx: file("libweftline_roctx.so")?,
             nccl: file("libweftline_nccl.so")?,
             crates: foreign.filter_map(|artifact| Some(artifact.manifest_path.parent()?.into())).collect(),
         };
-        for file in [&built.command, &built.shared, &built.roctx, &built.nccl] {
+        for file in [&built.command, &built.shared, &built.ucp, &built.roctx, &built.nccl] {
             let headers = headers(file)?;
             let late = too_new(&headers);
             ensure!(late.is_empty(), "{} needs {late:?}, which glibc {GLIBC} lacks", file.display());

@@ -32,8 +32,14 @@ pub fn crates_of_wheel() -> Result<BTreeSet<PathBuf>> {
     let cargo = |arguments: &[&str]| {
         shell::output(shell::cargo().args(arguments).args(["--locked", "--features=weftline-py/python"]))
     };
-    let packages =
-        ["-pweftline-py", "-pweftline-cli", "-pweftline-fi", "-pweftline-roctx", "-pweftline-nccl"];
+    let packages = [
+        "-pweftline-py",
+        "-pweftline-cli",
+        "-pweftline-fi",
+        "-pweftline-ucp",
+        "-pweftline-roctx",
+        "-pweftline-nccl",
+    ];
     let tree = cargo(&[&["tree", "--edges=normal,no-proc-macro", "--prefix=none"], &packages[..]].concat())?;
     // Our own crates' lines go on with their paths.
     let is_used =

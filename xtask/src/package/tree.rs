@@ -60,14 +60,16 @@ impl Contents {
     }
 
     pub fn add_run_time(&self, prefix: &Tree, layout: &Layout) -> Result<()> {
-        let (Built { command, shared, soname, roctx, nccl, crates, .. }, lib) = (&self.built, layout.lib);
+        let (Built { command, shared, soname, ucp, roctx, nccl, crates, .. }, lib) =
+            (&self.built, layout.lib);
         let library =
             format!("{soname}.{}.{}", env!("CARGO_PKG_VERSION_MINOR"), env!("CARGO_PKG_VERSION_PATCH"));
         prefix.binary("bin/weftline", command)?;
         prefix.binary(&format!("{lib}/{library}"), shared)?;
         prefix.link(&format!("{lib}/{soname}"), &library)?;
         prefix.link(&format!("{lib}/libfabric/libweftline_fi.so"), &format!("../{soname}"))?;
-        // Its SONAME is that of AMD's library, so it stays out of the folders that ldconfig scans.
+        // Their SONAMEs are those of UCX's and AMD's libraries, so they stay out of the folders that ldconfig scans.
+        prefix.binary(&format!("{lib}/weftline/libweftline_ucp.so"), ucp)?;
         prefix.binary(&format!("{lib}/weftline/libweftline_roctx.so"), roctx)?;
         prefix.binary(&format!("{lib}/libnccl-net-weftline.so"), nccl)?;
         prefix.link(&format!("{lib}/librccl-net-weftline.so"), "libnccl-net-weftline.so")?;

@@ -48,9 +48,9 @@ suite_calls() {
         END { print longest, "doorbells with no other system call"; exit longest < 200 }' /tmp/calls
 }
 
-# Runs a program that prints `passed N` on the provider. Verbs must have carried at least N bytes, and no other link any.
+# Runs a program that prints `passed N` under `weftline run`. Verbs must have carried at least N bytes, and no other link any.
 on_verbs() {
-    WEFTLINE_LINKS=verbs weftline run --stats -- "$@" 2>&1 |
+    WEFTLINE_LINKS=verbs weftline run --stats "$@" 2>&1 |
         awk '{ print } /^passed / { sent = $2 } /^weftline: verbs carried / { carried = $4 }
             /^weftline: (shm|tcp|udp) carried / { strayed = 1 }
             END { exit !(sent > 0 && carried >= sent && !strayed) }'
@@ -61,7 +61,10 @@ suite_provider() {
 }
 
 suite_mpi() {
-    on_verbs mpiexec.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none mpi_test-openmpi4
+    local way
+    for way in ucx libfabric; do
+        on_verbs --via $way mpiexec.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none mpi_test-openmpi4
+    done
 }
 
 # The NCCL plug-in under its harness: on both rails, and through the removal of a device that it adds.

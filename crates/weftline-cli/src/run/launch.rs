@@ -1,16 +1,16 @@
-//! A job's command and settings, and how the settings reach the other nodes.
+//! A job's command and settings.
 
 use std::ffi::{OsStr, OsString};
-use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use weftline::report::FOLDER_VARIABLE;
 
-use super::launcher::{is_launcher, is_open_mpi};
-use super::library::{Environment, Library};
+use super::forward::{MCA_OPTIONS, forward};
+use super::launcher::{Mpi, is_launcher};
+use super::library::{Environment, Library, PRELOAD};
 
 /// What `weftline trace` sets.
-const INJECTED: &[&str] = &["LD_PRELOAD", "NVTX_INJECTION64_PATH", "CUDA_INJECTION64_PATH", "HSA_TOOLS_LIB"];
-const FORWARD_LIST: &str = "OMPI_MCA_mca_base_env_list";
+const INJECTED: &[&str] = &[PRELOAD, "NVTX_INJECTION64_PATH", "CUDA_INJECTION64_PATH", "HSA_TOOLS_LIB"];
 
 #[derive(Debug)]
 pub struct Launch {
@@ -19,53 +19,42 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// The job must have `settings`.
     pub fn plan(
         library: Library,
+        mpi: &Mpi,
         command: &[OsString],
         environment: &Environment,
-        provider_dir: &Path,
-        report_dir: Option<&Path>,
+        mut settings: Environment,
     ) -> Result<Self> {
-        let mut settings = library.settings(environment, provider_dir, report_dir);
+        let mut command = command.to_vec();
+        let first =
+            command.iter().position(|word| word.to_str().is_some_and(is_launcher)).unwrap_or(command.len());
+        let words: Vec<_> = command[first..].iter().map(|word| word.to_string_lossy().into_owned()).collect();
+        let options: Vec<&str> = words.iter().map(AsRef::as_ref).collect();
+        for at in check_overrides(&options, &settings)? {
+            command[first + at].extend([OsStr::new(":"), &settings[OsStr::new(PRELOAD)]]);
+        }
+        refuse_withheld_environment(&options, environment)?;
+        for &(name, value) in
+            library.defaults().iter().filter(|default| !environment.contains_key(OsStr::new(default.0)))
+        {
+            settings.insert(name.into(), value.into());
+        }
 
-        let words: Vec<_> = command.iter().map(|word| word.to_string_lossy()).collect();
-        let words: Vec<&str> = words.iter().map(AsRef::as_ref).collect();
-        let launcher = words.iter().position(|word| is_launcher(word));
-        let options = launcher.map_or(&[][..], |at| &words[at..]);
-        refuse_overrides(options, &settings)?;
-        refuse_withheld_environment(options, environment)?;
-
-        // Open MPI sends its own variables to other nodes, and these only when told to.
-        let mut forwarded: Vec<&str> =
-            settings.keys().chain(environment.keys()).filter_map(|n| n.to_str()).collect();
         let injected = if environment.contains_key(OsStr::new("WEFTLINE_TRACE")) { INJECTED } else { &[] };
-        forwarded.retain(|name| {
-            name.starts_with(library.prefix()) || name.starts_with("WEFTLINE_") || injected.contains(name)
-        });
-        forwarded.sort_unstable();
-        forwarded.dedup();
-
-        let mut planned = Vec::new();
-        // Open MPI refuses a job that has both `-x` and the list. Its `-x` always names a variable,
-        // but so might a program's own, and only Open MPI's launcher may be given more of them.
-        let uses_flags = options.contains(&"-x")
-            && launcher.is_some_and(|at| is_open_mpi(&command[at]))
-            && !environment.contains_key(OsStr::new(FORWARD_LIST));
-        for (at, word) in command.iter().enumerate() {
-            planned.push(word.clone());
-            if uses_flags && launcher.is_some_and(|first| at == first || (at > first && word == ":")) {
-                planned.extend(forwarded.iter().flat_map(|&name| ["-x".into(), name.into()]));
-            }
-        }
-        if !uses_flags {
-            let separator = environment.get(OsStr::new("OMPI_MCA_mca_base_env_list_delimiter"));
-            let mut list: Vec<&OsStr> =
-                environment.get(OsStr::new(FORWARD_LIST)).into_iter().map(AsRef::as_ref).collect();
-            list.extend(forwarded.iter().map(OsStr::new));
-            let list = list.join(separator.map_or(OsStr::new(";"), AsRef::as_ref));
-            settings.insert(FORWARD_LIST.into(), list);
-        }
-        Ok(Self { command: planned, settings })
+        let is_needed = |name: &&str| {
+            let is_ours = [PRELOAD, "ASAN_OPTIONS", FOLDER_VARIABLE].contains(name)
+                && settings.contains_key(OsStr::new(name));
+            is_ours
+                || name.starts_with(library.prefix())
+                || name.starts_with("WEFTLINE_")
+                || injected.contains(name)
+        };
+        let names =
+            settings.keys().chain(environment.keys()).filter_map(|name| name.to_str()).filter(is_needed);
+        let names = Vec::from_iter(std::collections::BTreeSet::from_iter(names.map(String::from)));
+        Ok(Self { command: forward(&names, mpi, &command, environment, &mut settings), settings })
     }
 
     pub fn for_shell(&self) -> Result<String> {
@@ -81,43 +70,45 @@ impl Launch {
     }
 }
 
-/// A launcher's options beat its environment, so one of them could undo a setting of ours.
-fn refuse_overrides(options: &[&str], settings: &Environment) -> Result<()> {
+/// A launcher's options beat its environment, so one of them could undo a setting of ours. Returns the places of
+/// those that preload other libraries, which ours can join.
+fn check_overrides(options: &[&str], settings: &Environment) -> Result<Vec<usize>> {
     let assignment =
         |text: &str| text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()));
+    let mut preloads = Vec::new();
     for at in 0..options.len() {
-        let assignments: Vec<(String, String)> = match options[at..] {
-            ["-mca" | "--mca" | "-gmca" | "--gmca" | "--omca", name, value, ..] => {
+        let (assignments, value_at): (Vec<(String, String)>, _) = match options[at..] {
+            [option, name, value, ..] if MCA_OPTIONS.contains(&option) => {
                 let name = name.replace("mtl_ofi_provider_", "opal_common_ofi_provider_");
-                vec![(format!("OMPI_MCA_{name}"), value.to_owned())]
+                (vec![(format!("OMPI_MCA_{name}"), value.to_owned())], None)
             }
             ["-x" | "-env" | "-genv", both, ..] if both.contains('=') => {
-                assignment(both).into_iter().collect()
+                (Vec::from_iter(assignment(both)), Some(at + 1))
             }
-            ["-env" | "-genv", name, value, ..] => vec![(name.to_owned(), value.to_owned())],
-            _ => export_list(&options[at..])
-                .into_iter()
-                .flat_map(|l| l.split(','))
-                .filter_map(assignment)
-                .collect(),
+            ["-env" | "-genv", name, value, ..] => (vec![(name.to_owned(), value.to_owned())], Some(at + 2)),
+            _ => (
+                export_list(&options[at..])
+                    .into_iter()
+                    .flat_map(|l| l.split(','))
+                    .filter_map(assignment)
+                    .collect(),
+                None,
+            ),
         };
         for (name, value) in assignments {
-            if let Some(ours) = settings.get(OsStr::new(&name)).filter(|ours| **ours != *value) {
-                bail!(
+            match (settings.get(OsStr::new(&name)).filter(|ours| **ours != *value), value_at) {
+                (None, _) => {}
+                (Some(_), Some(value_at)) if name == PRELOAD => preloads.push(value_at),
+                (Some(_), _) if name == "ASAN_OPTIONS" => {}
+                (Some(ours), _) => bail!(
                     "`{}` sets {name} to `{value}`, but Weftline needs `{}`: remove that option",
                     options[at],
                     ours.display()
-                );
+                ),
             }
-            ensure!(
-                name != FORWARD_LIST,
-                "`{} mca_base_env_list` would keep Weftline's settings from the other nodes: set {FORWARD_LIST} \
-                 in the environment instead",
-                options[at]
-            );
         }
     }
-    Ok(())
+    Ok(preloads)
 }
 
 fn export_list<'a>(options: &[&'a str]) -> Option<&'a str> {
@@ -155,85 +146,104 @@ fn refuse_withheld_environment(options: &[&str], environment: &Environment) -> R
 mod tests {
     use super::*;
 
-    fn plan(command: &str, environment: &[(&str, &str)]) -> Result<Launch> {
-        plan_for(Library::Mpi, command, environment)
-    }
-
-    fn plan_for(library: Library, command: &str, environment: &[(&str, &str)]) -> Result<Launch> {
+    fn plan(library: Library, command: &str, environment: &[(&str, &str)]) -> Result<Launch> {
         let command: Vec<OsString> = command.split(' ').map(Into::into).collect();
         let environment = environment.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-        Launch::plan(library, &command, &environment, Path::new("/opt/it's here"), None)
+        let settings = library.settings(&environment, "/opt/it's".as_ref());
+        Launch::plan(library, &Mpi::default(), &command, &environment, settings)
+    }
+
+    fn forwarded(library: Library, environment: &[(&str, &str)]) -> OsString {
+        plan(library, "sh job", environment).unwrap().settings
+            [OsStr::new("OMPI_MCA_mca_base_env_list_internal")]
+        .clone()
     }
 
     #[test]
     fn the_users_settings_are_forwarded_with_ours() {
         let environment =
-            [("WEFTLINE_LINKS", "tcp"), ("FI_PROVIDER", "tcp"), ("HOME", "/"), (FORWARD_LIST, "A=1")];
-        let launch = plan("mpirun -n 2 ./app", &environment).unwrap();
+            [("WEFTLINE_LINKS", "tcp"), ("FI_PROVIDER", "tcp"), ("HOME", "/"), ("NCCL_DEBUG", "WARN")];
         assert_eq!(
-            launch.settings[OsStr::new(FORWARD_LIST)],
-            "A=1;FI_PROVIDER;FI_PROVIDER_PATH;WEFTLINE_LINKS"
+            forwarded(Library::Libfabric, &environment),
+            "FI_PROVIDER;FI_PROVIDER_PATH;WEFTLINE_LINKS"
         );
-        assert_eq!(launch.settings[OsStr::new("FI_PROVIDER")], "weftline");
-        assert_eq!(launch.command, ["mpirun", "-n", "2", "./app"]);
+        assert_eq!(forwarded(Library::Ucx, &environment[..1]), "ASAN_OPTIONS;LD_PRELOAD;WEFTLINE_LINKS");
+        assert_eq!(forwarded(Library::Nccl, &environment[1..]), "NCCL_DEBUG;NCCL_NET;NCCL_NET_PLUGIN");
+        assert_eq!(
+            plan(Library::Libfabric, "app", &environment).unwrap().settings[OsStr::new("FI_PROVIDER")],
+            "weftline"
+        );
     }
 
     #[test]
     fn gpu_tracers_are_forwarded_only_under_a_trace() {
-        let forwarded =
-            |environment| plan("mpirun app", environment).unwrap().settings[OsStr::new(FORWARD_LIST)].clone();
         let traced = [("WEFTLINE_TRACE", "/t"), ("CUDA_INJECTION64_PATH", "a.so"), ("HSA_TOOLS_LIB", "a.so")];
         assert_eq!(
-            forwarded(&traced),
+            forwarded(Library::Libfabric, &traced),
             "CUDA_INJECTION64_PATH;FI_PROVIDER;FI_PROVIDER_PATH;HSA_TOOLS_LIB;WEFTLINE_TRACE"
         );
-        assert_eq!(forwarded(&traced[1..]), "FI_PROVIDER;FI_PROVIDER_PATH");
+        assert_eq!(forwarded(Library::Libfabric, &traced[1..]), "FI_PROVIDER;FI_PROVIDER_PATH");
+    }
+
+    #[test]
+    fn our_library_is_preloaded_after_the_users() {
+        let launch = plan(Library::Ucx, "mpirun app", &[(PRELOAD, "a.so")]).unwrap();
+        assert_eq!(launch.settings[OsStr::new(PRELOAD)], "a.so:/opt/it's/libweftline_ucp.so");
+        for option in ["-x LD_PRELOAD=b.so", "-genv LD_PRELOAD b.so"] {
+            let command = plan(Library::Ucx, &format!("mpirun {option} app"), &[]).unwrap().command;
+            assert_eq!(
+                command.join(OsStr::new(" ")),
+                *format!("mpirun {option}:/opt/it's/libweftline_ucp.so app")
+            );
+        }
     }
 
     #[test]
     fn options_that_lead_elsewhere_are_refused_by_name() {
-        for (command, cause) in [
-            ("mpirun --mca pml ob1 app", "OMPI_MCA_pml to `ob1`"),
-            ("time /usr/bin/mpirun.openmpi -mca btl self,tcp app", "OMPI_MCA_btl"),
-            ("mpirun --mca mtl_ofi_provider_include tcp app", "provider_include to `tcp`"),
-            ("mpirun --mca mca_base_env_list A app", "mca_base_env_list"),
-            ("mpirun -x FI_PROVIDER=verbs app", "FI_PROVIDER to `verbs`"),
-            ("mpiexec -genv MPIR_CVAR_NOLOCAL 0 app", "MPIR_CVAR_NOLOCAL"),
-            ("mpiexec -genvnone app", "-genvnone"),
-            ("srun --export=NONE app", "--export=NONE"),
-            ("srun --export PATH app", "--export=PATH"),
-            ("srun --export=ALL,FI_PROVIDER=tcp app", "FI_PROVIDER to `tcp`"),
+        use Library::*;
+        for (library, command, cause) in [
+            (Ucx, "mpirun --mca pml ob1 app", "OMPI_MCA_pml to `ob1`"),
+            (Ucx, "srun --export=ALL,LD_PRELOAD=a.so app", "LD_PRELOAD to `a.so`"),
+            (Libfabric, "time /usr/bin/mpirun.openmpi -mca btl self,tcp app", "OMPI_MCA_btl"),
+            (Libfabric, "mpirun --mca mtl_ofi_provider_include tcp app", "provider_include to `tcp`"),
+            (Libfabric, "mpirun -x FI_PROVIDER=verbs app", "FI_PROVIDER to `verbs`"),
+            (Libfabric, "mpiexec -genv MPIR_CVAR_CH4_NETMOD ucx app", "MPIR_CVAR_CH4_NETMOD"),
+            (Libfabric, "srun --export=ALL,FI_PROVIDER=tcp app", "FI_PROVIDER to `tcp`"),
+            (Nccl, "mpirun -x NCCL_NET=IB app", "NCCL_NET to `IB`"),
+            (Ucx, "mpiexec -genvnone app", "-genvnone"),
+            (Ucx, "srun --export=NONE app", "--export=NONE"),
+            (Ucx, "srun --export PATH app", "--export=PATH"),
         ] {
-            let error = plan(command, &[]).unwrap_err().to_string();
+            let error = plan(library, command, &[]).unwrap_err().to_string();
             assert!(error.contains(cause), "{command}: {error}");
         }
-        assert!(plan("mpiexec app", &[("HYDRA_ENV", "none")]).unwrap_err().to_string().contains("HYDRA_ENV"));
+        assert!(
+            plan(Ucx, "mpiexec app", &[("HYDRA_ENV", "none")]).unwrap_err().to_string().contains("HYDRA_ENV")
+        );
     }
 
     #[test]
-    fn an_nccl_job_gets_nccls_settings_on_every_node_and_keeps_its_mpi() {
-        let environment = [("NCCL_DEBUG", "WARN"), ("NCCL_NET_PLUGIN", "weftline")];
-        let settings = plan_for(Library::Nccl, "mpirun --mca pml ob1 app", &environment).unwrap().settings;
-        assert_eq!(settings[OsStr::new(FORWARD_LIST)], "NCCL_DEBUG;NCCL_NET;NCCL_NET_PLUGIN");
-        assert_eq!(settings[OsStr::new("NCCL_NET_PLUGIN")], "weftline");
-        let error = plan_for(Library::Nccl, "mpirun -x NCCL_NET=IB app", &[]).unwrap_err().to_string();
-        assert!(error.contains("NCCL_NET to `IB`"), "{error}");
+    fn an_nccl_job_keeps_its_mpi_and_a_plug_in_given_by_name() {
+        let launch =
+            plan(Library::Nccl, "mpirun --mca pml ob1 app", &[("NCCL_NET_PLUGIN", "weftline")]).unwrap();
+        assert_eq!(launch.settings[OsStr::new("NCCL_NET_PLUGIN")], "weftline");
     }
 
     #[test]
     fn harmless_options_pass() {
         for command in
-            ["mpirun --mca pml cm --mca coll ^han app --export x", "srun --export=all,A=1 -x node3 app"]
+            ["mpirun --mca pml ucx --mca btl ^uct app --export x", "srun --export=all,A=1 -x node3 app"]
         {
-            assert_eq!(plan(command, &[]).unwrap().command.join(OsStr::new(" ")), command);
+            assert_eq!(plan(Library::Ucx, command, &[]).unwrap().command.join(OsStr::new(" ")), command);
         }
     }
 
     #[test]
     fn the_printed_script_keeps_text_as_text() {
-        let script = plan("printenv FI_PROVIDER_PATH $(id);", &[]).unwrap().for_shell().unwrap();
+        let script =
+            plan(Library::Libfabric, "printenv FI_PROVIDER_PATH $(id);", &[]).unwrap().for_shell().unwrap();
         let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
-        assert_eq!(output.stdout, b"/opt/it's here\n");
+        assert_eq!(output.stdout, b"/opt/it's\n");
         assert!(script.ends_with("'$(id);'"), "{script}");
     }
 }

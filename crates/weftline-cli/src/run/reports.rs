@@ -1,9 +1,9 @@
-//! Adds up the files in which the endpoints of the provider and the NCCL plug-in record what they carried.
+//! Adds up the files in which the endpoints under an MPI or NCCL record what they carried.
 //!
-//! A file is empty until its endpoint closes. Then it has the line `weftline-report 1`, and a line
+//! A file is named after its interface, up to a dot. It is empty until its endpoint closes. Then it has the line `weftline-report 1`, and a line
 //! `LINK MESSAGES BYTES` for what was sent over each link.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -15,6 +15,7 @@ pub struct Reports(tempfile::TempDir);
 pub struct Totals {
     pub endpoints: usize,
     unfinished: usize,
+    interfaces: BTreeSet<String>,
     /// Messages and bytes sent, by link.
     sent: BTreeMap<String, (u64, u64)>,
 }
@@ -44,6 +45,7 @@ impl Reports {
         for entry in std::fs::read_dir(self.dir())? {
             let path = entry?.path();
             let text = std::fs::read_to_string(&path)?;
+            totals.interfaces.extend(path.file_prefix().map(|name| name.display().to_string()));
             totals.add(&text).with_context(|| format!("cannot read the report {}", path.display()))?;
         }
         Ok(totals)
@@ -63,7 +65,7 @@ impl Totals {
             None => self.unfinished += 1,
             Some("weftline-report 1") => {}
             Some(other) => {
-                bail!("it starts with `{other}`; is the provider from another version of Weftline?")
+                bail!("it starts with `{other}`; is the library from another version of Weftline?")
             }
         }
         for line in lines {
@@ -81,6 +83,9 @@ impl Totals {
 impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "weftline: {} endpoints", self.endpoints)?;
+        if !self.interfaces.is_empty() {
+            write!(f, " via {}", Vec::from_iter(self.interfaces.iter().map(String::as_str)).join(" and "))?;
+        }
         if self.unfinished > 0 {
             write!(f, ", of which {} did not close and are not counted", self.unfinished)?;
         }

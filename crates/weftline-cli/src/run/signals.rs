@@ -1,15 +1,16 @@
-//! Passes signals on to the launcher, so that a scheduler or `timeout` can still stop the job.
+//! Passes signals on to the launcher, so that a scheduler or `timeout` can still end or suspend the job.
 
 use std::process::{Child, ExitStatus};
 
 use anyhow::Result;
-use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signal::{SigSet, Signal, kill, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
 pub fn forward_until_exit(job: &mut Child) -> Result<ExitStatus> {
-    use Signal::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-    let watched = SigSet::from_iter([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]);
+    use Signal::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+    let watched =
+        SigSet::from_iter([SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2]);
     watched.thread_block()?;
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC)?;
     loop {
@@ -20,6 +21,10 @@ pub fn forward_until_exit(job: &mut Child) -> Result<ExitStatus> {
         // What the kernel sends (Ctrl-C) has reached the launcher too, which takes a second as "abort".
         if info.ssi_code <= 0 {
             kill(Pid::from_raw(job.id() as i32), Signal::try_from(info.ssi_signo as i32)?)?;
+        }
+        // A shell takes the terminal back only once this process has stopped.
+        if info.ssi_signo == SIGTSTP as u32 {
+            raise(Signal::SIGSTOP)?;
         }
     }
 }

@@ -13,16 +13,16 @@ macro_rules! c_structs {
         )*
 
         #[cfg(test)]
-        pub(super) fn facts() -> Vec<(String, i128)> {
+        pub(super) fn facts() -> Vec<weftline_testkit::CFact> {
+            use weftline_testkit::CFact;
             let mut facts = Vec::new();
             $(
                 let name = concat!("struct ", stringify!($name));
-                facts.push((format!("sizeof({name}) >= {}", size_of::<$name>()), 1));
+                facts.push(CFact::new(format!("sizeof({name}) >= {}", size_of::<$name>()), 1));
                 $(
                     let field = stringify!($field).trim_start_matches("r#");
                     let offset = std::mem::offset_of!($name, $field);
-                    facts.push((format!("offsetof({name}, {field})"), offset as i128));
-                    facts.push((format!("sizeof((({name} *)0)->{field})"), size_of::<$type>() as i128));
+                    facts.extend(CFact::of_field(name, field, offset, size_of::<$type>()));
                 )*
             )*
             facts
@@ -36,8 +36,8 @@ macro_rules! c_constants {
         $($(pub const $name: $type = $value;)*)*
 
         #[cfg(test)]
-        pub(super) fn facts() -> Vec<(String, i128)> {
-            vec![$($((stringify!($name).to_owned(), $name as i128),)*)*]
+        pub(super) fn facts() -> Vec<weftline_testkit::CFact> {
+            vec![$($(weftline_testkit::CFact::new(stringify!($name), $name as i128),)*)*]
         }
     };
 }
@@ -58,42 +58,12 @@ pub const fn version(major: u32, minor: u32) -> u32 {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::io::Write;
-    use std::process::{Command, Stdio};
-
-    /// Has the C compiler check `facts` against libfabric's headers, which `CPATH` can choose.
-    fn check(facts: &[(String, i128)]) -> Result<(), String> {
-        let mut source = String::new();
-        for header in ["fabric", "fi_atomic", "fi_cm", "fi_tagged", "providers/fi_prov"] {
-            source += &format!("#include <rdma/{header}.h>\n");
-        }
-        for (expression, value) in facts {
-            let value = *value as u64;
-            source += &format!("_Static_assert(({expression}) == {value}u, \"{expression}\");\n");
-        }
-        let mut compiler = Command::new("cc")
-            .args(["-fsyntax-only", "-w", "-xc", "-"])
-            .stdin(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .expect("this test needs a C compiler and libfabric's headers");
-        compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-        let output = compiler.wait_with_output().unwrap();
-        if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
-    }
-
-    #[test]
-    fn layouts_and_constants_match_the_headers() {
-        let facts = [super::constants::facts(), super::structs::facts(), super::tables::facts()].concat();
-        if let Err(complaints) = check(&facts) {
-            panic!("{complaints}");
-        }
-    }
-
-    #[test]
-    fn a_wrong_offset_is_caught() {
-        let complaints = check(&[("offsetof(struct fi_info, caps)".into(), 16)]).unwrap_err();
-        assert!(complaints.contains("offsetof(struct fi_info, caps)"), "{complaints}");
+#[test]
+fn layouts_and_constants_match_the_headers() {
+    let headers =
+        ["rdma/fabric.h", "rdma/fi_atomic.h", "rdma/fi_cm.h", "rdma/fi_tagged.h", "rdma/providers/fi_prov.h"];
+    let facts = [constants::facts(), structs::facts(), tables::facts()].concat();
+    if let Err(complaints) = weftline_testkit::check_c_facts(&headers, &facts) {
+        panic!("{complaints}");
     }
 }

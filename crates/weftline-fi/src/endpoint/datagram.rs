@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
+use weftline::report::Report;
 use weftline::{DatagramSocket, Fault};
 use weftline_sys::poll::PollSet;
 
@@ -19,7 +20,6 @@ use crate::info::{DATAGRAM_TX_FLAGS, IOV_LIMIT, Info, any_address};
 use crate::name::Name;
 use crate::pool::{Receive, Receives};
 use crate::port::{explain, reachable_ip};
-use crate::report::Report;
 
 pub struct Datagrams {
     pub own: Bindings,
@@ -30,7 +30,16 @@ pub struct Datagrams {
     /// Datagrams wait in the kernel until a receive is posted, and must wake no one meanwhile.
     muted: bool,
     receives: Receives,
+    sent: weftline::Traffic,
     report: Option<Report>,
+}
+
+impl Drop for Datagrams {
+    fn drop(&mut self) {
+        if let Some(report) = &self.report {
+            report.update(&[("datagram", self.sent)]);
+        }
+    }
 }
 
 fn errno_of(error: &io::Error) -> Errno {
@@ -70,7 +79,8 @@ impl Datagrams {
             poller,
             muted: true,
             receives: Receives::default(),
-            report: Report::start(),
+            sent: Default::default(),
+            report: Report::start("libfabric"),
         })
     }
 
@@ -100,7 +110,8 @@ impl Datagrams {
             *to = IoSlice::new(unsafe { slice(part.start, part.len) });
         }
         self.socket.send_vectored_to(&parts[..message.parts.len()], to)?;
-        self.report.iter_mut().for_each(|report| report.add("datagram", 1, len as u64));
+        self.sent.messages_sent += 1;
+        self.sent.bytes_sent += len as u64;
         self.own.count(bound, FI_SEND, true);
         if let Some(queue) = self.own.tx.queue.filter(|_| flags & FI_COMPLETION != 0) {
             bound.queues[queue].push(bare_entry(FI_MSG | FI_SEND, message.context as u64), Origin::Unknown);

@@ -66,7 +66,7 @@ impl Endpoint {
         }
         let post = post(kind | FI_RECV, flags & FI_COMPLETION, message.context);
         // SAFETY: promised by the caller.
-        unsafe { self.port.inner.raw().post_in_place(room, || (filter, post)) }.then_some(())
+        unsafe { self.port.inner.raw().post_in_place(room, || (filter, post)) }.map(drop)
     }
 
     /// Gives the reader, which has room, the completions that are there, or else one that the next frame brings.

@@ -29,6 +29,12 @@ impl Links {
         !self.slow_work && self.shm.turn_to_lone_ring()
     }
 
+    /// Whether all that this endpoint has sent to itself has been delivered.
+    #[inline(always)]
+    pub fn is_loopback_empty(&self) -> bool {
+        self.loopback.is_empty()
+    }
+
     /// Delivers what has come on busy paths. Returns whether anything happened.
     #[inline(always)]
     pub fn poll<S: PeerSink>(&mut self, sink: &mut S) -> bool {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use weftline_sys::memory::{SharedMapping, page_size};
@@ -10,7 +11,7 @@ use crate::shared_memory::{open_word, segment_bytes};
 use crate::{Rights, Span, Window};
 
 pub(super) struct MappedRegion {
-    mapping: SharedMapping,
+    mapping: Arc<SharedMapping>,
     bytes: Span<'static>,
     base: u64,
     rights: Rights,
@@ -21,12 +22,13 @@ impl MappedRegion {
         let mapping = SharedMapping::open(file, segment_bytes(len)?, rights != Rights::READ)?;
         // SAFETY: they follow the first page of the mapping, and `window` ties them to its life.
         let bytes = unsafe { Span::from_raw(mapping.at(page_size()).as_ptr(), len) };
-        Ok(Self { mapping, bytes, base, rights })
+        Ok(Self { mapping: mapping.into(), bytes, base, rights })
     }
 
     #[inline]
     pub fn window(&self) -> Window<'_> {
-        Window { bytes: self.bytes, base: self.base, rights: self.rights, open: open_word(&self.mapping) }
+        let Self { ref mapping, bytes, base, rights } = *self;
+        Window { bytes, base, rights, open: open_word(mapping), mapping }
     }
 
     pub fn is_open(&self) -> bool {

@@ -47,7 +47,10 @@ impl Job {
         fs::create_dir(&reports).unwrap();
         let ranks = ranks.map(|(mut command, version)| {
             let log = File::options().create(true).append(true).open(folder.path().join("log")).unwrap();
-            Actor::start(&version.to_string(), command.env("NCCL_WEFTLINE_REPORT_DIR", &reports).stderr(log))
+            Actor::start(
+                &version.to_string(),
+                command.env(weftline::report::FOLDER_VARIABLE, &reports).stderr(log),
+            )
         });
         let mut job = Self { ranks, folder: Folder(folder) };
         job.connect();

@@ -94,6 +94,25 @@ impl Channel {
         Some(())
     }
 
+    /// The same for a message that this endpoint sends to itself, and that no link has carried.
+    #[inline(always)]
+    pub fn match_own(
+        &mut self,
+        common: &mut Common,
+        (request, queue): (RequestId, List),
+        label: Label,
+        bytes: Span<'_>,
+    ) -> Option<()> {
+        let Common { inbox, requests, .. } = common;
+        let record = Some(&requests[request]).filter(|record| record.context_id == label.context)?;
+        let room = inbox.posted.room_for(record, label.tag, bytes.len())?;
+        self.count_sent(LinkId::SELF, bytes.len());
+        self.count_received(LinkId::SELF, bytes.len());
+        inbox.posted.remove_only(requests, queue);
+        room.copy_from(bytes);
+        Some(())
+    }
+
     /// The same for a run of messages, and of receives from the front of the queue, which complete. Returns
     /// whether there were any. Follow it with [`Self::grant_if_due`].
     #[inline(always)]

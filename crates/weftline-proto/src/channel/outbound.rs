@@ -77,6 +77,22 @@ impl Outbound {
         self.queue.remove(id)
     }
 
+    /// Takes the request of a send from host memory, which has a copy from now on.
+    fn keep_copy(
+        &mut self,
+        source: &mut Source,
+        held: &mut bool,
+        request: &mut Option<RequestId>,
+    ) -> Option<RequestId> {
+        let request = request.take_if(|_| !source.is_device())?;
+        // An eager message that waits only for its answer has let go of its bytes.
+        if !source.is_empty() && !std::mem::replace(held, true) {
+            *source = source.to_owned();
+            self.held_bytes += eager_cost(source.len()) as usize;
+        }
+        Some(request)
+    }
+
     pub fn unhold(&mut self, held: bool, len: usize) {
         self.held_bytes -= if held { eager_cost(len) as usize } else { 0 };
     }
@@ -93,6 +109,11 @@ impl Channel {
     #[inline(always)]
     pub fn count_short(&mut self, link: LinkId, len: usize) {
         self.credit.spend(len);
+        self.count_sent(link, len);
+    }
+
+    #[inline(always)]
+    pub(super) fn count_sent(&mut self, link: LinkId, len: usize) {
         let traffic = &mut self.traffic[link.index()];
         traffic.messages_sent += 1;
         traffic.bytes_sent += len as u64;
@@ -121,6 +142,21 @@ impl Channel {
             op.source = source;
             self.mark(common);
         }
+    }
+
+    /// Makes a send from host memory an injected one. Returns its request, which has yet to be ended.
+    pub fn inject_late(&mut self, common: &mut Common, id: u64) -> Option<RequestId> {
+        let Some(mut send) = self.outbound.dequeue(id) else {
+            let Op { source, held, request, exposure, .. } = self.ops.get_mut(id)?;
+            let request = self.outbound.keep_copy(source, held, request)?;
+            // A fetch from the old bytes then fails, and the peer pulls.
+            common.retractions.extend(exposure.take());
+            self.mark(common);
+            return Some(request);
+        };
+        let request = self.outbound.keep_copy(&mut send.source, &mut send.held, &mut send.request);
+        self.outbound.queue.insert(id, send);
+        request
     }
 
     /// Issues a send that could not go in one frame at once, or queues it.

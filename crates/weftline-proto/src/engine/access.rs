@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use weftline_link::Transport;
+use weftline_link::{Link, Transport, Window};
 use weftline_mem::device::Drivers;
 
 use super::Engine;
@@ -45,7 +45,14 @@ impl Engine {
         let RegionSpec { bytes, base, rights, native_atomics, backing } = spec;
         let region =
             Region { bytes: bytes.span(), base, rights, native_atomics, backing, peers: BTreeSet::new() };
-        self.common.regions.try_insert(key, region).map(|_| ()).map_err(|_| Fault::Invalid)
+        let region = self.common.regions.try_insert(key, region).map_err(|_| Fault::Invalid)?;
+        region.backing.iter().for_each(|backing| backing.open());
+        Ok(())
+    }
+
+    /// A peer's region, if it is mapped here. That happens some time after the first access to it.
+    pub fn window<'a>(&self, links: &'a mut impl Link, peer: Peer, key: u64) -> Option<Window<'a>> {
+        links.window(self.channel(peer)?.shared_path(key)?, key)
     }
 
     /// As [`Engine::register`], for bytes on a GPU.

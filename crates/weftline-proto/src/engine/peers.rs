@@ -115,6 +115,12 @@ impl Engine {
         totals.filter(|(_, total)| *total != Traffic::default()).collect()
     }
 
+    /// Whether there may be news of a peer.
+    #[inline(always)]
+    pub fn has_event(&self) -> bool {
+        !self.common.events.is_empty()
+    }
+
     /// The next news of a peer.
     pub fn next_event(&mut self) -> Option<PeerEvent> {
         let mut events = std::iter::from_fn(|| self.common.events.pop_front());

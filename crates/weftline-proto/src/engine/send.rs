@@ -5,7 +5,9 @@ use weftline_trace::hook::Origin;
 use weftline_trace::is_on;
 
 use super::Engine;
-use crate::completion::{Fault, Kind, Level, OpId, Posted, Report};
+use crate::channel::Channel;
+use crate::common::Common;
+use crate::completion::{Completion, Fault, Kind, Lane, Level, OpId, Posted, Report};
 use crate::frame::Label;
 use crate::limits::{ALWAYS_EAGER, CONTEXTS, MAX_INJECT};
 use crate::memory::Source;
@@ -123,14 +125,47 @@ impl Engine {
 
     /// Gives a send from host memory a copy of its bytes, unless it has ended. On return nothing touches the original.
     pub fn replace_source(&mut self, links: &mut impl Transport, op: OpId, copy: Source) {
-        let Some(request) = self.common.requests.resolve(op) else { return };
-        let record = &self.common.requests[request];
-        if let (Stage::Active, Kind::Send, Some(peer)) = (record.stage, record.kind(), record.completion.peer)
-            && let Some(channel) = self.channels.get_mut(peer)
-        {
-            channel.owner_of(op.serial).replace_source(&mut self.common, op.serial, copy);
+        if let Some((channel, common)) = self.sender_of(op) {
+            channel.replace_source(common, op.serial, copy);
             self.pump(links);
         }
+    }
+
+    /// Completes a pending send from host memory now, as if it had been injected. Its message still goes.
+    pub fn inject_late(&mut self, links: &mut impl Transport, op: OpId) {
+        if let Some((channel, common)) = self.sender_of(op) {
+            let request = channel.inject_late(common, op.serial);
+            common.requests.end(request, Ok(0));
+            self.pump(links);
+        }
+    }
+
+    /// The channel of a send that is pending.
+    fn sender_of(&mut self, op: OpId) -> Option<(&mut Channel, &mut Common)> {
+        let record = &self.common.requests[self.common.requests.resolve(op)?];
+        let peer = record
+            .completion
+            .peer
+            .filter(|_| (record.stage, record.kind()) == (Stage::Active, Kind::Send))?;
+        Some((self.channels.get_mut(peer)?.owner_of(op.serial), &mut self.common))
+    }
+
+    /// Copies a message for this very endpoint straight to the only receive that is posted, if that is on the raw
+    /// lane and takes it whole. Returns the receive's context and label, and releases it. It uses no credit.
+    ///
+    /// The caller sees to tracing, and that the `self` link holds no earlier message.
+    #[inline(always)]
+    pub fn send_to_own_receive(&mut self, peer: Peer, label: Label, bytes: Span<'_>) -> Option<(u64, u32)> {
+        let (channel, common) = (self.channels.get_mut(peer)?, &mut self.common);
+        channel.path_for_short(0).filter(|path| path.link() == LinkId::SELF)?;
+        let only @ (request, _) = channel.only_receive(common)?;
+        if common.requests[request].lane() != Lane::Raw {
+            return None;
+        }
+        channel.match_own(common, only, label, bytes)?;
+        let Completion { context, label, .. } = common.requests[request].completion;
+        common.requests.recycle(request);
+        Some((context, label))
     }
 
     /// Posts a send.

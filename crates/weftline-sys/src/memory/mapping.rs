@@ -35,6 +35,21 @@ impl Mapping {
         Self::new(start.cast(), len)
     }
 
+    /// The same at exactly this address.
+    ///
+    /// # Safety
+    /// Nothing uses what is mapped there now.
+    pub unsafe fn shared_at(
+        address: *mut u8,
+        file: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+    ) -> io::Result<Self> {
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: as the caller says.
+        Self::new(unsafe { mm::mmap(address.cast(), len, READ_WRITE, flags, file, offset) }?.cast(), len)
+    }
+
     /// Zeroed pages at an address that `random` picks from the lowest 64 TiB, or where the system likes.
     pub fn anywhere(len: usize, random: u64) -> io::Result<Self> {
         let hint = ptr::without_provenance_mut((random % (1 << 46)) as usize & !(super::page_size() - 1));

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
@@ -45,6 +45,20 @@ impl SharedMapping {
             return Err(io::Error::other("the peer's segment is unsealed or has the wrong size"));
         }
         Mapping::shared(file.as_fd(), 0, len, if writable { READ_WRITE } else { ProtFlags::READ }).map(Self)
+    }
+
+    /// Maps part of a segment of ours once more, at exactly this address.
+    ///
+    /// # Safety
+    /// Nothing uses what is mapped there now.
+    pub unsafe fn again_at(
+        address: *mut u8,
+        file: BorrowedFd<'_>,
+        offset: usize,
+        len: usize,
+    ) -> io::Result<Self> {
+        // SAFETY: as the caller says.
+        unsafe { Mapping::shared_at(address, file, offset as u64, len) }.map(Self)
     }
 
     /// The address `offset` bytes in.

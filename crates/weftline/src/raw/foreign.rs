@@ -51,13 +51,17 @@ impl Raw<'_> {
     /// # Safety
     /// See the [module](super).
     #[inline(always)]
-    pub unsafe fn post_in_place(&mut self, room: Bytes, wanted: impl FnOnce() -> (Filter, Post)) -> bool {
+    pub unsafe fn post_in_place(
+        &mut self,
+        room: Bytes,
+        wanted: impl FnOnce() -> (Filter, Post),
+    ) -> Option<super::OpId> {
         let wanted = || {
             let (filter, post) = wanted();
             (filter, post.report())
         };
         // SAFETY: as the caller says.
-        self.0.post_in_place(unsafe { room.span_mut() }, wanted).is_some()
+        self.0.post_in_place(unsafe { room.span_mut() }, wanted)
     }
 
     /// Receives into host memory, if the message has come and that takes no call.

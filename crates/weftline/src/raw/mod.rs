@@ -6,6 +6,7 @@
 //! must not write memory that is being read, nor touch memory that is being written. The slices that
 //! list the memory need last only for the call.
 
+mod callbacks;
 mod foreign;
 mod messages;
 mod remote;
@@ -13,20 +14,22 @@ mod remote;
 use std::time::Duration;
 
 #[doc(hidden)]
-pub use weftline_link::Reach;
+pub use weftline_link::{Reach, SharedMemory};
 pub use weftline_proto::{AtomicOp, ClaimId, Completion, Datatype, Kind, OpId, Posted};
 use weftline_proto::{Fault, Lane, Level, Notification, Peer, Report, RequestId};
 use weftline_trace::Op;
 
+#[doc(hidden)]
+pub use self::callbacks::{Found, Mapped};
 pub use self::remote::Registration;
 use crate::device::Stream;
 use crate::error::{Error, inherited};
 pub use crate::foreign::{Foreign, List};
 pub use crate::parts::{Bytes, Location};
 use crate::traced::end;
-#[doc(hidden)]
-pub use crate::worker::INTERRUPT_GAP;
 use crate::worker::{Caller, Core, Guard, Topic};
+#[doc(hidden)]
+pub use crate::worker::{INTERRUPT_GAP, ReentrantLock};
 
 /// How long a call that has timed out waits to hear whether the peer could still cancel it.
 #[doc(hidden)]

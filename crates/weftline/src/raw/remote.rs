@@ -1,6 +1,8 @@
 //! Posting remote accesses, and opening memory to them.
 
-use weftline_link::Rights;
+use std::sync::Arc;
+
+use weftline_link::{Rights, SharedMemory, SpanMut};
 use weftline_proto::{AccessOptions, AtomicRequest, Fault, Peer, Place, RegionSpec, Request};
 use weftline_trace::Op;
 
@@ -31,6 +33,16 @@ impl Registration {
     /// With these rights, a random key, and offsets from 0.
     pub fn new(rights: Rights) -> Self {
         Self { rights, key: None, base: 0, native_atomics: false, location: Location::Host }
+    }
+
+    pub(super) fn spec(self, bytes: SpanMut<'static>, backing: Option<Arc<SharedMemory>>) -> RegionSpec {
+        RegionSpec {
+            bytes,
+            base: self.base,
+            rights: self.rights,
+            native_atomics: self.native_atomics,
+            backing,
+        }
     }
 }
 
@@ -148,13 +160,12 @@ impl Raw<'_> {
     /// The memory stays valid, and writable if the rights need it, until [`Raw::revoke`] or the
     /// endpoint's close. It may be touched at any time, by another thread too.
     pub unsafe fn register(&mut self, bytes: Bytes, registration: Registration) -> crate::error::Result<Key> {
-        let Registration { rights, key, base, native_atomics, location } = registration;
         // SAFETY: as the caller says.
-        let gpu = unsafe { on_gpu(self.0.worker.drivers, &[bytes], location, None) }?
+        let gpu = unsafe { on_gpu(self.0.worker.drivers, &[bytes], registration.location, None) }?
             .map(|memory| memory.drivers());
         // SAFETY: as the caller says.
         let bytes = unsafe { bytes.span_mut() };
-        self.0.register(key, RegionSpec { bytes, base, rights, native_atomics, backing: None }, gpu)
+        self.0.register(registration.key, registration.spec(bytes, None), gpu)
     }
 
     /// Closes the region with this key. Accesses under way fail, and nothing touches it afterwards.

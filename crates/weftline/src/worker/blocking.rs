@@ -144,7 +144,18 @@ impl<'a> Caller<'a> {
         sent
     }
 
-    /// The same for any message of one frame. In a trace it is the call `op`.
+    /// As [`Engine::send_to_own_receive`], in place.
+    #[inline(always)]
+    pub fn send_to_own_receive(self, to: Peer, header: Header, bytes: Span<'_>) -> Option<(u64, u32)> {
+        let mut entered = self.enter_untraced()?;
+        let Core { engine, links, .. } = entered.core();
+        let received =
+            links.is_loopback_empty().then(|| engine.send_to_own_receive(to, header.label(), bytes));
+        entered.leave();
+        received?
+    }
+
+    /// As [`Self::send_in_place`] for any message of one frame. In a trace it is the call `op`.
     #[inline(always)]
     pub fn send_now(self, op: Op, to: Peer, header: Header, bytes: Span<'_>, report: Option<Report>) -> bool {
         if !header.suits(Reach::Frame, bytes.len()) {

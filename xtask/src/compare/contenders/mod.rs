@@ -24,7 +24,7 @@ pub use python::build as build_python;
 use rustix::process::{Pid, Signal, kill_process};
 use yardstick::{Library, Yardstick};
 
-use super::cases::Case;
+use super::cases::{Case, PATTERNS, PERFTEST};
 use super::results::{Role, Sample};
 
 /// Weftline through its safe Rust API.
@@ -35,7 +35,9 @@ pub const UCX: &str = "UCX";
 const UCX_SAME_LOOPS: &str = "UCX (our loops)";
 /// OpenSSL over a plain socket.
 pub const TLS: &str = "TLS 1.3";
-/// Weftline as each MPI's libfabric provider.
+/// Weftline under `ucx_perftest`.
+pub const UCX_ON_WEFTLINE: &str = "UCX + Weftline";
+/// Weftline under each MPI, as `weftline run` puts it there. Outside the patterns, each MPICH rank is a node.
 pub const OPEN_MPI_ON_WEFTLINE: &str = "Open MPI + Weftline";
 pub const MPICH_ON_WEFTLINE: &str = "MPICH + Weftline";
 /// Far longer than a start or a row should take.
@@ -61,16 +63,30 @@ pub trait Contender {
 
 /// How the names of the peers that one of ours is judged against start: an MPI competes only with itself.
 pub fn family_of(ours: &str) -> &str {
-    ours.strip_suffix(" + Weftline").unwrap_or("")
+    ours.split_once(" + Weftline").map_or("", |(family, _)| family)
 }
 
 /// Every contender on a link. None starts before its first measurement.
-pub fn on_link(setup: &Setup) -> Vec<Box<dyn Contender>> {
+pub fn on_link(group: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
+    let open_mpi_sm = || Stack::open_mpi("sm", &[("pml", "ob1"), ("btl", "self,sm")]);
+    if group == PERFTEST {
+        return vec![Box::new(ucx::Ucx::new(None, setup)), Box::new(ucx::Ucx::new(Some("self,sm"), setup))];
+    } else if group == PATTERNS {
+        let ours = Flavour::ALL.map(|flavour| Stack::weftline(flavour, "shm", &[]));
+        let peers =
+            [open_mpi_sm(), Stack::open_mpi_ucx("self,sm"), Stack::mpich_own_shm(), Stack::mpich_default()];
+        return ours
+            .into_iter()
+            .chain(peers)
+            .map(|stack| Box::new(Yardstick::new(Library::Mpi(stack), setup)) as _)
+            .collect();
+    }
     let (link, interface) = (setup.link.as_str(), setup.hosts.interface());
     let (stacks, ucx_transports) = match link {
         "shm" => (
             vec![
-                Stack::open_mpi("sm", &[("pml", "ob1"), ("btl", "self,sm")]),
+                Stack::provider(link),
+                open_mpi_sm(),
                 Stack::open_mpi_ucx("self,sm"),
                 Stack::mpich_ucx("self,sm"),
                 // Open MPI cannot use this provider, which lacks `FI_REMOTE_COMM`.
@@ -96,12 +112,15 @@ pub fn on_link(setup: &Setup) -> Vec<Box<dyn Contender>> {
         _ => (Vec::new(), None),
     };
     let mut contenders: Vec<Box<dyn Contender>> = vec![Box::new(native::Native(setup.clone()))];
-    let stacks = Flavour::ALL.map(|flavour| Stack::weftline(flavour, link)).into_iter().chain(stacks);
+    let stacks = Flavour::ALL
+        .map(|flavour| Stack::weftline(flavour, link, &["--rank-per-node"]))
+        .into_iter()
+        .chain(stacks);
     let libraries = [Library::Weftline].into_iter().chain(ucx_transports.map(Library::Ucx));
     let libraries =
         libraries.chain(stacks.map(Library::Mpi)).chain(setup.hosts.encrypt().then_some(Library::Tls));
     contenders.extend(libraries.map(|library| Box::new(Yardstick::new(library, setup)) as _));
-    contenders.extend(ucx_transports.map(|transports| Box::new(ucx::Ucx::new(transports, setup)) as _));
+    contenders.extend(ucx_transports.map(|transports| Box::new(ucx::Ucx::new(Some(transports), setup)) as _));
     contenders.push(Box::new(tonic::Tonic(setup.clone())));
     contenders.push(Box::new(python::Python(setup.clone())));
     contenders
@@ -111,6 +130,7 @@ pub fn on_link(setup: &Setup) -> Vec<Box<dyn Contender>> {
 fn sample(name: &str, role: Role, case: &Case, value: f64) -> Sample {
     let unit = match case.test.as_str() {
         "latency" | "allreduce" | "burst" | "rpc" => "ns",
+        test if case.link == PATTERNS || test.ends_with("_lat") => "ns",
         "rate" | "threads" => "msg/s",
         _ => "MB/s",
     };

@@ -14,11 +14,13 @@ pub struct Stack {
     pub role: Role,
     pub flavour: Flavour,
     variables: Vec<(String, String)>,
+    /// Of `weftline run`.
+    options: &'static [&'static str],
 }
 
 impl Stack {
     fn new(flavour: Flavour, name: String) -> Self {
-        Self { name, role: Role::Peer, flavour, variables: Vec::new() }
+        Self { name, role: Role::Peer, flavour, variables: Vec::new(), options: &[] }
     }
 
     fn with(mut self, variable: &str, value: &str) -> Self {
@@ -27,9 +29,14 @@ impl Stack {
     }
 
     /// `weftline run` chooses the other variables, as it would for a user.
-    pub fn weftline(flavour: Flavour, link: &str) -> Self {
+    pub fn weftline(flavour: Flavour, link: &str, options: &'static [&'static str]) -> Self {
         let name = if flavour == Flavour::Mpich { MPICH_ON_WEFTLINE } else { OPEN_MPI_ON_WEFTLINE };
-        Self { role: Role::Ours, ..Self::new(flavour, name.into()) }.with("WEFTLINE_LINKS", link)
+        Self { role: Role::Ours, options, ..Self::new(flavour, name.into()) }.with("WEFTLINE_LINKS", link)
+    }
+
+    pub fn provider(link: &str) -> Self {
+        let name = format!("{OPEN_MPI_ON_WEFTLINE} via libfabric");
+        Self { name, ..Self::weftline(Flavour::OpenMpi, link, &["--via", "libfabric"]) }
     }
 
     pub fn open_mpi(transport: &str, parameters: &[(&str, &str)]) -> Self {
@@ -69,13 +76,18 @@ impl Stack {
             .with("FI_PROVIDER", "tcp")
     }
 
+    /// Its own shared memory too, beside UCX.
+    pub fn mpich_default() -> Self {
+        Self::new(Flavour::Mpich, "MPICH by default".into())
+    }
+
     /// With two hosts, half of the ranks go on each. `folder` must last as long as the job.
     pub fn launcher(&self, setup: &Setup, ranks: usize, folder: &Path) -> Result<Command> {
         let (hosts, mpiexec) = (&setup.hosts, self.flavour.root().join("bin/mpiexec"));
         let mut command = hosts.command(0, &mpiexec);
         if self.role == Role::Ours {
             command = hosts.command(0, setup.programs.join("weftline"));
-            command.args(["run", "--"]).arg(mpiexec);
+            command.arg("run").args(self.options).arg("--").arg(mpiexec);
         }
         // The ranks pin themselves, to the same cores as every other contender.
         command.args(match self.flavour {

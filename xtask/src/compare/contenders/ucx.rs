@@ -1,4 +1,4 @@
-//! UCX with no MPI above it, through its own `ucx_perftest`.
+//! UCX's own `ucx_perftest`, on UCX or on Weftline.
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use super::peers::Flavour;
-use super::{Case, Contender, PATIENCE, Process, Role, Sample, Setup, UCX, sample};
+use super::{Case, Contender, PATIENCE, Process, Role, Sample, Setup, UCX, UCX_ON_WEFTLINE, sample};
+use crate::compare::cases::PERFTEST;
 
 /// Its default, and free because the comparison has a network namespace to itself.
 const PORT: u16 = 13337;
@@ -21,12 +22,13 @@ pub fn variables(transports: &'static str, setup: &Setup) -> [(&'static str, &'s
 }
 
 pub struct Ucx {
-    transports: &'static str,
+    /// UCX's. With none, it runs on Weftline.
+    transports: Option<&'static str>,
     setup: Setup,
 }
 
 impl Ucx {
-    pub fn new(transports: &'static str, setup: &Setup) -> Self {
+    pub fn new(transports: Option<&'static str>, setup: &Setup) -> Self {
         Self { transports, setup: setup.clone() }
     }
 
@@ -34,13 +36,16 @@ impl Ucx {
         let (mut command, core) = (self.setup.hosts.command(side, "timeout"), self.setup.cores[side]);
         command.arg(PATIENCE.as_secs().to_string()).arg(Flavour::OpenMpi.root().join("bin/ucx_perftest"));
         command.args(["-c", &core.to_string(), "-p", &PORT.to_string()]);
-        command.envs(variables(self.transports, &self.setup));
+        match self.transports {
+            Some(transports) => command.envs(variables(transports, &self.setup)),
+            None => command.env("LD_PRELOAD", self.setup.programs.join("libweftline_ucp.so")),
+        };
         command
     }
 
     /// It takes a count and not a time, so this guesses one that lasts about a row's time.
     fn iterations(&self, case: &Case) -> u64 {
-        let overhead_s = if case.link == "shm" { 1e-7 } else { 5e-6 };
+        let overhead_s = if self.setup.link == "shm" { 1e-7 } else { 5e-6 };
         let each_s = overhead_s + case.size as f64 / 5e9;
         (self.setup.time_per_row.as_secs_f64() / each_s).max(16.0) as u64
     }
@@ -48,18 +53,21 @@ impl Ucx {
 
 impl Contender for Ucx {
     fn name(&self) -> &str {
-        UCX
+        if self.transports.is_some() { UCX } else { UCX_ON_WEFTLINE }
     }
 
     fn measure(&mut self, case: &Case) -> Result<Vec<Sample>> {
         // Each figure costs a start of half a second, too dear for every size.
-        if !case.is_headline() {
+        if !case.is_headline() && case.link != PERFTEST {
             return Ok(Vec::new());
         }
+        let megabytes = case.size as f64 / 1e6;
         let (test, column, scale) = match case.test.as_str() {
-            "latency" => (&["tag_lat"][..], "50.0_percentile_lat", 1e3),
-            "rate" => (&["tag_bw", "-O", WINDOW][..], "overall_mr", 1.0),
-            _ => (&["tag_bw", "-O", WINDOW][..], "overall_mr", case.size as f64 / 1e6),
+            "latency" => (vec!["tag_lat"], "50.0_percentile_lat", 1e3),
+            "rate" => (vec!["tag_bw", "-O", WINDOW], "overall_mr", 1.0),
+            "bandwidth" => (vec!["tag_bw", "-O", WINDOW], "overall_mr", megabytes),
+            test if test.ends_with("_lat") => (vec![test], "50.0_percentile_lat", 1e3),
+            test => (vec![test], "overall_mr", megabytes),
         };
         let mut server = Process::start(self.perftest(1).stdout(Stdio::null()))?;
         let listening = format!(":{PORT:04X} 00000000:0000 0A");
@@ -78,7 +86,8 @@ impl Contender for Ucx {
         ensure!(output.status.success(), "ucx_perftest failed ({}): {table}", output.status);
         server.finish();
         let value = cell(&table, column).with_context(|| format!("no {column} in {table:?}"))?;
-        Ok(vec![sample(self.name(), Role::Peer, case, value * scale)])
+        let role = if self.transports.is_some() { Role::Peer } else { Role::Ours };
+        Ok(vec![sample(self.name(), role, case, value * scale)])
     }
 }
 

@@ -37,18 +37,23 @@ pub enum Library {
 struct Shape {
     ranks: usize,
     threads: usize,
+    /// A window changes what its MPI polls from then on, so other tests keep to another job.
+    has_windows: bool,
 }
 
 impl Library {
-    fn shape(&self, test: &str) -> Option<Shape> {
+    fn shape(&self, case: &Case) -> Option<Shape> {
+        let test = case.test.as_str();
+        let shape = |ranks, threads| Some(Shape { ranks, threads, has_windows: test.starts_with("window") });
+        if let Some(ranks) = case.ranks() {
+            return shape(ranks, 1);
+        }
         match (test, matches!(self, Self::Mpi(_))) {
             // It has no tags, and is here for what encryption costs a long message.
             _ if matches!(self, Self::Tls) && !matches!(test, "latency" | "bandwidth" | "rewrite") => None,
-            ("latency" | "rate" | "bandwidth" | "rewrite" | "burst", _) => {
-                Some(Shape { ranks: 2, threads: 1 })
-            }
-            ("allreduce", true) => Some(Shape { ranks: 8, threads: 1 }),
-            ("threads", false) => Some(Shape { ranks: 2, threads: 4 }),
+            ("latency" | "rate" | "bandwidth" | "rewrite" | "burst", _) => shape(2, 1),
+            ("allreduce", true) => shape(8, 1),
+            ("threads", false) => shape(2, 4),
             _ => None,
         }
     }
@@ -117,7 +122,7 @@ impl Contender for Yardstick {
     }
 
     fn measure(&mut self, case: &Case) -> Result<Vec<Sample>> {
-        let Some(shape) = self.library.shape(&case.test) else { return Ok(Vec::new()) };
+        let Some(shape) = self.library.shape(case) else { return Ok(Vec::new()) };
         let mut job = match self.jobs.iter().position(|job| job.shape == shape) {
             Some(index) => self.jobs.swap_remove(index),
             None => Job::start(&self.library, &self.setup, shape)?,

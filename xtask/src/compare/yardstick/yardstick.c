@@ -125,13 +125,7 @@ static void thread_streams(int size, long times) {
 }
 
 #ifdef MPI_VERSION
-static void allreduce(int size, long times) {
-    for (long i = 0; i < times; i++) {
-        long one = 1, sum = 0;
-        MPI_Allreduce(&one, &sum, 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
-        require(sum == ranks, "wrong sum");
-    }
-}
+#include "patterns.h"
 #endif
 
 // One clock for both ranks, which share a kernel.
@@ -206,7 +200,7 @@ static double answer(const char *test, int size, double budget) {
     require(size > 0 && size <= LARGEST && budget > 0, "bad size or time");
     double window_mb = 1e-6 * size * window_for(size);
 #ifdef MPI_VERSION
-    if (!strcmp(test, "allreduce")) return measure(allreduce, size, budget) * 1e9;
+    if (pattern_named(test)) return measure(pattern_named(test), size, budget) * 1e9;
 #endif
     require(ranks == 2, "this test needs two ranks");
     if (!strcmp(test, "burst")) return burst(size) * 1e9;
@@ -261,6 +255,9 @@ int main(int argc, char **argv) {
         dprintf(control, "%f\n", answer(test, size, budget));
     }
     alarm(PATIENCE_S);
+#ifdef MPI_VERSION
+    free_windows();
+#endif
     leave();
     return 0;
 }

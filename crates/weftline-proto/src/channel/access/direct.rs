@@ -65,6 +65,11 @@ impl Accesses {
 }
 
 impl Channel {
+    /// The path along which the peer has shared a region.
+    pub fn shared_path(&self, key: u64) -> Option<PathId> {
+        Some(self.accesses.shared.get(&key)?.0)
+    }
+
     /// The path by which the region can be reached directly, once nothing earlier can be overtaken.
     #[inline]
     fn direct_path(&mut self, key: u64, request: &Request, place: &Place) -> Option<PathId> {

@@ -1,0 +1,247 @@
+//! Taking notes as they come, and passing each peer's on in order. A long one holds up only its own sender's.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use weftline::raw::ClaimId;
+use weftline::{Envelope, Event, Filter, Peer};
+
+use super::Worker;
+use super::active::EAGER_BYTES;
+use super::block::{Block, Kept, Payload};
+use super::endpoint::{Endpoint, State};
+use super::note::{Note, SPACE, Topic};
+use super::request::{Ending, Kind};
+use super::stream::Receive;
+use crate::abi::*;
+use crate::datatype::Buffer;
+use crate::status::{Outcome, Result};
+
+/// One call of `ucp_worker_progress` passes on no more notes than this.
+const BATCH: u32 = 64;
+const ANY_NOTE: Filter = Filter::ANY.space(SPACE);
+
+enum Arrival {
+    Filling,
+    Note(Note, Kept),
+    /// The channel has ended, when the worker had made this many endpoints.
+    Loss(u64),
+    Nothing,
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    /// Where a note of one frame is read. It is away while notes are being passed on.
+    scratch: Cell<Option<Block>>,
+    /// What must wait behind a note that is still coming.
+    held: RefCell<HashMap<Peer, VecDeque<Rc<Cell<Arrival>>>>>,
+    /// Channels that have ended, until the notes that came before have been taken.
+    losses: RefCell<Vec<(Peer, u64)>>,
+    /// The endpoints whose streams may have unread bytes.
+    readable: RefCell<VecDeque<std::rc::Weak<Endpoint>>>,
+}
+
+impl Inbox {
+    pub fn new(alignment: usize) -> Result<Self> {
+        Ok(Self { scratch: Some(Block::new(EAGER_BYTES, alignment)?).into(), ..Self::default() })
+    }
+}
+
+impl Worker {
+    /// Passes on the notes that are in place, and if some `may_wait`, those too. Returns how many.
+    #[inline(never)]
+    pub(super) fn take_notes(&self, may_wait: bool) -> u32 {
+        let Some(mut scratch) = self.inbox.scratch.take() else {
+            // A handler is making progress.
+            self.has_chores.set(self.has_chores.get() || may_wait);
+            return 0;
+        };
+        let mut count = 0;
+        while count < BATCH {
+            // SAFETY: the room is ours.
+            if let Some(envelope) =
+                unsafe { self.raw().recv_now(ANY_NOTE, scratch.bytes(), Some(Duration::ZERO)) }
+            {
+                // SAFETY: the receive has filled that much.
+                self.arrive(&envelope, unsafe { scratch.filled(envelope.len) });
+            } else if let Some(Ok(Some((claim, envelope)))) = may_wait.then(|| self.raw().claim(ANY_NOTE)) {
+                self.fetch(claim, &envelope);
+            } else {
+                break;
+            }
+            count += 1;
+        }
+        self.inbox.scratch.set(Some(scratch));
+        if may_wait && count == BATCH {
+            self.has_chores.set(true);
+        } else if may_wait {
+            self.inbox
+                .losses
+                .take()
+                .into_iter()
+                .for_each(|(peer, made)| self.hold(peer, Arrival::Loss(made)));
+        }
+        count
+    }
+
+    #[inline(always)]
+    fn arrive(&self, envelope: &Envelope, bytes: &[u8]) {
+        let (note, payload) = (Note::of(envelope), Payload::Borrowed(bytes));
+        if !self.inbox.held.borrow().contains_key(&envelope.peer) {
+            self.pass_on(envelope.peer, note, payload);
+        } else if let Ok(kept) = payload.keep(self.alignment) {
+            self.hold(envelope.peer, Arrival::Note(note, kept));
+        }
+    }
+
+    fn hold(&self, peer: Peer, arrival: Arrival) {
+        self.inbox.held.borrow_mut().entry(peer).or_default().push_back(Rc::new(arrival.into()));
+        self.defer(move |worker| worker.pass_on_held(peer));
+    }
+
+    fn fetch(&self, claim: ClaimId, envelope: &Envelope) {
+        let Ok(mut block) = Block::new(envelope.len, self.alignment) else { return self.discard(claim) };
+        let (request, note, peer) = (self.own_request(), Note::of(envelope), envelope.peer);
+        // SAFETY: the request keeps the block.
+        if unsafe { self.raw().recv_claimed(claim, Some(&[block.bytes()]), request.post()) }.is_err() {
+            return self.finish(request, Ending::of(UCS_OK));
+        }
+        let place = Rc::new(Cell::new(Arrival::Filling));
+        self.inbox.held.borrow_mut().entry(peer).or_default().push_back(place.clone());
+        request.add_epilogue(move |worker, ending| {
+            // SAFETY: the receive has filled it. One that failed has been withdrawn, or has lost its sender.
+            let note = (ending.status == UCS_OK).then(|| Arrival::Note(note, unsafe { Kept::new(block) }));
+            place.set(note.unwrap_or(Arrival::Nothing));
+            worker.defer(move |worker| worker.pass_on_held(peer));
+        });
+    }
+
+    fn pass_on_held(&self, peer: Peer) {
+        let Some(scratch) = self.inbox.scratch.take() else {
+            return self.defer(move |worker| worker.pass_on_held(peer));
+        };
+        loop {
+            let mut held = self.inbox.held.borrow_mut();
+            let Some(queue) = held.get_mut(&peer) else { break };
+            let arrival = queue[0].replace(Arrival::Filling);
+            if let Arrival::Filling = arrival {
+                break;
+            }
+            queue.pop_front();
+            if queue.is_empty() {
+                held.remove(&peer);
+            }
+            drop(held);
+            match arrival {
+                Arrival::Note(note, kept) => self.pass_on(peer, note, Payload::Owned(kept)),
+                Arrival::Loss(made) => {
+                    self.drop_refused(peer);
+                    self.on_loss(peer, made);
+                }
+                Arrival::Filling | Arrival::Nothing => {}
+            }
+        }
+        self.inbox.scratch.set(Some(scratch));
+    }
+
+    pub(super) fn take_events(&self) {
+        while let Some(Event::Gone { peer, .. }) = self.raw().next_event() {
+            self.inbox.losses.borrow_mut().push((peer, self.connections.borrow().made.get()));
+            self.has_chores.set(true);
+        }
+    }
+
+    #[inline(always)]
+    fn pass_on(&self, peer: Peer, note: Note, payload: Payload<'_>) {
+        if note.topic == Topic::Active {
+            self.on_active(peer, note, payload);
+        } else {
+            self.pass_on_other(peer, note, payload);
+        }
+    }
+
+    #[inline(never)]
+    fn pass_on_other(&self, peer: Peer, note: Note, payload: Payload<'_>) {
+        match (note.topic, note.connection) {
+            (Topic::Announcement, _) => _ = self.on_announcement(peer, note, payload.bytes()),
+            (Topic::Refusal, _) => self.on_refusal(peer, note),
+            (Topic::Stream, Some(connection)) => {
+                let endpoint = self.endpoint_for(peer, connection).filter(|it| !self.has_closed(peer, it));
+                match (endpoint, payload.keep(1)) {
+                    (Some(endpoint), Ok(kept)) => self.on_stream_bytes(&endpoint, kept),
+                    (Some(endpoint), Err(status)) => self.fail(&endpoint, status),
+                    (None, _) => {}
+                }
+            }
+            (Topic::Connect, Some(connection)) => self.on_connect(peer, connection, note.id, payload.bytes()),
+            (Topic::Accept | Topic::Reject, Some(connection)) => {
+                self.on_answer(peer, connection, note.topic == Topic::Accept);
+            }
+            (Topic::Close, Some(connection)) => {
+                let endpoint = self.connections.borrow().find(peer, connection);
+                endpoint.into_iter().for_each(|endpoint| self.fail(&endpoint, UCS_ERR_CONNECTION_RESET));
+            }
+            _ => {}
+        }
+    }
+
+    fn on_stream_bytes(&self, endpoint: &Rc<Endpoint>, kept: Kept) {
+        endpoint.stream.borrow_mut().push(kept);
+        let serve = || endpoint.stream.borrow_mut().serve(&mut self.raw());
+        while let Some((receive, filled)) = serve() {
+            let (request, ending) = receive.finish(filled);
+            self.finish(request, ending);
+        }
+        self.list_if_readable(endpoint);
+    }
+
+    pub fn receive_stream(
+        &self,
+        endpoint: &Endpoint,
+        buffer: Buffer,
+        param: Param<'_>,
+    ) -> Result<(Outcome, usize)> {
+        self.expects_notes.set(true);
+        let (sink, waits_for_all) = (buffer.sink()?, param.has_flag(UCP_STREAM_RECV_FLAG_WAITALL));
+        let (request, mut stream) = (self.request(Kind::Length, param), endpoint.stream.borrow_mut());
+        stream.receives.push_back(Receive { request, sink, unit: buffer.unit(), waits_for_all });
+        let refusal = match endpoint.state.get() {
+            State::Failed(status) => Some(status),
+            _ => param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL).then_some(UCS_ERR_NO_RESOURCE),
+        };
+        let served = (stream.receives.len() == 1).then(|| stream.serve(&mut self.raw())).flatten();
+        let ended =
+            served.or_else(|| refusal.and_then(|status| Some((stream.receives.pop_back()?, Err(status)))));
+        drop(stream);
+        let Some((receive, filled)) = ended else { return Ok((request.outcome(), 0)) };
+        let (_, ending) = receive.finish(filled);
+        Ok((self.finish_now(request, param, ending), ending.len))
+    }
+
+    pub(super) fn list_if_readable(&self, endpoint: &Endpoint) {
+        let mut stream = endpoint.stream.borrow_mut();
+        if stream.has_unread()
+            && endpoint.settings.get().is_callers
+            && !std::mem::replace(&mut stream.is_listed, true)
+        {
+            let mut readable = self.inbox.readable.borrow_mut();
+            // A caller that never asks would keep every endpoint that it has had.
+            if readable.len() == readable.capacity() {
+                readable.retain(|endpoint| endpoint.strong_count() > 0);
+            }
+            readable.push_back(endpoint.this.clone());
+        }
+    }
+
+    pub fn next_readable(&self) -> Option<Rc<Endpoint>> {
+        let listed = std::iter::from_fn(|| self.inbox.readable.borrow_mut().pop_front());
+        listed.filter_map(|endpoint| endpoint.upgrade()).find(|endpoint| {
+            let mut stream = endpoint.stream.borrow_mut();
+            stream.is_listed = false;
+            stream.has_unread() && endpoint.settings.get().is_callers
+        })
+    }
+}

@@ -1,0 +1,291 @@
+//! A worker: one Weftline endpoint, and the callbacks that its completions and notes lead to.
+//!
+//! The progress thread moves bytes, but only [`Worker::progress`] and the calls themselves run the caller's code. That
+//! may call us again, so all state is in cells, and none is borrowed while it runs.
+
+mod access;
+mod active;
+mod block;
+mod connection;
+mod endpoint;
+mod fence;
+mod inbox;
+mod note;
+mod request;
+mod stream;
+mod tag;
+mod wakeup;
+
+use std::cell::{Cell, RefCell};
+use std::rc::Weak;
+use std::sync::Arc;
+
+use weftline::raw::{Completion, Location, Raw, ReentrantLock};
+use weftline::report::Report;
+use weftline::{Fault, Peer, RawEndpoint, SharedEndpoint};
+
+pub use self::access::{Atomic, Place, Told};
+use self::active::Actives;
+pub use self::active::{Callback, Data, Handler};
+use self::connection::Connections;
+pub use self::connection::{ConnectionRequest, Listener};
+pub use self::endpoint::{Endpoint, Settings, State};
+use self::inbox::Inbox;
+pub use self::note::{MAX_HEADER_BYTES, Note, Topic};
+use self::request::{Ending, Pool};
+pub use self::request::{Handle, Kind, Request};
+pub use self::tag::Message;
+use self::wakeup::Wakeup;
+use crate::abi::*;
+use crate::context::{Context, location_of};
+use crate::datatype::Buffer;
+use crate::status::{self, Outcome, Result, complain, explain};
+
+/// One call of `ucp_worker_progress` ends no more requests than this, since callbacks may keep making more.
+const BATCH: u32 = 256;
+
+pub struct Options {
+    pub name: Name,
+    pub thread_mode: c_uint,
+    /// Of an active message's data. It is a power of two.
+    pub alignment: usize,
+    pub client_id: u64,
+}
+
+type Chore = Box<dyn FnOnce(&Worker)>;
+
+/// `ucp_worker_h`.
+pub struct Worker {
+    endpoint: RawEndpoint,
+    /// It takes no lock, and asks no GPU driver.
+    is_plain: bool,
+    pub own_peer: Peer,
+    pool: Pool,
+    open_requests: Cell<usize>,
+    /// The last probe found nothing.
+    is_probing: Cell<bool>,
+    /// The caller takes active messages or streams, so the next frame may well be a note.
+    expects_notes: Cell<bool>,
+    /// The next progress must do more than poll.
+    has_chores: Cell<bool>,
+    is_dialling: Cell<bool>,
+    seen_news: Cell<u64>,
+    fences: Cell<u64>,
+    /// Only one that threads share has it.
+    lock: Option<Box<ReentrantLock>>,
+    chores: RefCell<Vec<Chore>>,
+    connections: RefCell<Connections>,
+    /// The endpoints that may have accesses to flush.
+    unflushed: RefCell<Vec<Weak<Endpoint>>>,
+    actives: RefCell<Actives>,
+    inbox: Inbox,
+    wakeup: Option<Wakeup>,
+    report: Option<Report>,
+    alignment: usize,
+    client_id: u64,
+    pub name: Name,
+    pub thread_mode: c_uint,
+    pub context: Arc<Context>,
+}
+
+impl Worker {
+    pub fn open(
+        context: Arc<Context>,
+        Options { name, thread_mode, alignment, client_id }: Options,
+    ) -> Result<Box<Self>> {
+        let shared = SharedEndpoint::with_config(context.config.clone()).map_err(explain)?;
+        let lock = (thread_mode == UCS_THREAD_MODE_MULTI).then(Box::default);
+        let worker = Box::new(Self {
+            is_plain: lock.is_none() && context.gpus.is_empty(),
+            own_peer: shared.peer(&shared.address()),
+            pool: Pool::new(context.request_space),
+            open_requests: 0.into(),
+            is_probing: false.into(),
+            expects_notes: false.into(),
+            has_chores: false.into(),
+            is_dialling: false.into(),
+            seen_news: 0.into(),
+            fences: 0.into(),
+            lock,
+            chores: Default::default(),
+            connections: Default::default(),
+            unflushed: Default::default(),
+            actives: Default::default(),
+            inbox: Inbox::new(alignment)?,
+            wakeup: (context.features & UCP_FEATURE_WAKEUP != 0).then(|| Wakeup::new(&shared)).transpose()?,
+            report: Report::start("ucx"),
+            endpoint: RawEndpoint::new(shared.clone()),
+            alignment,
+            client_id,
+            name,
+            thread_mode,
+            context,
+        });
+        worker.raw().follow_mpi();
+        worker.context.join(RawEndpoint::new(shared))?;
+        Ok(worker)
+    }
+
+    #[inline(always)]
+    pub fn raw(&self) -> Raw<'_> {
+        // SAFETY: each use is one call, on the calling thread.
+        unsafe { self.endpoint.raw() }
+    }
+
+    pub fn shared(&self) -> &SharedEndpoint {
+        self.endpoint.shared()
+    }
+
+    /// Lends the Weftline endpoint, for a call that does not wait.
+    pub fn with<R>(&self, call: impl FnOnce(&mut weftline::Endpoint) -> R) -> R {
+        // SAFETY: no caller replaces the endpoint, takes an operation or uses another handle.
+        unsafe { self.shared().with(call) }
+    }
+
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.is_plain
+    }
+
+    /// Keeps other threads out, if they may call, until the result is dropped.
+    #[inline(always)]
+    pub fn enter(&self) -> impl Sized {
+        self.lock.as_ref().map(|lock| lock.hold())
+    }
+
+    /// Lets a thread that waits for the lock go ahead of one that only polls.
+    #[inline(always)]
+    pub fn give_way(&self) {
+        if self.lock.as_ref().is_some_and(|lock| lock.is_wanted()) {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Finds out where a buffer is. The raw layer does so for a list, and reports a driver's failure.
+    #[inline(always)]
+    pub fn locate(&self, buffer: Buffer) -> Buffer {
+        buffer.located(|start| match start {
+            _ if self.context.gpus.is_empty() => Location::Host,
+            Some(start) => self.context.memory_type_at(start).map_or(Location::Unknown, location_of),
+            None => Location::Unknown,
+        })
+    }
+
+    /// Says what a fault means, unless it is routine or has been logged.
+    #[cold]
+    fn explain(&self, peer: Option<Peer>, fault: Fault) -> Status {
+        if !matches!(fault, Fault::Cancelled | Fault::Truncated | Fault::PeerFailed | Fault::PeerClosing) {
+            complain(UCS_OK, self.raw().explain(peer, fault));
+        }
+        status::of_fault(fault)
+    }
+
+    /// Leaves something to the next progress.
+    fn defer(&self, chore: impl FnOnce(&Self) + 'static) {
+        self.chores.borrow_mut().push(Box::new(chore));
+        self.has_chores.set(true);
+    }
+
+    /// Returns how many things happened.
+    #[inline(always)]
+    pub fn progress(&self) -> u32 {
+        let mut count = 0;
+        if self.open_requests.get() > 0 {
+            count = self.finish_in_place(true);
+        }
+        if self.expects_notes.get() {
+            count += self.take_notes(false);
+        }
+        if count > 0 && !self.has_chores.get() {
+            return count;
+        }
+        // A worker that waits for nothing may be polled beside a busy one, or beside its MPI's own shared memory.
+        let (mut seen, is_waiting) =
+            (self.seen_news.get(), self.open_requests.get() > 0 || self.is_probing.take());
+        let found = self.raw().step(&mut seen, is_waiting && count == 0);
+        if found.completion {
+            count += self.finish_all();
+        }
+        if found.news || self.has_chores.get() || self.is_dialling.get() {
+            self.seen_news.set(seen);
+            count += self.do_chores() + u32::from(found.news);
+        }
+        count
+    }
+
+    /// Ends the requests that have succeeded, and with `look_ahead` one that the next frame completes.
+    #[inline(always)]
+    fn finish_in_place(&self, mut look_ahead: bool) -> u32 {
+        let mut count = 0;
+        let take = |done: &Completion| (done.context, Ending::received(done.tag, done.full_len));
+        while let Some((context, ending)) = self.raw().pop_in_place(std::mem::take(&mut look_ahead), take) {
+            // SAFETY: every post that has a completion has a request.
+            self.finish(unsafe { Request::of_context(context) }, ending);
+            count += 1;
+            if self.open_requests.get() == 0 || count == BATCH {
+                break;
+            }
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn finish_all(&self) -> u32 {
+        let mut count = self.finish_in_place(false);
+        while count < BATCH
+            && self.open_requests.get() > 0
+            && let Some(done) = self.raw().take()
+        {
+            let status = done.fault.map_or(UCS_OK, |fault| self.explain(done.peer, fault));
+            let stored = if matches!(done.fault, None | Some(Fault::Truncated)) { done.len } else { 0 };
+            // SAFETY: as in `finish_in_place`.
+            let request = unsafe { Request::of_context(done.context) };
+            self.finish(request, Ending { status, tag: done.tag, len: done.full_len, stored });
+            count += 1;
+        }
+        count
+    }
+
+    #[inline(never)]
+    fn do_chores(&self) -> u32 {
+        self.take_events();
+        let (had_chores, mut count) = (self.has_chores.replace(false), 0);
+        if had_chores || self.raw().has_waiting(note::SPACE) {
+            count += self.take_notes(true);
+        }
+        if self.is_dialling.get() {
+            count += self.advance_dials();
+        }
+        for chore in self.chores.take() {
+            chore(self);
+            count += 1;
+        }
+        count
+    }
+
+    /// Makes progress until an operation has ended.
+    pub fn wait(&self, outcome: Outcome) -> Status {
+        let Some(request) = Request::of(outcome) else { return outcome.status() };
+        while request.status() == UCS_INPROGRESS {
+            self.give_way();
+            let _entered = self.enter();
+            self.progress();
+        }
+        let (status, _entered) = (request.status(), self.enter());
+        self.release(request);
+        status
+    }
+}
+
+impl Drop for Worker {
+    /// Delivers what has been sent. No callback runs.
+    fn drop(&mut self) {
+        self.context.leave(&self.endpoint);
+        drop(self.connections.take());
+        // The endpoint has logged which peer failed, and why.
+        let _ = self.shared().close();
+        if let Some(report) = &self.report {
+            report.update(&self.shared().total_traffic());
+        }
+    }
+}

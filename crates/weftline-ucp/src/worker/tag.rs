@@ -1,0 +1,164 @@
+//! Tagged messages. A receive names no peer: callers put the sender in the tag.
+
+use weftline::raw::{Bytes, ClaimId, OpId, Post, Raw, Reach};
+use weftline::{Envelope, Fault, Filter, Header, Level, Peer};
+
+use super::Worker;
+use super::endpoint::{AtClose, Endpoint, send};
+use super::request::{Ending, Kind, Request};
+use crate::abi::*;
+use crate::datatype::Buffer;
+use crate::status::{Outcome, Result};
+
+/// `ucp_tag_message_h`, for a message that has been set aside.
+pub struct Message(pub ClaimId);
+
+impl Endpoint {
+    /// Sends a short message with no call, if it can.
+    #[inline(always)]
+    pub fn send_in_place(&self, peer: Peer, tag: u64, bytes: Bytes) -> bool {
+        let (worker, header) = (self.worker(), Header::tag(tag));
+        // SAFETY: the caller vouches for the bytes, and every post has a request.
+        unsafe {
+            if peer != worker.own_peer {
+                return worker.raw().send_now(Reach::Line, (peer, header), bytes, None);
+            }
+            let Some((context, _)) = worker.raw().send_to_own_receive(peer, header, bytes) else {
+                return false;
+            };
+            worker.finish(Request::of_context(context), Ending::received(tag, bytes.len));
+        }
+        true
+    }
+
+    /// Sends a message of any kind.
+    #[inline]
+    pub fn send(&self, header: Header, buffer: Buffer, param: Param<'_>) -> Result<Outcome> {
+        let worker = self.worker();
+        if let (Some(peer), Some(bytes)) = (self.open_peer(), buffer.on_host())
+            // SAFETY: the caller vouches for the bytes.
+            && unsafe { worker.raw().send_now(Reach::Frame, (peer, header), bytes, None) }
+        {
+            return Ok(worker.done(param));
+        }
+        let parts = buffer.source()?;
+        if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            return Ok(self.call_at_once(parts.len(), send(header, parts)));
+        }
+        Ok(self.call(param, AtClose::Copy, send(header, parts)))
+    }
+
+    pub fn send_synchronously(&self, tag: u64, buffer: Buffer, param: Param<'_>) -> Result<Outcome> {
+        if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            return Err(UCS_ERR_NO_RESOURCE);
+        }
+        Ok(self.call(param, AtClose::Cancel, send(Header::tag(tag).level(Level::Matched), buffer.source()?)))
+    }
+}
+
+impl Worker {
+    /// Posts a receive with no call, if it can.
+    #[inline(always)]
+    pub fn post_in_place(&self, filter: Filter, room: Bytes, param: Param<'_>) -> Option<Outcome> {
+        let request = self.try_request(Kind::Tag, param)?;
+        // SAFETY: the caller vouches for the room until the request has ended.
+        let Some(op) = (unsafe { self.raw().post_in_place(room, || (filter, request.post())) }) else {
+            self.drop_request(request, param);
+            return None;
+        };
+        request.set_op(op);
+        Some(request.outcome())
+    }
+
+    /// Takes a message of one frame that is here. A caller that brings its own request is about to wait for it, so
+    /// the message may also come within a moment.
+    ///
+    /// One that is to end in a callback never does here: MPICH hangs if that runs before a receive from anyone returns.
+    #[inline(always)]
+    pub fn receive_now(&self, filter: Filter, room: Bytes, param: Param<'_>) -> Option<Outcome> {
+        if param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && param.has(UCP_OP_ATTR_FIELD_CALLBACK) {
+            return None;
+        }
+        let timeout = (!param.has(UCP_OP_ATTR_FIELD_REQUEST)).then_some(std::time::Duration::ZERO);
+        // SAFETY: the caller vouches for the room.
+        let Envelope { tag, len, .. } = unsafe { self.raw().recv_now(filter, room, timeout) }?;
+        Some(self.finish_now(self.request(Kind::Tag, param), param, Ending::received(tag, len)))
+    }
+
+    pub fn receive(&self, filter: Filter, buffer: Buffer, param: Param<'_>) -> Result<Outcome> {
+        if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            return Err(UCS_ERR_NO_RESOURCE);
+        }
+        // SAFETY: the parts are kept until the request has ended.
+        self.post_receive(Kind::Tag, buffer, param, |raw, parts, post| unsafe {
+            raw.recv(filter, parts, post)
+        })
+    }
+
+    /// Receives a message that has been set aside. If that cannot start, the message is dropped.
+    pub fn receive_claimed(
+        &self,
+        kind: Kind,
+        claim: ClaimId,
+        buffer: Buffer,
+        param: Param<'_>,
+    ) -> Result<Outcome> {
+        // SAFETY: as in `receive`.
+        self.post_receive(kind, buffer, param, |raw, parts, post| unsafe {
+            raw.recv_claimed(claim, Some(parts), post)
+        })
+        .inspect_err(|_| self.discard(claim))
+    }
+
+    pub fn discard(&self, claim: ClaimId) {
+        let request = self.own_request();
+        // SAFETY: it names no memory.
+        if unsafe { self.raw().recv_claimed(claim, None, request.post()) }.is_err() {
+            self.finish(request, Ending::of(UCS_OK));
+        }
+    }
+
+    fn post_receive(
+        &self,
+        kind: Kind,
+        buffer: Buffer,
+        param: Param<'_>,
+        post: impl FnOnce(&mut Raw<'_>, &[Bytes], Post) -> Result<OpId, Fault>,
+    ) -> Result<Outcome> {
+        let (sink, request) = (buffer.sink()?, self.request(kind, param));
+        match post(&mut self.raw(), &sink.parts.list, sink.parts.post(request.post())) {
+            Ok(op) => request.set_op(op),
+            Err(fault) => {
+                self.drop_request(request, param);
+                return sink.finish(0).and(Err(self.explain(None, fault)));
+            }
+        }
+        if !sink.is_plain() {
+            request.add_epilogue(|_, ending| {
+                if let (Err(status), UCS_OK) = (sink.finish(ending.stored), ending.status) {
+                    ending.status = status;
+                }
+            });
+        }
+        Ok(request.outcome())
+    }
+
+    /// The oldest message that `filter` accepts, with its claim if it is to be `set_aside`.
+    #[inline(always)]
+    pub fn probe(&self, filter: Filter, set_aside: bool) -> Option<(Option<ClaimId>, Envelope)> {
+        let found = if set_aside {
+            self.raw().claim(filter).ok()?.map(|(claim, envelope)| (Some(claim), envelope))
+        } else {
+            self.raw().probe(filter).ok()?.map(|envelope| (None, envelope))
+        };
+        self.is_probing.set(found.is_none());
+        found
+    }
+
+    /// MPICH counts on the callback having run when this returns.
+    pub fn cancel(&self, request: Request) {
+        if request.pending_receive().is_some_and(|op| self.raw().withdraw_receive(op)) {
+            self.finish(request, Ending::of(UCS_ERR_CANCELED));
+        }
+    }
+}

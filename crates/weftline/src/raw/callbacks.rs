@@ -1,0 +1,161 @@
+//! What an API whose users spin on a progress call, and get callbacks from it, needs of the raw layer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use weftline_link::{SharedMemory, SpanMut};
+use weftline_proto::{Fault, OpId, Peer};
+use weftline_sys::memory::SharedMapping;
+use weftline_trace::Op;
+
+use super::{Post, Raw, Registration};
+use crate::endpoint::Event;
+use crate::error::Result;
+use crate::header::Header;
+use crate::parts::{Bytes, on_gpu};
+use crate::remote::{Key, Remote};
+use crate::traced::end;
+use crate::worker::{Core, State, Topic};
+
+/// What a [step](Raw::step) has found to do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Found {
+    /// A completion is ready.
+    pub completion: bool,
+    /// Some message has begun to wait, or an event has come.
+    pub news: bool,
+}
+
+/// A peer's region in this process. It stays mapped for as long as this lasts, even if it is revoked.
+#[derive(Debug)]
+pub struct Mapped {
+    /// Where it is.
+    pub bytes: Bytes,
+    _mapping: Arc<SharedMapping>,
+}
+
+#[doc(hidden)]
+impl Raw<'_> {
+    /// One step of progress, unless there is something to do already. `seen` counts the news. A caller that
+    /// `may_yield` gives up a core that others need.
+    #[inline(always)]
+    pub fn step(&mut self, seen: &mut u64, may_yield: bool) -> Found {
+        let call = self.0.worker.enter_call(Op::Poll, [0; 2]);
+        let mut look = |state: &mut State| {
+            let engine = &state.core.engine;
+            let news = std::mem::replace(seen, engine.news()) != engine.news();
+            let found = Found { completion: engine.has_completion(weftline_proto::Lane::Raw), news };
+            (found != Found::default()).then_some(found)
+        };
+        let found = self.0.try_lock().and_then(|mut guard| {
+            if may_yield {
+                return guard.test(look);
+            }
+            guard.help();
+            look(guard.state())
+        });
+        end(call, found.is_some());
+        found.unwrap_or_default()
+    }
+
+    /// Sends host memory to this very endpoint, if a lone receive takes it at once. That one then has no
+    /// completion: this returns its context and label.
+    ///
+    /// # Safety
+    /// The bytes can be read.
+    #[inline(always)]
+    pub unsafe fn send_to_own_receive(
+        &mut self,
+        to: Peer,
+        header: Header,
+        bytes: Bytes,
+    ) -> Option<(u64, u32)> {
+        // SAFETY: as the caller says.
+        self.0.send_to_own_receive(to, header, unsafe { bytes.span() })
+    }
+
+    /// Cancels a receive that has matched nothing, and returns whether it did. It then has no completion.
+    pub fn withdraw_receive(&mut self, op: OpId) -> bool {
+        self.cancel(op);
+        let Some(mut guard) = self.0.try_lock() else { return false };
+        let requests = guard.state().core.engine.requests();
+        let is_cancelled = |&request: &_| {
+            let record: &weftline_proto::Record = &requests[request];
+            record.completion().is_some_and(|done| done.fault == Some(Fault::Cancelled))
+        };
+        requests.resolve(op).filter(is_cancelled).map(|request| requests.release(request)).is_some()
+    }
+
+    /// Completes a pending send from host memory now, by copying it. Its message still goes.
+    pub fn inject_late(&mut self, op: OpId) {
+        if let Some(mut guard) = self.0.try_lock() {
+            let Core { engine, links, .. } = &mut *guard;
+            engine.inject_late(links, op);
+        }
+    }
+
+    /// As [`Endpoint::next_event`](crate::Endpoint::next_event).
+    #[inline]
+    pub fn next_event(&mut self) -> Option<Event> {
+        let mut guard = self.0.try_lock()?;
+        guard.engine.has_event().then(|| Event::next(&mut guard.state().core.engine))?
+    }
+
+    /// Whether a message waits in this space.
+    #[inline]
+    pub fn has_waiting(&mut self, space: u8) -> bool {
+        self.0.try_lock().is_some_and(|guard| guard.engine.has_waiting(space.into()))
+    }
+
+    /// As [`Raw::register`], for memory that peers on this host then map.
+    pub fn register_shared(&mut self, memory: &Arc<SharedMemory>, registration: Registration) -> Result<Key> {
+        // SAFETY: the engine keeps the memory for as long as it uses it.
+        let bytes = unsafe { SpanMut::from_raw(memory.bytes().as_ptr(), memory.bytes().len()) };
+        self.0.register(registration.key, registration.spec(bytes, Some(memory.clone())), None)
+    }
+
+    /// A peer's region that it has allocated, if that peer is on this host. `start` is any place in it.
+    pub fn map(&mut self, start: Remote, timeout: Duration) -> Option<Mapped> {
+        // The first access has its owner share it, before it answers the second.
+        for _ in 0..2 {
+            let mut byte = 0;
+            // SAFETY: the call blocks until the get has ended.
+            let get =
+                |raw: &mut Self, post| unsafe { raw.get(start, None, &[Bytes::new(&raw mut byte, 1)], post) };
+            self.block((Some(start.peer), Post::new(0)), Some(timeout), get).ok()?;
+        }
+        let mut guard = self.0.try_lock()?;
+        // A wait that is over at once serves the descriptors, by which the segment comes.
+        guard.wait(Topic::News, Some(Duration::ZERO), |_| None::<()>);
+        let Core { engine, links, .. } = &mut guard.state().core;
+        let window = engine.window(links, start.peer, start.key.to_bits())?;
+        Some(Mapped {
+            bytes: Bytes::new(window.bytes.as_ptr(), window.bytes.len()),
+            _mapping: window.mapping.clone(),
+        })
+    }
+
+    /// Copies bytes into the parts, end to end, from `offset` on. They fit.
+    ///
+    /// # Safety
+    /// The parts can be written.
+    pub unsafe fn fill(
+        &mut self,
+        parts: &[Bytes],
+        mut offset: usize,
+        mut bytes: &[u8],
+        post: Post,
+    ) -> Result<()> {
+        // SAFETY: as the caller says.
+        if let Some(memory) = unsafe { on_gpu(self.0.worker.drivers, parts, post.location, None) }? {
+            return Ok(memory.write_now(offset, bytes)?);
+        }
+        for part in parts {
+            let skipped = offset.min(part.len);
+            // SAFETY: as the caller says.
+            let copied = unsafe { part.span_mut() }.skip(skipped).copy_from(bytes.into());
+            (offset, bytes) = (offset - skipped, &bytes[copied..]);
+        }
+        Ok(())
+    }
+}
