@@ -53,7 +53,7 @@ impl Mpi {
             _ => "ompi_info".into(),
         };
         let options =
-            ["--parsable", "--internal", "--level", "9", "--param", "pml", "ucx", "--param", "mca", "base"];
+            ["--parsable", "--internal", "--all"];
         Self { launcher, open_mpi: OpenMpi::of(&output(info.as_ref(), &options)) }
     }
 }

@@ -63,7 +63,7 @@ pub trait Contender {
 
 /// How the names of the peers that one of ours is judged against start: an MPI competes only with itself.
 pub fn family_of(ours: &str) -> &str {
-    ours.split_once(" + Weftline").map_or("", |(family, _)| family)
+    ours.split_once(" + ").map_or("", |(family, _)| family)
 }
 
 /// Every contender on a link. None starts before its first measurement.

@@ -35,7 +35,7 @@ impl Stack {
     }
 
     pub fn provider(link: &str) -> Self {
-        let name = format!("{OPEN_MPI_ON_WEFTLINE} via libfabric");
+        let name = "Open MPI + provider".into();
         Self { name, ..Self::weftline(Flavour::OpenMpi, link, &["--via", "libfabric"]) }
     }
 

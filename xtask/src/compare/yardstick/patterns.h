@@ -1,12 +1,15 @@
-// What MPI applications do, for the yardstick. Each step checks what it has received.
+// What MPI applications do, for the yardstick. As an application does, each step writes all that it
+// sends and reads all that it receives.
 
 enum { NEIGHBOURS = 4, WINDOW_BYTES = 64 << 10 };
 
 static int rank_at(int offset) { return ((rank + offset) % ranks + ranks) % ranks; }
 
-static void mark(char *block, int size) { memcpy(block + size - 8, &turn, 8); }
+static void mark(char *block, int size) { memset(block, (char)turn, size); }
 
-static void check_mark(const char *block, int size) { require(!memcmp(block + size - 8, &turn, 8), "stale data"); }
+static void check_mark(const char *block, int size) {
+    require(block[0] == (char)turn && !memcmp(block, block + 1, size - 1), "wrong data");
+}
 
 // The four faces of a periodic grid. On few ranks, some lead to the same neighbour.
 static void halo(int size, long times) {
@@ -35,10 +38,9 @@ static void all_to_all(int size, long times) {
 
 static void allreduce(int size, long times) {
     for (long i = 0; i < times; i++) {
-        uint64_t *sums = (uint64_t *)in, last = size / 8 - 1;
         turn++, mark(out, size);
         MPI_Allreduce(out, in, size / 8, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
-        require(sums[last] == turn * ranks, "wrong sum");
+        require(*(uint64_t *)in == *(uint64_t *)out * ranks && !memcmp(in, in + 8, size - 8), "wrong sum");
     }
 }
 
@@ -87,7 +89,8 @@ static void strided(int size, long times) {
     for (long i = 0; i < times; i++) {
         turn++, mark(out, 2 * size - RUN);
         MPI_Sendrecv(out, 1, face, rank_at(1), DATA_TAG, in, 1, face, rank_at(-1), DATA_TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        check_mark(in, 2 * size - RUN);
+        check_mark(in, RUN);
+        for (int at = 2 * RUN; at < 2 * size; at += 2 * RUN) require(!memcmp(in, in + at, RUN), "wrong data");
     }
     MPI_Type_free(&face);
 }
