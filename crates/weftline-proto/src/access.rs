@@ -1,5 +1,7 @@
 //! What a user says of a remote memory access.
 
+use weftline_link::{Span, SpanMut};
+
 use crate::atomic::AtomicRequest;
 use crate::completion::{Kind, Level, Report};
 use crate::frame::Extent;
@@ -27,6 +29,14 @@ pub enum Request {
     /// Completes once every earlier access to the peer has, and is visible. It reports the failure of
     /// any put that had already completed.
     Flush,
+}
+
+/// A put or a get of one piece of host memory.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Plain<'a> {
+    Put(Span<'a>),
+    Get(SpanMut<'a>),
 }
 
 /// All of an access but its memory.

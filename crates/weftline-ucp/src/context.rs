@@ -22,6 +22,8 @@ pub struct RequestSpace {
 pub struct Context {
     pub name: Name,
     pub features: u64,
+    /// The bits of a tag that tell its sender, if the caller has said.
+    pub sender_mask: Option<u64>,
     pub request_space: RequestSpace,
     pub config: Config,
     /// Those whose libraries are installed. With none, no buffer needs asking about.
@@ -107,13 +109,13 @@ pub fn location_of(memory_type: c_uint) -> Location {
 }
 
 impl Context {
-    pub fn new(name: Name, features: u64, request_space: RequestSpace) -> Result<Self> {
+    pub fn new(name: Name, features: u64, sender_mask: Option<u64>, request_space: RequestSpace) -> Result<Self> {
         let mut config = Config::from_env().map_err(explain)?;
         // UCX's receives name no peer, so a job that loses one could hang in silence.
         config.log.get_or_insert(Log::Warn);
         let drivers = config.gpu_drivers();
         let gpus = Vendor::ALL.into_iter().filter(|&vendor| drivers.library(vendor).is_ok()).collect();
-        Ok(Self { name, features, request_space, config, gpus, members: Mutex::default() })
+        Ok(Self { name, features, sender_mask, request_space, config, gpus, members: Mutex::default() })
     }
 
     fn members(&self) -> MutexGuard<'_, Members> {

@@ -274,12 +274,16 @@ impl Channel {
         if self.phase != Phase::Open {
             moved |= self.go_on_closing(common, links);
         }
+        self.review_inline_limit();
+        moved
+    }
+
+    fn review_inline_limit(&mut self) {
         let is_open = !self.outbound.has_queued() && self.is_open() && !self.is_closed();
         self.inline_limit = 0;
         if let Some(active) = self.ready_path().filter(|_| is_open) {
             (self.inline_limit, self.inline_path) = (self.credit.limit(), active);
         }
-        moved
     }
 
     /// Whether pumping again could move something without more news from the peer.

@@ -171,8 +171,9 @@ impl Channel {
         if source.is_device() {
             source.copy_if_short(&mut common.devices, options.inject)?;
         }
-        if self.ready_path().is_none() {
-            self.send_log(common, links);
+        // A caller that only sends has no pump to bring it back to the short path.
+        if self.ready_path().is_none() && self.send_log(common, links) && !self.paths.have_changed() {
+            self.review_inline_limit();
         }
         let mut protocol = None;
         if self.outbound.queue.is_empty() {

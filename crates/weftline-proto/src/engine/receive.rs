@@ -50,6 +50,19 @@ impl Engine {
         Some((envelope, Standing { context, arrival: self.common.next_serial() }))
     }
 
+    /// What [`Engine::take_next`] would give, if that is the next frame and no message waits. It takes nothing.
+    #[inline(always)]
+    pub fn peek_next(&mut self, links: &mut impl InPlaceLink, context: u16, pattern: Pattern) -> Option<Envelope> {
+        let mut frames = links.in_place().filter(|_| !self.has_waiting(context))?;
+        let (channel, common) = self.unnumbered_channel(frames.path())?;
+        let mut found = None;
+        frames.take(Reach::Frame, |head, payload| {
+            found = channel.unwanted(common, (context, pattern), head, payload.len());
+            None::<()>
+        });
+        found
+    }
+
     /// The slot of the waiting message that comes first, if there is one; unless a search is out of `reach`.
     #[inline(always)]
     fn waiting_slot(&mut self, reach: Reach, context: u16, pattern: Pattern) -> Option<Option<usize>> {

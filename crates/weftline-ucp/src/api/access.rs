@@ -1,14 +1,16 @@
 //! Puts, gets, atomics, fences and flushes.
 
-use weftline::raw::{AtomicOp, Datatype};
+use weftline::raw::{AtomicOp, Bytes, Datatype, Location};
+use weftline::{Peer, Remote};
 
 use super::memory::RemoteKey;
 use crate::abi::*;
 use crate::datatype::Buffer;
-use crate::status::{Outcome, call, invalid, operation};
-use crate::worker::{Atomic, Endpoint, Told, Worker};
+use crate::status::{Outcome, call, guard, invalid, operation};
+use crate::worker::{Atomic, Endpoint, Place, Told, Worker};
 
 /// What a put or a get is given.
+#[derive(Clone, Copy)]
 pub struct Transfer<'a> {
     pub endpoint: &'a Endpoint,
     pub buffer: Buffer,
@@ -20,18 +22,32 @@ pub struct Transfer<'a> {
 impl Transfer<'_> {
     #[inline(always)]
     pub fn start(self, is_put: bool, told: Told<'_>) -> Outcome {
+        let (Self { endpoint, buffer, .. }, wants_request) = (self, told.wants_request());
+        if let (Some(peer), Some(bytes), false) = (endpoint.plain_peer.get(), buffer.located(|_| Location::Host).on_host(), wants_request)
+            && guard(false, || self.copy_in_place(peer, bytes, is_put))
+        {
+            return Outcome::DONE;
+        }
+        self.start_slowly(is_put, told)
+    }
+
+    #[inline(always)]
+    fn copy_in_place(self, peer: Peer, bytes: Bytes, is_put: bool) -> bool {
+        let Some(Place { key, address }) = self.key.map(|key| key.at(self.address)) else { return false };
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { self.endpoint.worker().raw().copy_in_place(Remote::new(peer, key).at(address), bytes, is_put) }
+    }
+
+    #[inline(never)]
+    fn start_slowly(self, is_put: bool, told: Told<'_>) -> Outcome {
         operation(|| {
-            let Self { endpoint, buffer, address, key } = self;
-            let (worker, _entered) = (endpoint.worker(), endpoint.worker().enter());
-            if buffer.is_empty() {
-                return Ok(if let Told::ByRequest(param) = told {
-                    worker.done(param)
-                } else {
-                    Outcome::DONE
-                });
+            let (Self { endpoint, address, key, .. }, worker) = (self, self.endpoint.worker());
+            let (_entered, buffer) = (worker.enter(), worker.locate(self.buffer));
+            let in_place = endpoint.open_peer().zip(buffer.on_host());
+            if buffer.is_empty() || in_place.is_some_and(|(peer, bytes)| self.copy_in_place(peer, bytes, is_put)) {
+                return Ok(if let Told::ByRequest(param) = told { worker.done(param) } else { Outcome::DONE });
             }
-            let (place, buffer) =
-                (key.ok_or_else(|| invalid("an access needs a key"))?.at(address), worker.locate(buffer));
+            let place = key.ok_or_else(|| invalid("an access needs a key"))?.at(address);
             if is_put { endpoint.put(place, buffer, told) } else { endpoint.get(place, buffer, told) }
         })
     }

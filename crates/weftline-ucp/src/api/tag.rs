@@ -127,7 +127,7 @@ extern "C" fn ucp_tag_probe_nb(
 ) -> *mut Message {
     guard(std::ptr::null_mut(), || {
         let _entered = worker.enter();
-        let Some((claim, envelope)) = worker.probe(Filter::tag(tag).mask(mask), removes != 0) else {
+        let Some((claim, envelope)) = worker.probe(tag, mask, removes != 0) else {
             return std::ptr::null_mut();
         };
         info.write(ucp_tag_recv_info_t { sender_tag: envelope.tag, length: envelope.len });

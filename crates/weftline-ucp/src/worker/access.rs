@@ -37,6 +37,14 @@ pub enum Told<'a> {
     ByFlush,
 }
 
+impl Told<'_> {
+    /// Whether it is given one even if the operation is over at once.
+    #[inline(always)]
+    pub fn wants_request(self) -> bool {
+        matches!(self, Self::ByRequest(param) if param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL))
+    }
+}
+
 fn reach_of(parts: &Parts) -> Reach {
     if parts.len() <= MAX_INJECT && parts.location == Location::Host { Reach::Short } else { Reach::Long }
 }
@@ -128,6 +136,10 @@ impl Endpoint {
         })
     }
 
+    fn is_flushed(&self) -> bool {
+        self.order.get().unflushed().is_none() && self.state.get() == State::Open && self.unreported.get() == UCS_OK
+    }
+
     /// Tells `then`, perhaps at once, when every access so far is visible and the endpoint has been accepted.
     pub fn flush(&self, then: impl FnOnce(&Self, Status) + 'static) {
         let covered = self.order.get().unflushed();
@@ -173,6 +185,11 @@ impl Worker {
     }
 
     pub fn flush(&self, endpoints: &[Rc<Endpoint>], param: Param<'_>) -> Outcome {
+        // Stores into mapped regions are not counted, and need no more than this.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        if endpoints.iter().all(|endpoint| endpoint.is_flushed()) {
+            return self.done(param);
+        }
         let request = self.request(Kind::Send, param);
         // How many have yet to end, this call among them, and the first failure.
         let left = Rc::new(Cell::new((endpoints.len() + 1, UCS_OK)));

@@ -1,5 +1,7 @@
 //! Active messages: sending them, running their handlers, and the data that a handler keeps.
 
+use std::mem::MaybeUninit;
+
 use hashbrown::HashMap;
 use weftline::raw::{Bytes, ClaimId, Reach};
 use weftline::{Filter, Header, Level, Peer};
@@ -15,6 +17,9 @@ use crate::status::{Outcome, Result, complain, invalid};
 
 /// Data that would not fit one frame with its header goes by rendezvous, which spares it a copy.
 pub const EAGER_BYTES: usize = Reach::Frame as usize;
+
+/// Up to this length, copying the data to its header costs less than sending the two as a list.
+const MOST_JOINED: usize = 2 << 10;
 
 #[derive(Clone, Copy)]
 pub enum Callback {
@@ -51,6 +56,7 @@ pub struct Actives {
 }
 
 impl Endpoint {
+    #[inline(always)]
     pub fn send_active(
         &self,
         id: c_uint,
@@ -68,11 +74,18 @@ impl Endpoint {
             param.has_flag(UCP_AM_SEND_FLAG_EAGER)
                 || (!param.has_flag(UCP_AM_SEND_FLAG_RNDV) && len.saturating_add(header.len()) <= EAGER_BYTES)
         };
-        if header.is_empty() && buffer.whole().is_some_and(|bytes| is_eager(bytes.len)) {
-            return self.send(note.header(), buffer, param);
+        if let (Some(peer), Some(data)) = (self.open_peer(), buffer.on_host().filter(|data| is_eager(data.len)))
+            && self.worker().send_joined(peer, note.header(), data, header)
+        {
+            return Ok(self.worker().done(param));
         }
         let parts = buffer.source()?;
-        if !is_eager(parts.len()) {
+        self.post_active(note, header, is_eager(parts.len()), parts, param)
+    }
+
+    #[inline(never)]
+    fn post_active(&self, note: Note, header: &[u8], is_eager: bool, parts: Parts, param: Param<'_>) -> Result<Outcome> {
+        if !is_eager {
             return self.announce(note, header, parts, param);
         }
         let parts = parts.followed_by(header);
@@ -111,6 +124,26 @@ impl Endpoint {
 }
 
 impl Worker {
+    /// Sends host memory with `more` behind it, if that can be done at once.
+    #[inline(always)]
+    fn send_joined(&self, peer: Peer, header: Header, data: Bytes, more: &[u8]) -> bool {
+        let mut joined = [MaybeUninit::<u8>::uninit(); MOST_JOINED];
+        let (start, len) = (joined.as_mut_ptr().cast::<u8>(), data.len.saturating_add(more.len()));
+        // SAFETY: the caller vouches for the data, and both fit the room.
+        unsafe {
+            let bytes = if more.is_empty() {
+                data
+            } else if len <= MOST_JOINED {
+                start.copy_from(data.start, data.len);
+                start.add(data.len).copy_from(more.as_ptr(), more.len());
+                Bytes::new(start, len)
+            } else {
+                return false;
+            };
+            self.raw().send_now(Reach::Line, (peer, header), bytes, None) || self.send_frame(peer, header, bytes)
+        }
+    }
+
     pub fn set_handler(&self, id: u16, handler: Option<Handler>) {
         let handlers = &mut self.actives.borrow_mut().handlers;
         handlers.resize(handlers.len().max(usize::from(id) + 1), None);

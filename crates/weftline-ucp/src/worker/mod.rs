@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 use weftline::raw::{Completion, Location, Raw, ReentrantLock};
 use weftline::report::Report;
-use weftline::{Fault, Peer, RawEndpoint, SharedEndpoint};
+use weftline::{Fault, Filter, Peer, RawEndpoint, SharedEndpoint};
 
 pub use self::access::{Atomic, Place, Told};
 use self::active::Actives;
@@ -62,8 +62,8 @@ pub struct Worker {
     pub own_peer: Peer,
     pool: Pool,
     open_requests: Cell<usize>,
-    /// The last probe found nothing.
-    is_probing: Cell<bool>,
+    /// The last probe found nothing. It has this filter, if it may find its message in the link.
+    probing: Cell<Option<Option<Filter>>>,
     /// The caller takes active messages or streams, so the next frame may well be a note.
     expects_notes: Cell<bool>,
     /// The next progress must do more than poll.
@@ -100,7 +100,7 @@ impl Worker {
             own_peer: shared.peer(&shared.address()),
             pool: Pool::new(context.request_space),
             open_requests: 0.into(),
-            is_probing: false.into(),
+            probing: None.into(),
             expects_notes: false.into(),
             has_chores: false.into(),
             is_dialling: false.into(),
@@ -150,7 +150,7 @@ impl Worker {
     /// Keeps other threads out, if they may call, until the result is dropped.
     #[inline(always)]
     pub fn enter(&self) -> impl Sized {
-        self.lock.as_ref().map(|lock| lock.hold())
+        ReentrantLock::hold(self.lock.as_deref())
     }
 
     /// Lets a thread that waits for the lock go ahead of one that only polls.
@@ -189,7 +189,10 @@ impl Worker {
     /// Returns how many things happened.
     #[inline(always)]
     pub fn progress(&self) -> u32 {
-        let mut count = 0;
+        let (mut count, probing) = (0, self.probing.take());
+        if probing.flatten().is_some_and(|filter| self.raw().peek(filter).is_some()) {
+            return 1;
+        }
         if self.open_requests.get() > 0 {
             count = self.finish_in_place(true);
         }
@@ -201,7 +204,7 @@ impl Worker {
         }
         // A worker that waits for nothing may be polled beside a busy one, or beside its MPI's own shared memory.
         let (mut seen, is_waiting) =
-            (self.seen_news.get(), self.open_requests.get() > 0 || self.is_probing.take());
+            (self.seen_news.get(), self.open_requests.get() > 0 || probing.is_some());
         let found = self.raw().step(&mut seen, is_waiting && count == 0);
         if found.completion {
             count += self.finish_all();

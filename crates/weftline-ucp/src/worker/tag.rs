@@ -32,15 +32,17 @@ impl Endpoint {
     }
 
     /// Sends a message of any kind.
-    #[inline]
+    #[inline(always)]
     pub fn send(&self, header: Header, buffer: Buffer, param: Param<'_>) -> Result<Outcome> {
-        let worker = self.worker();
-        if let (Some(peer), Some(bytes)) = (self.open_peer(), buffer.on_host())
+        match (self.open_peer(), buffer.on_host()) {
             // SAFETY: the caller vouches for the bytes.
-            && unsafe { worker.raw().send_now(Reach::Frame, (peer, header), bytes, None) }
-        {
-            return Ok(worker.done(param));
+            (Some(peer), Some(bytes)) if unsafe { self.worker().send_frame(peer, header, bytes) } => Ok(self.worker().done(param)),
+            _ => self.post_send(header, buffer, param),
         }
+    }
+
+    #[inline(never)]
+    fn post_send(&self, header: Header, buffer: Buffer, param: Param<'_>) -> Result<Outcome> {
         let parts = buffer.source()?;
         if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return Ok(self.call_at_once(parts.len(), send(header, parts)));
@@ -57,6 +59,16 @@ impl Endpoint {
 }
 
 impl Worker {
+    /// Sends a message of one frame, if that can be done at once.
+    ///
+    /// # Safety
+    /// The bytes are on the host, and can be read.
+    #[inline(never)]
+    pub(super) unsafe fn send_frame(&self, peer: Peer, header: Header, bytes: Bytes) -> bool {
+        // SAFETY: as the caller says.
+        unsafe { self.raw().send_now(Reach::Frame, (peer, header), bytes, None) }
+    }
+
     /// Posts a receive with no call, if it can.
     #[inline(always)]
     pub fn post_in_place(&self, filter: Filter, room: Bytes, param: Param<'_>) -> Option<Outcome> {
@@ -143,15 +155,20 @@ impl Worker {
         Ok(request.outcome())
     }
 
-    /// The oldest message that `filter` accepts, with its claim if it is to be `set_aside`.
+    /// The oldest message with this tag under this mask, and its claim if it is to be `set_aside`.
     #[inline(always)]
-    pub fn probe(&self, filter: Filter, set_aside: bool) -> Option<(Option<ClaimId>, Envelope)> {
-        let found = if set_aside {
+    pub fn probe(&self, tag: u64, mask: u64, set_aside: bool) -> Option<(Option<ClaimId>, Envelope)> {
+        let filter = Filter::tag(tag).mask(mask);
+        // One sender's message can stay in its link, from where its receive then copies it once.
+        let peeks = !set_aside && self.context.sender_mask.is_some_and(|sender| sender & !mask == 0);
+        let found = if !self.raw().has_waiting(0) {
+            peeks.then(|| self.raw().peek(filter)).flatten().map(|envelope| (None, envelope))
+        } else if set_aside {
             self.raw().claim(filter).ok()?.map(|(claim, envelope)| (Some(claim), envelope))
         } else {
             self.raw().probe(filter).ok()?.map(|envelope| (None, envelope))
         };
-        self.is_probing.set(found.is_none());
+        self.probing.set(found.is_none().then_some(peeks.then_some(filter)));
         found
     }
 

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weftline_link::{SharedMemory, SpanMut};
-use weftline_proto::{Fault, OpId, Peer};
+use weftline_proto::{Envelope, Fault, Lane, OpId, Peer, Plain};
 use weftline_sys::memory::SharedMapping;
 use weftline_trace::Op;
 
 use super::{Post, Raw, Registration};
 use crate::endpoint::Event;
 use crate::error::Result;
-use crate::header::Header;
+use crate::header::{Filter, Header};
 use crate::parts::{Bytes, on_gpu};
 use crate::remote::{Key, Remote};
 use crate::traced::end;
@@ -41,18 +41,18 @@ impl Raw<'_> {
     #[inline(always)]
     pub fn step(&mut self, seen: &mut u64, may_yield: bool) -> Found {
         let call = self.0.worker.enter_call(Op::Poll, [0; 2]);
-        let mut look = |state: &mut State| {
-            let engine = &state.core.engine;
+        #[inline(always)]
+        fn look(State { core: Core { engine, .. }, .. }: &mut State, seen: &mut u64) -> Option<Found> {
             let news = std::mem::replace(seen, engine.news()) != engine.news();
-            let found = Found { completion: engine.has_completion(weftline_proto::Lane::Raw), news };
-            (found != Found::default()).then_some(found)
-        };
+            let completion = engine.has_completion(Lane::Raw);
+            (completion || news).then_some(Found { completion, news })
+        }
         let found = self.0.try_lock().and_then(|mut guard| {
             if may_yield {
-                return guard.test(look);
+                return guard.test(#[inline(always)] |state| look(state, seen));
             }
             guard.help();
-            look(guard.state())
+            look(guard.state(), seen)
         });
         end(call, found.is_some());
         found.unwrap_or_default()
@@ -72,6 +72,22 @@ impl Raw<'_> {
     ) -> Option<(u64, u32)> {
         // SAFETY: as the caller says.
         self.0.send_to_own_receive(to, header, unsafe { bytes.span() })
+    }
+
+    /// Does a put of host memory, or else a get, if that takes no call. All accesses to the peer are then visible.
+    ///
+    /// # Safety
+    /// The bytes can be read, or for a get written.
+    #[inline(always)]
+    pub unsafe fn copy_in_place(&mut self, remote: Remote, bytes: Bytes, is_put: bool) -> bool {
+        // SAFETY: as the caller says.
+        self.0.copy_in_place(remote, unsafe { if is_put { Plain::Put(bytes.span()) } else { Plain::Get(bytes.span_mut()) } })
+    }
+
+    /// As [`Raw::probe`], for a message that has yet to leave its link. One of another sender's may overtake it.
+    #[inline(always)]
+    pub fn peek(&mut self, filter: Filter) -> Option<Envelope> {
+        self.0.peek_in_place(filter)
     }
 
     /// Cancels a receive that has matched nothing, and returns whether it did. It then has no completion.

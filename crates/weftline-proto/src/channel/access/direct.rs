@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
 
-use weftline_link::{Access, Direct, Link, PathId, Rights, Span, SpanMut, Window};
+use weftline_link::{Access, Direct, Link, LinkId, PathId, Rights, Span, SpanMut, Window};
 
 use super::Accesses;
 use super::order::is_ordered;
-use crate::access::{Place, QueuedAccess, Request};
+use crate::access::{Plain, Place, QueuedAccess, Request};
 use crate::channel::Channel;
 use crate::channel::ops::Op;
 use crate::channel::rdma::{PendingRdma, Work};
@@ -16,6 +16,7 @@ use crate::completion::{Fault, Kind, Level};
 use crate::frame::{Extent, Frame};
 use crate::memory::Target;
 use crate::region::locate;
+
 /// Does a request in a window, unless the window would not allow it.
 #[inline]
 fn apply(window: Window<'_>, request: &mut Request, place: &Place) -> Option<()> {
@@ -28,34 +29,44 @@ fn apply(window: Window<'_>, request: &mut Request, place: &Place) -> Option<()>
     let whole = [[if let Place::At(offset) = place { *offset } else { 0 }, request.len() as u64]];
     let pieces = if let Place::List(pieces) = place { &pieces[..] } else { &whole };
     let locate = |&[offset, len]: &[u64; 2]| locate(window.bytes, window.base, offset, len);
-    if !window.rights.contains(right)
-        || window.open.load(Acquire) == 0
-        || !pieces.iter().all(|piece| locate(piece).is_ok())
-    {
+    if !pieces.iter().all(|piece| locate(piece).is_ok()) {
         return None;
     }
-    let mut done = 0;
-    for remote in pieces.iter().flat_map(locate) {
-        // SAFETY: a window is writable where its rights allow writing, and only then is this written.
-        let writable = unsafe { SpanMut::from_raw(remote.as_ptr().cast_mut(), remote.len()) };
-        match request {
-            Request::Put(source, _) => match source.whole() {
-                Some(whole) => _ = writable.copy_from(whole.skip(done)),
-                None => {
-                    _ = source
-                        .range(done, remote.len())
-                        .fold(writable, |room, part| room.skip(room.copy_from(part)))
-                }
-            },
-            Request::Get(target) => _ = target.write(done, remote),
-            Request::Atomic(atomic) => atomic.apply(writable)?,
-            Request::Flush => {}
+    within(window, right, || {
+        let mut done = 0;
+        for remote in pieces.iter().flat_map(locate) {
+            match request {
+                Request::Put(source, _) => match source.whole() {
+                    Some(whole) => _ = writable(remote).copy_from(whole.skip(done)),
+                    None => {
+                        _ = source
+                            .range(done, remote.len())
+                            .fold(writable(remote), |room, part| room.skip(room.copy_from(part)))
+                    }
+                },
+                Request::Get(target) => _ = target.write(done, remote),
+                Request::Atomic(atomic) => atomic.apply(writable(remote))?,
+                Request::Flush => {}
+            }
+            done += remote.len();
         }
-        done += remote.len();
-    }
+        Some(())
+    })
+}
+
+/// Does `work` in a window that is open, and has the `right`.
+#[inline(always)]
+fn within<T>(window: Window<'_>, right: Rights, work: impl FnOnce() -> Option<T>) -> Option<T> {
+    let done = (window.rights.contains(right) && window.open.load(Acquire) != 0).then(work)??;
     // If it was revoked meanwhile, the peer will say so when the frames arrive.
     fence(Acquire);
-    (window.open.load(Relaxed) != 0).then_some(())
+    (window.open.load(Relaxed) != 0).then_some(done)
+}
+
+#[inline(always)]
+fn writable(remote: Span<'_>) -> SpanMut<'_> {
+    // SAFETY: a window is writable where its rights allow writing, and only then is this written.
+    unsafe { SpanMut::from_raw(remote.as_ptr().cast_mut(), remote.len()) }
 }
 
 impl Accesses {
@@ -80,6 +91,30 @@ impl Channel {
             return Some(*path);
         }
         (*ready && (self.accesses.order.allows_direct(*path) || !is_ordered(request, place))).then_some(*path)
+    }
+
+    /// Copies between host memory and a mapped region, if no access is under way. Returns whether it did.
+    #[inline(always)]
+    pub fn copy_in_place(&mut self, links: &mut impl Link, (key, offset): (u64, u64), copy: Plain<'_>) -> bool {
+        let (right, len) = match copy {
+            Plain::Put(bytes) => (Rights::WRITE, bytes.len()),
+            Plain::Get(room) => (Rights::READ, room.len()),
+        };
+        let is_idle = self.accesses.is_quiet() && self.accesses.queue.is_empty() && self.inline_limit > 0;
+        let path = self.inline_path;
+        let Some(window) = (is_idle && path.link() == LinkId::IN_PLACE).then(|| links.window(path, key)).flatten() else {
+            return false;
+        };
+        let done = within(window, right, || {
+            let remote = locate(window.bytes, window.base, offset, len as u64).ok()?;
+            Some(match copy {
+                Plain::Put(bytes) => writable(remote).copy_from(bytes),
+                Plain::Get(room) => room.copy_from(remote),
+            })
+        });
+        let traffic = &mut self.traffic[LinkId::IN_PLACE.index()];
+        *(if right == Rights::READ { &mut traffic.bytes_received } else { &mut traffic.bytes_sent }) += done.unwrap_or(0) as u64;
+        done.is_some()
     }
 
     /// Does an access at once, if it needs nothing of the peer. Returns whether it did.
