@@ -32,7 +32,7 @@ mod send;
 mod steps;
 mod tracer;
 
-pub use access::{AccessOptions, Plain, Place, Request};
+pub use access::{AccessOptions, Place, Plain, Request};
 pub use atomic::{AtomicOp, AtomicRequest, Datatype};
 pub use changes::{Change, PathChange, PathCounters};
 pub use common::Settings;

@@ -109,7 +109,12 @@ pub fn location_of(memory_type: c_uint) -> Location {
 }
 
 impl Context {
-    pub fn new(name: Name, features: u64, sender_mask: Option<u64>, request_space: RequestSpace) -> Result<Self> {
+    pub fn new(
+        name: Name,
+        features: u64,
+        sender_mask: Option<u64>,
+        request_space: RequestSpace,
+    ) -> Result<Self> {
         let mut config = Config::from_env().map_err(explain)?;
         // UCX's receives name no peer, so a job that loses one could hang in silence.
         config.log.get_or_insert(Log::Warn);

@@ -8,7 +8,8 @@ use weftline::raw::{Bytes, Location, Post, Raw};
 
 use crate::abi::*;
 use crate::context::location_of;
-use crate::status::{Result, check, complain, explain, invalid, unsupported};
+use crate::staging::Staging;
+use crate::status::{Result, check, explain, invalid, unsupported};
 
 /// What a generic datatype's handle points to, but for its lowest bits.
 pub struct Generic {
@@ -23,14 +24,6 @@ pub const fn contiguous(unit: usize) -> u64 {
 pub fn generic_of(datatype: u64) -> Option<*mut Generic> {
     (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC)
         .then(|| std::ptr::with_exposed_provenance_mut((datatype & !UCP_DATATYPE_CLASS_MASK) as usize))
-}
-
-/// An empty vector with room for `len` bytes.
-pub fn room_for(len: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let failed = |_| complain(UCS_ERR_NO_MEMORY, format_args!("cannot allocate {len} bytes for a message"));
-    bytes.try_reserve_exact(len).map_err(failed)?;
-    Ok(bytes)
 }
 
 /// A buffer as a call from C names it. Only C can make one, and so vouches for it until its operation has ended.
@@ -111,7 +104,7 @@ impl Buffer {
             }
             _ => return Err(unsupported("strided datatypes, or scatter-gather lists of keys")),
         };
-        Ok(Parts { list, location: self.location, staging: Vec::new() })
+        Ok(Parts { list, location: self.location, staging: Staging::default() })
     }
 
     /// Starts packing or unpacking, if it is generic.
@@ -161,31 +154,40 @@ pub struct Parts {
     pub list: SmallVec<[Bytes; 2]>,
     pub location: Location,
     /// Our own bytes among them.
-    staging: Vec<u8>,
+    staging: Staging,
 }
 
 impl Parts {
     fn staged(len: usize) -> Result<Self> {
-        let mut staging = room_for(len)?;
-        Ok(Self { list: smallvec![Bytes::new(staging.as_mut_ptr(), len)], location: Location::Host, staging })
+        let mut staging = Staging::new(len)?;
+        Ok(Self {
+            list: smallvec![Bytes::new(staging.0.as_mut_ptr(), len)],
+            location: Location::Host,
+            staging,
+        })
     }
 
     pub fn len(&self) -> usize {
         self.list.iter().fold(0, |sum, part| sum.saturating_add(part.len))
     }
 
+    /// Its bytes, if they are in one piece and known to be on the host.
+    pub fn on_host(&self) -> Option<Bytes> {
+        if let ([only], Location::Host) = (&self.list[..], self.location) { Some(*only) } else { None }
+    }
+
     /// With a copy of `more` behind.
     pub fn followed_by(mut self, more: &[u8]) -> Self {
         if more.is_empty() {
             return self;
-        } else if self.staging.capacity() == 0 {
-            self.staging = more.to_vec();
-            self.list.push(Bytes::new(self.staging.as_ptr(), more.len()));
+        } else if self.staging.0.capacity() == 0 {
+            self.staging.0 = more.to_vec();
+            self.list.push(Bytes::new(self.staging.0.as_ptr(), more.len()));
         } else {
             // SAFETY: only a packed source has staging already, and packing has filled it.
-            unsafe { self.staging.set_len(self.list[0].len) };
-            self.staging.extend_from_slice(more);
-            self.list[0] = Bytes::new(self.staging.as_ptr(), self.staging.len());
+            unsafe { self.staging.0.set_len(self.list[0].len) };
+            self.staging.0.extend_from_slice(more);
+            self.list[0] = Bytes::new(self.staging.0.as_ptr(), self.staging.0.len());
         }
         if self.location == Location::Device {
             self.location = Location::Unknown;

@@ -7,6 +7,7 @@ mod abi;
 mod api;
 mod context;
 mod datatype;
+mod staging;
 mod status;
 mod worker;
 

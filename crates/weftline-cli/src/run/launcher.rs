@@ -52,8 +52,7 @@ impl Mpi {
             (Launcher::OpenMpi, Some(program)) => beside(program.as_ref(), "ompi_info"),
             _ => "ompi_info".into(),
         };
-        let options =
-            ["--parsable", "--internal", "--all"];
+        let options = ["--parsable", "--internal", "--all"];
         Self { launcher, open_mpi: OpenMpi::of(&output(info.as_ref(), &options)) }
     }
 }

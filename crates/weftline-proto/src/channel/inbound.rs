@@ -182,9 +182,16 @@ impl Channel {
 
     /// The whole message that a frame holds, if it fits the pattern and no posted receive wants it.
     #[inline(always)]
-    pub fn unwanted(&self, common: &Common, (context, pattern): (u16, Pattern), head: Head<'_>, len: usize) -> Option<Envelope> {
+    pub fn unwanted(
+        &self,
+        common: &Common,
+        (context, pattern): (u16, Pattern),
+        head: Head<'_>,
+        len: usize,
+    ) -> Option<Envelope> {
         let Label { tag, data, .. } = Label::of_short(head).filter(|label| label.context == context)?;
-        let is_ours = pattern.accepts(self.peer, tag) && common.inbox.posted.has_none_for(&common.requests, self.receives, tag);
+        let is_ours = pattern.accepts(self.peer, tag)
+            && common.inbox.posted.has_none_for(&common.requests, self.receives, tag);
         (is_ours && !self.is_mid_message()).then_some(Envelope { peer: self.peer, tag, data, len })
     }
 

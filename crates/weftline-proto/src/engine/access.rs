@@ -6,7 +6,7 @@ use weftline_link::{Link, Transport, Window};
 use weftline_mem::device::Drivers;
 
 use super::Engine;
-use crate::access::{AccessOptions, Plain, Place, Request};
+use crate::access::{AccessOptions, Place, Plain, Request};
 use crate::completion::{Fault, Posted};
 use crate::limits::{MAX_INJECT, MAX_PIECES};
 use crate::peer::Peer;
@@ -43,7 +43,13 @@ impl Engine {
     /// Does a put or a get at a key and an offset as [`Engine::access`] would, if that takes no call. It is then
     /// visible, and so is every earlier access. The caller sees to tracing.
     #[inline(always)]
-    pub fn copy_in_place(&mut self, links: &mut impl Link, peer: Peer, at: (u64, u64), copy: Plain<'_>) -> bool {
+    pub fn copy_in_place(
+        &mut self,
+        links: &mut impl Link,
+        peer: Peer,
+        at: (u64, u64),
+        copy: Plain<'_>,
+    ) -> bool {
         self.channels.get_mut(peer).is_some_and(|channel| channel.copy_in_place(links, at, copy))
     }
 

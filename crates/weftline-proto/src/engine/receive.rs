@@ -52,7 +52,12 @@ impl Engine {
 
     /// What [`Engine::take_next`] would give, if that is the next frame and no message waits. It takes nothing.
     #[inline(always)]
-    pub fn peek_next(&mut self, links: &mut impl InPlaceLink, context: u16, pattern: Pattern) -> Option<Envelope> {
+    pub fn peek_next(
+        &mut self,
+        links: &mut impl InPlaceLink,
+        context: u16,
+        pattern: Pattern,
+    ) -> Option<Envelope> {
         let mut frames = links.in_place().filter(|_| !self.has_waiting(context))?;
         let (channel, common) = self.unnumbered_channel(frames.path())?;
         let mut found = None;

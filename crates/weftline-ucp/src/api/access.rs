@@ -23,7 +23,8 @@ impl Transfer<'_> {
     #[inline(always)]
     pub fn start(self, is_put: bool, told: Told<'_>) -> Outcome {
         let (Self { endpoint, buffer, .. }, wants_request) = (self, told.wants_request());
-        if let (Some(peer), Some(bytes), false) = (endpoint.plain_peer.get(), buffer.located(|_| Location::Host).on_host(), wants_request)
+        if let (Some(peer), Some(bytes), false) =
+            (endpoint.plain_peer.get(), buffer.located(|_| Location::Host).on_host(), wants_request)
             && guard(false, || self.copy_in_place(peer, bytes, is_put))
         {
             return Outcome::DONE;
@@ -35,7 +36,9 @@ impl Transfer<'_> {
     fn copy_in_place(self, peer: Peer, bytes: Bytes, is_put: bool) -> bool {
         let Some(Place { key, address }) = self.key.map(|key| key.at(self.address)) else { return false };
         // SAFETY: the caller vouches for the bytes.
-        unsafe { self.endpoint.worker().raw().copy_in_place(Remote::new(peer, key).at(address), bytes, is_put) }
+        unsafe {
+            self.endpoint.worker().raw().copy_in_place(Remote::new(peer, key).at(address), bytes, is_put)
+        }
     }
 
     #[inline(never)]
@@ -44,8 +47,14 @@ impl Transfer<'_> {
             let (Self { endpoint, address, key, .. }, worker) = (self, self.endpoint.worker());
             let (_entered, buffer) = (worker.enter(), worker.locate(self.buffer));
             let in_place = endpoint.open_peer().zip(buffer.on_host());
-            if buffer.is_empty() || in_place.is_some_and(|(peer, bytes)| self.copy_in_place(peer, bytes, is_put)) {
-                return Ok(if let Told::ByRequest(param) = told { worker.done(param) } else { Outcome::DONE });
+            if buffer.is_empty()
+                || in_place.is_some_and(|(peer, bytes)| self.copy_in_place(peer, bytes, is_put))
+            {
+                return Ok(if let Told::ByRequest(param) = told {
+                    worker.done(param)
+                } else {
+                    Outcome::DONE
+                });
             }
             let place = key.ok_or_else(|| invalid("an access needs a key"))?.at(address);
             if is_put { endpoint.put(place, buffer, told) } else { endpoint.get(place, buffer, told) }

@@ -80,7 +80,8 @@ unsafe extern "C" fn ucp_init_version(
         // SAFETY: the manual makes it a string.
         let name = unsafe { name_of(name) };
         let features = get!(params.features if UCP_PARAM_FIELD_FEATURES).unwrap_or(0);
-        let sender_mask = get!(params.tag_sender_mask if UCP_PARAM_FIELD_TAG_SENDER_MASK).filter(|&mask| mask != 0);
+        let sender_mask =
+            get!(params.tag_sender_mask if UCP_PARAM_FIELD_TAG_SENDER_MASK).filter(|&mask| mask != 0);
         context.write(Arc::into_raw(Arc::new(Context::new(name, features, sender_mask, space)?)));
         Ok(())
     })

@@ -137,7 +137,9 @@ impl Endpoint {
     }
 
     fn is_flushed(&self) -> bool {
-        self.order.get().unflushed().is_none() && self.state.get() == State::Open && self.unreported.get() == UCS_OK
+        self.order.get().unflushed().is_none()
+            && self.state.get() == State::Open
+            && self.unreported.get() == UCS_OK
     }
 
     /// Tells `then`, perhaps at once, when every access so far is visible and the endpoint has been accepted.

@@ -74,7 +74,8 @@ impl Endpoint {
             param.has_flag(UCP_AM_SEND_FLAG_EAGER)
                 || (!param.has_flag(UCP_AM_SEND_FLAG_RNDV) && len.saturating_add(header.len()) <= EAGER_BYTES)
         };
-        if let (Some(peer), Some(data)) = (self.open_peer(), buffer.on_host().filter(|data| is_eager(data.len)))
+        if let (Some(peer), Some(data)) =
+            (self.open_peer(), buffer.on_host().filter(|data| is_eager(data.len)))
             && self.worker().send_joined(peer, note.header(), data, header)
         {
             return Ok(self.worker().done(param));
@@ -84,7 +85,14 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn post_active(&self, note: Note, header: &[u8], is_eager: bool, parts: Parts, param: Param<'_>) -> Result<Outcome> {
+    fn post_active(
+        &self,
+        note: Note,
+        header: &[u8],
+        is_eager: bool,
+        parts: Parts,
+        param: Param<'_>,
+    ) -> Result<Outcome> {
         if !is_eager {
             return self.announce(note, header, parts, param);
         }
@@ -140,7 +148,8 @@ impl Worker {
             } else {
                 return false;
             };
-            self.raw().send_now(Reach::Line, (peer, header), bytes, None) || self.send_frame(peer, header, bytes)
+            self.raw().send_now(Reach::Line, (peer, header), bytes, None)
+                || self.send_frame(peer, header, bytes)
         }
     }
 

@@ -2,13 +2,13 @@
 
 use weftline::raw::Bytes;
 
-use crate::datatype::room_for;
+use crate::staging::Staging;
 use crate::status::Result;
 
 /// Its bytes stay where they are when it moves, and no two start at one address.
 #[derive(Default)]
 pub struct Block {
-    room: Vec<u8>,
+    room: Staging,
     skipped: usize,
     len: usize,
 }
@@ -16,20 +16,20 @@ pub struct Block {
 impl Block {
     /// One that has yet to be filled. `alignment` is a power of two.
     pub fn new(len: usize, alignment: usize) -> Result<Self> {
-        let room = room_for(len.saturating_add(alignment))?;
-        Ok(Self { skipped: room.as_ptr().align_offset(alignment), room, len })
+        let room = Staging::new(len.saturating_add(alignment))?;
+        Ok(Self { skipped: room.0.as_ptr().align_offset(alignment), room, len })
     }
 
     pub fn copy_of(bytes: &[u8], alignment: usize) -> Result<Self> {
         let mut block = Self::new(bytes.len(), alignment)?;
-        block.room.resize(block.skipped, 0);
-        block.room.extend_from_slice(bytes);
+        block.room.0.resize(block.skipped, 0);
+        block.room.0.extend_from_slice(bytes);
         Ok(block)
     }
 
     #[inline(always)]
     pub fn bytes(&mut self) -> Bytes {
-        Bytes::new(self.room.as_mut_ptr().wrapping_add(self.skipped), self.len)
+        Bytes::new(self.room.0.as_mut_ptr().wrapping_add(self.skipped), self.len)
     }
 
     /// Its first `len` bytes.
@@ -39,7 +39,7 @@ impl Block {
     #[inline(always)]
     pub unsafe fn filled(&self, len: usize) -> &[u8] {
         // SAFETY: as the caller says.
-        unsafe { std::slice::from_raw_parts(self.room.as_ptr().add(self.skipped), len.min(self.len)) }
+        unsafe { std::slice::from_raw_parts(self.room.0.as_ptr().add(self.skipped), len.min(self.len)) }
     }
 }
 

@@ -58,7 +58,7 @@ pub struct Record {
     info: Cell<ucp_tag_recv_info_t>,
     callback: Cell<*const c_void>,
     user_data: Cell<*mut c_void>,
-    epilogue: Cell<Option<Box<Epilogue>>>,
+    epilogue: Cell<Option<Epilogue>>,
     /// That of a receive of a tag, which alone can be cancelled.
     op: Cell<OpId>,
     /// Only the pool's records have these two.
@@ -154,10 +154,10 @@ impl Request {
     /// It runs after any that is set later.
     pub fn add_epilogue(self, epilogue: impl FnOnce(&Worker, &mut Ending) + 'static) {
         let later = self.record().epilogue.take();
-        self.record().epilogue.set(Some(Box::new(Box::new(move |worker, ending| {
+        self.record().epilogue.set(Some(Box::new(move |worker, ending| {
             epilogue(worker, ending);
             later.into_iter().for_each(|later| later(worker, ending));
-        }))));
+        })));
     }
 
     pub fn forget_callback(self) {
@@ -301,15 +301,17 @@ impl Worker {
     /// Ends a request whose caller has been given it.
     #[inline(always)]
     pub fn finish(&self, request: Request, ending: Ending) {
-        match request.record().epilogue.take() {
-            None => self.report(request, ending),
-            Some(epilogue) => self.finish_slowly(request, ending, *epilogue),
+        // SAFETY: nothing else touches the cell meanwhile.
+        if unsafe { &*request.record().epilogue.as_ptr() }.is_none() {
+            self.report(request, ending);
+        } else {
+            self.finish_slowly(request, ending);
         }
     }
 
     #[inline(never)]
-    fn finish_slowly(&self, request: Request, mut ending: Ending, epilogue: Epilogue) {
-        epilogue(self, &mut ending);
+    fn finish_slowly(&self, request: Request, mut ending: Ending) {
+        request.record().epilogue.take().into_iter().for_each(|epilogue| epilogue(self, &mut ending));
         self.report(request, ending);
     }
 

@@ -36,15 +36,22 @@ impl Endpoint {
     pub fn send(&self, header: Header, buffer: Buffer, param: Param<'_>) -> Result<Outcome> {
         match (self.open_peer(), buffer.on_host()) {
             // SAFETY: the caller vouches for the bytes.
-            (Some(peer), Some(bytes)) if unsafe { self.worker().send_frame(peer, header, bytes) } => Ok(self.worker().done(param)),
+            (Some(peer), Some(bytes)) if unsafe { self.worker().send_frame(peer, header, bytes) } => {
+                Ok(self.worker().done(param))
+            }
             _ => self.post_send(header, buffer, param),
         }
     }
 
     #[inline(never)]
     fn post_send(&self, header: Header, buffer: Buffer, param: Param<'_>) -> Result<Outcome> {
-        let parts = buffer.source()?;
-        if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+        let (worker, parts) = (self.worker(), buffer.source()?);
+        if let (None, Some(peer), Some(packed)) = (buffer.on_host(), self.open_peer(), parts.on_host())
+            // SAFETY: the parts keep the bytes.
+            && unsafe { worker.send_frame(peer, header, packed) }
+        {
+            return Ok(worker.done(param));
+        } else if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return Ok(self.call_at_once(parts.len(), send(header, parts)));
         }
         Ok(self.call(param, AtClose::Copy, send(header, parts)))

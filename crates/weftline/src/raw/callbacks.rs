@@ -49,7 +49,10 @@ impl Raw<'_> {
         }
         let found = self.0.try_lock().and_then(|mut guard| {
             if may_yield {
-                return guard.test(#[inline(always)] |state| look(state, seen));
+                return guard.test(
+                    #[inline(always)]
+                    |state| look(state, seen),
+                );
             }
             guard.help();
             look(guard.state(), seen)
@@ -81,7 +84,9 @@ impl Raw<'_> {
     #[inline(always)]
     pub unsafe fn copy_in_place(&mut self, remote: Remote, bytes: Bytes, is_put: bool) -> bool {
         // SAFETY: as the caller says.
-        self.0.copy_in_place(remote, unsafe { if is_put { Plain::Put(bytes.span()) } else { Plain::Get(bytes.span_mut()) } })
+        self.0.copy_in_place(remote, unsafe {
+            if is_put { Plain::Put(bytes.span()) } else { Plain::Get(bytes.span_mut()) }
+        })
     }
 
     /// As [`Raw::probe`], for a message that has yet to leave its link. One of another sender's may overtake it.

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use weftline_link::{Answer, InPlace, InPlaceLink, Links, Reach, Span, SpanMut};
 use weftline_proto::{
-    AccessOptions, Completion, Engine, Envelope, Fault, Kind, Lane, OpId, Pattern, Peer, Place, Plain, Posted,
-    Report, Request, RequestId, Room, Source,
+    AccessOptions, Completion, Engine, Envelope, Fault, Kind, Lane, OpId, Pattern, Peer, Place, Plain,
+    Posted, Report, Request, RequestId, Room, Source,
 };
 use weftline_trace::{Op, is_on};
 

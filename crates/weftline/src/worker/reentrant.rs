@@ -55,7 +55,10 @@ impl ReentrantLock {
         } else if !self.lock.enter(token) {
             let held = self.lock.lock(Some(token));
             // SAFETY: this thread is inside, and takes it out again before its borrow of the lock ends.
-            unsafe { *self.mutex.get() = Some(ManuallyDrop::new(std::mem::transmute::<Held<'_>, Held<'static>>(held))) };
+            unsafe {
+                *self.mutex.get() =
+                    Some(ManuallyDrop::new(std::mem::transmute::<Held<'_>, Held<'static>>(held)))
+            };
         }
         self.holder.store(thread, Relaxed);
         true

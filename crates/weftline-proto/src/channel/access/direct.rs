@@ -7,7 +7,7 @@ use weftline_link::{Access, Direct, Link, LinkId, PathId, Rights, Span, SpanMut,
 
 use super::Accesses;
 use super::order::is_ordered;
-use crate::access::{Plain, Place, QueuedAccess, Request};
+use crate::access::{Place, Plain, QueuedAccess, Request};
 use crate::channel::Channel;
 use crate::channel::ops::Op;
 use crate::channel::rdma::{PendingRdma, Work};
@@ -95,14 +95,21 @@ impl Channel {
 
     /// Copies between host memory and a mapped region, if no access is under way. Returns whether it did.
     #[inline(always)]
-    pub fn copy_in_place(&mut self, links: &mut impl Link, (key, offset): (u64, u64), copy: Plain<'_>) -> bool {
+    pub fn copy_in_place(
+        &mut self,
+        links: &mut impl Link,
+        (key, offset): (u64, u64),
+        copy: Plain<'_>,
+    ) -> bool {
         let (right, len) = match copy {
             Plain::Put(bytes) => (Rights::WRITE, bytes.len()),
             Plain::Get(room) => (Rights::READ, room.len()),
         };
         let is_idle = self.accesses.is_quiet() && self.accesses.queue.is_empty() && self.inline_limit > 0;
         let path = self.inline_path;
-        let Some(window) = (is_idle && path.link() == LinkId::IN_PLACE).then(|| links.window(path, key)).flatten() else {
+        let Some(window) =
+            (is_idle && path.link() == LinkId::IN_PLACE).then(|| links.window(path, key)).flatten()
+        else {
             return false;
         };
         let done = within(window, right, || {
@@ -113,7 +120,8 @@ impl Channel {
             })
         });
         let traffic = &mut self.traffic[LinkId::IN_PLACE.index()];
-        *(if right == Rights::READ { &mut traffic.bytes_received } else { &mut traffic.bytes_sent }) += done.unwrap_or(0) as u64;
+        *(if right == Rights::READ { &mut traffic.bytes_received } else { &mut traffic.bytes_sent }) +=
+            done.unwrap_or(0) as u64;
         done.is_some()
     }
 
