@@ -56,8 +56,8 @@ impl Buffer {
         if !param.has(unless | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_DATATYPE) {
             return Some(Bytes::new(start, count));
         }
-        // SAFETY: as the caller says.
         (!param.has(unless | UCP_OP_ATTR_FIELD_MEMORY_TYPE))
+            // SAFETY: as the caller says.
             .then(|| unsafe { Self::new(start, count, param) }.whole())?
     }
 
@@ -98,8 +98,8 @@ impl Buffer {
             (Some(bytes), _) => smallvec![bytes],
             (None, UCP_DATATYPE_CONTIG) => return Err(invalid("a buffer is longer than memory")),
             (None, UCP_DATATYPE_IOV) if self.count == 0 => SmallVec::new(),
-            // SAFETY: `ucp_dt_iov_t` is laid out as `Bytes` is, and there are `count` of them.
             (None, UCP_DATATYPE_IOV) => {
+                // SAFETY: `ucp_dt_iov_t` is laid out as `Bytes` is, and there are `count` of them.
                 unsafe { std::slice::from_raw_parts(self.start.cast(), self.count) }.into()
             }
             _ => return Err(unsupported("strided datatypes, or scatter-gather lists of keys")),

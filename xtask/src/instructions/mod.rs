@@ -4,6 +4,7 @@
 
 mod callgrind;
 mod gates;
+mod mpi;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -70,6 +71,9 @@ pub fn run(args: &Args) -> Result<()> {
     }
     println!("Instructions are for one message. The other counts are for a whole round, and must be 0.");
     ensure!(missed == 0, "{missed} of {} cases missed a gate", counted.len());
+    if args.api.is_empty() && args.situation.is_empty() {
+        mpi::check(&programs)?;
+    }
     Ok(())
 }
 
@@ -98,7 +102,7 @@ fn cases(args: &Args) -> BTreeSet<Case> {
 /// Builds the library as it is packaged, and the loops beside it. Returns their folder.
 fn build(profile: &str) -> Result<PathBuf> {
     let toolchain = Toolchain::install(profile)?;
-    shell::run(toolchain.cargo_build().args(["-p", "weftline-rust-loops", "--lib", "--bin", "rust_loops"]))?;
+    shell::run(toolchain.cargo_build().args(["-p", "weftline-rust-loops", "--lib", "--bins"]))?;
     let folder = toolchain.folder();
     let compiler = |program: &str| {
         let mut cc = Command::new("cc");

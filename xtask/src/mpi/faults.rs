@@ -7,26 +7,31 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use weftline_testkit::{Fault, Rig};
 
-use super::job::Job;
+use super::job::{Job, Via};
 use super::{Case, Mpi, Workshop, two_hosts};
 
 const RANKS: usize = 2;
 /// A round under way when a fault strikes may be all but over, so the one after it must end too.
 const ROUNDS: u64 = 2;
+const CUTS: usize = 1000;
 /// How long every rail stays broken.
 const BLACKOUT: Duration = Duration::from_millis(300);
 
 pub fn cases() -> Vec<Case> {
-    let case = |mpi: Mpi| {
-        let name = format!("{} faults {RANKS}-ranks two-hosts", mpi.name());
-        Case::new(name, mpi == Mpi::OpenMpi4, move |workshop| run(mpi, workshop))
+    let case = |(mpi, via): (Mpi, Via), what, is_short, strike: Strike| {
+        let name = format!("{} {} {what} {RANKS}-ranks two-hosts", mpi.name(), via.name());
+        Case::new(name, is_short, move |workshop| run(mpi, via, workshop, strike))
     };
-    Mpi::ALL.map(case).into()
+    let faults = Mpi::all().map(|way| case(way, "faults", way.0 == Mpi::OpenMpi4, every_fault));
+    faults.chain([case((Mpi::OpenMpi5, Via::Ucx), "cuts", false, many_cuts)]).collect()
 }
 
-fn run(mpi: Mpi, workshop: &Workshop) -> Result<String> {
+/// Is given what waits for the job to go on.
+type Strike = fn(&Rig, &dyn Fn() -> Result<()>) -> Result<()>;
+
+fn run(mpi: Mpi, via: Via, workshop: &Workshop, strike: Strike) -> Result<String> {
     let (rig, scratch) = (Rig::new(), tempfile::tempdir()?);
-    let mut job = Job::new(&rig.left, &workshop.programs, scratch.path());
+    let mut job = Job::new(&rig.left, &workshop.programs, scratch.path(), via);
     // The launcher has a cable of its own, since it survives no fault.
     job.command
         .env("WEFTLINE_INTERFACES", "rail0,rail1")
@@ -49,7 +54,19 @@ fn run(mpi: Mpi, workshop: &Workshop) -> Result<String> {
     Ok(format!("{failovers} failovers; {}", outcome.expect_traffic(&["tcp"], outcome.passed()?)?))
 }
 
-fn strike(rig: &Rig, more_rounds: &dyn Fn() -> Result<()>) -> Result<()> {
+fn many_cuts(rig: &Rig, more_rounds: &dyn Fn() -> Result<()>) -> Result<()> {
+    more_rounds()?;
+    let (mut cuts, started) = (0, std::time::Instant::now());
+    while cuts < CUTS {
+        ensure!(started.elapsed() < Duration::from_secs(240), "only {cuts} connections were there to be cut");
+        let device = format!("rail{}", cuts % Rig::RAILS);
+        let cut = rig.left.command("ss").args(["-HKtn", "state", "established", "dev", &device]).output()?;
+        cuts += String::from_utf8_lossy(&cut.stdout).lines().count();
+    }
+    more_rounds()
+}
+
+fn every_fault(rig: &Rig, more_rounds: &dyn Fn() -> Result<()>) -> Result<()> {
     more_rounds()?;
     for fault in [Fault::Down, Fault::Reset, Fault::Drop] {
         for rail in 0..Rig::RAILS {

@@ -8,6 +8,21 @@ use weftline_testkit::Host;
 
 const PATIENCE_S: &str = "300";
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Via {
+    Ucx,
+    Libfabric,
+}
+
+impl Via {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ucx => "ucx",
+            Self::Libfabric => "libfabric",
+        }
+    }
+}
+
 pub struct Job {
     /// Lacks only the launcher and what follows it.
     pub command: Command,
@@ -21,10 +36,12 @@ pub struct Outcome {
 }
 
 impl Job {
-    pub fn new(host: &Host, programs: &Path, scratch: &Path) -> Self {
+    pub fn new(host: &Host, programs: &Path, scratch: &Path, via: Via) -> Self {
         let mut command = host.command("timeout");
         command.args(["--kill-after=10", PATIENCE_S]).arg(programs.join("weftline"));
-        command.args(["run", "--stats", "--report-dir"]).arg(scratch).arg("--");
+        // Each rank is a node, so that under MPICH too the links carry every message.
+        command.args(["run", "--via", via.name(), "--rank-per-node"]);
+        command.args(["--stats", "--report-dir"]).arg(scratch).arg("--");
         command.current_dir(scratch).env("TMPDIR", scratch).env("HOME", scratch).stdin(Stdio::null());
         Self { command }
     }

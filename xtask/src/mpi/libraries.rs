@@ -1,4 +1,4 @@
-//! The MPIs that are tested: Debian's Open MPI 4 on libfabric 1.17, and conda-forge's two on 2.x.
+//! The MPIs that are tested: Debian's two, with libfabric 1.17, and conda-forge's two, with 2.x.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use super::job::Via;
 use crate::compare::Flavour;
 use crate::shell;
 
@@ -13,25 +14,41 @@ use crate::shell;
 pub enum Mpi {
     OpenMpi4,
     OpenMpi5,
-    Mpich,
+    Mpich4,
+    Mpich5,
 }
 
 impl Mpi {
-    pub const ALL: [Self; 3] = [Self::OpenMpi4, Self::OpenMpi5, Self::Mpich];
+    /// Each with each interface that it has.
+    pub(super) fn all() -> impl Iterator<Item = (Self, Via)> {
+        let both = [Self::OpenMpi4, Self::OpenMpi5, Self::Mpich5]
+            .map(|mpi| [(mpi, Via::Ucx), (mpi, Via::Libfabric)]);
+        both.into_iter().flatten().chain([(Self::Mpich4, Via::Ucx)])
+    }
+
+    pub fn is_mpich(self) -> bool {
+        matches!(self, Self::Mpich4 | Self::Mpich5)
+    }
+
+    /// One of Debian's programs, which it names after their MPI.
+    fn in_debian(self, program: &str) -> String {
+        format!("{program}.{}", if self.is_mpich() { "mpich" } else { "openmpi" })
+    }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::OpenMpi4 => "openmpi4",
             Self::OpenMpi5 => "openmpi5",
-            Self::Mpich => "mpich",
+            Self::Mpich4 => "mpich4",
+            Self::Mpich5 => "mpich5",
         }
     }
 
     fn flavour(self) -> Option<Flavour> {
         match self {
-            Self::OpenMpi4 => None,
+            Self::OpenMpi4 | Self::Mpich4 => None,
             Self::OpenMpi5 => Some(Flavour::OpenMpi),
-            Self::Mpich => Some(Flavour::Mpich),
+            Self::Mpich5 => Some(Flavour::Mpich),
         }
     }
 
@@ -39,10 +56,10 @@ impl Mpi {
     pub fn launcher(self, ranks: usize) -> Result<Vec<OsString>> {
         let program = match self.flavour() {
             Some(flavour) => flavour.install()?.join("bin/mpiexec"),
-            None => "mpiexec.openmpi".into(),
+            None => self.in_debian("mpiexec").into(),
         };
         let mut words = vec![program.into(), "-n".into(), ranks.to_string().into()];
-        if self != Self::Mpich {
+        if !self.is_mpich() {
             words.extend(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"].map(Into::into));
         }
         Ok(words)
@@ -50,14 +67,18 @@ impl Mpi {
 
     /// Options for a host that has only loopback, where its own name may not resolve.
     pub fn on_this_host(self) -> &'static [&'static str] {
-        if self == Self::Mpich { &["-hosts", "127.0.0.1", "-localhost", "127.0.0.1"] } else { &[] }
+        if self.is_mpich() { &["-hosts", "127.0.0.1", "-localhost", "127.0.0.1"] } else { &[] }
     }
 
     /// Builds `mpi_test.c` into `folder`, unless it is there.
     pub fn build_test(self, folder: &Path) -> Result<PathBuf> {
         super::build_once(folder, &format!("mpi_test-{}", self.name()), || {
-            let mut compile = Command::new(if self == Self::OpenMpi4 { "mpicc.openmpi" } else { "cc" });
-            compile.args(["-O1", "-Wall", "-pthread"]).arg(shell::root().join("xtask/src/mpi/mpi_test.c"));
+            let mut compile =
+                Command::new(if self.flavour().is_some() { "cc".into() } else { self.in_debian("mpicc") });
+            // GCC takes MPICH 4's MPI_STATUSES_IGNORE for an empty array.
+            compile
+                .args(["-O1", "-Wall", "-Wno-stringop-overflow", "-pthread"])
+                .arg(shell::root().join("xtask/src/mpi/mpi_test.c"));
             compile.args(self.flavour().into_iter().flat_map(Flavour::compiler_flags));
             Ok(compile)
         })

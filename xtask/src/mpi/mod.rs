@@ -1,4 +1,4 @@
-//! Runs libfabric and MPI programs through `weftline run`, and checks from its counters which links
+//! Runs libfabric, UCX and MPI programs through `weftline run`, and checks from its counters which links
 //! carried them.
 
 mod faults;
@@ -8,6 +8,7 @@ mod programs;
 mod provider;
 mod tracing;
 mod two_hosts;
+mod ucp;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -52,7 +53,7 @@ impl Case {
 
 /// Where the programs are.
 struct Workshop {
-    /// Holds `weftline` and the provider.
+    /// Holds `weftline` and its libraries.
     programs: PathBuf,
     /// Holds the C programs.
     compiled: tempfile::TempDir,
@@ -63,16 +64,17 @@ fn build_once(folder: &Path, name: &str, compiler: impl FnOnce() -> Result<Comma
     let program = folder.join(name);
     if !program.exists() {
         shell::run(compiler()?.arg("-o").arg(&program))
-            .context("this needs a C compiler, and Debian's libfabric-dev and libopenmpi-dev")?;
+            .context("this needs a C compiler, and Debian's libfabric-dev, libucx-dev, libopenmpi-dev and libmpich-dev")?;
     }
     Ok(program)
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut cases: Vec<_> = [provider::cases(), programs::cases(), faults::cases(), tracing::cases()]
-        .into_iter()
-        .flatten()
-        .collect();
+    let mut cases: Vec<_> =
+        [provider::cases(), ucp::cases(), programs::cases(), faults::cases(), tracing::cases()]
+            .into_iter()
+            .flatten()
+            .collect();
     cases.retain(|case| case.is_short || !args.short);
     cases.retain(|case| args.only.iter().all(|word| case.name.contains(&word.trim().to_lowercase())));
     ensure!(!cases.is_empty(), "no case has all of {:?} in its name", args.only);

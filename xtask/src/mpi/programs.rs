@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use weftline_testkit::Network;
 
-use super::job::{Job, Outcome};
+use super::job::{Job, Outcome, Via};
 use super::{Case, Mpi, Workshop, two_hosts};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,7 +21,7 @@ enum Program {
 enum Place {
     /// One host, with only this link allowed.
     Link(&'static str),
-    /// One host that has a GPU driver, so that the provider offers `FI_HMEM`.
+    /// One host that has a GPU driver, so that any buffer may be on a GPU.
     BesideGpu,
     TwoHosts,
 }
@@ -29,34 +29,41 @@ enum Place {
 #[derive(Clone, Copy, PartialEq)]
 struct Plan {
     mpi: Mpi,
+    via: Via,
     program: Program,
     ranks: usize,
     place: Place,
 }
 
 pub fn cases() -> Vec<Case> {
-    use {Mpi::*, Place::*, Program::*};
-    let plan = |mpi, program, ranks, place| Plan { mpi, program, ranks, place };
+    use {Mpi::*, Place::*, Program::*, Via::*};
+    let plan = |(mpi, via), program, ranks, place| Plan { mpi, via, program, ranks, place };
     let short = [
-        plan(OpenMpi4, Ours("single"), 4, Link("shm")),
-        plan(OpenMpi4, Ours("threads"), 2, Link("tcp")),
-        plan(OpenMpi4, Ours("single"), 4, TwoHosts),
-        plan(Mpich, Ours("threads"), 2, Link("shm")),
-        plan(Mpich, Ours("single"), 4, Link("tcp")),
-        plan(Mpich, Ours("single"), 2, BesideGpu),
+        plan((OpenMpi4, Ucx), Ours("single"), 4, Link("shm")),
+        plan((OpenMpi4, Ucx), Ours("threads"), 2, Link("tcp")),
+        plan((OpenMpi4, Ucx), Ours("single"), 4, TwoHosts),
+        plan((Mpich4, Ucx), Ours("single"), 4, Link("tcp")),
+        plan((Mpich5, Ucx), Ours("threads"), 2, Link("shm")),
+        plan((Mpich5, Ucx), Ours("single"), 2, BesideGpu),
+        plan((OpenMpi4, Libfabric), Ours("single"), 4, Link("shm")),
+        plan((OpenMpi4, Libfabric), Ours("threads"), 2, Link("tcp")),
+        plan((OpenMpi4, Libfabric), Ours("single"), 4, TwoHosts),
+        plan((Mpich5, Libfabric), Ours("threads"), 2, Link("shm")),
+        plan((Mpich5, Libfabric), Ours("single"), 4, Link("tcp")),
+        plan((Mpich5, Libfabric), Ours("single"), 2, BesideGpu),
     ];
     let mut plans = Vec::new();
-    for mpi in Mpi::ALL {
+    for way in Mpi::all() {
         for place in [Link("shm"), Link("tcp")] {
             for mode in ["single", "threads"] {
-                plans.extend([2, 4, 8].map(|ranks| plan(mpi, Ours(mode), ranks, place)));
+                plans.extend([2, 4, 8].map(|ranks| plan(way, Ours(mode), ranks, place)));
             }
+            // Debian builds hpcc for Open MPI alone.
+            plans.extend((way.0 == OpenMpi4).then_some(plan(way, Hpcc, 4, place)));
+            plans.extend(matches!(way.0, OpenMpi4 | Mpich4).then_some(plan(way, NetPipe, 2, place)));
         }
         let elsewhere = [(4, Link("udp")), (2, BesideGpu), (4, TwoHosts)];
-        plans.extend(elsewhere.map(|(ranks, place)| plan(mpi, Ours("single"), ranks, place)));
-    }
-    for place in [Link("shm"), Link("tcp")] {
-        plans.extend([plan(OpenMpi4, Hpcc, 4, place), plan(OpenMpi4, NetPipe, 2, place)]);
+        plans.extend(elsewhere.map(|(ranks, place)| plan(way, Ours("single"), ranks, place)));
     }
     let case = |plan: Plan| Case::new(plan.name(), short.contains(&plan), move |workshop| plan.run(workshop));
     plans.into_iter().map(case).collect()
@@ -74,7 +81,7 @@ impl Plan {
             Place::BesideGpu => "beside-gpu",
             Place::TwoHosts => "two-hosts",
         };
-        format!("{} {program} {}-ranks {place}", self.mpi.name(), self.ranks)
+        format!("{} {} {program} {}-ranks {place}", self.mpi.name(), self.via.name(), self.ranks)
     }
 
     /// Returns what each link carried, in words.
@@ -82,7 +89,7 @@ impl Plan {
         let scratch = tempfile::tempdir()?;
         let network = Network::new();
         let (here, there) = (network.host(), network.host());
-        let mut job = Job::new(&here, &workshop.programs, scratch.path());
+        let mut job = Job::new(&here, &workshop.programs, scratch.path(), self.via);
         job.command.args(self.mpi.launcher(self.ranks)?);
         job.use_gpu_doubles(self.place == Place::BesideGpu);
         let links = match self.place {
@@ -115,7 +122,10 @@ impl Plan {
                 fs::copy(input, scratch.join("hpccinf.txt")).context("this needs Debian's hpcc")?;
                 vec!["hpcc".into()]
             }
-            Program::NetPipe => ["NPopenmpi", "-i", "-n", "10", "-u", "8388608"].map(Into::into).into(),
+            Program::NetPipe => {
+                let program = if self.mpi.is_mpich() { "NPmpich2" } else { "NPopenmpi" };
+                [program, "-i", "-n", "10", "-u", "8388608"].map(Into::into).into()
+            }
         })
     }
 

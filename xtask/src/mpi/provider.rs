@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use weftline_testkit::Network;
 
-use super::job::Job;
+use super::job::{Job, Via};
 use super::{Case, Workshop, build_once};
 use crate::compare::Flavour;
 use crate::shell;
@@ -66,7 +66,7 @@ fn fi_info(workshop: &Workshop) -> Result<String> {
 
 fn fi_pingpong(workshop: &Workshop, kind: &str, link: &str) -> Result<String> {
     let (host, scratch) = (Network::new().host(), tempfile::tempdir()?);
-    let mut job = Job::new(&host, &workshop.programs, scratch.path());
+    let mut job = Job::new(&host, &workshop.programs, scratch.path(), Via::Libfabric);
     if kind != "dgram" {
         job.command.env("WEFTLINE_LINKS", link);
     }
@@ -78,7 +78,7 @@ fn fi_pingpong(workshop: &Workshop, kind: &str, link: &str) -> Result<String> {
 impl Tests {
     fn run(self, workshop: &Workshop) -> Result<String> {
         let (host, scratch) = (Network::new().host(), tempfile::tempdir()?);
-        let mut job = Job::new(&host, &workshop.programs, scratch.path());
+        let mut job = Job::new(&host, &workshop.programs, scratch.path(), Via::Libfabric);
         job.command.env("WEFTLINE_LINKS", self.link).envs(self.hook.map(|hook| ("FI_HOOK", hook)));
         job.use_gpu_doubles(self.group == "gpu");
         job.command.arg("env");

@@ -34,7 +34,9 @@ pub fn join(mpi: Mpi, here: &Host, there: &Host, ranks: usize, scratch: &Path) -
         Mpi::OpenMpi5 => {
             &["--prtemca", "plm_ssh_agent", shell, "--prtemca", "prte_if_include", "eth0", "--host", &hosts]
         }
-        Mpi::Mpich => &["-launcher", "rsh", "-launcher-exec", shell, "-hosts", &hosts, "-localhost", HERE],
+        Mpi::Mpich4 | Mpi::Mpich5 => {
+            &["-launcher", "rsh", "-launcher-exec", shell, "-hosts", &hosts, "-localhost", HERE]
+        }
     };
     Ok(options.iter().map(|&option| option.to_owned()).collect())
 }

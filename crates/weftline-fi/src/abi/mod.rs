@@ -62,8 +62,8 @@ pub const fn version(major: u32, minor: u32) -> u32 {
 fn layouts_and_constants_match_the_headers() {
     let headers =
         ["rdma/fabric.h", "rdma/fi_atomic.h", "rdma/fi_cm.h", "rdma/fi_tagged.h", "rdma/providers/fi_prov.h"];
-    let facts = [constants::facts(), structs::facts(), tables::facts()].concat();
-    if let Err(complaints) = weftline_testkit::check_c_facts(&headers, &facts) {
+    let all = [constants::facts(), structs::facts(), tables::facts()].concat();
+    if let Err(complaints) = weftline_testkit::check_c_facts(&headers, &all) {
         panic!("{complaints}");
     }
 }

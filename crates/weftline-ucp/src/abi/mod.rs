@@ -103,8 +103,8 @@ impl Param<'_> {
 #[cfg(test)]
 #[test]
 fn layouts_and_constants_match_the_headers() {
-    let facts = [constants::facts(), structs::facts()].concat();
-    if let Err(complaints) = weftline_testkit::check_c_facts(&["ucp/api/ucp.h"], &facts) {
+    let all = [constants::facts(), structs::facts()].concat();
+    if let Err(complaints) = weftline_testkit::check_c_facts(&["ucp/api/ucp.h"], &all) {
         panic!("{complaints}");
     }
 }

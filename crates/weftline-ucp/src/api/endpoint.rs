@@ -25,18 +25,15 @@ unsafe extern "C" fn ucp_ep_create(
         let user_data = get!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA);
         let user_data = user_data.or(handler.map(|handler| handler.arg)).unwrap_or_default();
         // SAFETY: the manual makes it a string.
-        let settings =
-            Settings { is_callers: true, handler, user_data, name: unsafe { name_of(name) }, sockets: None };
+        let name = unsafe { name_of(name) };
+        let settings = Settings { is_callers: true, handler, user_data, name, sockets: None };
         let made = if let Some(request) = get!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST) {
             // SAFETY: a listener's handler was given it, and it is not used again.
             worker.accept(&*unsafe { Box::from_raw(request.cast()) }, settings)
         } else if let Some(socket) = get!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR) {
             // SAFETY: the manual makes it a socket address.
-            worker.dial(
-                unsafe { socket_of(socket) }?,
-                has_flag(UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID),
-                settings,
-            )?
+            let socket = unsafe { socket_of(socket) }?;
+            worker.dial(socket, has_flag(UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID), settings)?
         } else {
             let packed = get!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
             // SAFETY: the manual makes it a worker's address.

@@ -79,8 +79,8 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: Param<'_>,
 ) -> Outcome {
-    // SAFETY: these are the call's own.
     if let (true, Some(room)) =
+        // SAFETY: these are the call's own.
         (worker.is_plain(), unsafe { Buffer::plain(start, count, param, EAGER_TO_END) })
         && let Some(outcome) = guard(None, || worker.post_in_place(Filter::tag(tag).mask(mask), room, param))
     {

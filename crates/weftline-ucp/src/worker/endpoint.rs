@@ -38,6 +38,8 @@ pub enum State {
     Failed(Status),
 }
 
+type Unstarted = (Request, AtClose, Box<dyn Start>);
+
 /// `ucp_ep_h`.
 pub struct Endpoint {
     worker: *const Worker,
@@ -57,7 +59,7 @@ pub struct Endpoint {
     pub unreported: Cell<Status>,
     pub pending: RefCell<Slab<(OpId, AtClose)>>,
     /// What waits for it to be accepted.
-    pub backlog: RefCell<Vec<(Request, AtClose, Box<dyn Start>)>>,
+    pub backlog: RefCell<Vec<Unstarted>>,
     /// Its caller has closed it, and this ends once nothing is pending.
     pub closing: Cell<Option<Request>>,
     pub stream: RefCell<Stream>,

@@ -61,8 +61,8 @@ impl Worker {
         };
         let mut count = 0;
         while count < BATCH {
-            // SAFETY: the room is ours.
             if let Some(envelope) =
+                // SAFETY: the room is ours.
                 unsafe { self.raw().recv_now(ANY_NOTE, scratch.bytes(), Some(Duration::ZERO)) }
             {
                 // SAFETY: the receive has filled that much.

@@ -362,8 +362,8 @@ impl Worker {
         record.info.set(info);
         record.status.store(ending.status, Relaxed);
         if let Some(place) = get!(param.recv_info if UCP_OP_ATTR_FIELD_RECV_INFO) {
-            // SAFETY: each kind of call takes a place for that.
             match record.kind.get() {
+                // SAFETY: each kind of call takes a place for that.
                 Kind::Tag => unsafe { place.cast::<ucp_tag_recv_info_t>().write(info) },
                 // SAFETY: as above.
                 Kind::Length => unsafe { place.cast::<usize>().write(ending.len) },
