@@ -84,6 +84,11 @@ impl Rig {
         self.on_both(&format!("nft '{rules}'"));
     }
 
+    /// Aborts the TCP connections that cross a rail, and says how many there were.
+    pub fn cut(&self, rail: usize) -> usize {
+        self.left.run(&format!("ss -HKtn state established dst 10.77.{rail}.2")).lines().count()
+    }
+
     /// Ends every fault on a rail.
     pub fn heal(&self, rail: usize) {
         self.on_both(&format!("nft flush chain ip faults rail{rail}; ip link set dev rail{rail} up"));

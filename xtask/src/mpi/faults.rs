@@ -56,13 +56,17 @@ fn run(mpi: Mpi, via: Via, workshop: &Workshop, strike: Strike) -> Result<String
 
 fn many_cuts(rig: &Rig, more_rounds: &dyn Fn() -> Result<()>) -> Result<()> {
     more_rounds()?;
-    let (mut cuts, started) = (0, std::time::Instant::now());
-    while cuts < CUTS {
-        ensure!(started.elapsed() < Duration::from_secs(240), "only {cuts} connections were there to be cut");
-        let device = format!("rail{}", cuts % Rig::RAILS);
-        let cut = rig.left.command("ss").args(["-HKtn", "state", "established", "dev", &device]).output()?;
-        cuts += String::from_utf8_lossy(&cut.stdout).lines().count();
+    let mut cuts = 0;
+    for turn in 0..CUTS {
+        cuts += (0..Rig::RAILS).map(|rail| rig.cut(rail)).sum::<usize>();
+        if cuts >= CUTS {
+            break;
+        } else if turn % 10 == 0 {
+            more_rounds()?;
+        }
+        std::thread::sleep(Duration::from_millis(50));
     }
+    ensure!(cuts >= CUTS, "only {cuts} connections were there to be cut");
     more_rounds()
 }
 
