@@ -38,7 +38,7 @@ fn run(mpi: Mpi, via: Via, workshop: &Workshop, strike: Strike) -> Result<String
         .env("WEFTLINE_STATS", "1")
         .args(mpi.launcher(RANKS)?);
     job.command.args(two_hosts::join(mpi, &rig.left, &rig.right, RANKS, scratch.path())?);
-    job.command.arg(mpi.build_test(workshop.compiled.path())?).arg("endure");
+    job.command.arg(mpi.build("mpi_test", workshop.compiled.path())?).arg("endure");
 
     let (struck, outcome) = std::thread::scope(|scope| {
         let running = scope.spawn(|| job.run());

@@ -37,11 +37,14 @@ pub struct Outcome {
 
 impl Job {
     pub fn new(host: &Host, programs: &Path, scratch: &Path, via: Via) -> Self {
+        // Each rank is a node, so that under MPICH too the links carry every message.
+        Self::with_options(host, programs, scratch, &["--via", via.name(), "--rank-per-node"])
+    }
+
+    pub fn with_options(host: &Host, programs: &Path, scratch: &Path, options: &[&str]) -> Self {
         let mut command = host.command("timeout");
         command.args(["--kill-after=10", PATIENCE_S]).arg(programs.join("weftline"));
-        // Each rank is a node, so that under MPICH too the links carry every message.
-        command.args(["run", "--via", via.name(), "--rank-per-node"]);
-        command.args(["--stats", "--report-dir"]).arg(scratch).arg("--");
+        command.arg("run").args(options).args(["--stats", "--report-dir"]).arg(scratch).arg("--");
         command.current_dir(scratch).env("TMPDIR", scratch).env("HOME", scratch).stdin(Stdio::null());
         Self { command }
     }

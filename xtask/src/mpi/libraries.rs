@@ -19,6 +19,8 @@ pub enum Mpi {
 }
 
 impl Mpi {
+    pub const EACH: [Self; 4] = [Self::OpenMpi4, Self::OpenMpi5, Self::Mpich4, Self::Mpich5];
+
     /// Each with each interface that it has.
     pub(super) fn all() -> impl Iterator<Item = (Self, Via)> {
         let both = [Self::OpenMpi4, Self::OpenMpi5, Self::Mpich5]
@@ -70,15 +72,15 @@ impl Mpi {
         if self.is_mpich() { &["-hosts", "127.0.0.1", "-localhost", "127.0.0.1"] } else { &[] }
     }
 
-    /// Builds `mpi_test.c` into `folder`, unless it is there.
-    pub fn build_test(self, folder: &Path) -> Result<PathBuf> {
-        super::build_once(folder, &format!("mpi_test-{}", self.name()), || {
+    /// Builds `NAME.c` into `folder`, unless it is there.
+    pub fn build(self, name: &str, folder: &Path) -> Result<PathBuf> {
+        super::build_once(folder, &format!("{name}-{}", self.name()), || {
             let mut compile =
                 Command::new(if self.flavour().is_some() { "cc".into() } else { self.in_debian("mpicc") });
             // GCC takes MPICH 4's MPI_STATUSES_IGNORE for an empty array.
             compile
                 .args(["-O1", "-Wall", "-Wno-stringop-overflow", "-pthread"])
-                .arg(shell::root().join("xtask/src/mpi/mpi_test.c"));
+                .arg(shell::root().join(format!("xtask/src/mpi/{name}.c")));
             compile.args(self.flavour().into_iter().flat_map(Flavour::compiler_flags));
             Ok(compile)
         })

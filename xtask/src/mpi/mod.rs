@@ -3,6 +3,7 @@
 
 mod faults;
 mod job;
+mod launch;
 mod libraries;
 mod programs;
 mod provider;
@@ -70,11 +71,17 @@ fn build_once(folder: &Path, name: &str, compiler: impl FnOnce() -> Result<Comma
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut cases: Vec<_> =
-        [provider::cases(), ucp::cases(), programs::cases(), faults::cases(), tracing::cases()]
-            .into_iter()
-            .flatten()
-            .collect();
+    let mut cases: Vec<_> = [
+        provider::cases(),
+        ucp::cases(),
+        launch::cases(),
+        programs::cases(),
+        faults::cases(),
+        tracing::cases(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect();
     cases.retain(|case| case.is_short || !args.short);
     cases.retain(|case| args.only.iter().all(|word| case.name.contains(&word.trim().to_lowercase())));
     ensure!(!cases.is_empty(), "no case has all of {:?} in its name", args.only);

@@ -116,7 +116,7 @@ impl Plan {
     /// Returns the program and its arguments.
     fn prepare(&self, workshop: &Workshop, scratch: &Path) -> Result<Vec<PathBuf>> {
         Ok(match self.program {
-            Program::Ours(mode) => vec![self.mpi.build_test(workshop.compiled.path())?, mode.into()],
+            Program::Ours(mode) => vec![self.mpi.build("mpi_test", workshop.compiled.path())?, mode.into()],
             Program::Hpcc => {
                 let input = "/usr/share/doc/hpcc/examples/_hpccinf.txt";
                 fs::copy(input, scratch.join("hpccinf.txt")).context("this needs Debian's hpcc")?;

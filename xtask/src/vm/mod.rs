@@ -99,7 +99,7 @@ impl Need {
                 None => build("build", profile, programs),
             },
             Self::ProviderTests => mpi::build_provider_tests(programs).map(drop),
-            Self::MpiTest => Mpi::OpenMpi4.build_test(programs).map(drop),
+            Self::MpiTest => Mpi::OpenMpi4.build("mpi_test", programs).map(drop),
         }
     }
 }

@@ -1,0 +1,49 @@
+//! `weftline run` with no options, which must leave a correct job correct.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use weftline_testkit::Network;
+
+use super::job::Job;
+use super::{Case, Mpi, Workshop};
+use crate::shell;
+
+/// Suspends and resumes a launcher that notes both. The argument is `weftline`.
+const SUSPEND: &str = r#"await() { until "$@"; do sleep 0.02; done; }
+"$1" run --no-check -- sh -c 'trap "touch stopped" TSTP; trap "test -e stopped; exit" CONT; touch ready
+    for _ in $(seq 1500); do sleep 0.02; done; exit 1' &
+await test -e ready; await grep -q '^SigBlk.*[1-9a-f]' /proc/$!/status
+kill -TSTP $!; await test -e stopped; await grep -q '^State.*stopped' /proc/$!/status
+kill -CONT $!; wait $!"#;
+
+pub fn cases() -> Vec<Case> {
+    let case =
+        |mpi: Mpi| Case::new(format!("launch {}", mpi.name()), true, move |workshop| defaults(mpi, workshop));
+    Mpi::EACH.map(case).into_iter().chain([Case::new("launch suspend".into(), true, suspend)]).collect()
+}
+
+fn defaults(mpi: Mpi, workshop: &Workshop) -> Result<String> {
+    let (host, scratch) = (Network::new().host(), tempfile::tempdir()?);
+    let mut job = Job::with_options(&host, &workshop.programs, scratch.path(), &[]);
+    if mpi.is_mpich() {
+        job.command.env("OWN_VARIABLE", "kept");
+    } else {
+        fs::create_dir(scratch.path().join(".openmpi"))?;
+        fs::write(scratch.path().join(".openmpi/mca-params.conf"), "mca_base_env_list=OWN_VARIABLE=kept\n")?;
+    }
+    job.command.args(mpi.launcher(2)?).args(mpi.on_this_host());
+    job.command.arg(mpi.build("launch", workshop.compiled.path())?);
+    let outcome = job.run()?;
+    ensure!(outcome.output.contains("endpoints via ucx"), "{}", outcome.output);
+    Ok(format!("{} passed", outcome.passed()?))
+}
+
+fn suspend(workshop: &Workshop) -> Result<String> {
+    let scratch = tempfile::tempdir()?;
+    let mut command = Command::new("timeout");
+    command.args(["30", "sh", "-ec", SUSPEND, "sh"]).arg(workshop.programs.join("weftline"));
+    shell::run(command.current_dir(&scratch))?;
+    Ok("stopped and continued".into())
+}
