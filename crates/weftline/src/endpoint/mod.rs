@@ -12,12 +12,13 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use weftline_link::{Address, LinkId, PathInfo, Protection};
-use weftline_proto::{Engine, PathChange, PathCounters, Peer, PeerEvent, Traffic};
+use weftline_proto::{Engine, PathChange, PathCounters, Peer, Traffic};
 use weftline_trace::Op;
 use weftline_trace::hook::Call;
 
 use crate::config::Config;
 use crate::error::Result;
+use crate::event::Event;
 use crate::raw::Raw;
 use crate::traced::{Outcome, end};
 use crate::worker::{Caller, Core, Exclusive, Owner, Token, Topic, Worker};
@@ -42,31 +43,6 @@ pub struct Path {
     pub route: String,
     /// What keeps others from reading or altering its bytes.
     pub protection: Protection,
-}
-
-/// Something that happened to a peer.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Event {
-    /// Its channel has ended, and its pending operations have failed.
-    #[non_exhaustive]
-    Gone {
-        /// Which peer.
-        peer: Peer,
-        /// One side closed it on purpose.
-        orderly: bool,
-        /// What happened.
-        reason: String,
-    },
-}
-
-impl Event {
-    /// The oldest that has not been taken.
-    pub(crate) fn next(engine: &mut Engine) -> Option<Self> {
-        let PeerEvent::Ended(peer) = engine.next_event()?;
-        let ending = engine.ending(peer)?;
-        Some(Self::Gone { peer, orderly: ending.orderly, reason: ending.reason.to_string() })
-    }
 }
 
 fn by_name(traffic: Vec<(LinkId, Traffic)>) -> Vec<(&'static str, Traffic)> {

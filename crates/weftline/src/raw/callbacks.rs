@@ -9,8 +9,8 @@ use weftline_sys::memory::SharedMapping;
 use weftline_trace::Op;
 
 use super::{Post, Raw, Registration};
-use crate::endpoint::Event;
 use crate::error::Result;
+use crate::event::Event;
 use crate::header::{Filter, Header};
 use crate::parts::{Bytes, on_gpu};
 use crate::remote::{Key, Remote};

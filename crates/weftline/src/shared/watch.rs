@@ -8,8 +8,8 @@ use std::time::Duration;
 use weftline_proto::{Engine, Envelope, Notification, PathChange, Peer};
 
 use super::{SharedEndpoint, check_context, waiting};
-use crate::endpoint::Event;
 use crate::error::{Error, Result};
+use crate::event::Event;
 use crate::finished::spent;
 use crate::header::{Claim, Filter};
 use crate::listen::Listener;

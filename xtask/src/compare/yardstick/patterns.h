@@ -126,6 +126,8 @@ static void window_lock(int size, long times) {
         MPI_Win_unlock(rank_at(1), allocated);
         check_mark(in, size);
     }
+    // MPICH grants a lock only while its target is in a call.
+    MPI_Barrier(MPI_COMM_WORLD);
 }
 
 static void free_windows(void) {
