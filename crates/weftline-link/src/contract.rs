@@ -15,9 +15,10 @@ use crate::{Address, Greeted, Protection, SharedMemory, Span, SpanMut};
 
 /// The most words in a frame's head.
 pub const MAX_HEAD_WORDS: usize = 7;
-/// Every link carries a frame with this many bytes of payload. Only one that is built in place may have
-/// [more](Reach::Frame).
+/// Every link carries a frame with this many bytes of payload. Only one that is built in place may have more.
 pub const MAX_PAYLOAD: usize = 8192;
+/// The most that such a frame [may have](crate::InPlaceLink::fill_in_place).
+pub const MAX_FILLED: usize = 768 << 10;
 /// The most that [`Link::expose`] may add to a ticket. It bounds what a waiting message costs its receiver.
 pub const MAX_TICKET: usize = 256;
 /// The most parts in one call that gathers or scatters.

@@ -37,6 +37,7 @@ pub mod udp;
 pub mod verbs;
 
 pub use address::{Address, AddressError, EndpointId};
+pub use memmove::overwrites_blindly;
 
 pub use burst::Burst;
 pub use connect::{Notice, Rails, Secret, WIRE_VERSION, expected_protection};
@@ -49,7 +50,7 @@ pub use plugin::Plugin;
 pub use poller::{Poller, Watched};
 pub use protection::{Encryption, Protection};
 pub use shared_memory::SharedMemory;
-pub use shm::{Answer, InPlace, InPlaceLink};
+pub use shm::{Answer, Glance, InPlace, InPlaceLink};
 pub use span::{Span, SpanMut};
 pub use tcp::BULK_BYTES as TCP_BULK_BYTES;
 pub use weftline_sys::poll::Interest;

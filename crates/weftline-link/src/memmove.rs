@@ -10,10 +10,10 @@ type Vector = std::arch::x86_64::__m128i;
 type Vector = u128;
 
 /// From about here, the C library copies with `rep movsb`.
-const LEAST_VECTORED: usize = 2 << 10;
+pub(crate) const LEAST_LONG: usize = 2 << 10;
 /// Longer copies are not steps of a pipeline, and the C library knows best.
 #[cfg(target_arch = "x86_64")]
-const MOST_VECTORED: usize = 64 << 10;
+const MOST_STEP: usize = 64 << 10;
 
 /// Up to this length, a copy is taken to be a whole frame.
 pub(crate) const MOST_BACKWARDS: usize = 16 << 10;
@@ -44,7 +44,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         if len.wrapping_sub(8) <= 8 {
             both_ends::<u64, 1>(from, to, len)
         } else if len > 128 {
-            if len < LEAST_VECTORED { ptr::copy(from, to, len) } else { copy_long(from, to, len) }
+            if len < LEAST_LONG { ptr::copy(from, to, len) } else { copy_long(from, to, len) }
         } else if len < 8 {
             if len >= 4 {
                 both_ends::<u32, 1>(from, to, len)
@@ -66,15 +66,28 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if (len <= MOST_VECTORED || x86::is_awkward(from, to))
-        && from.addr().abs_diff(to.addr()) >= len
-        && x86::prefers_vectors()
-    {
-        // SAFETY: the processor has AVX2, and the caller's two ranges are apart and long enough.
-        return unsafe { x86::copy_vectors(from, to, len) };
+    if from.addr().abs_diff(to.addr()) >= len {
+        match *x86::WAY {
+            x86::Way::Vectors if len <= MOST_STEP || x86::is_awkward(from, to) => {
+                // SAFETY: the processor has AVX2, and the caller's two ranges are apart and long enough.
+                return unsafe { x86::copy_vectors(from, to, len) };
+            }
+            // SAFETY: the caller's two ranges are apart.
+            x86::Way::Strings if len <= MOST_STEP => return unsafe { x86::copy_string(from, to, len) },
+            _ => {}
+        }
     }
     // SAFETY: the caller vouches for `len` bytes at each address.
     unsafe { ptr::copy(from, to, len) }
+}
+
+/// Whether a long copy overwrites lines that another core has read without first taking them back.
+#[inline]
+pub fn overwrites_blindly() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return *x86::WAY == x86::Way::Strings;
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// Copies one of many pieces that follow each other on both sides, and asks for the lines of the next meanwhile.
@@ -109,14 +122,42 @@ mod x86 {
     use std::arch::x86_64::{__cpuid, _mm256_loadu_si256, _mm256_storeu_si256};
     use std::sync::LazyLock;
 
-    /// On AMD's processors, `rep movsb` reads another core's cache a quarter slower than a loop does.
-    pub fn prefers_vectors() -> bool {
-        static PREFERS: LazyLock<bool> =
-            LazyLock::new(|| is_x86_feature_detected!("avx2") && __cpuid(0).ebx.to_le_bytes() == *b"Auth");
-        *PREFERS
+    /// How the steps of a pipeline are best copied (`weftline bench latency bandwidth --size 64k`).
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub enum Way {
+        Library,
+        /// On AMD's processors up to Zen 4, `rep movsb` reads another core's cache a quarter slower than a loop does.
+        Vectors,
+        /// From Zen 5 on it fills lines that the reader holds two or three times as fast as a loop does. Newer C
+        /// libraries avoid it on all of AMD's processors.
+        Strings,
     }
 
-    /// There it also takes twenty times as long for bytes that land just a little further into their page.
+    const ZEN_5_FAMILY: u32 = 0x1a;
+
+    pub static WAY: LazyLock<Way> = LazyLock::new(|| {
+        let (is_amd, signature) = (__cpuid(0).ebx.to_le_bytes() == *b"Auth", __cpuid(1).eax);
+        match (signature >> 8 & 0xf) + (signature >> 20 & 0xff) {
+            ZEN_5_FAMILY.. if is_amd => Way::Strings,
+            _ if is_amd && is_x86_feature_detected!("avx2") => Way::Vectors,
+            _ => Way::Library,
+        }
+    });
+
+    /// # Safety
+    /// Both ranges hold `len` bytes, and they are apart.
+    pub unsafe fn copy_string(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: it touches only those bytes, and the direction flag is clear in all Rust code.
+        unsafe {
+            std::arch::asm!(
+                "rep movsb",
+                inout("rsi") from => _, inout("rdi") to => _, inout("rcx") len => _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+
+    /// Up to Zen 4, `rep movsb` takes twenty times as long for bytes that land just a little further into their page.
     pub fn is_awkward(from: *const u8, to: *const u8) -> bool {
         (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
     }
@@ -173,9 +214,9 @@ pub(crate) mod tests {
 
     #[test]
     fn long_copies_are_exact_at_any_alignment() {
-        let source = pattern(LEAST_VECTORED + 130);
+        let source = pattern(LEAST_LONG + 130);
         for (start, extra) in (0..70).flat_map(|start| [0, 1, 63, 64, 65, 129].map(|extra| (start, extra))) {
-            let (bytes, mut out) = (&source[1..][..LEAST_VECTORED + extra], vec![0; source.len() + 140]);
+            let (bytes, mut out) = (&source[1..][..LEAST_LONG + extra], vec![0; source.len() + 140]);
             SpanMut::from(&mut out[start..]).copy_from(bytes.into());
             assert_holds_only(&out, start, bytes);
         }
@@ -183,9 +224,9 @@ pub(crate) mod tests {
 
     #[test]
     fn long_copies_may_overlap() {
-        let mut bytes = pattern(2 * LEAST_VECTORED);
+        let mut bytes = pattern(2 * LEAST_LONG);
         let whole = SpanMut::from(&mut bytes[..]);
         whole.skip(100).copy_from(whole.span());
-        assert_eq!(bytes[100..], pattern(2 * LEAST_VECTORED - 100));
+        assert_eq!(bytes[100..], pattern(2 * LEAST_LONG - 100));
     }
 }

@@ -25,7 +25,7 @@ pub const CLOSE_PATIENCE: Duration = Duration::from_secs(10);
 /// The most accesses to one peer that may await an answer. A list counts once more for each 256 pieces.
 pub(crate) const MAX_ACCESSES: usize = 4096;
 /// The longest message that is ever sent without waiting for its receive.
-pub(crate) const MAX_EAGER: usize = 256 << 10;
+pub(crate) const MAX_EAGER: usize = weftline_link::MAX_FILLED;
 /// Up to this length, every link would send a message eagerly.
 pub(crate) const ALWAYS_EAGER: usize = 4096;
 /// The credit that an eager message costs, beyond its bytes.

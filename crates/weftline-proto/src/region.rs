@@ -51,7 +51,7 @@ pub struct Notification {
 }
 
 /// The part of `bytes`, which peers know as starting at `base`, that they mean by `offset` and `len`.
-#[inline]
+#[inline(always)]
 pub(crate) fn locate(bytes: Span<'_>, base: u64, offset: u64, len: u64) -> Result<Span<'_>, Fault> {
     let start = offset.checked_sub(base).and_then(|start| usize::try_from(start).ok());
     start

@@ -11,6 +11,9 @@ use crate::context::location_of;
 use crate::staging::Staging;
 use crate::status::{Result, check, explain, invalid, unsupported};
 
+/// A copy between buffers that both start on a cache line takes half as long.
+const LINE_BYTES: usize = 64;
+
 /// What a generic datatype's handle points to, but for its lowest bits.
 pub struct Generic {
     pub ops: ucp_generic_dt_ops_t,
@@ -45,6 +48,13 @@ impl Buffer {
         let location =
             get!(param.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE).map_or(Location::Unknown, location_of);
         Self { start: start.cast_mut(), count, datatype, location }
+    }
+
+    /// # Safety
+    /// They are what [`Buffer::plain`] gave, on a host that has no GPU.
+    #[inline(always)]
+    pub unsafe fn on_host_at(start: *const u8, len: usize) -> Self {
+        Self { start: start.cast_mut(), count: len, datatype: contiguous(1), location: Location::Host }
     }
 
     /// Its bytes, if they are in one piece, the caller has not said where, and the mask has none of the bits `unless`.
@@ -127,11 +137,26 @@ impl Buffer {
     }
 
     pub fn source(self) -> Result<Parts> {
-        let Some(conversion) = self.start(true) else { return self.parts() };
-        let packed =
-            Parts::staged(conversion.len).and_then(|parts| conversion.pack(parts.list[0]).map(|()| parts));
+        Ok(self.source_unless(|_, _| false)?.unwrap_or_default())
+    }
+
+    /// The same, unless it is generic and `take` takes it. That is given the packed length, and a way to pack.
+    #[inline(always)]
+    pub fn source_unless(
+        self,
+        take: impl FnOnce(usize, &mut dyn FnMut(Bytes) -> bool) -> bool,
+    ) -> Result<Option<Parts>> {
+        let Some(conversion) = self.start(true) else { return self.parts().map(Some) };
+        let mut packed = Ok(());
+        let is_taken = take(conversion.len, &mut |room| {
+            packed = conversion.pack(room);
+            packed.is_ok()
+        });
+        let stage =
+            || Parts::staged(conversion.len).and_then(|parts| conversion.pack(parts.list[0]).map(|()| parts));
+        let source = packed.and_then(|()| (!is_taken).then(stage).transpose());
         conversion.finish();
-        packed
+        source
     }
 
     pub fn sink(self) -> Result<Sink> {
@@ -159,12 +184,8 @@ pub struct Parts {
 
 impl Parts {
     fn staged(len: usize) -> Result<Self> {
-        let mut staging = Staging::new(len)?;
-        Ok(Self {
-            list: smallvec![Bytes::new(staging.0.as_mut_ptr(), len)],
-            location: Location::Host,
-            staging,
-        })
+        let mut staging = Staging::new(len, LINE_BYTES)?;
+        Ok(Self { list: smallvec![staging.bytes()], location: Location::Host, staging })
     }
 
     pub fn len(&self) -> usize {
@@ -177,22 +198,19 @@ impl Parts {
     }
 
     /// With a copy of `more` behind.
-    pub fn followed_by(mut self, more: &[u8]) -> Self {
+    pub fn followed_by(mut self, more: &[u8]) -> Result<Self> {
         if more.is_empty() {
-            return self;
-        } else if self.staging.0.capacity() == 0 {
-            self.staging.0 = more.to_vec();
-            self.list.push(Bytes::new(self.staging.0.as_ptr(), more.len()));
-        } else {
-            // SAFETY: only a packed source has staging already, and packing has filled it.
-            unsafe { self.staging.0.set_len(self.list[0].len) };
-            self.staging.0.extend_from_slice(more);
-            self.list[0] = Bytes::new(self.staging.0.as_ptr(), self.staging.0.len());
+            return Ok(self);
         }
-        if self.location == Location::Device {
-            self.location = Location::Unknown;
+        // SAFETY: only a packed source has staging already, and packing has filled it.
+        let packed = unsafe { self.staging.filled(usize::MAX) };
+        let mut joined = Staging::copy_of(&[packed, more], 1)?;
+        if !packed.is_empty() {
+            self.list.clear();
         }
-        self
+        self.list.push(joined.bytes());
+        let location = if self.location == Location::Device { Location::Unknown } else { self.location };
+        Ok(Self { list: self.list, location, staging: joined })
     }
 
     pub fn post(&self, mut post: Post) -> Post {
@@ -250,10 +268,15 @@ impl Sink {
 
     /// The first `len` bytes of the parts have been filled.
     pub fn finish(self, len: usize) -> Result {
+        let start = self.parts.list.first().map_or(std::ptr::null_mut(), |part| part.start);
+        self.finish_from(Bytes::new(start, len))
+    }
+
+    /// The same for a generic datatype whose bytes are elsewhere. They fit.
+    pub fn finish_from(self, Bytes { start, len }: Bytes) -> Result {
         let Some(conversion) = self.conversion else { return Ok(()) };
-        // SAFETY: the function is the caller's own, and the bytes are ours.
-        let unpack =
-            || unsafe { (conversion.ops.unpack)(conversion.state, 0, self.parts.list[0].start, len) };
+        // SAFETY: the function is the caller's own, and the bytes can be read.
+        let unpack = || unsafe { (conversion.ops.unpack)(conversion.state, 0, start, len) };
         let status = if len > 0 { unpack() } else { UCS_OK };
         conversion.finish();
         check(status)

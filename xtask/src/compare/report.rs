@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use comfy_table::{CellAlignment, Table, presets};
 
-use super::contenders::{WEFTLINE, family_of};
+use super::contenders::{WEFTLINE, WEFTLINE_FROM_C, family_of};
 use super::results::{Results, Role, Row, Series};
 use super::targets;
 use super::units::{figure, times};
@@ -45,13 +45,15 @@ fn line(row: &Row, ours: &Series) -> Vec<String> {
     {
         own += &format!(" (p99 {})", median(row, Some(tail)));
     }
+    let is_ours = |(baseline, _): &(&Series, f64)| {
+        ours.name != WEFTLINE_FROM_C && family_of(&baseline.name) == family_of(&ours.name)
+    };
     let beside =
-        [row.best_peer(ours, family_of(&ours.name)), row.baseline(ours).filter(|_| ours.name == WEFTLINE)]
-            .map(|other| {
-                other
-                    .map(|(other, ratio)| [other.name.clone(), median(row, Some(other)), times(ratio)])
-                    .unwrap_or_default()
-            });
+        [row.best_peer(ours, family_of(&ours.name)), row.baseline(ours).filter(is_ours)].map(|other| {
+            other
+                .map(|(other, ratio)| [other.name.clone(), median(row, Some(other)), times(ratio)])
+                .unwrap_or_default()
+        });
     [vec![row.case.to_string(), own], beside.concat()].concat()
 }
 

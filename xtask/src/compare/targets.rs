@@ -1,10 +1,13 @@
 //! What Weftline aims for on each row, and whether a run got there.
 
+use std::collections::BTreeSet;
+
 use super::cases::{self, CLEAR_TCP, Case, KIB, MIB, PATTERNS, PERFTEST};
 use super::contenders::{
     MPICH_ON_WEFTLINE, OPEN_MPI_ON_WEFTLINE, TLS, UCX, UCX_ON_WEFTLINE, WEFTLINE, WEFTLINE_FROM_C, family_of,
+    runs_pattern,
 };
-use super::results::{Results, Row};
+use super::results::{Results, Role, Row};
 use super::units::{figure, times};
 
 /// No size may be slower than this share of the best peer's speed.
@@ -193,27 +196,49 @@ enum Summary {
 }
 
 impl Summary {
-    /// Unless some row is missing.
-    fn judge(self, results: &Results, link: &str, subject: &str, most: f64) -> Option<Verdict> {
+    /// The figure, the slowest row, and how many are over `most`, unless some row is missing. Where `name` has not
+    /// run, `subject` stands in for it.
+    fn of(
+        self,
+        results: &Results,
+        link: &str,
+        [name, subject]: [&str; 2],
+        most: f64,
+    ) -> Option<(f64, Case, usize)> {
         let time = |case: Case| {
             let row = results.rows.iter().find(|row| row.case == case)?;
-            Some((row.speed(row.best_peer(row.named(subject)?, family_of(subject))?.1).recip(), case))
+            let series = row.named(name).or(row.named(subject))?;
+            Some((row.speed(row.best_peer(series, family_of(subject))?.1).recip(), case))
         };
-        let ratios: Vec<_> = cases::all(link).into_iter().map(time).collect::<Option<_>>()?;
+        let ratios: Vec<_> = rows_for(subject, link).map(time).collect::<Option<_>>()?;
         let (worst, case) = ratios.iter().max_by(|a, b| a.0.total_cmp(&b.0))?;
         let mean = ratios.iter().map(|(ratio, _)| ratio).sum::<f64>() / ratios.len() as f64;
         let over = ratios.iter().filter(|(ratio, _)| *ratio > most).count();
-        let (row, value, measured) = match self {
-            Self::Mean => ("mean time", mean, times(mean)),
+        Some((if matches!(self, Self::Mean) { mean } else { *worst }, case.clone(), over))
+    }
+
+    fn judge(self, results: &Results, link: &str, subject: &str, most: f64) -> Option<Verdict> {
+        let (value, case, over) = self.of(results, link, [subject; 2], most)?;
+        let (row, mut measured) = match self {
+            Self::Mean => ("mean time", times(value)),
             Self::Worst => (
                 "worst time",
-                *worst,
-                format!("{} at {case}; {over} of {} over", times(*worst), ratios.len()),
+                format!("{} at {case}; {over} of {} over", times(value), rows_for(subject, link).count()),
             ),
         };
+        let floors =
+            results.rows_of(link).flat_map(|row| row.with_role(Role::Baseline)).map(|series| &series.name);
+        for floor in BTreeSet::from_iter(floors.filter(|name| family_of(name) == family_of(subject))) {
+            let figure = self.of(results, link, [floor, subject], most)?.0;
+            measured += &format!("; {} {}", floor.rsplit(" + ").next()?, times(figure));
+        }
         let (row, goal) = (label(subject, row), format!("≤ {most}× best peer"));
         Some(Verdict { link: link.into(), row, goal, aim: String::new(), measured, met: value <= most })
     }
+}
+
+fn rows_for(subject: &str, link: &str) -> impl Iterator<Item = Case> {
+    cases::all(link).into_iter().filter(|case| runs_pattern(subject, case))
 }
 
 fn label(subject: &str, row: &str) -> String {
@@ -247,7 +272,6 @@ fn judge_sweep(results: &Results, link: &str, test: &str, subject: &str) -> Opti
 
 #[cfg(test)]
 mod tests {
-    use super::super::results::Role;
     use super::super::results::tests::row;
     use super::*;
 
@@ -297,6 +321,20 @@ mod tests {
             });
             assert_eq!(met(rows.collect()), [true, expected]);
         }
+    }
+
+    #[test]
+    fn a_floor_is_shown_beside_the_mean_and_gains_nothing_in_rows_that_it_lacks() {
+        let rows = cases::all(PATTERNS).into_iter().enumerate().map(|(index, case)| {
+            let series = [
+                (OPEN_MPI_ON_WEFTLINE, Role::Ours, &[100.0][..]),
+                ("Open MPI + sm", Role::Peer, &[100.0]),
+                ("Open MPI + bare", Role::Baseline, &[50.0]),
+            ];
+            Row { case, ..row("", 8, "ns", &series[..2 + index % 2]) }
+        });
+        let verdicts = judge(&Results::new(String::new(), Vec::new(), rows.collect()));
+        assert_eq!((verdicts[0].measured.as_str(), verdicts[0].met), ("1.00×; bare 0.75×", false));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use super::tap::Tap;
 use super::{CONNECTOR, Links, find};
 use crate::connect::Order;
 use crate::loopback::Loopback;
-use crate::{Destination, Driver, Link, LinkId, PathEvent, PathInfo, PeerSink, Sink};
+use crate::{Destination, Driver, Glance, Link, LinkId, PathEvent, PathInfo, PeerSink, Sink};
 
 /// While shared memory is busy and the other links are not, they wait up to this many polls.
 const MOST_SKIPS: u32 = 127;
@@ -29,10 +29,29 @@ impl Links {
         !self.slow_work && self.shm.turn_to_lone_ring()
     }
 
+    /// Whether some path is not in shared memory.
+    pub fn has_slow_paths(&self) -> bool {
+        self.slow_paths > 0
+    }
+
     /// Whether all that this endpoint has sent to itself has been delivered.
     #[inline(always)]
     pub fn is_loopback_empty(&self) -> bool {
         self.loopback.is_empty()
+    }
+
+    /// What [`Links::poll`] would find. It counts as one, so that the slower links get their turns.
+    #[inline(always)]
+    pub fn glance(&mut self) -> Glance {
+        let Some(skips_left) = self.skips_left.checked_sub(1) else { return Glance::Unsure };
+        self.skips_left = skips_left;
+        self.shm.glance()
+    }
+
+    /// Ends the loan of a payload that was [borrowed](crate::InPlace::borrow), if there is one.
+    #[inline(always)]
+    pub fn end_loan(&mut self) {
+        self.shm.end_loan();
     }
 
     /// Delivers what has come on busy paths. Returns whether anything happened.

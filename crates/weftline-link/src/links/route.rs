@@ -3,7 +3,7 @@
 use super::{Links, find};
 use crate::{
     Access, Address, Chunk, Direct, Exposure, Fetch, Head, InPlace, InPlaceLink, Limits, Link, LinkId, Pace,
-    PathId, Share, Span, Transport, Window,
+    PathId, Share, Span, SpanMut, Transport, Window,
 };
 
 impl Links {
@@ -112,7 +112,7 @@ impl Link for Links {
         self.drivers.iter_mut().for_each(|(_, driver)| driver.unshare(key));
     }
 
-    #[inline]
+    #[inline(always)]
     fn window(&mut self, path: PathId, key: u64) -> Option<Window<'_>> {
         match path.link() {
             LinkId::SHM => self.shm.window(path, key),
@@ -135,6 +135,16 @@ impl InPlaceLink for Links {
         then: impl FnOnce() -> T,
     ) -> Option<T> {
         self.shm.send_in_place(path, (head, payload), then)
+    }
+
+    #[inline(always)]
+    fn fill_in_place(
+        &mut self,
+        path: PathId,
+        frame: (Head<'_>, usize),
+        fill: impl FnOnce(SpanMut<'_>) -> bool,
+    ) -> bool {
+        self.shm.fill_in_place(path, frame, fill)
     }
 
     #[inline(always)]

@@ -91,7 +91,7 @@ impl Chooser {
             ended => {
                 let now = clock();
                 if let Some((_, since, from)) = ended.filter(|_| self.pipelined >= WARM_UP_BYTES) {
-                    self.pipeline.average(next.offset.wrapping_sub(from), now - since);
+                    self.pipeline.record(next.offset.wrapping_sub(from), now - since);
                 }
                 Some((next, now, next.offset))
             }

@@ -22,12 +22,12 @@ use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::time::{Duration, Instant};
 
-use hashbrown::HashMap;
 use slab::Slab;
 
-pub use self::polling::{Answer, InPlace, InPlaceLink};
-use self::{direct::DirectAccess, notice::Notice, pair::Found, pair::Pair, region::MappedRegion};
-use self::{segment::MappedDoorbell, setup::Own, setup::Setup, setup::Step};
+pub use self::polling::{Answer, Glance, InPlace, InPlaceLink};
+use self::region::{MappedRegion, MappedRegions};
+use self::{direct::DirectAccess, notice::Notice, pair::Found, pair::Pair};
+use self::{polling::Loan, segment::MappedDoorbell, setup::Own, setup::Setup, setup::Step};
 use crate::{
     Chunk, Direct, Driver, Exposure, Fetch, Greeted, Head, Interest, Limits, Link, LinkId, PathEvent, PathId,
     PathInfo, Poller, Share, Sink, Span, Window, explain, sync,
@@ -37,8 +37,8 @@ use crate::{
 const FREE_BULK_AREAS: usize = 6;
 /// Any other earns its own by sending this much without it.
 const BYTES_FOR_BULK_AREA: u64 = 64 << 10;
-/// How many pairs may take long laps: more, until the rings of many peers need the memory.
-const MAX_LONG_LAPS: [usize; 2] = [3, 1];
+/// How many pairs may use the whole of theirs: more, until the rings of many peers need the memory.
+const MAX_WHOLE_AREAS: [usize; 2] = [3, 1];
 const FEW_PEERS: usize = 32;
 /// A pair earns long laps by writing this much between two sweeps.
 const BYTES_FOR_LONG_LAPS: u64 = 1 << 20;
@@ -68,7 +68,7 @@ struct Path {
     /// Whether we take up its grants, and our own to it.
     may_write: bool,
     grants: grant::Grants,
-    regions: HashMap<u64, MappedRegion>,
+    regions: MappedRegions,
 }
 
 /// The paths that are up, by [`PathId::index`]. Those of other links have none.
@@ -104,6 +104,7 @@ pub(crate) struct Shm {
     /// The path that the next poll reads first.
     first: PathId,
     doorbell: MappedDoorbell,
+    loan: Option<Loan>,
     /// The busy paths, whose writers need not ring, and the place at which the last poll left them.
     polled: Vec<PathId>,
     rotation: usize,
@@ -119,11 +120,11 @@ pub(crate) struct Shm {
     /// The paths that have no socket, and when they are next checked.
     socketless: BTreeSet<PathId>,
     roll_call_at: Option<Instant>,
-    /// The paths that hold bulk areas, and whether another was refused long laps.
+    /// The paths that hold bulk areas, and whether another was refused the whole of its own.
     bulk_holders: BTreeSet<PathId>,
     bulk_wanted: bool,
-    /// How many of them take long laps.
-    long_laps: usize,
+    /// How many of them use the whole.
+    whole_areas: usize,
     sleeps: u64,
     armed: bool,
     last_sweep: Instant,
@@ -138,6 +139,7 @@ impl Shm {
             paths: Paths::default(),
             first: NO_PATH,
             doorbell: MappedDoorbell::private()?,
+            loan: None,
             polled: Vec::new(),
             rotation: 0,
             rung: VecDeque::new(),
@@ -149,7 +151,7 @@ impl Shm {
             roll_call_at: None,
             bulk_holders: BTreeSet::new(),
             bulk_wanted: false,
-            long_laps: 0,
+            whole_areas: 0,
             sleeps: 0,
             armed: false,
             last_sweep: Instant::now(),
@@ -176,7 +178,8 @@ impl Shm {
     /// The pair of `id`, given a bulk area if it has earned one.
     #[inline(always)]
     fn pair_for_bulk(&mut self, id: PathId) -> Option<&mut Pair> {
-        if !self.paths.get(id)?.pair.long_laps {
+        let pair = &self.paths.get(id)?.pair;
+        if !pair.has_bulk || (pair.wants_long_laps && !pair.has_whole_area) {
             self.review_bulk_area(id);
         }
         Some(&mut self.paths.get(id)?.pair)
@@ -184,7 +187,6 @@ impl Shm {
 
     #[inline(never)]
     fn review_bulk_area(&mut self, id: PathId) {
-        let most_long = MAX_LONG_LAPS[usize::from(self.slots.len() > FEW_PEERS)];
         let Some(Path { pair, swept_bulk_use, .. }) = self.paths.get(id) else { return };
         if !pair.has_bulk {
             pair.has_bulk =
@@ -193,25 +195,33 @@ impl Shm {
                 self.bulk_holders.insert(id);
             }
         } else if pair.bulk_use() - *swept_bulk_use >= BYTES_FOR_LONG_LAPS {
-            if self.long_laps < most_long {
-                self.long_laps += 1;
-                pair.take_long_laps();
-            } else {
-                self.bulk_wanted = true;
-            }
+            self.widen_bulk_area(id);
+        }
+    }
+
+    /// Lets a pair that has a bulk area use the whole of it, if few others do.
+    #[cold]
+    fn widen_bulk_area(&mut self, id: PathId) {
+        let most = MAX_WHOLE_AREAS[usize::from(self.slots.len() > FEW_PEERS)];
+        let Some(path) = self.paths.get(id).filter(|path| path.pair.has_bulk) else { return };
+        if self.whole_areas < most {
+            self.whole_areas += 1;
+            path.pair.take_whole_area();
+        } else {
+            self.bulk_wanted = true;
         }
     }
 
     /// Takes bulk areas from the pairs that have stopped using them, if the memory is needed.
     fn sweep_bulk_areas(&mut self) {
         let wanted = std::mem::take(&mut self.bulk_wanted) || self.bulk_holders.len() > FREE_BULK_AREAS;
-        self.long_laps = 0;
+        self.whole_areas = 0;
         self.bulk_holders.retain(|&id| {
             let Some(path) = self.paths.get(id) else { return false };
             let idle =
                 std::mem::replace(&mut path.swept_bulk_use, path.pair.bulk_use()) == path.pair.bulk_use();
             let keeps = !(wanted && idle && path.pair.give_up_bulk());
-            self.long_laps += usize::from(path.pair.long_laps);
+            self.whole_areas += usize::from(path.pair.has_whole_area);
             keeps
         });
     }
@@ -249,7 +259,7 @@ impl Shm {
             pid,
             may_write,
             grants: Default::default(),
-            regions: HashMap::new(),
+            regions: MappedRegions::default(),
             pair,
         };
         self.paths.insert(path_in(slot), path);
@@ -278,7 +288,7 @@ impl Shm {
                     }
                 }
                 Some((Notice::Revoked, _)) => {
-                    for (key, _) in path.regions.extract_if(|_, region| !region.is_open()) {
+                    for key in path.regions.drop_revoked() {
                         sink.event(path_in(slot), PathEvent::Unshared(key));
                     }
                 }
@@ -341,6 +351,9 @@ impl Shm {
                 self.rung.retain(|&rung| rung != id);
             }
             self.bulk_holders.remove(&id);
+            if matches!(self.loan, Some(Loan::Of(lender)) if lender == id) {
+                self.loan = Some(Loan::Closed(path));
+            }
         }
     }
 }
@@ -402,9 +415,9 @@ impl Link for Shm {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn window(&mut self, path: PathId, key: u64) -> Option<Window<'_>> {
-        Some(self.paths.get(path)?.regions.get(&key)?.window())
+        self.paths.get(path)?.regions.window(key)
     }
 }
 

@@ -15,9 +15,10 @@ use super::ring::{Corrupt, Payload, RING_BYTES, ring_bytes_between};
 use super::segment::{GrantWords, MappedDoorbell, Segment};
 use super::stores::Stores;
 use crate::gather::gather;
+use crate::memmove::{LEAST_LONG, overwrites_blindly};
 use crate::stream::BULK_CODE;
 use crate::sync::{fence, light_fence};
-use crate::{Chunk, Flow, Head, MAX_PAYLOAD, PathId, Reach, Sink, Span, SpanMut};
+use crate::{Chunk, Flow, Head, MAX_FILLED, MAX_PAYLOAD, PathId, Reach, Sink, Span, SpanMut};
 
 /// Longer payloads go through the bulk area, so that the ring stays deep.
 const MAX_INLINE: usize = 232;
@@ -26,6 +27,7 @@ const RING_CHUNK_BYTES: usize = 4 << 10;
 /// Shorter copies gain nothing from streaming stores, so the writer does not time them.
 const LEAST_STREAMED: usize = 1 << 10;
 /// After a payload up to this long, the writer asks for the lines this far ahead (`weftline bench bandwidth`).
+/// That only slows a copy that overwrites them blindly.
 const MOST_PREFETCHED: usize = 4 << 10;
 const BULK_PREFETCH_BYTES: usize = 1 << 10;
 /// One copy is timed for every this many bytes.
@@ -57,8 +59,10 @@ pub(super) struct Pair {
     fence_mask: u64,
     /// This pair may use its outgoing bulk area. An idle one gives it up, which bounds memory.
     pub has_bulk: bool,
-    /// It uses the whole of that area. Few may at once.
-    pub long_laps: bool,
+    /// It may use the whole of that area. Few may at once.
+    pub has_whole_area: bool,
+    /// It [gains](super::bulk) by going round the whole.
+    pub wants_long_laps: bool,
     /// A send found no room since the last sleep.
     pub starved: bool,
     /// The bytes of the payloads that would have gone through the bulk area, if it had one.
@@ -67,13 +71,16 @@ pub(super) struct Pair {
     /// What the peer had consumed of that, when last read.
     bulk_consumed: u64,
     bulk_read: BulkCursor,
-    /// The ring's position when we last published them, and with the bulk when we last woke the writer.
-    published: u32,
+    /// Where a payload starts that is on loan. The writer gets nothing back from there on.
+    lent_from: Option<u64>,
+    /// How far the ring and the bulk area were done with when we last published that, and last woke the writer.
+    published: (u32, u64),
     offered: (u32, u64),
     peer_doorbell: MappedDoorbell,
     peer_slot: usize,
     /// The number of the peer's sleep that we last ended.
     ended_sleep: u64,
+    most_prefetched: usize,
     stores: Stores,
     pub chooser: Chooser,
     /// One that `deliver` has paused for.
@@ -93,18 +100,21 @@ impl Pair {
             heavy_fences,
             fence_mask: if heavy_fences { u64::MAX } else { 0 },
             has_bulk: false,
-            long_laps: false,
+            has_whole_area: false,
+            wants_long_laps: !overwrites_blindly(),
             starved: false,
             bulk_missed: 0,
             bulk_written: BulkCursor::default(),
             bulk_consumed: 0,
             bulk_read: BulkCursor::default(),
-            published: 0,
+            lent_from: None,
+            published: (0, 0),
             offered: (0, 0),
             peer_doorbell,
             peer_slot,
             ended_sleep: 0,
-            stores: Stores::default(),
+            most_prefetched: if overwrites_blindly() { LEAST_LONG - 1 } else { MOST_PREFETCHED },
+            stores: Stores::new(),
             chooser: Chooser::default(),
             grant: None,
             line,
@@ -146,6 +156,52 @@ impl Pair {
         }
         self.starved |= !fits;
         fits
+    }
+
+    /// Sends a frame whose payload `fill` writes into the bulk area, unless there is no room or that fails.
+    #[inline(always)]
+    pub fn send_filled(
+        &mut self,
+        head: Head<'_>,
+        len: usize,
+        fill: impl FnOnce(SpanMut<'_>) -> bool,
+    ) -> bool {
+        let marked = if len <= CHUNK_BYTES {
+            (self.has_bulk && self.bulk_fits(len)).then(|| self.mark(len))
+        } else {
+            let unread = self.bulk_unread();
+            self.bulk_written.mark_long(len, unread).filter(|_| self.has_whole_area && len <= MAX_FILLED)
+        };
+        let Some(marked) = marked.filter(|_| self.segment.duplex.has_room(head.words.len(), 0)) else {
+            return false;
+        };
+        let (mut written, parts) = (self.bulk_written, self.segment.parts());
+        let (offset, _) = written.advance(marked);
+        let room = parts.outgoing_bulk.get(offset, len).expect("a lap ends before the area does");
+        if len <= MAX_PAYLOAD {
+            // It may write a few bytes at a time, and would then wait for each line in turn.
+            (0..len)
+                .step_by(64)
+                .for_each(|at| memory::prefetch_for_writing::<0>(room.as_ptr().wrapping_add(at)));
+        }
+        if !fill(room) {
+            return false;
+        }
+        parts.duplex.push(head, Payload::Apart(marked));
+        self.bulk_written = written;
+        self.announce();
+        true
+    }
+
+    fn bulk_unread(&mut self) -> u64 {
+        // Pairs with the Release in `publish`.
+        self.bulk_consumed = self.segment.parts().outgoing.consumed.bulk_bytes.load(Acquire);
+        self.bulk_written.total.wrapping_sub(self.bulk_consumed)
+    }
+
+    #[inline(always)]
+    fn mark(&self, len: usize) -> usize {
+        self.bulk_written.mark(len, self.has_whole_area & self.wants_long_laps)
     }
 
     pub fn bulk_room(&mut self) -> usize {
@@ -193,7 +249,7 @@ impl Pair {
 
     #[inline(always)]
     fn write_apart(&mut self, head: Head<'_>, len: usize, payload: &[Span<'_>]) {
-        let (before, marked) = (self.bulk_written, self.bulk_written.mark(len, self.long_laps));
+        let (before, marked) = (self.bulk_written, self.mark(len));
         let (offset, _) = self.bulk_written.advance(marked);
         let is_timed = is_sampled(before, self.bulk_written);
         let parts = self.segment.parts();
@@ -204,7 +260,7 @@ impl Pair {
             gather(room, payload);
         }
         parts.duplex.push(head, Payload::Apart(marked));
-        if len <= MOST_PREFETCHED && !self.stores.is_streaming() {
+        if len <= self.most_prefetched && !self.stores.is_streaming() {
             for at in (len.saturating_sub(BULK_PREFETCH_BYTES)..len).step_by(64) {
                 memory::prefetch_for_writing::<BULK_PREFETCH_BYTES>(room.as_ptr().wrapping_add(at));
             }
@@ -213,8 +269,8 @@ impl Pair {
     }
 
     /// Uses the whole outgoing area from now on.
-    pub fn take_long_laps(&mut self) {
-        self.long_laps = true;
+    pub fn take_whole_area(&mut self) {
+        self.has_whole_area = true;
         memory::populate(self.segment.parts().outgoing_bulk.into());
     }
 
@@ -249,6 +305,11 @@ impl Pair {
     }
 
     #[inline(always)]
+    pub fn next_is_apart(&self) -> Option<bool> {
+        self.segment.duplex.next_is_apart()
+    }
+
+    #[inline(always)]
     pub fn has_news_with(&self, meanwhile: impl FnOnce()) -> bool {
         self.segment.duplex.has_frame_with(meanwhile)
     }
@@ -267,6 +328,11 @@ impl Pair {
     #[inline(always)]
     pub fn awaits_slot(&self) -> bool {
         self.segment.duplex.awaits_slot()
+    }
+
+    #[inline(always)]
+    pub fn begins_to_await_slot(&mut self) -> bool {
+        self.segment.duplex.begins_to_await_slot()
     }
 
     /// Shows `take` the next frame, if it is within `reach`. It is gone if that makes something of it.
@@ -299,7 +365,37 @@ impl Pair {
         Some(taken)
     }
 
-    /// The same for frame after frame, until `take` declines one or pauses.
+    /// The same for one whose payload is in the bulk area, where that stays until [`Self::end_loan`].
+    #[inline(always)]
+    pub fn lend<T>(&mut self, take: impl FnOnce(Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
+        let (parts, mut bulk_read) = (self.segment.parts(), self.bulk_read);
+        let taken = parts.duplex.pop(
+            #[inline(always)]
+            |head, payload| {
+                let Payload::Apart(marked) = payload else { return None };
+                let (offset, len) = bulk_read.advance(marked);
+                let bytes = parts.incoming_bulk.span().get(offset, len)?;
+                if head.code == BULK_CODE { None } else { take(head, bytes) }
+            },
+        );
+        let taken = taken.ok()??;
+        self.lent_from = Some(std::mem::replace(&mut self.bulk_read, bulk_read).total);
+        Some(taken)
+    }
+
+    #[inline(always)]
+    pub fn end_loan(&mut self) {
+        self.lent_from = None;
+        self.offer_room_if_due();
+    }
+
+    /// How much of the incoming bulk the writer may have back.
+    #[inline(always)]
+    fn bulk_done(&self) -> u64 {
+        self.lent_from.unwrap_or(self.bulk_read.total)
+    }
+
+    /// As [`Self::take`] for frame after frame, until `take` declines one or pauses.
     #[inline(always)]
     pub fn take_all(&mut self, usual_code: u16, mut take: impl FnMut(Head<'_>, Span<'_>) -> Option<Flow>) {
         while self.segment.duplex.pop_briefs(usual_code, &mut take) == Flow::Continue
@@ -352,7 +448,7 @@ impl Pair {
     /// A starved writer has more outstanding than these thresholds, so it is always woken.
     #[inline(always)]
     fn offer_room_if_due(&mut self) {
-        if self.ring_room_is_due() || self.bulk_read.total - self.offered.1 >= CHUNK_BYTES as u64 {
+        if self.ring_room_is_due() || self.bulk_done() - self.offered.1 >= CHUNK_BYTES as u64 {
             self.offer_room();
         }
     }
@@ -361,7 +457,7 @@ impl Pair {
     #[cold]
     fn offer_room(&mut self) {
         self.publish();
-        self.offered = (self.published, self.bulk_read.total);
+        self.offered = self.published;
         // Pairs with the heavy fence that follows `ask_for_room`.
         if self.heavy_fences {
             light_fence()
@@ -377,12 +473,12 @@ impl Pair {
 
     /// Gives back what has been read, waking no one.
     pub fn publish(&mut self) {
-        let parts = self.segment.parts();
-        if self.published != parts.duplex.read_position() {
-            self.published = parts.duplex.read_position();
+        let done = (self.read_position(), self.bulk_done());
+        if std::mem::replace(&mut self.published, done) != done {
+            let parts = self.segment.parts();
             parts.duplex.publish_consumed();
             // Pairs with the Acquire in `bulk_fits`.
-            parts.incoming.consumed.bulk_bytes.store(self.bulk_read.total, Release);
+            parts.incoming.consumed.bulk_bytes.store(done.1, Release);
         }
     }
 
@@ -439,7 +535,7 @@ impl Pair {
         let parts = self.segment.parts();
         if parts.outgoing.consumed.bulk_bytes.load(Acquire) == self.bulk_written.total {
             memory::release_shared(parts.outgoing_bulk.into());
-            (self.has_bulk, self.long_laps, self.bulk_missed) = (false, false, 0);
+            (self.has_bulk, self.has_whole_area, self.bulk_missed) = (false, false, 0);
         }
         !self.has_bulk
     }
@@ -472,7 +568,7 @@ fn deliver_large<S: Sink + ?Sized>(
             *grant = Some(zerocopy::transmute!(words));
             Flow::Pause
         }
-        _ if bytes.len() > Reach::Frame as usize => return Err(Corrupt(bytes.len() as u64)),
+        _ if bytes.len() > MAX_FILLED => return Err(Corrupt(bytes.len() as u64)),
         _ => sink.frame(path, head, bytes),
     })
 }

@@ -5,12 +5,13 @@
 
 use weftline_sys::thread::delay;
 
+use super::bulk::CHUNK_BYTES;
 use super::pair::{Found, Pair};
 use super::ring::{CELL_BYTES, traffic_between};
 use super::segment::MappedDoorbell;
 use super::{NO_PATH, Path, Shm, doorbell, path_in};
 use crate::stream::BULK_CODE;
-use crate::{Flow, Head, Link, PathId, Reach, Sink, Span, sync};
+use crate::{Flow, Head, Link, PathId, Reach, Sink, Span, SpanMut, sync};
 
 /// How many busy rings one poll reads, beside the first. Each costs a few nanoseconds.
 const RINGS_PER_POLL: usize = 8;
@@ -33,8 +34,23 @@ impl Answer {
     pub const PLAIN: Self = Self { first: 96, between: 12 };
     /// A server takes longer over a call.
     pub const REPLY: Self = Self { first: 144, between: 12 };
+    /// The one wait of a caller that [glances](Shm::glance), whose peer answers through callbacks (`ucx_perftest`).
+    const GLANCED: u32 = 180;
     /// Our own records have taken that time, and each look reads the clock.
     pub const TRACED: Self = Self { first: 0, between: 0 };
+}
+
+/// What a poll would find, as far as that shows with no call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Glance {
+    /// Nothing at all.
+    Still,
+    /// A frame, which is now the next [in place](InPlaceLink::in_place).
+    Frame,
+    /// The same, and it can be [borrowed](InPlace::borrow).
+    LongFrame,
+    /// It takes a poll to tell.
+    Unsure,
 }
 
 /// A link whose frames can be built where they travel, and read where they have landed, with no further call.
@@ -47,6 +63,15 @@ pub trait InPlaceLink: Link {
         frame: (Head<'_>, Span<'_>),
         then: impl FnOnce() -> T,
     ) -> Option<T>;
+
+    /// Sends a frame whose payload of up to [`MAX_FILLED`](crate::MAX_FILLED) bytes `fill` writes where it travels. It
+    /// sends nothing if there is no room for that, or if `fill` returns `false`.
+    fn fill_in_place(
+        &mut self,
+        path: PathId,
+        frame: (Head<'_>, usize),
+        fill: impl FnOnce(SpanMut<'_>) -> bool,
+    ) -> bool;
 
     /// The frames that the next poll would deliver first, if that poll would have nothing else to do.
     fn in_place(&mut self) -> Option<InPlace<'_>>;
@@ -67,12 +92,32 @@ impl InPlaceLink for Shm {
     }
 
     #[inline(always)]
+    fn fill_in_place(
+        &mut self,
+        path: PathId,
+        (head, len): (Head<'_>, usize),
+        fill: impl FnOnce(SpanMut<'_>) -> bool,
+    ) -> bool {
+        if self.pair_for_bulk(path).is_some_and(|pair| len > CHUNK_BYTES && !pair.has_whole_area) {
+            self.widen_bulk_area(path);
+        }
+        self.paths.get(path).is_some_and(|path| path.pair.send_filled(head, len, fill))
+    }
+
+    #[inline(always)]
     fn in_place(&mut self) -> Option<InPlace<'_>> {
         if self.doorbell.has_rung() {
             return None;
         }
         let Path { pair, next, .. } = self.paths.get(self.first)?;
-        Some(InPlace { id: self.first, pair, next, first: &mut self.first, doorbell: &self.doorbell })
+        Some(InPlace {
+            id: self.first,
+            pair,
+            next,
+            first: &mut self.first,
+            doorbell: &self.doorbell,
+            loan: &mut self.loan,
+        })
     }
 }
 
@@ -84,6 +129,14 @@ pub struct InPlace<'a> {
     next: &'a PathId,
     first: &'a mut PathId,
     doorbell: &'a MappedDoorbell,
+    loan: &'a mut Option<Loan>,
+}
+
+/// The path that has a payload on loan.
+pub(super) enum Loan {
+    Of(PathId),
+    /// It has been closed meanwhile, and is kept for its memory.
+    Closed(Box<Path>),
 }
 
 impl InPlace<'_> {
@@ -123,6 +176,15 @@ impl InPlace<'_> {
         Some(taken)
     }
 
+    /// The same for a frame whose payload is too long for the ring, unless one is on loan already. Its bytes stay
+    /// where they are until [`Links::end_loan`](crate::Links::end_loan), whatever is polled or closed meanwhile.
+    #[inline(always)]
+    pub fn borrow<T>(&mut self, take: impl FnOnce(Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
+        let taken = self.loan.is_none().then(|| self.pair.lend(take))??;
+        (*self.first, *self.loan) = (*self.next, Some(Loan::Of(self.id)));
+        Some(taken)
+    }
+
     /// Shows `take` frame after frame, until it declines one or takes one and pauses. Brief frames with the
     /// usual code take the fewest steps.
     #[inline(always)]
@@ -156,6 +218,45 @@ impl Shm {
             },
         );
         flow == Some(Flow::Pause) || self.read_in_turn(sink) | flow.is_some()
+    }
+
+    /// Looks at the busy rings, beginning with the one whose turn it is.
+    #[inline(always)]
+    pub fn glance(&mut self) -> Glance {
+        if self.doorbell.has_rung() || !self.rung.is_empty() {
+            return Glance::Unsure;
+        }
+        let Some(&any) = self.polled.first() else { return Glance::Still };
+        let (mut id, count) = (self.first, self.polled.len());
+        for _ in 0..count.min(RINGS_PER_POLL) {
+            let path = match self.paths.get(id) {
+                Some(path) if path.place.is_some() => path,
+                _ => {
+                    std::hint::cold_path();
+                    self.first = any;
+                    return Glance::Unsure;
+                }
+            };
+            if path.pair.begins_to_await_slot() {
+                delay(Answer::GLANCED);
+            }
+            if let Some(is_long) = path.pair.next_is_apart() {
+                self.first = id;
+                return if is_long { Glance::LongFrame } else { Glance::Frame };
+            }
+            id = path.next;
+        }
+        if count <= RINGS_PER_POLL { Glance::Still } else { Glance::Unsure }
+    }
+
+    /// Lets the writer have the payload back that was [borrowed](InPlace::borrow).
+    #[inline(always)]
+    pub fn end_loan(&mut self) {
+        match self.loan.take() {
+            Some(Loan::Of(id)) => self.paths.get(id).into_iter().for_each(|path| path.pair.end_loan()),
+            Some(Loan::Closed(path)) => drop(path),
+            None => {}
+        }
     }
 
     /// Whether just one ring is busy. It is then read first.

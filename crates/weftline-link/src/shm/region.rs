@@ -5,11 +5,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use hashbrown::HashMap;
 use weftline_sys::memory::{SharedMapping, page_size};
 
 use crate::shared_memory::{open_word, segment_bytes};
 use crate::{Rights, Span, Window};
 
+#[derive(Clone)]
 pub(super) struct MappedRegion {
     mapping: Arc<SharedMapping>,
     bytes: Span<'static>,
@@ -25,13 +27,47 @@ impl MappedRegion {
         Ok(Self { mapping: mapping.into(), bytes, base, rights })
     }
 
-    #[inline]
-    pub fn window(&self) -> Window<'_> {
+    #[inline(always)]
+    fn window(&self) -> Window<'_> {
         let Self { ref mapping, bytes, base, rights } = *self;
         Window { bytes, base, rights, open: open_word(mapping), mapping }
     }
 
-    pub fn is_open(&self) -> bool {
+    fn is_open(&self) -> bool {
         open_word(&self.mapping).load(Ordering::Relaxed) != 0
+    }
+}
+
+/// One peer's, by key.
+#[derive(Default)]
+pub(super) struct MappedRegions {
+    /// The last one asked for, which then takes no hashing.
+    recent: Option<(u64, MappedRegion)>,
+    all: HashMap<u64, MappedRegion>,
+}
+
+impl MappedRegions {
+    #[inline(always)]
+    pub fn window(&mut self, key: u64) -> Option<Window<'_>> {
+        if self.recent.as_ref().is_none_or(|recent| recent.0 != key) {
+            self.recall(key);
+        }
+        Some(self.recent.as_ref()?.1.window())
+    }
+
+    #[inline(never)]
+    fn recall(&mut self, key: u64) {
+        self.recent = self.all.get(&key).map(|region| (key, region.clone()));
+    }
+
+    pub fn insert(&mut self, key: u64, region: MappedRegion) {
+        self.recent = None;
+        self.all.insert(key, region);
+    }
+
+    /// Unmaps those that their owner has revoked, and gives their keys.
+    pub fn drop_revoked(&mut self) -> impl Iterator<Item = u64> {
+        self.recent = None;
+        self.all.extract_if(|_, region| !region.is_open()).map(|(key, _)| key)
     }
 }

@@ -31,19 +31,19 @@ const PREFETCH_BYTES: usize = 192;
 const SLOT_STRIDE: u32 = 1 << 15;
 /// One ring with its slack.
 pub(super) const RING_WORDS: usize = RING_BYTES as usize / 8 + 1 + MAX_HEAD_WORDS + MAX_INLINE / 8;
-pub(super) const MAX_APART: usize = (1 << 18) - 1;
+pub(super) const MAX_APART: usize = (1 << 22) - 1;
 
 /// A frame's first word: its stamp in bits 0..16, its code in 16..32, and its shape above.
 ///
-/// The stamp is the low bits of the writer's position. The shape has the length in bits 0..18, "the payload
-/// is in the bulk area" in 18, and from 19 the count of head words with its lowest bit flipped. So the
+/// The stamp is the low bits of the writer's position. The shape has the length in bits 0..22, "the payload
+/// is in the bulk area" in 22, and from 23 the count of head words with its lowest bit flipped. So the
 /// shape of the commonest frame is its length, and one comparison checks all of it.
 #[derive(Clone, Copy)]
 struct FirstWord(u64);
 
 impl FirstWord {
-    const APART: u64 = 1 << 18;
-    const TWO_WORDS: u64 = (2 ^ 1) << 19;
+    const APART: u64 = 1 << 22;
+    const TWO_WORDS: u64 = (2 ^ 1) << 23;
 
     #[inline(always)]
     fn new(position: u32, head: Head<'_>, payload: Payload<'_>) -> Self {
@@ -51,7 +51,7 @@ impl FirstWord {
             Payload::Inline(bytes) => bytes.len() as u64,
             Payload::Apart(len) => len as u64 | Self::APART,
         };
-        let shape = len | (head.words.len() as u64 ^ 1) << 19;
+        let shape = len | (head.words.len() as u64 ^ 1) << 23;
         Self(u64::from(position as u16) | u64::from(head.code) << 16 | shape << 32)
     }
 
@@ -75,16 +75,19 @@ impl FirstWord {
         self.0 >> 32
     }
 
+    #[inline(always)]
     fn len(self) -> usize {
         self.shape() as usize & MAX_APART
     }
 
+    #[inline(always)]
     fn is_apart(self) -> bool {
         self.shape() & Self::APART != 0
     }
 
+    #[inline(always)]
     fn word_count(self) -> usize {
-        (self.shape() >> 19 & 7 ^ 1) as usize
+        (self.shape() >> 23 & 7 ^ 1) as usize
     }
 }
 
@@ -158,8 +161,43 @@ pub(super) struct Duplex {
     holds_slot: bool,
     /// The position after our last frame in the reply slot.
     after_slot: u32,
+    /// What that was when last [asked](Self::begins_to_await_slot).
+    awaited: u32,
+    slot_use: SlotUse,
     peer_consumed: NonNull<AtomicU64>,
     own_consumed: NonNull<AtomicU64>,
+}
+
+/// The reply slot slows two sides that send at the same time, by a sixth in a halo exchange. Each then has it for only
+/// every other frame, and leaves it alone for a while.
+#[derive(Default)]
+struct SlotUse {
+    /// How many of our frames in the slot, in a row, have followed one in the ring.
+    breaks: u8,
+    /// How many frames that could take the slot are still to take the ring.
+    rest: u8,
+}
+
+impl SlotUse {
+    const MOST_BREAKS: u8 = 3;
+    const REST: u8 = 128;
+
+    #[inline(always)]
+    fn is_due(&mut self) -> bool {
+        if self.rest == 0 {
+            return true;
+        }
+        self.rest -= 1;
+        false
+    }
+
+    #[inline(always)]
+    fn note_break(&mut self) {
+        self.breaks += 1;
+        if self.breaks == Self::MOST_BREAKS {
+            *self = Self { breaks: 0, rest: Self::REST };
+        }
+    }
 }
 
 // SAFETY: the pointers lead to shared memory, which any thread may use.
@@ -198,6 +236,8 @@ impl Duplex {
             limit: first_position(start, side),
             holds_slot: side == 0,
             after_slot: 0,
+            awaited: 0,
+            slot_use: SlotUse::default(),
             peer_consumed: layout.consumed[side],
             own_consumed: layout.consumed[1 - side],
         }
@@ -227,13 +267,16 @@ impl Duplex {
         assert!(count <= MAX_HEAD_WORDS && inline.len() <= MAX_INLINE);
         let position = self.written;
         let (frame, next_position);
-        if self.holds_slot && 8 + 8 * count + inline.len() <= 8 * SLOT_WORDS {
+        if self.holds_slot && 8 + 8 * count + inline.len() <= 8 * SLOT_WORDS && self.slot_use.is_due() {
             (frame, next_position, self.holds_slot) =
                 (self.reply_slot, position.wrapping_add(SLOT_STRIDE), false);
             self.limit = self.limit.wrapping_add(SLOT_STRIDE);
             if std::mem::replace(&mut self.after_slot, next_position) != position {
                 std::hint::cold_path();
+                self.slot_use.note_break();
                 self.prepare_for_burst();
+            } else {
+                self.slot_use.breaks = 0;
             }
         } else if self.has_room(count, inline.len()) {
             let stride = stride(count, inline.len());
@@ -318,6 +361,12 @@ impl Duplex {
         !self.holds_slot && !(in_ring() as u32 ^ self.read).is_multiple_of(SLOT_STRIDE)
     }
 
+    /// The same, only the first time that it is asked after we have written the slot.
+    #[inline(always)]
+    pub fn begins_to_await_slot(&mut self) -> bool {
+        std::mem::replace(&mut self.awaited, self.after_slot) != self.after_slot && self.awaits_slot()
+    }
+
     /// Asks for the reply slot's second line, so that it comes together with the first. It costs nothing unless
     /// the peer has written that line.
     #[inline(always)]
@@ -344,6 +393,12 @@ impl Duplex {
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
         self.peek().is_some()
+    }
+
+    /// Whether that has its payload in the bulk area.
+    #[inline(always)]
+    pub fn next_is_apart(&self) -> Option<bool> {
+        self.peek().map(|(_, first, _)| first.is_apart())
     }
 
     /// Shows `take` the next frame, if it has come, has a head of one word or two, and would fit the reply

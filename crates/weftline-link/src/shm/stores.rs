@@ -2,7 +2,8 @@
 //!
 //! Between cores that share no cache, a plain store must first take its line back from the reader.
 //! Streaming stores take nothing, and double the pipeline's speed there. Between cores that share a
-//! cache they halve it, because the reader then has to go to memory.
+//! cache they halve it, because the reader then has to go to memory. A copy that [overwrites blindly](overwrites_blindly)
+//! beats them anywhere.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use super::chooser::Cost;
 use crate::copy::{self, CAN_STREAM};
 use crate::gather::gather;
+use crate::memmove::overwrites_blindly;
 use crate::sync::fence;
 use crate::{Span, SpanMut};
 
@@ -18,6 +20,7 @@ const SAMPLES_PER_TRIAL: u64 = 16;
 
 #[derive(Debug, Default)]
 pub(super) struct Stores {
+    may_stream: bool,
     cached: Cost,
     streamed: Cost,
     streaming: bool,
@@ -25,6 +28,10 @@ pub(super) struct Stores {
 }
 
 impl Stores {
+    pub fn new() -> Self {
+        Self { may_stream: CAN_STREAM && !overwrites_blindly(), ..Self::default() }
+    }
+
     #[inline(always)]
     pub fn is_streaming(&self) -> bool {
         self.streaming
@@ -50,7 +57,7 @@ impl Stores {
     fn streams(&self, timed: bool) -> bool {
         let is_trial =
             || matches!(self.samples, 2 | 4 | 8) || self.samples % SAMPLES_PER_TRIAL == SAMPLES_PER_TRIAL - 1;
-        CAN_STREAM && self.streaming != (timed && is_trial())
+        self.may_stream && self.streaming != (timed && is_trial())
     }
 
     fn record(&mut self, streamed: bool, bytes: usize, took: Duration) {
@@ -72,7 +79,7 @@ mod tests {
 
     #[test]
     fn choice_follows_the_machine_both_ways() {
-        let mut stores = Stores::default();
+        let mut stores = Stores { may_stream: true, ..Stores::default() };
         let mut streamed_of_1000 = |cached_us, streamed_us| {
             let streamed = |_: &usize| {
                 let streamed = stores.streams(true);
@@ -83,7 +90,7 @@ mod tests {
             (0..1000).filter(streamed).count()
         };
         assert!(streamed_of_1000(45, 60) < 100);
-        assert_eq!(streamed_of_1000(170, 60) > 900, CAN_STREAM);
+        assert!(streamed_of_1000(170, 60) > 900);
         assert!(streamed_of_1000(45, 60) < 100);
     }
 }

@@ -214,6 +214,16 @@ impl Channel {
         Some(taken)
     }
 
+    /// Counts such a message as received. Follow it with [`Self::grant_if_due`].
+    #[inline(always)]
+    pub fn accept_whole(&mut self, context: u16, head: Head<'_>, payload: Span<'_>) -> Option<Envelope> {
+        let is_wanted = |label: &Label| label.context == context && !self.is_mid_message();
+        let (Label { tag, data, .. }, len) = (Label::of_short(head).filter(is_wanted)?, payload.len());
+        self.credit.count_arrived(eager_cost(len));
+        self.count_received(LinkId::IN_PLACE, len);
+        Some(Envelope { peer: self.peer, tag, data, len })
+    }
+
     /// A whole message has come in one frame.
     #[inline(always)]
     pub fn on_short(

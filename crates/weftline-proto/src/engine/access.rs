@@ -63,6 +63,11 @@ impl Engine {
         Ok(())
     }
 
+    /// Whether any region is open.
+    pub fn has_regions(&self) -> bool {
+        !self.common.regions.is_empty()
+    }
+
     /// A peer's region, if it is mapped here. That happens some time after the first access to it.
     pub fn window<'a>(&self, links: &'a mut impl Link, peer: Peer, key: u64) -> Option<Window<'a>> {
         links.window(self.channel(peer)?.shared_path(key)?, key)

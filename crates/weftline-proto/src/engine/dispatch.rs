@@ -33,7 +33,9 @@ impl Sink for Intercept<'_> {
     fn frame(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> Flow {
         let common = &self.engine.common;
         let is_next = |label: &Label| {
-            common.drained_context == Some(label.context) && !common.inbox.has_waiting(label.context)
+            common.drained_context == Some(label.context)
+                && !common.inbox.has_waiting(label.context)
+                && payload.len() <= Reach::Frame as usize
         };
         let Some(label @ Label { tag, data, .. }) = Label::of_short(head).filter(is_next) else {
             return (self.engine as &mut dyn Sink).frame(path, head, payload);
@@ -125,6 +127,39 @@ impl Engine {
             #[inline(always)]
             |head, payload| channel.offer(context, head, payload, take),
         )
+    }
+
+    /// Takes the next frame, if the link has it in place and it is a message of `context`, in which no receive is
+    /// posted. A brief one is copied to `room`, and a long one [borrowed](weftline_link::InPlace::borrow). Returns
+    /// where its bytes are. The caller sees to tracing.
+    #[inline(always)]
+    pub fn borrow_next(
+        &mut self,
+        links: &mut impl InPlaceLink,
+        context: u16,
+        room: SpanMut<'_>,
+    ) -> Option<(Envelope, *const u8)> {
+        let mut frames = links.in_place().filter(|_| !self.has_waiting(context))?;
+        let (channel, common) = self.unnumbered_channel(frames.path())?;
+        let copied = frames.take(
+            Reach::Line,
+            #[inline(always)]
+            |head, payload| {
+                let envelope =
+                    (payload.len() <= room.len()).then(|| channel.accept_whole(context, head, payload))??;
+                room.copy_from(payload);
+                Some((envelope, room.as_ptr().cast_const()))
+            },
+        );
+        let taken = match copied {
+            Some(copied) => copied,
+            None => frames.borrow(
+                #[inline(always)]
+                |head, payload| Some((channel.accept_whole(context, head, payload)?, payload.as_ptr())),
+            )?,
+        };
+        channel.grant_if_due(common, links);
+        Some(taken)
     }
 
     /// Whether a message waits in `context`.

@@ -5,7 +5,7 @@ use weftline_trace::is_on;
 
 use super::{Engine, Standing};
 use crate::common::Common;
-use crate::completion::{Completion, Fault, Kind, OpId, Report};
+use crate::completion::{Completion, Fault, Kind, Lane, OpId, Report};
 use crate::frame::Label;
 use crate::inbox::{Position, carve};
 use crate::limits::CONTEXTS;
@@ -13,6 +13,21 @@ use crate::matching::Pattern;
 use crate::memory::Target;
 use crate::message::{ClaimId, Envelope, Incoming, Message, Mode, Receive, Room, describe};
 use crate::request::{Record, RequestId, Stage};
+
+/// A message that is still in its link, and the receive that it has ended.
+#[derive(Debug)]
+pub struct Borrowed {
+    /// As the receive's completion would have them.
+    pub context: u64,
+    /// Likewise.
+    pub label: u32,
+    /// The message.
+    pub envelope: Envelope,
+    /// Where its bytes are until the loan ends.
+    pub bytes: *const u8,
+    /// Where they are wanted.
+    pub room: SpanMut<'static>,
+}
 
 impl Engine {
     /// Gives a caller who would post a receive and wait the very message that this would get, if it is the
@@ -61,10 +76,14 @@ impl Engine {
         let mut frames = links.in_place().filter(|_| !self.has_waiting(context))?;
         let (channel, common) = self.unnumbered_channel(frames.path())?;
         let mut found = None;
-        frames.take(Reach::Frame, |head, payload| {
-            found = channel.unwanted(common, (context, pattern), head, payload.len());
-            None::<()>
-        });
+        frames.take(
+            Reach::Frame,
+            #[inline(always)]
+            |head, payload| {
+                found = channel.unwanted(common, (context, pattern), head, payload.len());
+                None::<()>
+            },
+        );
         found
     }
 
@@ -148,6 +167,32 @@ impl Engine {
                 Some(taken)
             },
         )
+    }
+
+    /// Gives the next frame to its receive on the raw lane, if the link can [lend](InPlace::borrow) it and it fits.
+    /// The receive is released, and its room has yet to be filled. The caller sees to tracing.
+    #[inline(always)]
+    pub fn match_borrowed(&mut self, links: &mut impl InPlaceLink) -> Option<Borrowed> {
+        let mut frames = links.in_place()?;
+        let (channel, common) = self.unnumbered_channel(frames.path())?;
+        let borrowed = frames.borrow(
+            #[inline(always)]
+            |head, payload| {
+                let Label { context, tag, .. } = Label::of_short(head)?;
+                let Common { inbox, requests, .. } = &mut *common;
+                let request =
+                    inbox.posted.find(requests, (channel.peer(), Some(channel.receives())), context, tag)?;
+                let record = Some(&requests[request]).filter(|record| record.lane() == Lane::Raw)?;
+                let (room, Completion { context: name, label, .. }) =
+                    (record.room_for(payload.len())?, record.completion);
+                let envelope = channel.accept_whole(context, head, payload)?;
+                inbox.posted.remove(requests, request);
+                requests.recycle(request);
+                Some(Borrowed { context: name, label, envelope, bytes: payload.as_ptr(), room })
+            },
+        )?;
+        channel.grant_if_due(common, links);
+        Some(borrowed)
     }
 
     /// Does what a poll would, as far as the frames that the link has in place complete the receives at the

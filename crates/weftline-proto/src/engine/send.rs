@@ -1,6 +1,6 @@
 //! Posting sends.
 
-use weftline_link::{InPlaceLink, Link, LinkId, Reach, Span, Transport};
+use weftline_link::{InPlaceLink, Link, LinkId, Reach, Span, SpanMut, Transport};
 use weftline_trace::hook::Origin;
 use weftline_trace::is_on;
 
@@ -9,7 +9,7 @@ use crate::channel::Channel;
 use crate::common::Common;
 use crate::completion::{Completion, Fault, Kind, Lane, Level, OpId, Posted, Report};
 use crate::frame::Label;
-use crate::limits::{ALWAYS_EAGER, CONTEXTS, MAX_INJECT};
+use crate::limits::{ALWAYS_EAGER, CONTEXTS, MAX_EAGER, MAX_INJECT};
 use crate::memory::Source;
 use crate::peer::Peer;
 use crate::request::{Record, Requests, Stage};
@@ -88,6 +88,25 @@ impl Engine {
         )
     }
 
+    /// Completes such a send of `len` bytes, which `fill` writes into the link, if that has room and `fill` succeeds.
+    /// The caller sees to tracing.
+    #[inline(always)]
+    pub fn fill_in_place(
+        &mut self,
+        links: &mut impl InPlaceLink,
+        (peer, label, len): (Peer, Label, usize),
+        fill: impl FnOnce(SpanMut<'_>) -> bool,
+    ) -> bool {
+        let is_valid = len <= MAX_EAGER && label.context < CONTEXTS;
+        let Some(channel) = self.channels.get_mut(peer).filter(|_| is_valid) else { return false };
+        let Some(path) = channel.path_for_short(len) else { return false };
+        let sent = label.with_short_head(|head| links.fill_in_place(path, (head, len), fill));
+        if sent {
+            channel.count_short(LinkId::IN_PLACE, len);
+        }
+        sent
+    }
+
     /// Completes such a send if it fits one frame, and the link has room now. Returns whether it did.
     #[inline(never)]
     pub fn send_now(&mut self, links: &mut impl Link, peer: Peer, label: Label, bytes: Span<'_>) -> bool {
@@ -116,6 +135,13 @@ impl Engine {
     /// Whether [`Engine::send_now`] can fail for this peer only until the peer has read some more.
     pub fn sends_in_place(&self, peer: Peer) -> bool {
         self.channel(peer).is_some_and(|channel| channel.sends_in_place())
+    }
+
+    /// Whether the same holds, but the credit that we have heard of is too little for a message of this length.
+    #[inline(always)]
+    pub fn lacks_credit(&self, peer: Peer, len: usize) -> bool {
+        self.channel(peer)
+            .is_some_and(|channel| channel.path_for_short(len).is_none() && channel.sends_in_place())
     }
 
     /// Whether an expected message of this length would now be handed to the link whole, within its post.

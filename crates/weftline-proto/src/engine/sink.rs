@@ -1,7 +1,7 @@
 //! How links deliver to the engine.
 
 use weftline_link::{
-    Address, Chunk, Destination, Flow, Head, PathEvent, PathId, PeerSink, Sink, Span, SpanMut,
+    Address, Chunk, Destination, Flow, Head, PathEvent, PathId, PeerSink, Reach, Sink, Span, SpanMut,
 };
 
 use super::Engine;
@@ -86,7 +86,7 @@ impl Engine {
 
     #[inline(never)]
     fn on_other_frame(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> Flow {
-        let frame = Frame::decode(head);
+        let frame = Frame::decode(head).filter(|_| payload.len() <= Reach::Frame as usize);
         if let Some(frame) = frame.filter(Frame::is_numbered) {
             return self.on_numbered(path, payload.len(), |channel, common| {
                 channel.on_frame(common, path, frame, payload)

@@ -60,6 +60,7 @@ constants! {
         UCP_PARAM_FIELD_REQUEST_CLEANUP = 1 << 3,
         UCP_PARAM_FIELD_TAG_SENDER_MASK = 1 << 4,
         UCP_PARAM_FIELD_NAME = 1 << 8,
+        UCP_FEATURE_RMA = 1 << 1,
         UCP_FEATURE_WAKEUP = 1 << 4,
         UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL = 1 << 0,
         UCP_ATTR_FIELD_REQUEST_SIZE = 1 << 0,

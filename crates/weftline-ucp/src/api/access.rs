@@ -25,7 +25,11 @@ impl Transfer<'_> {
         let (Self { endpoint, buffer, .. }, wants_request) = (self, told.wants_request());
         if let (Some(peer), Some(bytes), false) =
             (endpoint.plain_peer.get(), buffer.located(|_| Location::Host).on_host(), wants_request)
-            && guard(false, || self.copy_in_place(peer, bytes, is_put))
+            && guard(
+                false,
+                #[inline(always)]
+                || self.copy_in_place(peer, bytes, is_put),
+            )
         {
             return Outcome::DONE;
         }

@@ -37,6 +37,29 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: Param<'_>,
 ) -> Outcome {
+    // SAFETY: these are the call's own.
+    let bytes =
+        unsafe { Buffer::plain(start, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_FLAGS) };
+    if let (Some(peer), Some(bytes), Ok(id), 0) =
+        (endpoint.plain_peer.get(), bytes, u16::try_from(id), header_len)
+        && guard(false, || endpoint.worker().send_active_in_place(peer, id, bytes))
+    {
+        return Outcome::DONE;
+    }
+    // SAFETY: as above.
+    unsafe { send(endpoint, id, header, header_len, start, count, param) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send(
+    endpoint: &Endpoint,
+    id: c_uint,
+    header: *const u8,
+    header_len: usize,
+    start: *const u8,
+    count: usize,
+    param: Param<'_>,
+) -> Outcome {
     operation(|| {
         // SAFETY: these are the call's own.
         let (header, buffer) = unsafe {

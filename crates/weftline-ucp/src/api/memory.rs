@@ -161,6 +161,9 @@ extern "C" fn ucp_ep_rkey_unpack(
         let (worker, _entered) = (endpoint.worker(), endpoint.worker().enter());
         let is_mappable = |&peer: &Peer| mark & 1 != 0 || peer == worker.own_peer;
         let owner = endpoint.open_peer().filter(is_mappable).map(|peer| (std::ptr::from_ref(worker), peer));
+        if mark & 1 != 0 && len > 0 {
+            endpoint.ask_for_mapping(Place { key: Key::from_bits(bits), address });
+        }
         key.write(Box::new(RemoteKey {
             key: Key::from_bits(bits),
             address,

@@ -21,13 +21,30 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
 ) -> Outcome {
     // SAFETY: these are the call's own.
     let bytes = unsafe { Buffer::plain(start, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL) };
-    if let (Some(peer), Some(bytes)) = (endpoint.plain_peer.get(), bytes)
-        && guard(false, || endpoint.send_in_place(peer, tag, bytes))
-    {
-        return Outcome::DONE;
+    match (endpoint.plain_peer.get(), bytes) {
+        (Some(peer), Some(bytes)) if guard(false, || endpoint.send_in_place(peer, tag, bytes)) => {
+            Outcome::DONE
+        }
+        // SAFETY: as above.
+        (Some(_), Some(bytes)) => unsafe { send_plain(endpoint, bytes.start, bytes.len, tag, param) },
+        // SAFETY: as above.
+        _ => unsafe { send(endpoint, start, count, tag, param) },
     }
-    // SAFETY: as above.
-    unsafe { send(endpoint, start, count, tag, param) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_plain(
+    endpoint: &Endpoint,
+    start: *const u8,
+    len: usize,
+    tag: u64,
+    param: Param<'_>,
+) -> Outcome {
+    // SAFETY: as the caller says.
+    operation(
+        #[inline(always)]
+        || endpoint.send(tag.into(), unsafe { Buffer::on_host_at(start, len) }, param),
+    )
 }
 
 #[inline(never)]

@@ -108,6 +108,11 @@ extern "C" fn ucp_worker_print_info(worker: &Worker, file: File) {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
+    if worker.is_plain() { guard(0, || worker.progress()) } else { progress_in_turn(worker) }
+}
+
+#[inline(never)]
+extern "C" fn progress_in_turn(worker: &Worker) -> c_uint {
     guard(0, || {
         worker.give_way();
         let _entered = worker.enter();

@@ -120,6 +120,16 @@ impl Endpoint {
         })
     }
 
+    /// Has a peer on this host share a region, as it does at the first access. Puts that begin before it has done so
+    /// go on as frames until they are flushed.
+    pub fn ask_for_mapping(&self, start: Place) {
+        let get = move |raw: &mut Raw<'_>, peer, post| {
+            // SAFETY: it names no memory.
+            unsafe { raw.get(Remote::new(peer, start.key).at(start.address), None, &[], post) }
+        };
+        let _ = self.start_own(AtClose::Cancel, get, |_, _| {});
+    }
+
     pub fn atomic(
         &self,
         at: Place,

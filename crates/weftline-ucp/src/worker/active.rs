@@ -96,7 +96,7 @@ impl Endpoint {
         if !is_eager {
             return self.announce(note, header, parts, param);
         }
-        let parts = parts.followed_by(header);
+        let parts = parts.followed_by(header)?;
         if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return Ok(self.call_at_once(parts.len(), send(note.header(), parts)));
         }
@@ -107,7 +107,7 @@ impl Endpoint {
         if param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return Err(UCS_ERR_NO_RESOURCE);
         }
-        let worker = self.worker();
+        let (worker, header) = (self.worker(), Parts::default().followed_by(header)?);
         let number = worker.actives.borrow().last_number.wrapping_add(1);
         let body = send(Header::tag(number.into()).space(BODY_SPACE).level(Level::Matched), data);
         let request = worker.request(Kind::Send, param);
@@ -122,16 +122,20 @@ impl Endpoint {
         });
         // It can fail only with its peer, and then the data does too.
         let note = Note { topic: Topic::Announcement, number, ..note };
-        let _ = self.start_own(
-            AtClose::Copy,
-            send(note.header(), Parts::default().followed_by(header)),
-            |_, _| {},
-        );
+        let _ = self.start_own(AtClose::Copy, send(note.header(), header), |_, _| {});
         Ok(request.outcome())
     }
 }
 
 impl Worker {
+    /// Sends short data that has no header with no call, if it can.
+    #[inline(always)]
+    pub fn send_active_in_place(&self, peer: Peer, id: u16, data: Bytes) -> bool {
+        let header = Note { id, ..Note::new(Topic::Active, None) }.header();
+        // SAFETY: the caller vouches for the data.
+        unsafe { self.raw().send_now(Reach::Line, (peer, header), data, None) }
+    }
+
     /// Sends host memory with `more` behind it, if that can be done at once.
     #[inline(always)]
     fn send_joined(&self, peer: Peer, header: Header, data: Bytes, more: &[u8]) -> bool {

@@ -6,22 +6,23 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use weftline::raw::ClaimId;
+use weftline::raw::{Bytes, ClaimId};
 use weftline::{Envelope, Event, Filter, Peer};
 
-use super::Worker;
 use super::active::EAGER_BYTES;
-use super::block::{Block, Kept, Payload};
+use super::block::{Kept, Payload};
 use super::endpoint::{Endpoint, State};
 use super::note::{Note, SPACE, Topic};
 use super::request::{Ending, Kind};
 use super::stream::Receive;
+use super::{BATCH, Worker};
 use crate::abi::*;
 use crate::datatype::Buffer;
+use crate::staging::Staging;
 use crate::status::{Outcome, Result};
 
-/// One call of `ucp_worker_progress` passes on no more notes than this.
-const BATCH: u32 = 64;
+/// That of the bytes which a link lends.
+const LENT_ALIGNMENT: usize = 64;
 const ANY_NOTE: Filter = Filter::ANY.space(SPACE);
 
 enum Arrival {
@@ -32,10 +33,12 @@ enum Arrival {
     Nothing,
 }
 
-#[derive(Default)]
 pub struct Inbox {
-    /// Where a note of one frame is read. It is away while notes are being passed on.
-    scratch: Cell<Option<Block>>,
+    /// Where a note of one frame is read, and what keeps that memory.
+    room: Bytes,
+    _staging: Staging,
+    /// A note is being passed on, and its handler may be making progress.
+    is_passing: Cell<bool>,
     /// What must wait behind a note that is still coming.
     held: RefCell<HashMap<Peer, VecDeque<Rc<Cell<Arrival>>>>>,
     /// Channels that have ended, until the notes that came before have been taken.
@@ -46,38 +49,57 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn new(alignment: usize) -> Result<Self> {
-        Ok(Self { scratch: Some(Block::new(EAGER_BYTES, alignment)?).into(), ..Self::default() })
+        let mut staging = Staging::new(EAGER_BYTES, alignment)?;
+        let (is_passing, held, losses, readable) = Default::default();
+        Ok(Self { room: staging.bytes(), _staging: staging, is_passing, held, losses, readable })
     }
 }
 
 impl Worker {
-    /// Passes on the notes that are in place, and if some `may_wait`, those too. Returns how many.
+    /// Passes on the next note from where it has landed, if it is in place. Returns whether it was.
     #[inline(never)]
-    pub(super) fn take_notes(&self, may_wait: bool) -> u32 {
-        let Some(mut scratch) = self.inbox.scratch.take() else {
-            // A handler is making progress.
-            self.has_chores.set(self.has_chores.get() || may_wait);
+    pub(super) fn take_note(&self) -> bool {
+        let inbox = &self.inbox;
+        if self.alignment > LENT_ALIGNMENT || inbox.is_passing.replace(true) {
+            return false;
+        }
+        // SAFETY: the room is ours, and no other note is in it.
+        let note = unsafe { self.raw().borrow(SPACE, inbox.room) };
+        if let Some((envelope, bytes)) = &note {
+            // SAFETY: they have been copied to the room, or are lent until below.
+            self.arrive(envelope, unsafe { std::slice::from_raw_parts(bytes.start, bytes.len) });
+            if bytes.start != inbox.room.start {
+                self.raw().end_loan();
+            }
+        }
+        inbox.is_passing.set(false);
+        note.is_some()
+    }
+
+    /// Passes on the notes that wait. Returns how many.
+    #[inline(never)]
+    pub(super) fn take_notes(&self) -> u32 {
+        if self.inbox.is_passing.replace(true) {
+            self.has_chores.set(true);
             return 0;
-        };
-        let mut count = 0;
+        }
+        let (mut count, room) = (0, self.inbox.room);
         while count < BATCH {
-            if let Some(envelope) =
-                // SAFETY: the room is ours.
-                unsafe { self.raw().recv_now(ANY_NOTE, scratch.bytes(), Some(Duration::ZERO)) }
-            {
+            // SAFETY: as in `take_note`.
+            if let Some(envelope) = unsafe { self.raw().recv_now(ANY_NOTE, room, Some(Duration::ZERO)) } {
                 // SAFETY: the receive has filled that much.
-                self.arrive(&envelope, unsafe { scratch.filled(envelope.len) });
-            } else if let Some(Ok(Some((claim, envelope)))) = may_wait.then(|| self.raw().claim(ANY_NOTE)) {
+                self.arrive(&envelope, unsafe { std::slice::from_raw_parts(room.start, envelope.len) });
+            } else if let Ok(Some((claim, envelope))) = self.raw().claim(ANY_NOTE) {
                 self.fetch(claim, &envelope);
             } else {
                 break;
             }
             count += 1;
         }
-        self.inbox.scratch.set(Some(scratch));
-        if may_wait && count == BATCH {
+        self.inbox.is_passing.set(false);
+        if count == BATCH {
             self.has_chores.set(true);
-        } else if may_wait {
+        } else {
             self.inbox
                 .losses
                 .take()
@@ -90,7 +112,10 @@ impl Worker {
     #[inline(always)]
     fn arrive(&self, envelope: &Envelope, bytes: &[u8]) {
         let (note, payload) = (Note::of(envelope), Payload::Borrowed(bytes));
-        if !self.inbox.held.borrow().contains_key(&envelope.peer) {
+        let held = self.inbox.held.borrow();
+        let is_next = held.is_empty() || !held.contains_key(&envelope.peer);
+        drop(held);
+        if is_next {
             self.pass_on(envelope.peer, note, payload);
         } else if let Ok(kept) = payload.keep(self.alignment) {
             self.hold(envelope.peer, Arrival::Note(note, kept));
@@ -103,7 +128,7 @@ impl Worker {
     }
 
     fn fetch(&self, claim: ClaimId, envelope: &Envelope) {
-        let Ok(mut block) = Block::new(envelope.len, self.alignment) else { return self.discard(claim) };
+        let Ok(mut block) = Staging::new(envelope.len, self.alignment) else { return self.discard(claim) };
         let (request, note, peer) = (self.own_request(), Note::of(envelope), envelope.peer);
         // SAFETY: the request keeps the block.
         if unsafe { self.raw().recv_claimed(claim, Some(&[block.bytes()]), request.post()) }.is_err() {
@@ -120,9 +145,9 @@ impl Worker {
     }
 
     fn pass_on_held(&self, peer: Peer) {
-        let Some(scratch) = self.inbox.scratch.take() else {
+        if self.inbox.is_passing.replace(true) {
             return self.defer(move |worker| worker.pass_on_held(peer));
-        };
+        }
         loop {
             let mut held = self.inbox.held.borrow_mut();
             let Some(queue) = held.get_mut(&peer) else { break };
@@ -144,7 +169,7 @@ impl Worker {
                 Arrival::Filling | Arrival::Nothing => {}
             }
         }
-        self.inbox.scratch.set(Some(scratch));
+        self.inbox.is_passing.set(false);
     }
 
     pub(super) fn take_events(&self) {

@@ -12,6 +12,7 @@ mod fence;
 mod inbox;
 mod note;
 mod request;
+mod siblings;
 mod stream;
 mod tag;
 mod wakeup;
@@ -20,9 +21,9 @@ use std::cell::{Cell, RefCell};
 use std::rc::Weak;
 use std::sync::Arc;
 
-use weftline::raw::{Completion, Location, Raw, ReentrantLock};
+use weftline::raw::{Completion, Glance, Location, Raw, ReentrantLock, Waiting};
 use weftline::report::Report;
-use weftline::{Fault, Filter, Peer, RawEndpoint, SharedEndpoint};
+use weftline::{Envelope, Fault, Filter, Peer, RawEndpoint, SharedEndpoint};
 
 pub use self::access::{Atomic, Place, Told};
 use self::active::Actives;
@@ -34,6 +35,7 @@ use self::inbox::Inbox;
 pub use self::note::{MAX_HEADER_BYTES, Note, Topic};
 use self::request::{Ending, Pool};
 pub use self::request::{Handle, Kind, Request};
+use self::siblings::Sibling;
 pub use self::tag::Message;
 use self::wakeup::Wakeup;
 use crate::abi::*;
@@ -41,7 +43,7 @@ use crate::context::{Context, location_of};
 use crate::datatype::Buffer;
 use crate::status::{self, Outcome, Result, complain, explain};
 
-/// One call of `ucp_worker_progress` ends no more requests than this, since callbacks may keep making more.
+/// One call of `ucp_worker_progress` ends no more requests than this, and passes on no more notes, since callbacks may keep making more.
 const BATCH: u32 = 256;
 
 pub struct Options {
@@ -50,6 +52,14 @@ pub struct Options {
     /// Of an active message's data. It is a power of two.
     pub alignment: usize,
     pub client_id: u64,
+}
+
+/// Labels a receive whose bytes are unpacked, which can be done where they have landed.
+const UNPACKS: u32 = 1;
+
+#[inline(always)]
+fn ending_of(success: &Completion) -> (u64, Ending) {
+    (success.context, Ending::received(success.tag, success.full_len))
 }
 
 type Chore = Box<dyn FnOnce(&Worker)>;
@@ -62,8 +72,14 @@ pub struct Worker {
     pub own_peer: Peer,
     pool: Pool,
     open_requests: Cell<usize>,
-    /// The last probe found nothing. It has this filter, if it may find its message in the link.
-    probing: Cell<Option<Option<Filter>>>,
+    /// How many of them are receives that [unpack](UNPACKS).
+    unpacking: Cell<usize>,
+    /// Since the last progress that found something, a probe has failed or a receive has blocked.
+    is_blocked: Cell<bool>,
+    /// That of the last probe, if it may yet find its message in the link.
+    probing: Cell<Option<Filter>>,
+    /// The last probe found its message, so the next receive has no need to wait for it.
+    has_probed: Cell<bool>,
     /// The caller takes active messages or streams, so the next frame may well be a note.
     expects_notes: Cell<bool>,
     /// The next progress must do more than poll.
@@ -80,6 +96,7 @@ pub struct Worker {
     actives: RefCell<Actives>,
     inbox: Inbox,
     wakeup: Option<Wakeup>,
+    _sibling: Option<Sibling>,
     report: Option<Report>,
     alignment: usize,
     client_id: u64,
@@ -100,7 +117,10 @@ impl Worker {
             own_peer: shared.peer(&shared.address()),
             pool: Pool::new(context.request_space),
             open_requests: 0.into(),
+            unpacking: 0.into(),
+            is_blocked: false.into(),
             probing: None.into(),
+            has_probed: false.into(),
             expects_notes: false.into(),
             has_chores: false.into(),
             is_dialling: false.into(),
@@ -113,6 +133,8 @@ impl Worker {
             actives: Default::default(),
             inbox: Inbox::new(alignment)?,
             wakeup: (context.features & UCP_FEATURE_WAKEUP != 0).then(|| Wakeup::new(&shared)).transpose()?,
+            _sibling: (context.features & UCP_FEATURE_RMA != 0)
+                .then(|| Sibling::new(RawEndpoint::new(shared.clone()))),
             report: Report::start("ucx"),
             endpoint: RawEndpoint::new(shared.clone()),
             alignment,
@@ -122,6 +144,7 @@ impl Worker {
             context,
         });
         worker.raw().follow_mpi();
+        worker.raw().let_thread_doze();
         worker.context.join(RawEndpoint::new(shared))?;
         Ok(worker)
     }
@@ -189,23 +212,89 @@ impl Worker {
     /// Returns how many things happened.
     #[inline(always)]
     pub fn progress(&self) -> u32 {
-        let (mut count, probing) = (0, self.probing.take());
-        if probing.flatten().is_some_and(|filter| self.raw().peek(filter).is_some()) {
+        match self.raw().glance(self.seen_news.get(), self.waiting()) {
+            Some(glance) => self.follow(glance),
+            None => self.rest(),
+        }
+    }
+
+    #[inline(always)]
+    fn follow(&self, glance: Glance) -> u32 {
+        match glance {
+            Glance::Still if !(self.has_chores.get() | self.is_dialling.get()) => 0,
+            Glance::Frame => self.take_frame::<false>(),
+            Glance::LongFrame => self.take_frame::<true>(),
+            _ => self.step(),
+        }
+    }
+
+    #[inline(always)]
+    fn waiting(&self) -> Waiting {
+        match (self.is_blocked.get(), self.open_requests.get()) {
+            (true, _) => Waiting::Blocked,
+            // It may be polled beside a busy worker, or beside its MPI's own shared memory.
+            (false, 0) => Waiting::No,
+            (false, _) => Waiting::Polled,
+        }
+    }
+
+    #[inline(never)]
+    fn rest(&self) -> u32 {
+        siblings::serve();
+        let glance = self.raw().rest(self.seen_news.get(), self.waiting());
+        // One who has only probed may not do so again.
+        self.is_blocked.set(self.is_blocked.get() && self.open_requests.get() > 0);
+        self.follow(glance)
+    }
+
+    /// Deals with the frame that is in place, by a step of progress if need be.
+    #[inline(never)]
+    fn take_frame<const IS_LONG: bool>(&self) -> u32 {
+        if self.is_blocked.take() && self.probing.take().is_some_and(|filter| self.peek(filter)) {
             return 1;
         }
-        if self.open_requests.get() > 0 {
-            count = self.finish_in_place(true);
+        let is_taken = match self.open_requests.get() {
+            0 => false,
+            _ if !IS_LONG => self.finish_brief(),
+            // A step takes a run of messages at once.
+            open => (open == 1 || self.unpacking.get() > 0) && self.finish_long(),
+        };
+        match is_taken || (self.expects_notes.get() && self.take_note()) {
+            true if self.has_chores.get() => 1 + self.do_chores(),
+            true => 1,
+            false => self.step(),
         }
-        if self.expects_notes.get() {
-            count += self.take_notes(false);
-        }
-        if count > 0 && !self.has_chores.get() {
-            return count;
-        }
-        // A worker that waits for nothing may be polled beside a busy one, or beside its MPI's own shared memory.
-        let (mut seen, is_waiting) =
-            (self.seen_news.get(), self.open_requests.get() > 0 || probing.is_some());
-        let found = self.raw().step(&mut seen, is_waiting && count == 0);
+    }
+
+    #[inline(never)]
+    fn peek(&self, filter: Filter) -> bool {
+        self.raw().peek(filter).is_some()
+    }
+
+    /// Ends the receive that the next frame is for, if that takes no step. Returns whether it did.
+    #[inline(always)]
+    fn finish_brief(&self) -> bool {
+        let Some((context, ending)) = self.raw().pop_in_place(true, ending_of) else { return false };
+        // SAFETY: every post that has a completion has a request.
+        self.finish(unsafe { Request::of_context(context) }, ending);
+        true
+    }
+
+    #[inline(always)]
+    fn finish_long(&self) -> bool {
+        let Some((context, Envelope { tag, len, .. }, lent)) = self.raw().finish_long(UNPACKS) else {
+            return false;
+        };
+        // SAFETY: as in `finish_brief`.
+        self.finish(unsafe { Request::of_context(context) }, Ending { lent, ..Ending::received(tag, len) });
+        true
+    }
+
+    #[inline(never)]
+    fn step(&self) -> u32 {
+        let (mut count, mut seen) = (0, self.seen_news.get());
+        let found = self.raw().step(&mut seen, self.waiting() != Waiting::No);
+        self.is_blocked.set(self.is_blocked.get() && self.open_requests.get() > 0 && !found.completion);
         if found.completion {
             count += self.finish_all();
         }
@@ -216,34 +305,26 @@ impl Worker {
         count
     }
 
-    /// Ends the requests that have succeeded, and with `look_ahead` one that the next frame completes.
-    #[inline(always)]
-    fn finish_in_place(&self, mut look_ahead: bool) -> u32 {
-        let mut count = 0;
-        let take = |done: &Completion| (done.context, Ending::received(done.tag, done.full_len));
-        while let Some((context, ending)) = self.raw().pop_in_place(std::mem::take(&mut look_ahead), take) {
-            // SAFETY: every post that has a completion has a request.
-            self.finish(unsafe { Request::of_context(context) }, ending);
-            count += 1;
-            if self.open_requests.get() == 0 || count == BATCH {
-                break;
-            }
-        }
-        count
-    }
-
     #[inline(never)]
     fn finish_all(&self) -> u32 {
-        let mut count = self.finish_in_place(false);
+        let mut count = 0;
+        while count < BATCH
+            && self.open_requests.get() > 0
+            && let Some((context, ending)) = self.raw().pop_in_place(false, ending_of)
+        {
+            // SAFETY: as in `finish_brief`.
+            self.finish(unsafe { Request::of_context(context) }, ending);
+            count += 1;
+        }
         while count < BATCH
             && self.open_requests.get() > 0
             && let Some(done) = self.raw().take()
         {
             let status = done.fault.map_or(UCS_OK, |fault| self.explain(done.peer, fault));
             let stored = if matches!(done.fault, None | Some(Fault::Truncated)) { done.len } else { 0 };
-            // SAFETY: as in `finish_in_place`.
+            // SAFETY: as in `finish_brief`.
             let request = unsafe { Request::of_context(done.context) };
-            self.finish(request, Ending { status, tag: done.tag, len: done.full_len, stored });
+            self.finish(request, Ending { status, tag: done.tag, len: done.full_len, stored, lent: None });
             count += 1;
         }
         count
@@ -254,7 +335,7 @@ impl Worker {
         self.take_events();
         let (had_chores, mut count) = (self.has_chores.replace(false), 0);
         if had_chores || self.raw().has_waiting(note::SPACE) {
-            count += self.take_notes(true);
+            count += self.take_notes();
         }
         if self.is_dialling.get() {
             count += self.advance_dials();

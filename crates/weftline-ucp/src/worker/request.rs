@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicI8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use weftline::raw::{OpId, Post};
+use weftline::raw::{Bytes, OpId, Post};
 
 use super::Worker;
 use crate::abi::*;
@@ -24,17 +24,19 @@ pub struct Ending {
     /// A message's true length, and how much of it was stored.
     pub len: usize,
     pub stored: usize,
+    /// Its bytes, if they have been left in the link.
+    pub lent: Option<Bytes>,
 }
 
 impl Ending {
     #[inline(always)]
     pub fn of(status: Status) -> Self {
-        Self { status, tag: 0, len: 0, stored: 0 }
+        Self { status, tag: 0, len: 0, stored: 0, lent: None }
     }
 
     #[inline(always)]
     pub fn received(tag: u64, len: usize) -> Self {
-        Self { status: UCS_OK, tag, len, stored: len }
+        Self { status: UCS_OK, tag, len, stored: len, lent: None }
     }
 }
 

@@ -3,12 +3,15 @@
 use weftline::raw::{Bytes, ClaimId, OpId, Post, Raw, Reach};
 use weftline::{Envelope, Fault, Filter, Header, Level, Peer};
 
-use super::Worker;
 use super::endpoint::{AtClose, Endpoint, send};
 use super::request::{Ending, Kind, Request};
+use super::{UNPACKS, Worker};
 use crate::abi::*;
 use crate::datatype::Buffer;
 use crate::status::{Outcome, Result};
+
+/// A longer message may wait at its sender for an answer, which the progress thread gives if the caller is away.
+const MOST_UNAIDED: usize = 64 << 10;
 
 /// `ucp_tag_message_h`, for a message that has been set aside.
 pub struct Message(pub ClaimId);
@@ -45,8 +48,14 @@ impl Endpoint {
 
     #[inline(never)]
     fn post_send(&self, header: Header, buffer: Buffer, param: Param<'_>) -> Result<Outcome> {
-        let (worker, parts) = (self.worker(), buffer.source()?);
-        if let (None, Some(peer), Some(packed)) = (buffer.on_host(), self.open_peer(), parts.on_host())
+        let (worker, peer) = (self.worker(), self.open_peer());
+        let send_packed = |len, pack: &mut dyn FnMut(Bytes) -> bool| {
+            peer.is_some_and(|peer| {
+                len > Reach::Line as usize && worker.raw().send_filled((peer, header), len, pack)
+            })
+        };
+        let Some(parts) = buffer.source_unless(send_packed)? else { return Ok(worker.done(param)) };
+        if let (None, Some(peer), Some(packed)) = (buffer.on_host(), peer, parts.on_host())
             // SAFETY: the parts keep the bytes.
             && unsafe { worker.send_frame(peer, header, packed) }
         {
@@ -73,13 +82,13 @@ impl Worker {
     #[inline(never)]
     pub(super) unsafe fn send_frame(&self, peer: Peer, header: Header, bytes: Bytes) -> bool {
         // SAFETY: as the caller says.
-        unsafe { self.raw().send_now(Reach::Frame, (peer, header), bytes, None) }
+        unsafe { self.raw().send_soon(peer, header, bytes) }
     }
 
     /// Posts a receive with no call, if it can.
     #[inline(always)]
     pub fn post_in_place(&self, filter: Filter, room: Bytes, param: Param<'_>) -> Option<Outcome> {
-        let request = self.try_request(Kind::Tag, param)?;
+        let request = (room.len <= MOST_UNAIDED).then(|| self.try_request(Kind::Tag, param))??;
         // SAFETY: the caller vouches for the room until the request has ended.
         let Some(op) = (unsafe { self.raw().post_in_place(room, || (filter, request.post())) }) else {
             self.drop_request(request, param);
@@ -98,9 +107,12 @@ impl Worker {
         if param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && param.has(UCP_OP_ATTR_FIELD_CALLBACK) {
             return None;
         }
-        let timeout = (!param.has(UCP_OP_ATTR_FIELD_REQUEST)).then_some(std::time::Duration::ZERO);
+        let timeout = (self.has_probed.take() || !param.has(UCP_OP_ATTR_FIELD_REQUEST))
+            .then_some(std::time::Duration::ZERO);
         // SAFETY: the caller vouches for the room.
-        let Envelope { tag, len, .. } = unsafe { self.raw().recv_now(filter, room, timeout) }?;
+        let received = unsafe { self.raw().recv_now(filter, room, timeout) };
+        self.is_blocked.set(received.is_none() && param.has(UCP_OP_ATTR_FIELD_REQUEST));
+        let Envelope { tag, len, .. } = received?;
         Some(self.finish_now(self.request(Kind::Tag, param), param, Ending::received(tag, len)))
     }
 
@@ -145,16 +157,27 @@ impl Worker {
         post: impl FnOnce(&mut Raw<'_>, &[Bytes], Post) -> Result<OpId, Fault>,
     ) -> Result<Outcome> {
         let (sink, request) = (buffer.sink()?, self.request(kind, param));
-        match post(&mut self.raw(), &sink.parts.list, sink.parts.post(request.post())) {
+        let mut how = sink.parts.post(request.post());
+        how.label = if sink.is_plain() { 0 } else { UNPACKS };
+        match post(&mut self.raw(), &sink.parts.list, how) {
             Ok(op) => request.set_op(op),
             Err(fault) => {
                 self.drop_request(request, param);
                 return sink.finish(0).and(Err(self.explain(None, fault)));
             }
         }
+        if sink.parts.len() > MOST_UNAIDED {
+            self.raw().expect_long();
+        }
         if !sink.is_plain() {
-            request.add_epilogue(|_, ending| {
-                if let (Err(status), UCS_OK) = (sink.finish(ending.stored), ending.status) {
+            self.unpacking.set(self.unpacking.get() + 1);
+            request.add_epilogue(|worker, ending| {
+                worker.unpacking.set(worker.unpacking.get() - 1);
+                let unpacked = match ending.lent {
+                    Some(bytes) => (sink.finish_from(bytes), worker.raw().end_loan()).0,
+                    None => sink.finish(ending.stored),
+                };
+                if let (Err(status), UCS_OK) = (unpacked, ending.status) {
                     ending.status = status;
                 }
             });
@@ -175,7 +198,9 @@ impl Worker {
         } else {
             self.raw().probe(filter).ok()?.map(|envelope| (None, envelope))
         };
-        self.probing.set(found.is_none().then_some(peeks.then_some(filter)));
+        self.is_blocked.set(found.is_none());
+        self.probing.set((peeks && found.is_none()).then_some(filter));
+        self.has_probed.set(found.is_some());
         found
     }
 

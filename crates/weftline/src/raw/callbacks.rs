@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use weftline_link::Glance;
 use weftline_link::{SharedMemory, SpanMut};
-use weftline_proto::{Envelope, Fault, Lane, OpId, Peer, Plain};
+use weftline_proto::{Borrowed, Envelope, Fault, Lane, OpId, Peer, Plain};
 use weftline_sys::memory::SharedMapping;
 use weftline_trace::Op;
 
@@ -15,6 +16,7 @@ use crate::header::{Filter, Header};
 use crate::parts::{Bytes, on_gpu};
 use crate::remote::{Key, Remote};
 use crate::traced::end;
+pub use crate::worker::Waiting;
 use crate::worker::{Core, State, Topic};
 
 /// What a [step](Raw::step) has found to do.
@@ -36,6 +38,91 @@ pub struct Mapped {
 
 #[doc(hidden)]
 impl Raw<'_> {
+    /// Lets the progress thread look seldom whether callers have gone, while all is done in place. The caller
+    /// [says](Raw::expect_long) when it has posted a receive that should go on without it.
+    pub fn let_thread_doze(&mut self) {
+        self.0.worker.allow_dozing();
+    }
+
+    /// A long message may come while the caller is away.
+    pub fn expect_long(&mut self) {
+        self.0.try_lock().into_iter().for_each(|mut guard| guard.state().core.disturb());
+    }
+
+    /// What [`Raw::step`] would find. If all is still, it does as well as that. `None` calls for a [rest](Raw::rest).
+    #[inline(always)]
+    pub fn glance(&mut self, seen: u64, waiting: Waiting) -> Option<Glance> {
+        self.0.glance(seen, waiting)
+    }
+
+    /// Gives up a core that others need, and glances again.
+    #[inline]
+    pub fn rest(&mut self, seen: u64, waiting: Waiting) -> Glance {
+        self.0.rest(seen, waiting)
+    }
+
+    /// Takes a step of progress, if a frame has come and this thread was the last to call.
+    pub fn serve(&mut self) {
+        self.0.serve();
+    }
+
+    /// Sends host memory as one frame, if that can be done within a moment.
+    ///
+    /// # Safety
+    /// The bytes can be read.
+    #[inline(always)]
+    pub unsafe fn send_soon(&mut self, to: Peer, header: Header, bytes: Bytes) -> bool {
+        // SAFETY: as the caller says.
+        self.0.send_soon(to, header, unsafe { bytes.span() })
+    }
+
+    /// Sends `len` bytes that `fill` writes straight into the link, if that has room for them now and `fill` succeeds.
+    /// It must not call the endpoint.
+    #[inline(always)]
+    pub fn send_filled(&mut self, to: (Peer, Header), len: usize, fill: impl FnOnce(Bytes) -> bool) -> bool {
+        self.0.send_filled(
+            to,
+            len,
+            #[inline(always)]
+            |room| fill(Bytes::new(room.as_ptr(), len)),
+        )
+    }
+
+    /// Ends the receive that the next frame is for, if that is long and in place. Returns the receive's context and
+    /// the message. If its label is `lent`, its room is not filled: the bytes are returned, as by [`Raw::borrow`].
+    #[inline(always)]
+    pub fn finish_long(&mut self, lent: u32) -> Option<(u64, Envelope, Option<Bytes>)> {
+        self.0.match_borrowed(
+            #[inline(always)]
+            |Borrowed { context, label, envelope, bytes, room }| {
+                let bytes = Bytes::new(bytes, envelope.len);
+                if label != lent {
+                    // SAFETY: the loan has not ended.
+                    room.copy_from(unsafe { bytes.span() });
+                }
+                ((context, envelope, (label == lent).then_some(bytes)), label == lent)
+            },
+        )
+    }
+
+    /// The next message in a space that has no receives, if it is in place, and its bytes. Those are in `room`, or else
+    /// aligned to 64 bytes in the link, where they stay until [`Raw::end_loan`].
+    ///
+    /// # Safety
+    /// The room can be written.
+    #[inline(always)]
+    pub unsafe fn borrow(&mut self, space: u8, room: Bytes) -> Option<(Envelope, Bytes)> {
+        // SAFETY: as the caller says.
+        let (envelope, start) = self.0.borrow_next(space.into(), unsafe { room.span_mut() })?;
+        Some((envelope, Bytes::new(start, envelope.len)))
+    }
+
+    /// Gives those bytes back to the link.
+    #[inline(always)]
+    pub fn end_loan(&mut self) {
+        self.0.try_lock().into_iter().for_each(|mut guard| guard.state().core.links.end_loan());
+    }
+
     /// One step of progress, unless there is something to do already. `seen` counts the news. A caller that
     /// `may_yield` gives up a core that others need.
     #[inline(always)]

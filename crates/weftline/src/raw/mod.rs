@@ -20,7 +20,7 @@ use weftline_proto::{Fault, Lane, Level, Notification, Peer, Report, RequestId};
 use weftline_trace::Op;
 
 #[doc(hidden)]
-pub use self::callbacks::{Found, Mapped};
+pub use self::callbacks::{Found, Glance, Mapped, Waiting};
 pub use self::remote::Registration;
 use crate::device::Stream;
 use crate::error::{Error, inherited};

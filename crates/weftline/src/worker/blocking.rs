@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use weftline_link::{Answer, InPlace, InPlaceLink, Links, Reach, Span, SpanMut};
 use weftline_proto::{
-    AccessOptions, Completion, Engine, Envelope, Fault, Kind, Lane, OpId, Pattern, Peer, Place, Plain,
-    Posted, Report, Request, RequestId, Room, Source,
+    AccessOptions, Completion, Engine, Envelope, Fault, Kind, Lane, OpId, Pattern, Peer, Place, Posted,
+    Report, Request, RequestId, Room, Source,
 };
 use weftline_trace::{Op, is_on};
 
@@ -18,7 +18,6 @@ use super::waiters::Topic;
 use super::{Caller, Guard};
 use crate::error::{Error, Result};
 use crate::header::{Filter, Header};
-use crate::remote::Remote;
 
 /// How long a call that has timed out waits to hear whether the peer could still cancel it.
 pub(crate) const CANCEL_GRACE: Duration = Duration::from_millis(20);
@@ -143,37 +142,6 @@ impl<'a> Caller<'a> {
         };
         entered.leave();
         sent
-    }
-
-    /// Does a put or a get in place, if it can.
-    #[inline(always)]
-    pub fn copy_in_place(self, remote: Remote, copy: Plain<'_>) -> bool {
-        let Some(mut entered) = self.enter_untraced() else { return false };
-        let Core { engine, links, .. } = entered.core();
-        let done = engine.copy_in_place(links, remote.peer, (remote.key.to_bits(), remote.offset), copy);
-        entered.leave();
-        done
-    }
-
-    /// The message that the next frame brings in place, if no other is ahead of it for this filter. It stays there.
-    #[inline(always)]
-    pub fn peek_in_place(self, filter: Filter) -> Option<Envelope> {
-        let mut entered = self.enter_untraced()?;
-        let Core { engine, links, .. } = entered.core();
-        let found = engine.peek_next(links, filter.context, filter.pattern());
-        entered.leave();
-        found
-    }
-
-    /// As [`Engine::send_to_own_receive`], in place.
-    #[inline(always)]
-    pub fn send_to_own_receive(self, to: Peer, header: Header, bytes: Span<'_>) -> Option<(u64, u32)> {
-        let mut entered = self.enter_untraced()?;
-        let Core { engine, links, .. } = entered.core();
-        let received =
-            links.is_loopback_empty().then(|| engine.send_to_own_receive(to, header.label(), bytes));
-        entered.leave();
-        received?
     }
 
     /// As [`Self::send_in_place`] for any message of one frame. In a trace it is the call `op`.

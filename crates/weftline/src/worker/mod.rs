@@ -6,6 +6,7 @@
 
 mod blocking;
 mod buffers;
+mod callbacks;
 mod core;
 mod event_loop;
 mod exit;
@@ -38,8 +39,9 @@ use weftline_trace::Op;
 use weftline_trace::hook::Call;
 
 pub(crate) use self::blocking::{BLOCKING, CANCEL_GRACE, Finder, Loan};
+pub use self::callbacks::Waiting;
 pub(crate) use self::core::{Core, Timer};
-use self::core::{HELD_SLOWLY, Signals};
+use self::core::{DISTURBED, HELD_SLOWLY, Signals};
 use self::event_loop::Alarms;
 pub(crate) use self::lock::Token;
 use self::lock::{BiasedLock, Held};
@@ -377,6 +379,9 @@ impl<'a> Guard<'a> {
         let core = &mut state.core;
         if is_caller {
             core.note_call();
+            if core.flags & DISTURBED != 0 {
+                worker.thread.need(core);
+            }
         }
         if core.links.holds_frames() {
             worker.send_held_frames_soon(core);

@@ -57,6 +57,13 @@ impl Pacer {
         self.crowded > 0
     }
 
+    /// Whether they do, and have had it only a few times in this wait. After that a caller must get through its own
+    /// polls too: Open MPI advances its other work once in a hundred.
+    #[inline(always)]
+    pub fn yields_at_once(&self) -> bool {
+        self.crowded > 0 && self.idle_polls < POLLS_PER_CHECK + 4
+    }
+
     /// Whether those may be other callers of the endpoint.
     #[inline(always)]
     pub fn takes_turns(&self) -> bool {
@@ -68,15 +75,21 @@ impl Pacer {
         (self.hogged, self.crowded, self.idle_polls) = (0, CROWDED_YIELDS, 0);
     }
 
-    /// Nothing happened. Returns whether it is time for a [check](Self::check).
+    /// Nothing happened. Returns whether it is time for a [check](Self::check) on a core of our own.
+    #[inline(always)]
+    pub fn count_idle(&mut self) -> bool {
+        self.idle_polls = self.idle_polls.wrapping_add(1);
+        self.idle_polls.is_multiple_of(POLLS_PER_CHECK)
+    }
+
+    /// The same on any core, with a pause if it is not.
     #[inline(always)]
     pub fn spin(&mut self) -> bool {
-        self.idle_polls = self.idle_polls.wrapping_add(1);
-        if self.crowded == 0 && !self.idle_polls.is_multiple_of(POLLS_PER_CHECK) {
+        let is_due = self.count_idle() || self.crowded > 0;
+        if !is_due {
             std::hint::spin_loop();
-            return false;
         }
-        true
+        is_due
     }
 
     /// Whether the next check is likely to give up the core.

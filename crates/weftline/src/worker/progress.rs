@@ -23,6 +23,10 @@ impl Worker {
             return (*polls == 0 && state.core.housekeeping_is_stale() && state.keep_house(true)) | moved;
         } else if signals != 0 {
             self.signals.set(0);
+            if state.core.links.has_slow_paths() || state.core.engine.has_regions() {
+                // The thread keeps their time, and peers use a region with no word to its owner.
+                self.thread.need(&mut state.core);
+            }
             return state.keep_house(signals & Signals::DESCRIPTORS != 0) | moved;
         }
         moved
@@ -83,20 +87,20 @@ impl Guard<'_> {
         } else if !pacer.spin() {
             return None;
         }
-        self.idle();
+        self.rest();
+        self.help();
         look(self.state())
     }
 
-    /// Gives up the core if others need it, and looks again: an MPI yields too when we find nothing, which
+    /// Gives up the core if others need it. Look again afterwards: an MPI yields too when we find nothing, which
     /// would waste this turn.
     #[cold]
-    fn idle(&mut self) {
+    pub(super) fn rest(&mut self) {
         let idle = self.check_pace(false);
         let state = self.state();
         if idle >= PATIENCE && state.core.housekeeping_is_stale() {
             state.keep_house(true);
         }
-        self.help();
     }
 
     /// Polls, unless another thread leads, and offers `take` the next short message for the service where it

@@ -25,6 +25,11 @@ const PERIOD: Duration = Duration::from_micros(700);
 /// in a row, the next are longer by one, up to the second number.
 const PERIODS_TO_STRETCH: u32 = 8;
 const MOST_STRETCH: u32 = 3;
+/// Even so the wake-ups take a twelfth of a busy caller's time on a virtual machine. So where the caller says when it
+/// [needs](ProgressThread::need) the thread, that dozes for this many periods at a time once it has not been needed for
+/// the second number.
+const DOZE_PERIODS: u32 = 16;
+const PERIODS_TO_DOZE: u32 = 2;
 /// The end of a burst, which a link holds back in the hope of more, is sent after one or two of these.
 const SHORT_PERIOD: Duration = Duration::from_micros(25);
 /// After this many short periods with nothing held, the thread goes back to long ones.
@@ -43,6 +48,10 @@ pub(super) struct ProgressThread {
     holding_calls: AtomicU32,
     /// It takes short periods.
     is_hurrying: AtomicBool,
+    may_doze: AtomicBool,
+    is_dozing: AtomicBool,
+    /// There has been work that goes on while its caller is away, since the thread last looked.
+    is_needed: AtomicBool,
 }
 
 impl ProgressThread {
@@ -72,6 +81,15 @@ impl ProgressThread {
         }
     }
 
+    /// Ends a doze. If it misses one that is just beginning, the thread is only late.
+    pub fn need(&self, core: &mut Core) {
+        self.is_needed.store(true, Relaxed);
+        if self.is_dozing.load(Relaxed) {
+            self.is_dozing.store(false, Relaxed);
+            self.unpark(core);
+        }
+    }
+
     pub fn unpark_if_parked(&self, core: &mut Core) {
         if std::mem::take(&mut core.waiters.thread_parked) {
             self.unpark(core);
@@ -89,6 +107,10 @@ impl ProgressThread {
 }
 
 impl Worker {
+    pub fn allow_dozing(&self) {
+        self.thread.may_doze.store(true, Relaxed);
+    }
+
     /// Ends the progress thread. Returns `false` if this is that very thread.
     pub(super) fn stop_thread(&self) -> bool {
         let this = &self.thread;
@@ -137,12 +159,24 @@ impl Worker {
 fn run(worker: &Worker, period: Duration) {
     let this = &worker.thread;
     weftline_sys::thread::sleep_precisely();
-    let mut answered = 0u32;
+    let (mut answered, mut unneeded) = (0u32, 0u32);
     while !this.stopping.load(SeqCst) {
         // Asking here spares callers a system call.
         let is_ready = weftline_sys::poll::is_readable(&worker.links);
         worker.signals.set(Signals::DUE | if is_ready { Signals::DESCRIPTORS } else { 0 });
-        pass_period(worker, period * (1 + answered / PERIODS_TO_STRETCH).min(MOST_STRETCH));
+        let is_needed = this.is_needed.swap(false, Relaxed) || is_ready || !this.may_doze.load(Relaxed);
+        unneeded = if is_needed { 0 } else { unneeded.saturating_add(1) };
+        if unneeded < PERIODS_TO_DOZE {
+            pass_period(worker, period * (1 + answered / PERIODS_TO_STRETCH).min(MOST_STRETCH), false);
+        } else {
+            this.is_dozing.store(true, Relaxed);
+            pass_period(worker, period * DOZE_PERIODS, true);
+            if !this.is_dozing.swap(false, Relaxed) {
+                // Whoever needs it has just called, and has a period to poll in.
+                answered = 0;
+                continue;
+            }
+        }
         if this.stopping.load(SeqCst) || !(this.summoned.load(Relaxed) || worker.signals.get() != 0) {
             answered = answered.saturating_add(1);
             continue;
@@ -166,10 +200,12 @@ fn run(worker: &Worker, period: Duration) {
 }
 
 /// Sleeps for a period, or until it is called for. Meanwhile it sends the ends of bursts.
-fn pass_period(worker: &Worker, period: Duration) {
+fn pass_period(worker: &Worker, period: Duration, dozes: bool) {
     let this = &worker.thread;
     let (end, mut seen, mut calm) = (Instant::now() + period, 0, 0);
-    while !(this.stopping.load(SeqCst) || this.summoned.load(Relaxed)) {
+    while !(this.stopping.load(SeqCst) || this.summoned.load(Relaxed))
+        && this.is_dozing.load(Relaxed) == dozes
+    {
         let Some(left) = end.checked_duration_since(Instant::now()) else { return };
         let calls = this.holding_calls.load(Relaxed);
         if calls == 0 && !this.is_hurrying.load(Relaxed) {

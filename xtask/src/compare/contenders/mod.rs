@@ -1,5 +1,6 @@
 //! Who is measured on each link, and the settings that force them onto it.
 
+mod bare;
 mod hosts;
 mod install;
 mod mpi;
@@ -16,12 +17,14 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use bare::Bare;
 pub use hosts::Hosts;
 pub use install::{install_peers, peer_versions};
 use mpi::Stack;
 pub use peers::Flavour;
 pub use python::build as build_python;
 use rustix::process::{Pid, Signal, kill_process};
+use ucx::Under;
 use yardstick::{Library, Yardstick};
 
 use super::cases::{Case, PATTERNS, PERFTEST};
@@ -66,11 +69,17 @@ pub fn family_of(ours: &str) -> &str {
     ours.split_once(" + ").map_or("", |(family, _)| family)
 }
 
+/// MPICH never yields, so with more ranks than cores each step takes whole time slices, whatever is under it.
+pub fn runs_pattern(contender: &str, case: &Case) -> bool {
+    !contender.starts_with(family_of(MPICH_ON_WEFTLINE)) || case.ranks() <= Some(2)
+}
+
 /// Every contender on a link. None starts before its first measurement.
 pub fn on_link(group: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
     let open_mpi_sm = || Stack::open_mpi("sm", &[("pml", "ob1"), ("btl", "self,sm")]);
     if group == PERFTEST {
-        return vec![Box::new(ucx::Ucx::new(None, setup)), Box::new(ucx::Ucx::new(Some("self,sm"), setup))];
+        let libraries = [Under::Weftline, Under::Ucx("self,sm"), Under::Bare];
+        return libraries.into_iter().map(|under| Box::new(ucx::Ucx::new(under, setup)) as _).collect();
     } else if group == PATTERNS {
         let ours = Flavour::ALL.map(|flavour| Stack::weftline(flavour, "shm", &[]));
         let peers =
@@ -78,6 +87,7 @@ pub fn on_link(group: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
         return ours
             .into_iter()
             .chain(peers)
+            .chain(Bare::ALL.map(|bare| Stack::open_mpi_bare(bare, &setup.programs)))
             .map(|stack| Box::new(Yardstick::new(Library::Mpi(stack), setup)) as _)
             .collect();
     }
@@ -120,7 +130,8 @@ pub fn on_link(group: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
     let libraries =
         libraries.chain(stacks.map(Library::Mpi)).chain(setup.hosts.encrypt().then_some(Library::Tls));
     contenders.extend(libraries.map(|library| Box::new(Yardstick::new(library, setup)) as _));
-    contenders.extend(ucx_transports.map(|transports| Box::new(ucx::Ucx::new(Some(transports), setup)) as _));
+    contenders
+        .extend(ucx_transports.map(|transports| Box::new(ucx::Ucx::new(Under::Ucx(transports), setup)) as _));
     contenders.push(Box::new(tonic::Tonic(setup.clone())));
     contenders.push(Box::new(python::Python(setup.clone())));
     contenders

@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 
+use super::bare::Bare;
 use super::peers::Flavour;
 use super::{MPICH_ON_WEFTLINE, OPEN_MPI_ON_WEFTLINE, Role, Setup};
 
@@ -48,6 +49,12 @@ impl Stack {
         let parameters =
             [("pml", "ucx"), ("pml_ucx_tls", "any"), ("pml_ucx_devices", "any"), ("btl", "self")];
         Self::open_mpi("UCX", &parameters).with("UCX_TLS", transports)
+    }
+
+    pub fn open_mpi_bare(bare: Bare, programs: &Path) -> Self {
+        let stack = Self::open_mpi_ucx("self").with("OMPI_MCA_osc", "sm");
+        let stack = stack.with("LD_PRELOAD", &bare.library(programs).to_string_lossy());
+        Self { name: format!("Open MPI + {}", bare.name()), role: Role::Baseline, ..stack }
     }
 
     pub fn open_mpi_ofi(provider: &str) -> Self {

@@ -1,10 +1,11 @@
-//! UCX's own `ucx_perftest`, on UCX or on Weftline.
+//! UCX's own `ucx_perftest`, on UCX, on Weftline or on the floor.
 
 use std::fs;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use super::bare::Bare;
 use super::peers::Flavour;
 use super::{Case, Contender, PATIENCE, Process, Role, Sample, Setup, UCX, UCX_ON_WEFTLINE, sample};
 use crate::compare::cases::PERFTEST;
@@ -21,24 +22,41 @@ pub fn variables(transports: &'static str, setup: &Setup) -> [(&'static str, &'s
     ]
 }
 
+/// The library under it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Under {
+    /// With these transports.
+    Ucx(&'static str),
+    Weftline,
+    Bare,
+}
+
 pub struct Ucx {
-    /// UCX's. With none, it runs on Weftline.
-    transports: Option<&'static str>,
+    under: Under,
     setup: Setup,
 }
 
 impl Ucx {
-    pub fn new(transports: Option<&'static str>, setup: &Setup) -> Self {
-        Self { transports, setup: setup.clone() }
+    pub fn new(under: Under, setup: &Setup) -> Self {
+        Self { under, setup: setup.clone() }
+    }
+
+    fn name_and_role(&self) -> (&'static str, Role) {
+        match self.under {
+            Under::Ucx(_) => (UCX, Role::Peer),
+            Under::Weftline => (UCX_ON_WEFTLINE, Role::Ours),
+            Under::Bare => ("UCX + bare", Role::Baseline),
+        }
     }
 
     fn perftest(&self, side: usize) -> Command {
         let (mut command, core) = (self.setup.hosts.command(side, "timeout"), self.setup.cores[side]);
         command.arg(PATIENCE.as_secs().to_string()).arg(Flavour::OpenMpi.root().join("bin/ucx_perftest"));
         command.args(["-c", &core.to_string(), "-p", &PORT.to_string()]);
-        match self.transports {
-            Some(transports) => command.envs(variables(transports, &self.setup)),
-            None => command.env("LD_PRELOAD", self.setup.programs.join("libweftline_ucp.so")),
+        match self.under {
+            Under::Bare => command.env("LD_PRELOAD", Bare::Spinning.library(&self.setup.programs)),
+            Under::Ucx(transports) => command.envs(variables(transports, &self.setup)),
+            Under::Weftline => command.env("LD_PRELOAD", self.setup.programs.join("libweftline_ucp.so")),
         };
         command
     }
@@ -53,12 +71,14 @@ impl Ucx {
 
 impl Contender for Ucx {
     fn name(&self) -> &str {
-        if self.transports.is_some() { UCX } else { UCX_ON_WEFTLINE }
+        self.name_and_role().0
     }
 
     fn measure(&mut self, case: &Case) -> Result<Vec<Sample>> {
         // Each figure costs a start of half a second, too dear for every size.
-        if !case.is_headline() && case.link != PERFTEST {
+        if (!case.is_headline() && case.link != PERFTEST)
+            || (self.under == Under::Bare && case.size > Bare::MOST_ACTIVE_BYTES)
+        {
             return Ok(Vec::new());
         }
         let megabytes = case.size as f64 / 1e6;
@@ -86,8 +106,8 @@ impl Contender for Ucx {
         ensure!(output.status.success(), "ucx_perftest failed ({}): {table}", output.status);
         server.finish();
         let value = cell(&table, column).with_context(|| format!("no {column} in {table:?}"))?;
-        let role = if self.transports.is_some() { Role::Peer } else { Role::Ours };
-        Ok(vec![sample(self.name(), role, case, value * scale)])
+        let (name, role) = self.name_and_role();
+        Ok(vec![sample(name, role, case, value * scale)])
     }
 }
 

@@ -10,8 +10,8 @@ use tempfile::TempDir;
 
 use super::mpi::Stack;
 use super::{
-    Case, Contender, PATIENCE, Process, Role, Sample, Setup, TLS, UCX_SAME_LOOPS, WEFTLINE_FROM_C, sample,
-    ucx,
+    Case, Contender, PATIENCE, Process, Role, Sample, Setup, TLS, UCX_SAME_LOOPS, WEFTLINE_FROM_C,
+    runs_pattern, sample, ucx,
 };
 
 /// The builds of it that have no MPI, by the names of their headers.
@@ -46,7 +46,9 @@ impl Library {
         let test = case.test.as_str();
         let shape = |ranks, threads| Some(Shape { ranks, threads, has_windows: test.starts_with("window") });
         if let Some(ranks) = case.ranks() {
-            return shape(ranks, 1);
+            let Self::Mpi(stack) = self else { return None };
+            let lacks_windows = stack.role == Role::Baseline && test.starts_with("window");
+            return shape(ranks, 1).filter(|_| !lacks_windows && runs_pattern(&stack.name, case));
         }
         match (test, matches!(self, Self::Mpi(_))) {
             // It has no tags, and is here for what encryption costs a long message.

@@ -112,13 +112,18 @@ impl Channel {
         else {
             return false;
         };
-        let done = within(window, right, || {
-            let remote = locate(window.bytes, window.base, offset, len as u64).ok()?;
-            Some(match copy {
-                Plain::Put(bytes) => writable(remote).copy_from(bytes),
-                Plain::Get(room) => room.copy_from(remote),
-            })
-        });
+        let done = within(
+            window,
+            right,
+            #[inline(always)]
+            || {
+                let remote = locate(window.bytes, window.base, offset, len as u64).ok()?;
+                Some(match copy {
+                    Plain::Put(bytes) => writable(remote).copy_from(bytes),
+                    Plain::Get(room) => room.copy_from(remote),
+                })
+            },
+        );
         let traffic = &mut self.traffic[LinkId::IN_PLACE.index()];
         *(if right == Rights::READ { &mut traffic.bytes_received } else { &mut traffic.bytes_sent }) +=
             done.unwrap_or(0) as u64;

@@ -1,0 +1,227 @@
+//! The work in place of an API whose users spin on a progress call, and get callbacks from it.
+
+use weftline_link::{Glance, Reach, Span, SpanMut, overwrites_blindly};
+use weftline_proto::{Borrowed, Engine, Envelope, Lane, Peer, Plain};
+use weftline_trace::Op;
+
+use super::core::Core;
+use super::{Caller, Guard};
+use crate::header::{Filter, Header};
+use crate::remote::Remote;
+
+/// A send waits for room in a ring for this many times the usual spins, some microseconds in all.
+const SPINS_FOR_ROOM: u32 = 4;
+
+/// Up to this length, the steps of a pipeline cost more than its overlap gains, where copies are that fast.
+const MOST_UNPIPED: usize = 256 << 10;
+
+/// What one who glances is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Waiting {
+    /// Nothing, so it keeps its core.
+    No,
+    /// Something that its own caller polls for. That may give the core up itself, so we do only after many glances.
+    Polled,
+    /// Something that it blocks for, in a loop that does nothing else.
+    Blocked,
+}
+
+impl Caller<'_> {
+    /// What a step of progress would find for one who takes raw completions, and has `seen` so much news.
+    #[inline(always)]
+    pub fn glance(self, seen: u64, waiting: Waiting) -> Option<Glance> {
+        let Some(mut entered) = self.enter_untraced() else { return Some(Glance::Unsure) };
+        let glance = entered.0.glance(seen);
+        let pacer = &mut entered.core().waiters.pacer;
+        let must_rest = match (glance, waiting) {
+            (Glance::Frame | Glance::LongFrame, _) => {
+                pacer.reset();
+                false
+            }
+            (Glance::Unsure, _) | (_, Waiting::No) => false,
+            (_, Waiting::Polled) => pacer.count_idle(),
+            (_, Waiting::Blocked) => pacer.count_idle() || pacer.yields_at_once(),
+        };
+        entered.leave();
+        (!must_rest).then_some(glance)
+    }
+
+    /// Gives up the core if others need it, and glances again.
+    pub fn rest(self, seen: u64, waiting: Waiting) -> Glance {
+        let Some(mut guard) = self.try_lock() else { return Glance::Unsure };
+        let mut glance = if waiting == Waiting::Blocked { guard.hold_on(seen) } else { Glance::Still };
+        if glance == Glance::Still {
+            guard.rest();
+            glance = if guard.flags == 0 { guard.glance(seen) } else { Glance::Unsure };
+        }
+        if matches!(glance, Glance::Frame | Glance::LongFrame) {
+            guard.state().core.waiters.pacer.reset();
+        }
+        glance
+    }
+
+    /// Takes a step of progress, if the lock is biased to this caller and a frame has come.
+    pub fn serve(self) {
+        let Some(mut guard) = self.enter_untraced().map(|entered| entered.into_guard()) else { return };
+        if guard.state().core.links.glance() != Glance::Still {
+            guard.help();
+        }
+    }
+
+    /// As [`Self::send_now`], and for longer messages where the link takes them best as one frame. A ring that is full
+    /// has a moment to drain, since a send that is kept is copied twice.
+    #[inline(always)]
+    pub fn send_soon(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
+        if bytes.len() > Reach::Frame as usize {
+            return self.send_long(to, header, bytes);
+        }
+        self.send_now(Op::StartSend, to, header, bytes, None)
+            || (header.suits(Reach::Frame, 0) && self.send_after_wait(to, header, bytes))
+    }
+
+    #[inline(never)]
+    fn send_long(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
+        let copy = |room: SpanMut<'_>| room.copy_from(bytes) == bytes.len();
+        bytes.len() <= MOST_UNPIPED
+            && overwrites_blindly()
+            && self.send_filled((to, header), bytes.len(), copy)
+    }
+
+    #[cold]
+    fn send_after_wait(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
+        let Some(mut guard) = self.enter_untraced().map(|entered| entered.into_guard()) else { return false };
+        for _ in 0..SPINS_FOR_ROOM * guard.spins() {
+            if !guard.engine.sends_in_place(to) {
+                break;
+            }
+            // It may be credit that is short.
+            guard.help();
+            if guard.state().core.send_now(to, header, bytes) {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        false
+    }
+
+    /// As [`Engine::fill_in_place`].
+    #[inline(always)]
+    pub fn send_filled(
+        self,
+        (to, header): (Peer, Header),
+        len: usize,
+        fill: impl FnOnce(SpanMut<'_>) -> bool,
+    ) -> bool {
+        let Some(mut guard) = self.enter_untraced().map(|entered| entered.into_guard()) else { return false };
+        if guard.engine.lacks_credit(to, len) {
+            // The peer's next grant may have come.
+            guard.help();
+        }
+        let Core { engine, links, .. } = &mut guard.state().core;
+        header.suits(Reach::Frame, 0) && engine.fill_in_place(links, (to, header.label(), len), fill)
+    }
+
+    /// Has `work` done in place, if the lock allows.
+    #[inline(always)]
+    fn in_place<T>(
+        self,
+        work: impl FnOnce(&mut Engine, &mut weftline_link::Links) -> Option<T>,
+    ) -> Option<T> {
+        let mut entered = self.enter_untraced()?;
+        let Core { engine, links, .. } = entered.core();
+        let done = work(engine, links);
+        entered.leave();
+        done
+    }
+
+    /// Does a put or a get in place, if it can.
+    #[inline(always)]
+    pub fn copy_in_place(self, remote: Remote, copy: Plain<'_>) -> bool {
+        let at = (remote.key.to_bits(), remote.offset);
+        self.in_place(
+            #[inline(always)]
+            |engine, links| engine.copy_in_place(links, remote.peer, at, copy).then_some(()),
+        )
+        .is_some()
+    }
+
+    /// The message that the next frame brings in place, if no other is ahead of it for this filter. It stays there.
+    #[inline(always)]
+    pub fn peek_in_place(self, filter: Filter) -> Option<Envelope> {
+        self.in_place(
+            #[inline(always)]
+            |engine, links| engine.peek_next(links, filter.context, filter.pattern()),
+        )
+    }
+
+    /// As [`Engine::borrow_next`].
+    #[inline(always)]
+    pub fn borrow_next(self, context: u16, room: SpanMut<'_>) -> Option<(Envelope, *const u8)> {
+        self.in_place(
+            #[inline(always)]
+            |engine, links| engine.borrow_next(links, context, room),
+        )
+    }
+
+    /// As [`Engine::match_borrowed`], unless an older completion is ready. `take` is shown the message, and the loan
+    /// ends unless it says to keep that.
+    #[inline(always)]
+    pub fn match_borrowed<T>(self, take: impl FnOnce(Borrowed) -> (T, bool)) -> Option<T> {
+        self.in_place(
+            #[inline(always)]
+            |engine, links| {
+                if engine.has_completion(Lane::Raw) {
+                    return None;
+                }
+                let (taken, keeps) = take(engine.match_borrowed(links)?);
+                if !keeps {
+                    links.end_loan();
+                }
+                Some(taken)
+            },
+        )
+    }
+
+    /// As [`Engine::send_to_own_receive`].
+    #[inline(always)]
+    pub fn send_to_own_receive(self, to: Peer, header: Header, bytes: Span<'_>) -> Option<(u64, u32)> {
+        self.in_place(
+            #[inline(always)]
+            |engine, links| {
+                if links.is_loopback_empty() {
+                    engine.send_to_own_receive(to, header.label(), bytes)
+                } else {
+                    None
+                }
+            },
+        )
+    }
+}
+
+impl Guard<'_> {
+    #[inline(always)]
+    fn glance(&mut self, seen: u64) -> Glance {
+        let (worker, core) = (self.worker(), &mut self.state().core);
+        if worker.needs_more_than_poll(core)
+            || core.engine.news() != seen
+            || core.engine.has_completion(Lane::Raw)
+        {
+            return Glance::Unsure;
+        }
+        core.links.glance()
+    }
+
+    /// Spins for a moment on a crowded core, while the [odds](super::pace::Odds) are good.
+    fn hold_on(&mut self, seen: u64) -> Glance {
+        let waiters = &mut self.state().core.waiters;
+        let polls = if waiters.pacer.is_crowded() { waiters.odds.polls() } else { 0 };
+        let glance = (0..polls).map(|_| self.glance(seen)).find(|&glance| glance != Glance::Still);
+        let odds = &mut self.state().core.waiters.odds;
+        match glance {
+            Some(Glance::Frame | Glance::LongFrame) => odds.win(),
+            None if polls > 0 => odds.lose(),
+            _ => {}
+        }
+        glance.unwrap_or(Glance::Still)
+    }
+}
