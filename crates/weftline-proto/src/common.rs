@@ -61,6 +61,8 @@ pub(crate) struct Common {
     pub requests: Requests,
     pub inbox: Inbox,
     pub regions: HashMap<u64, Region>,
+    /// A peer has used one.
+    pub has_served: bool,
     pub notifications: VecDeque<Notification>,
     pub events: VecDeque<PeerEvent>,
     pub path_changes: VecDeque<PathChange>,
@@ -98,6 +100,7 @@ impl Common {
             inbox: Inbox::new(&mut requests, settings.eager_budget),
             requests,
             regions: HashMap::new(),
+            has_served: false,
             notifications: VecDeque::new(),
             events: VecDeque::new(),
             path_changes: VecDeque::new(),

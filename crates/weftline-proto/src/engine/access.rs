@@ -63,9 +63,9 @@ impl Engine {
         Ok(())
     }
 
-    /// Whether any region is open.
-    pub fn has_regions(&self) -> bool {
-        !self.common.regions.is_empty()
+    /// Whether some region is open, and peers have used any.
+    pub fn serves_regions(&self) -> bool {
+        self.common.has_served && !self.common.regions.is_empty()
     }
 
     /// A peer's region, if it is mapped here. That happens some time after the first access to it.

@@ -129,35 +129,42 @@ impl Engine {
         )
     }
 
-    /// Takes the next frame, if the link has it in place and it is a message of `context`, in which no receive is
-    /// posted. A brief one is copied to `room`, and a long one [borrowed](weftline_link::InPlace::borrow). Returns
-    /// where its bytes are. The caller sees to tracing.
+    /// Shows `take` the messages of up to `most` bytes that the link has in place for `context`, in which no receive is
+    /// posted, until it pauses. The caller sees to tracing.
+    #[inline(always)]
+    pub fn take_run(
+        &mut self,
+        links: &mut impl InPlaceLink,
+        (context, most): (u16, usize),
+        mut take: impl FnMut(Envelope, Span<'_>) -> Flow,
+    ) {
+        let Some(mut frames) = links.in_place().filter(|_| !self.has_waiting(context)) else { return };
+        let Some((channel, common)) = self.unnumbered_channel(frames.path()) else { return };
+        frames.take_all(
+            Label::short_code(context),
+            #[inline(always)]
+            |head, payload| {
+                let envelope =
+                    if payload.len() <= most { channel.accept_whole(context, head, payload) } else { None };
+                Some(take(envelope?, payload))
+            },
+        );
+        channel.grant_if_due(common, links);
+    }
+
+    /// The next such message and where its bytes are, if the link can [lend](weftline_link::InPlace::borrow) them.
     #[inline(always)]
     pub fn borrow_next(
         &mut self,
         links: &mut impl InPlaceLink,
         context: u16,
-        room: SpanMut<'_>,
     ) -> Option<(Envelope, *const u8)> {
         let mut frames = links.in_place().filter(|_| !self.has_waiting(context))?;
         let (channel, common) = self.unnumbered_channel(frames.path())?;
-        let copied = frames.take(
-            Reach::Line,
+        let taken = frames.borrow(
             #[inline(always)]
-            |head, payload| {
-                let envelope =
-                    (payload.len() <= room.len()).then(|| channel.accept_whole(context, head, payload))??;
-                room.copy_from(payload);
-                Some((envelope, room.as_ptr().cast_const()))
-            },
-        );
-        let taken = match copied {
-            Some(copied) => copied,
-            None => frames.borrow(
-                #[inline(always)]
-                |head, payload| Some((channel.accept_whole(context, head, payload)?, payload.as_ptr())),
-            )?,
-        };
+            |head, payload| Some((channel.accept_whole(context, head, payload)?, payload.as_ptr())),
+        )?;
         channel.grant_if_due(common, links);
         Some(taken)
     }

@@ -2,7 +2,9 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::mem::MaybeUninit;
 use std::rc::Rc;
+use std::slice::from_raw_parts;
 use std::time::Duration;
 
 use hashbrown::HashMap;
@@ -23,6 +25,9 @@ use crate::status::{Outcome, Result};
 
 /// That of the bytes which a link lends.
 const LENT_ALIGNMENT: usize = 64;
+/// So many notes of up to so many bytes are taken from a link at once.
+const RUN: usize = 32;
+const SHORT_BYTES: usize = 256;
 const ANY_NOTE: Filter = Filter::ANY.space(SPACE);
 
 enum Arrival {
@@ -56,24 +61,33 @@ impl Inbox {
 }
 
 impl Worker {
-    /// Passes on the next note from where it has landed, if it is in place. Returns whether it was.
+    /// Passes on the notes that are in place: a run of short ones, or a long one from where it has landed. Returns how
+    /// many.
     #[inline(never)]
-    pub(super) fn take_note(&self) -> bool {
-        let inbox = &self.inbox;
-        if self.alignment > LENT_ALIGNMENT || inbox.is_passing.replace(true) {
-            return false;
+    pub(super) fn take_notes_in_place<const IS_LONG: bool>(&self) -> u32 {
+        let Inbox { room, is_passing, .. } = &self.inbox;
+        if self.alignment > LENT_ALIGNMENT || is_passing.replace(true) {
+            return 0;
         }
-        // SAFETY: the room is ours, and no other note is in it.
-        let note = unsafe { self.raw().borrow(SPACE, inbox.room) };
-        if let Some((envelope, bytes)) = &note {
-            // SAFETY: they have been copied to the room, or are lent until below.
-            self.arrive(envelope, unsafe { std::slice::from_raw_parts(bytes.start, bytes.len) });
-            if bytes.start != inbox.room.start {
-                self.raw().end_loan();
+        let mut count = 0;
+        if !IS_LONG {
+            let mut envelopes = [MaybeUninit::uninit(); RUN];
+            // SAFETY: the room is ours, and no other note is in it.
+            for envelope in unsafe { self.raw().take_run::<SHORT_BYTES>(SPACE, *room, &mut envelopes) } {
+                // SAFETY: it has been copied there.
+                self.arrive(envelope, unsafe {
+                    from_raw_parts(room.start.add(count * SHORT_BYTES), envelope.len)
+                });
+                count += 1;
             }
+        } else if let Some((envelope, bytes)) = self.raw().borrow(SPACE) {
+            // SAFETY: they are lent until below.
+            self.arrive(&envelope, unsafe { from_raw_parts(bytes.start, bytes.len) });
+            self.raw().end_loan();
+            count = 1;
         }
-        inbox.is_passing.set(false);
-        note.is_some()
+        is_passing.set(false);
+        count as u32
     }
 
     /// Passes on the notes that wait. Returns how many.
@@ -85,10 +99,10 @@ impl Worker {
         }
         let (mut count, room) = (0, self.inbox.room);
         while count < BATCH {
-            // SAFETY: as in `take_note`.
+            // SAFETY: the room is ours, and no other note is in it.
             if let Some(envelope) = unsafe { self.raw().recv_now(ANY_NOTE, room, Some(Duration::ZERO)) } {
                 // SAFETY: the receive has filled that much.
-                self.arrive(&envelope, unsafe { std::slice::from_raw_parts(room.start, envelope.len) });
+                self.arrive(&envelope, unsafe { from_raw_parts(room.start, envelope.len) });
             } else if let Ok(Some((claim, envelope))) = self.raw().claim(ANY_NOTE) {
                 self.fetch(claim, &envelope);
             } else {

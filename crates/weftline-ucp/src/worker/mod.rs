@@ -259,10 +259,11 @@ impl Worker {
             // A step takes a run of messages at once.
             open => (open == 1 || self.unpacking.get() > 0) && self.finish_long(),
         };
-        match is_taken || (self.expects_notes.get() && self.take_note()) {
-            true if self.has_chores.get() => 1 + self.do_chores(),
-            true => 1,
-            false => self.step(),
+        let may_be_note = !is_taken && self.expects_notes.get();
+        match if may_be_note { self.take_notes_in_place::<IS_LONG>() } else { is_taken.into() } {
+            0 => self.step(),
+            count if self.has_chores.get() => count + self.do_chores(),
+            count => count,
         }
     }
 

@@ -1,10 +1,11 @@
 //! What an API whose users spin on a progress call, and get callbacks from it, needs of the raw layer.
 
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use weftline_link::Glance;
-use weftline_link::{SharedMemory, SpanMut};
+use weftline_link::{Flow, SharedMemory, SpanMut};
 use weftline_proto::{Borrowed, Envelope, Fault, Lane, OpId, Peer, Plain};
 use weftline_sys::memory::SharedMapping;
 use weftline_trace::Op;
@@ -105,16 +106,41 @@ impl Raw<'_> {
         )
     }
 
-    /// The next message in a space that has no receives, if it is in place, and its bytes. Those are in `room`, or else
-    /// aligned to 64 bytes in the link, where they stay until [`Raw::end_loan`].
+    /// Takes the short messages that are in place in a space that has no receives, each into the next `N` bytes of the
+    /// room, while that and `envelopes` last.
     ///
     /// # Safety
     /// The room can be written.
     #[inline(always)]
-    pub unsafe fn borrow(&mut self, space: u8, room: Bytes) -> Option<(Envelope, Bytes)> {
+    pub unsafe fn take_run<'e, const N: usize>(
+        &mut self,
+        space: u8,
+        room: Bytes,
+        envelopes: &'e mut [MaybeUninit<Envelope>],
+    ) -> &'e [Envelope] {
         // SAFETY: as the caller says.
-        let (envelope, start) = self.0.borrow_next(space.into(), unsafe { room.span_mut() })?;
-        Some((envelope, Bytes::new(start, envelope.len)))
+        let (room, most, mut count) = (unsafe { room.span_mut() }, envelopes.len().min(room.len / N), 0);
+        if most > 0 {
+            self.0.take_run(
+                (space.into(), N),
+                #[inline(always)]
+                |envelope, bytes| {
+                    room.skip(count * N).copy_from(bytes);
+                    envelopes[count].write(envelope);
+                    count += 1;
+                    if count < most { Flow::Continue } else { Flow::Pause }
+                },
+            );
+        }
+        // SAFETY: so many have been written.
+        unsafe { std::slice::from_raw_parts(envelopes.as_ptr().cast(), count) }
+    }
+
+    /// The next message in such a space, if it is long and in place. Its bytes are aligned to 64, and stay in the link
+    /// until [`Raw::end_loan`].
+    #[inline(always)]
+    pub fn borrow(&mut self, space: u8) -> Option<(Envelope, Bytes)> {
+        self.0.borrow_next(space.into()).map(|(envelope, start)| (envelope, Bytes::new(start, envelope.len)))
     }
 
     /// Gives those bytes back to the link.

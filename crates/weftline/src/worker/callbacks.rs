@@ -1,6 +1,6 @@
 //! The work in place of an API whose users spin on a progress call, and get callbacks from it.
 
-use weftline_link::{Glance, Reach, Span, SpanMut, overwrites_blindly};
+use weftline_link::{Flow, Glance, Reach, Span, SpanMut, overwrites_blindly};
 use weftline_proto::{Borrowed, Engine, Envelope, Lane, Peer, Plain};
 use weftline_trace::Op;
 
@@ -154,12 +154,24 @@ impl Caller<'_> {
         )
     }
 
-    /// As [`Engine::borrow_next`].
+    /// As [`Engine::take_run`].
     #[inline(always)]
-    pub fn borrow_next(self, context: u16, room: SpanMut<'_>) -> Option<(Envelope, *const u8)> {
+    pub fn take_run(self, wanted: (u16, usize), take: impl FnMut(Envelope, Span<'_>) -> Flow) {
         self.in_place(
             #[inline(always)]
-            |engine, links| engine.borrow_next(links, context, room),
+            |engine, links| {
+                engine.take_run(links, wanted, take);
+                Some(())
+            },
+        );
+    }
+
+    /// As [`Engine::borrow_next`].
+    #[inline(always)]
+    pub fn borrow_next(self, context: u16) -> Option<(Envelope, *const u8)> {
+        self.in_place(
+            #[inline(always)]
+            |engine, links| engine.borrow_next(links, context),
         )
     }
 

@@ -23,7 +23,7 @@ impl Worker {
             return (*polls == 0 && state.core.housekeeping_is_stale() && state.keep_house(true)) | moved;
         } else if signals != 0 {
             self.signals.set(0);
-            if state.core.links.has_slow_paths() || state.core.engine.has_regions() {
+            if state.core.links.has_slow_paths() || state.core.engine.serves_regions() {
                 // The thread keeps their time, and peers use a region with no word to its owner.
                 self.thread.need(&mut state.core);
             }

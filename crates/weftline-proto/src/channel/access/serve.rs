@@ -112,6 +112,7 @@ impl Channel {
         if !paths.contains(&path) {
             paths.push(path);
             region.peers.insert(self.peer);
+            common.has_served = true;
             self.accesses.served.to_offer.push((path, key));
             self.mark(common);
         }
