@@ -13,8 +13,12 @@ use crate::compare::Flavour;
 use crate::shell;
 
 pub fn cases() -> Vec<Case> {
-    let test = |link| Case::new(format!("ucp tests {link}"), true, move |workshop| test(workshop, link));
-    vec![Case::new("ucp exports".into(), true, exports), test("shm"), test("tcp")]
+    let test = |link, has_gpu| {
+        let name = format!("ucp tests {link}{}", if has_gpu { " cuda-double" } else { "" });
+        Case::new(name, true, move |workshop| test(workshop, link, has_gpu))
+    };
+    let tests = ["shm", "tcp"].into_iter().flat_map(|link| [test(link, false), test(link, true)]);
+    [Case::new("ucp exports".into(), true, exports)].into_iter().chain(tests).collect()
 }
 
 /// A function that we lacked would be found in the real UCX, and be given a handle of ours.
@@ -43,7 +47,7 @@ fn exports(workshop: &Workshop) -> Result<String> {
     Ok(format!("{} functions", declared.len()))
 }
 
-fn test(workshop: &Workshop, link: &str) -> Result<String> {
+fn test(workshop: &Workshop, link: &str, has_gpu: bool) -> Result<String> {
     let program = build_once(workshop.compiled.path(), "ucp_test", || {
         let mut compile = Command::new("cc");
         compile.args(["-g", "-Wall"]).arg(shell::root().join("crates/weftline-ucp/tests/c/main.c"));
@@ -53,6 +57,22 @@ fn test(workshop: &Workshop, link: &str) -> Result<String> {
     let (host, scratch) = (Network::new().host(), tempfile::tempdir()?);
     let mut job = Job::new(&host, &workshop.programs, scratch.path(), Via::Ucx);
     job.command.env("WEFTLINE_LINKS", link).arg(program);
+    if has_gpu {
+        build_once(workshop.compiled.path(), "libcuda.so.1", || {
+            let (mut compile, sources) =
+                (Command::new("cc"), shell::root().join("crates/weftline-gpu-doubles/c"));
+            compile.args([
+                "-shared",
+                "-fPIC",
+                "-pthread",
+                "-D_GNU_SOURCE",
+                "-Wl,-Bsymbolic,-soname,libcuda.so.1",
+            ]);
+            compile.args(["cuda.c", "device.c"].map(|file| sources.join(file)));
+            Ok(compile)
+        })?;
+        job.command.env("WEFTLINE_CUDA", workshop.compiled.path()).env("EXPECT_CUDA", "1");
+    }
     let outcome = job.run()?;
     let traffic = outcome.expect_traffic(&[link], 1_000_000).context("the C test")?;
     Ok(format!("{} passed; {traffic}", outcome.passed()?))

@@ -602,6 +602,34 @@ pub(super) mod tests {
 
     #[cfg(not(loom))]
     #[test]
+    fn reply_slot_rests_while_both_sides_send_and_serves_a_ping_pong_again() {
+        let mut ends = ends(0);
+        let mut in_slot = |both_at_once: bool| {
+            let before = ends[0].read.wrapping_add(ends[1].read);
+            for _ in 0..1000 {
+                for [pushes, side] in if both_at_once {
+                    [[1, 0], [1, 1], [0, 0], [0, 1]]
+                } else {
+                    [[1, 0], [0, 1], [1, 1], [0, 0]]
+                } {
+                    assert!(if pushes == 1 {
+                        push_number(&mut ends[side], 7)
+                    } else {
+                        pop_number(&mut ends[side]) == Some(7)
+                    });
+                    ends[side].publish_consumed();
+                }
+            }
+            ends[0].read.wrapping_add(ends[1].read).wrapping_sub(before) / SLOT_STRIDE
+        };
+        assert_eq!(in_slot(false), 2000);
+        assert!(in_slot(true) < 50);
+        assert!(in_slot(false) > 1700);
+        assert_eq!(in_slot(false), 2000);
+    }
+
+    #[cfg(not(loom))]
+    #[test]
     fn impossible_length_is_an_error() {
         let [writer, mut reader] = ends(0);
         let first = u64::from(first_position(0, 0)) | (MAX_PAYLOAD as u64 + 1) << 32;

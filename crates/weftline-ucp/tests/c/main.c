@@ -1,6 +1,7 @@
 // The parts of UCP that no MPI calls, between two workers of one process. `cargo xtask mpi --only ucp` runs it.
 
 #include <arpa/inet.h>
+#include <dlfcn.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -134,6 +135,150 @@ static void active_messages_are_held_fetched_or_dropped(void) {
     OK(await(sending));
 }
 
+enum { FLOOD = 600, NOTE_BYTES = 4000 };
+static size_t handled;
+
+static size_t length_of(size_t note) { return note % 3 ? NOTE_BYTES : note % 300; }
+
+// One handler stays away for longer than the progress thread does, which then reads on.
+static ucs_status_t linger(void *arg, const void *header, size_t header_len, void *data, size_t len,
+                           const ucp_am_recv_param_t *param) {
+    if (handled == 31) {
+        for (size_t note = 32; note < FLOOD; note++) {
+            void *sending = ucp_am_send_nbx(to_right, 8, NULL, 0, sent + note, length_of(note), &plain);
+            if (UCS_PTR_IS_PTR(sending)) ucp_request_free(sending);
+        }
+        usleep(100000);
+    }
+    CHECK(len == length_of(handled) && memcmp(data, sent + handled, len) == 0);
+    handled++;
+    return UCS_OK;
+}
+
+static void a_handlers_data_stays_while_more_comes(void) {
+    ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB,
+                                      .id = 8, .cb = linger};
+    OK(ucp_worker_set_am_recv_handler(right, &handler));
+    for (size_t note = 0; note < 32; note++) {
+        OK(await(ucp_am_send_nbx(to_right, 8, NULL, 0, sent + note, length_of(note), &plain)));
+        UNTIL(handled > note);
+    }
+    UNTIL(handled == FLOOD);
+}
+
+// A generic datatype whose packed bytes are the buffer's, inverted.
+struct packing {
+    char *bytes;
+    size_t len;
+};
+static int packings;
+
+static void *start_unpack(void *context, void *bytes, size_t len) {
+    struct packing *state = malloc(sizeof *state);
+    return packings++, *state = (struct packing){bytes, len}, state;
+}
+
+static void *start_pack(void *context, const void *bytes, size_t len) { return start_unpack(context, (void *)bytes, len); }
+
+static size_t packed_size(void *state) { return ((struct packing *)state)->len; }
+
+static void invert(char *to, const char *from, size_t len) {
+    for (size_t at = 0; at < len; at++) to[at] = ~from[at];
+}
+
+static size_t pack(void *state, size_t offset, void *room, size_t most) {
+    size_t len = most < 5000 ? most : 5000;
+    return invert(room, ((struct packing *)state)->bytes + offset, len), len;
+}
+
+static ucs_status_t unpack(void *state, size_t offset, const void *bytes, size_t len) {
+    CHECK(offset + len <= packed_size(state));
+    return invert(((struct packing *)state)->bytes + offset, bytes, len), UCS_OK;
+}
+
+static void finish(void *state) { packings--, free(state); }
+
+static void plain_and_generic_messages_meet_at_any_length(void) {
+    ucp_request_param_t ways[2] = {plain, {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE}};
+    OK(ucp_dt_create_generic(&(ucp_generic_dt_ops_t){start_pack, start_unpack, packed_size, pack, unpack, finish}, NULL,
+                             &ways[1].datatype));
+    size_t lens[] = {1, 112, 113, 233, 8192, 20000, 32769, 200000, 262144, 262145, 786432, 786433, 3000, BIG - 8};
+    for (size_t round = 0; round < 8 * sizeof lens / sizeof *lens; round++) {
+        size_t len = lens[round / 8], packs = round & 1, unpacks = round >> 1 & 1, is_expected = round >> 2 & 1;
+        void *receiving = is_expected ? ucp_tag_recv_nbx(right, got, len + 8, 3, -1, &ways[unpacks]) : NULL;
+        void *sending = ucp_tag_send_nbx(to_right, sent, len, 3, &ways[packs]);
+        ucp_tag_recv_info_t info;
+        if (!is_expected) {
+            UNTIL(ucp_tag_probe_nb(right, 3, -1, 0, &info));
+            CHECK(info.length == len);
+            receiving = ucp_tag_recv_nbx(right, got, len + 8, 3, -1, &ways[unpacks]);
+        }
+        OK(await(receiving));
+        OK(await(sending));
+        if (packs != unpacks) invert(got, got, len);
+        CHECK(got[len] == 0 && packings == 0);
+        expect_bytes(len);
+    }
+    void *receiving = ucp_tag_recv_nbx(right, got, 4000, 3, -1, &ways[1]);
+    OK(await(ucp_tag_send_nbx(to_right, sent, 4001, 3, &ways[1])));
+    CHECK(await(receiving) == UCS_ERR_MESSAGE_TRUNCATED && got[4000] == 0 && packings == 0);
+    ucp_dt_destroy(ways[1].datatype);
+    memset(got, 0, BIG);
+}
+
+static void a_long_message_lands_while_its_receiver_is_away(void) {
+    for (int polls = 0; polls < 100000; polls++) ucp_worker_progress(right);
+    void *receiving = ucp_tag_recv_nbx(right, got, BIG, 4, -1, &plain);
+    void *sending = ucp_tag_send_nbx(to_right, sent, BIG, 4, &plain);
+    while (ucp_request_check_status(sending) == UCS_INPROGRESS) ucp_worker_progress(left);
+    OK(await(sending));
+    OK(await(receiving));
+    expect_bytes(BIG);
+}
+
+#define CUDA(name, ...) CHECK(((int (*)())dlsym(cuda, name))(__VA_ARGS__) == 0)
+
+// With no driver it moves host memory the same way. No call is told where a buffer is.
+static void gpu_buffers_are_sent_received_put_and_got(void) {
+    void *cuda = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), *own;
+    char *buffers[2];
+    CHECK(cuda || !getenv("EXPECT_CUDA"));
+    if (cuda) {
+        CUDA("cuInit", 0);
+        CUDA("cuDevicePrimaryCtxRetain", &own, 0);
+        CUDA("cuCtxPushCurrent_v2", own);
+    }
+    for (int at = 0; at < 2; at++) {
+        if (cuda) CUDA("cuMemAlloc_v2", &buffers[at], (size_t)BIG);
+        else buffers[at] = malloc(BIG);
+    }
+    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+                                   .address = buffers[1], .length = BIG};
+    ucp_mem_h memory;
+    ucp_rkey_h key;
+    void *packed;
+    size_t len;
+    OK(ucp_mem_map(context, &params, &memory));
+    OK(ucp_rkey_pack(context, memory, &packed, &len));
+    OK(ucp_ep_rkey_unpack(to_right, packed, &key));
+    for (len = 16; len <= BIG; len *= 16) {
+        char *hops[] = {sent, buffers[0], buffers[1], got};
+        for (int hop = 0; hop < 3; hop++) {
+            void *receiving = ucp_tag_recv_nbx(right, hops[hop + 1], len, 5, -1, &plain);
+            OK(await(ucp_tag_send_nbx(to_right, hops[hop], len, 5, &plain)));
+            OK(await(receiving));
+        }
+        expect_bytes(len);
+        OK(await(ucp_put_nbx(to_right, buffers[0], len - 1, (uintptr_t)buffers[1] + 1, key, &plain)));
+        OK(await(ucp_ep_flush_nbx(to_right, &plain)));
+        OK(await(ucp_get_nbx(to_right, got, len - 1, (uintptr_t)buffers[1] + 1, key, &plain)));
+        expect_bytes(len - 1);
+    }
+    ucp_rkey_destroy(key);
+    ucp_rkey_buffer_release(packed);
+    OK(ucp_mem_unmap(context, memory));
+}
+
 static void a_message_wakes_an_armed_worker(void) {
     struct pollfd event = {.events = POLLIN};
     OK(ucp_worker_get_efd(right, &event.fd));
@@ -186,6 +331,10 @@ int main(void) {
     void (*tests[])(void) = {a_listener_rejects_and_accepts,
                              a_stream_is_read_in_other_pieces_than_it_was_sent,
                              active_messages_are_held_fetched_or_dropped,
+                             a_handlers_data_stays_while_more_comes,
+                             plain_and_generic_messages_meet_at_any_length,
+                             a_long_message_lands_while_its_receiver_is_away,
+                             gpu_buffers_are_sent_received_put_and_got,
                              a_message_wakes_an_armed_worker,
                              allocated_memory_is_put_to_and_read_in_place,
                              a_close_delivers_what_was_sent_and_tells_the_peer};
