@@ -126,6 +126,12 @@ impl Address {
         EndpointId([0, 8].map(|start| u64::from_le_bytes(std::array::from_fn(|i| hash[start + i]))))
     }
 
+    /// Whether the two endpoints run on one kernel.
+    #[doc(hidden)]
+    pub fn shares_host_with(&self, other: &Self) -> bool {
+        self.host() == other.host()
+    }
+
     pub(crate) fn secret(&self) -> &[u8] {
         &self.0[SECRET]
     }

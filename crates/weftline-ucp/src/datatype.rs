@@ -1,7 +1,7 @@
 //! A caller's buffer, with its datatype, as the parts that the raw layer takes.
 //!
 //! A generic datatype is packed whole when it is sent, and unpacked whole once it has come. So its functions run only
-//! within the caller's own calls.
+//! within the caller's own calls, and no element is ever split. Shared memory has that done where the bytes travel.
 
 use smallvec::{SmallVec, smallvec};
 use weftline::raw::{Bytes, Location, Post, Raw};

@@ -57,22 +57,8 @@ fn test(workshop: &Workshop, link: &str, has_gpu: bool) -> Result<String> {
     let (host, scratch) = (Network::new().host(), tempfile::tempdir()?);
     let mut job = Job::new(&host, &workshop.programs, scratch.path(), Via::Ucx);
     job.command.env("WEFTLINE_LINKS", link).arg(program);
-    if has_gpu {
-        build_once(workshop.compiled.path(), "libcuda.so.1", || {
-            let (mut compile, sources) =
-                (Command::new("cc"), shell::root().join("crates/weftline-gpu-doubles/c"));
-            compile.args([
-                "-shared",
-                "-fPIC",
-                "-pthread",
-                "-D_GNU_SOURCE",
-                "-Wl,-Bsymbolic,-soname,libcuda.so.1",
-            ]);
-            compile.args(["cuda.c", "device.c"].map(|file| sources.join(file)));
-            Ok(compile)
-        })?;
-        job.command.env("WEFTLINE_CUDA", workshop.compiled.path()).env("EXPECT_CUDA", "1");
-    }
+    job.use_gpu_doubles(has_gpu);
+    job.command.envs(has_gpu.then_some(("EXPECT_CUDA", "1")));
     let outcome = job.run()?;
     let traffic = outcome.expect_traffic(&[link], 1_000_000).context("the C test")?;
     Ok(format!("{} passed; {traffic}", outcome.passed()?))

@@ -123,6 +123,11 @@ impl Endpoint {
     /// Has a peer on this host share a region, as it does at the first access. Puts that begin before it has done so
     /// go on as frames until they are flushed.
     pub fn ask_for_mapping(&self, start: Place) {
+        let own = self.worker().shared();
+        let theirs = self.open_peer().and_then(|peer| own.address_of(peer));
+        if !theirs.is_some_and(|theirs| theirs.shares_host_with(&own.address()) && theirs != own.address()) {
+            return;
+        }
         let get = move |raw: &mut Raw<'_>, peer, post| {
             // SAFETY: it names no memory.
             unsafe { raw.get(Remote::new(peer, start.key).at(start.address), None, &[], post) }

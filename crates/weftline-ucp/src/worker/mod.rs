@@ -43,7 +43,7 @@ use crate::context::{Context, location_of};
 use crate::datatype::Buffer;
 use crate::status::{self, Outcome, Result, complain, explain};
 
-/// One call of `ucp_worker_progress` ends no more requests than this, and passes on no more notes, since callbacks may keep making more.
+/// One call of `ucp_worker_progress` deals with no more requests or notes than this, since callbacks may make more.
 const BATCH: u32 = 256;
 
 pub struct Options {
