@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use weftline_link::Glance;
-use weftline_link::{Flow, SharedMemory, SpanMut};
+use weftline_link::{Flow, Link, SharedMemory, SpanMut};
 use weftline_proto::{Borrowed, Envelope, Fault, Lane, OpId, Peer, Plain};
 use weftline_sys::memory::SharedMapping;
 use weftline_trace::Op;
@@ -210,9 +210,16 @@ impl Raw<'_> {
 
     /// Cancels a receive that has matched nothing, and returns whether it did. It then has no completion.
     pub fn withdraw_receive(&mut self, op: OpId) -> bool {
-        self.cancel(op);
+        let _call = self.0.worker.enter_call(Op::Cancel, [0; 2]);
         let Some(mut guard) = self.0.try_lock() else { return false };
-        let requests = guard.state().core.engine.requests();
+        let core = &mut guard.state().core;
+        core.engine.cancel(&mut core.links, op);
+        // MPICH does this for each message from anyone that comes by its own shared memory, so that was no idle wait.
+        core.end_idleness();
+        if core.engine.is_alert() || core.links.holds_frames() {
+            core.disturb();
+        }
+        let requests = core.engine.requests();
         let is_cancelled = |&request: &_| {
             let record: &weftline_proto::Record = &requests[request];
             record.completion().is_some_and(|done| done.fault == Some(Fault::Cancelled))

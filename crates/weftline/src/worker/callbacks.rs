@@ -55,7 +55,7 @@ impl Caller<'_> {
             glance = if guard.flags == 0 { guard.glance(seen) } else { Glance::Unsure };
         }
         if matches!(glance, Glance::Frame | Glance::LongFrame) {
-            guard.state().core.waiters.pacer.reset();
+            guard.state().core.end_idleness();
         }
         glance
     }
@@ -207,6 +207,13 @@ impl Caller<'_> {
                 }
             },
         )
+    }
+}
+
+impl Core {
+    /// The caller has had something to do.
+    pub fn end_idleness(&mut self) {
+        self.waiters.pacer.reset();
     }
 }
 
