@@ -69,7 +69,7 @@ pub fn family_of(ours: &str) -> &str {
     ours.split_once(" + ").map_or("", |(family, _)| family)
 }
 
-/// MPICH never yields, so with more ranks than cores each step takes whole time slices, whatever is under it.
+/// With more ranks than cores, MPICH on its own transports takes many minutes over one round.
 pub fn runs_pattern(contender: &str, case: &Case) -> bool {
     !contender.starts_with(family_of(MPICH_ON_WEFTLINE)) || case.ranks() <= Some(2)
 }
