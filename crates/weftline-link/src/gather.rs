@@ -23,7 +23,7 @@ pub(crate) fn prefetch_starts(parts: &[Span<'_>]) {
 #[inline(always)]
 pub(crate) fn gather(room: SpanMut<'_>, parts: &[Span<'_>]) {
     match parts {
-        &[only] => _ = room.copy_from(only),
+        &[only] => _ = room.overwrite(only),
         _ => gather_many(room, parts),
     }
 }
@@ -32,7 +32,7 @@ pub(crate) fn gather(room: SpanMut<'_>, parts: &[Span<'_>]) {
 fn gather_many(room: SpanMut<'_>, parts: &[Span<'_>]) {
     prefetch_starts(parts);
     if room.len() < LEAST_ABREAST * parts.len() {
-        parts.iter().fold(room, |room, &part| room.skip(room.copy_from(part)));
+        parts.iter().fold(room, |room, &part| room.skip(room.overwrite(part)));
         return;
     }
     let share = room.len().div_ceil(LANES).next_multiple_of(LINE_BYTES);

@@ -17,6 +17,8 @@ const MOST_STEP: usize = 64 << 10;
 
 /// Up to this length, a copy is taken to be a whole frame.
 pub(crate) const MOST_BACKWARDS: usize = 16 << 10;
+/// Past this length, `rep movsb` is as good as any way to move a frame where it [overwrites blindly](overwrites_blindly).
+pub(crate) const MOST_HELPED: usize = 8 << 10;
 
 /// How far ahead a long copy asks for its bytes. The processor's own prefetching stops at every page's end.
 pub(crate) const AHEAD_BYTES: usize = 2048;
@@ -72,6 +74,8 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
                 // SAFETY: the processor has AVX2, and the caller's two ranges are apart and long enough.
                 return unsafe { x86::copy_vectors(from, to, len) };
             }
+            // SAFETY: the processor has AVX-512, and the ranges are as above.
+            x86::Way::Strings if len <= MOST_HELPED => return unsafe { x86::copy_wide(from, to, len) },
             // SAFETY: the caller's two ranges are apart.
             x86::Way::Strings if len <= MOST_STEP => return unsafe { x86::copy_string(from, to, len) },
             _ => {}
@@ -81,7 +85,40 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     unsafe { ptr::copy(from, to, len) }
 }
 
-/// Whether a long copy overwrites lines that another core has read without first taking them back.
+/// As [`copy`], into lines that another core may hold.
+#[inline(always)]
+pub(crate) unsafe fn overwrite(from: *const u8, to: *mut u8, len: usize) {
+    #[inline(never)]
+    unsafe fn overwrite_long(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller vouches for `len` bytes at each address, and they are seen to be apart.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            if len <= MOST_STEP && overwrites_blindly() && from.addr().abs_diff(to.addr()) >= len {
+                return x86::copy_string(from, to, len);
+            }
+            copy_long(from, to, len)
+        }
+    }
+    // SAFETY: the caller vouches for `len` bytes at each address.
+    unsafe { if len < LEAST_LONG { copy(from, to, len) } else { overwrite_long(from, to, len) } }
+}
+
+/// Takes lines from the cores that hold them, by [blindly](overwrites_blindly) filling them with zeros.
+pub(crate) fn claim(lines: crate::SpanMut<'_>) {
+    // SAFETY: the span can be written, and the direction flag is clear in all Rust code.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!(
+            "rep stosb",
+            inout("rdi") lines.as_ptr() => _, inout("rcx") lines.len() => _, in("al") 0u8,
+            options(nostack, preserves_flags),
+        );
+        #[cfg(not(target_arch = "x86_64"))]
+        lines.as_ptr().write_bytes(0, lines.len());
+    }
+}
+
+/// Whether a long [`overwrite`] fills lines that another core has read without first taking them back.
 #[inline]
 pub fn overwrites_blindly() -> bool {
     #[cfg(target_arch = "x86_64")]
@@ -119,7 +156,8 @@ pub(crate) fn prefetch(_line: *const u8) {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::{__cpuid, _mm256_loadu_si256, _mm256_storeu_si256};
+    use std::arch::x86_64::{__cpuid, __m512i};
+    use std::mem::MaybeUninit;
     use std::sync::LazyLock;
 
     /// How the steps of a pipeline are best copied (`weftline bench latency bandwidth --size 64k`).
@@ -138,7 +176,7 @@ mod x86 {
     pub static WAY: LazyLock<Way> = LazyLock::new(|| {
         let (is_amd, signature) = (__cpuid(0).ebx.to_le_bytes() == *b"Auth", __cpuid(1).eax);
         match (signature >> 8 & 0xf) + (signature >> 20 & 0xff) {
-            ZEN_5_FAMILY.. if is_amd => Way::Strings,
+            ZEN_5_FAMILY.. if is_amd && is_x86_feature_detected!("avx512f") => Way::Strings,
             _ if is_amd && is_x86_feature_detected!("avx2") => Way::Vectors,
             _ => Way::Library,
         }
@@ -162,39 +200,60 @@ mod x86 {
         (1..32).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
     }
 
-    /// # Safety
-    /// The processor has AVX2. Both ranges hold `len` bytes, which is at least 64, and they are apart.
-    #[target_feature(enable = "avx2")]
-    pub unsafe fn copy_vectors(from: *const u8, to: *mut u8, len: usize) {
-        let copy_line = |at: usize| {
-            // SAFETY: every `at` below is at most `len - 64`.
-            unsafe {
-                let halves = [0, 32].map(|half| _mm256_loadu_si256(from.add(at + half).cast()));
-                _mm256_storeu_si256(to.add(at).cast(), halves[0]);
-                _mm256_storeu_si256(to.add(at + 32).cast(), halves[1]);
-                // Or the compiler turns the loop back into a call of `memcpy`.
-                std::arch::asm!("", options(nostack, preserves_flags));
-            }
-        };
-        if len <= super::MOST_BACKWARDS {
-            // Backwards, or the processor's prefetching takes the lines of the next frame from their writer, which
-            // adds a third to a round trip (`weftline bench latency --size 4k`).
-            copy_line(len - 64);
+    /// Its moves are as wide as its caller's features allow.
+    #[inline(always)]
+    unsafe fn copy_line(from: *const u8, to: *mut u8, at: usize) {
+        type Line = MaybeUninit<__m512i>;
+        // SAFETY: the caller vouches for a line at each address.
+        unsafe {
+            to.add(at).cast::<Line>().write_unaligned(from.add(at).cast::<Line>().read_unaligned());
+            // Or the compiler turns a loop of these back into a call of `memcpy`.
+            std::arch::asm!("", options(nostack, preserves_flags));
+        }
+    }
+
+    /// Forwards, the processor's prefetching would take the lines of the next frame from their writer, which adds a
+    /// third to a round trip (`weftline bench latency --size 4k`).
+    #[inline(always)]
+    unsafe fn copy_backwards(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: every line starts at or before `len - 64`, and the caller vouches for `len` bytes.
+        unsafe {
+            copy_line(from, to, len - 64);
             let mut at = len - (to.addr() + len) % 64;
             while at > 64 {
                 at -= 64;
-                copy_line(at);
+                copy_line(from, to, at);
             }
-            return copy_line(0);
+            copy_line(from, to, 0);
         }
-        copy_line(0);
-        let mut at = 64 - to.addr() % 64;
-        while at + 64 < len {
-            super::prefetch(from.wrapping_add(at + super::AHEAD_BYTES));
-            copy_line(at);
-            at += 64;
+    }
+
+    /// # Safety
+    /// The processor has AVX-512. Both ranges hold `len` bytes, which is at least 64, and they are apart.
+    #[target_feature(enable = "avx512f")]
+    pub unsafe fn copy_wide(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: as the caller says.
+        unsafe { copy_backwards(from, to, len) }
+    }
+
+    /// # Safety
+    /// The same, with AVX2.
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn copy_vectors(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: as in `copy_backwards`.
+        unsafe {
+            if len <= super::MOST_BACKWARDS {
+                return copy_backwards(from, to, len);
+            }
+            copy_line(from, to, 0);
+            let mut at = 64 - to.addr() % 64;
+            while at + 64 < len {
+                super::prefetch(from.wrapping_add(at + super::AHEAD_BYTES));
+                copy_line(from, to, at);
+                at += 64;
+            }
+            copy_line(from, to, len - 64);
         }
-        copy_line(len - 64);
     }
 }
 
@@ -212,13 +271,31 @@ pub(crate) mod tests {
         assert!(out[..start].iter().chain(&out[start + bytes.len()..]).all(|&byte| byte == 0));
     }
 
+    /// Every way that this processor can run, whichever it prefers.
+    fn ways() -> Vec<unsafe fn(*const u8, *mut u8, usize)> {
+        let mut ways: Vec<unsafe fn(_, _, _)> = vec![copy, overwrite];
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        {
+            ways.push(x86::copy_string);
+            ways.extend(is_x86_feature_detected!("avx2").then_some(x86::copy_vectors as unsafe fn(_, _, _)));
+            ways.extend(is_x86_feature_detected!("avx512f").then_some(x86::copy_wide as unsafe fn(_, _, _)));
+        }
+        ways
+    }
+
     #[test]
     fn long_copies_are_exact_at_any_alignment() {
-        let source = pattern(LEAST_LONG + 130);
-        for (start, extra) in (0..70).flat_map(|start| [0, 1, 63, 64, 65, 129].map(|extra| (start, extra))) {
-            let (bytes, mut out) = (&source[1..][..LEAST_LONG + extra], vec![0; source.len() + 140]);
-            SpanMut::from(&mut out[start..]).copy_from(bytes.into());
-            assert_holds_only(&out, start, bytes);
+        let source = pattern(MOST_BACKWARDS + 130);
+        let lens = [LEAST_LONG, MOST_HELPED, MOST_BACKWARDS];
+        for len in lens.into_iter().flat_map(|len| [len - 1, len, len + 1, len + 63, len + 64, len + 129]) {
+            for (start, way) in
+                (0..70).step_by(3).flat_map(|start| ways().into_iter().map(move |way| (start, way)))
+            {
+                let (bytes, mut out) = (&source[1..][..len], vec![0; len + 140]);
+                // SAFETY: both hold that much, and the processor has what the way needs.
+                unsafe { way(bytes.as_ptr(), out[start..].as_mut_ptr(), len) };
+                assert_holds_only(&out, start, bytes);
+            }
         }
     }
 
@@ -227,6 +304,7 @@ pub(crate) mod tests {
         let mut bytes = pattern(2 * LEAST_LONG);
         let whole = SpanMut::from(&mut bytes[..]);
         whole.skip(100).copy_from(whole.span());
-        assert_eq!(bytes[100..], pattern(2 * LEAST_LONG - 100));
+        whole.skip(200).overwrite(whole.span().skip(100));
+        assert_eq!(bytes[200..], pattern(2 * LEAST_LONG - 200));
     }
 }

@@ -176,6 +176,15 @@ impl<'a> SpanMut<'a> {
         unsafe { crate::memmove::copy(source.start, self.as_ptr(), len) };
         len
     }
+
+    /// The same, for bytes that another core reads.
+    #[inline(always)]
+    pub fn overwrite(self, source: Span<'_>) -> usize {
+        let len = self.len().min(source.len);
+        // SAFETY: as in `copy_from`.
+        unsafe { crate::memmove::overwrite(source.start, self.as_ptr(), len) };
+        len
+    }
 }
 
 impl<'a> From<&'a [u8]> for Span<'a> {

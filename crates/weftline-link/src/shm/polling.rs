@@ -146,13 +146,19 @@ impl InPlace<'_> {
         self.id
     }
 
+    /// Whether one has come.
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        self.pair.has_news()
+    }
+
     /// Looks up to `spins` times for a frame, if this is the only busy ring and until another has one. Returns whether
     /// it found one. `on_look` runs while each look waits for its cache line.
     #[inline(always)]
-    pub fn wait(&self, spins: u32, answer: Answer, mut on_look: impl FnMut()) -> bool {
+    pub fn wait(&mut self, spins: u32, answer: Answer, mut on_look: impl FnMut()) -> bool {
         if spins == 0 || *self.next != self.id {
             return false;
-        } else if self.pair.awaits_slot() {
+        } else if !self.pair.claim_ahead() && self.pair.awaits_slot() {
             delay(answer.first);
         }
         for _ in 0..spins {
@@ -197,6 +203,14 @@ impl InPlace<'_> {
     }
 }
 
+/// What one who glances does while the peer turns round.
+#[cold]
+fn begin_wait(pair: &mut Pair) {
+    if pair.begin_wait() & !pair.claim_ahead() {
+        delay(Answer::GLANCED);
+    }
+}
+
 impl Shm {
     /// Whether some ring is busy, so that slower links should be polled less.
     pub fn is_busy(&self) -> bool {
@@ -237,8 +251,8 @@ impl Shm {
                     return Glance::Unsure;
                 }
             };
-            if path.pair.begins_to_await_slot() {
-                delay(Answer::GLANCED);
+            if path.pair.has_just_written() {
+                begin_wait(&mut path.pair);
             }
             if let Some(is_long) = path.pair.next_is_apart() {
                 self.first = id;
@@ -253,7 +267,11 @@ impl Shm {
     #[inline(always)]
     pub fn end_loan(&mut self) {
         match self.loan.take() {
-            Some(Loan::Of(id)) => self.paths.get(id).into_iter().for_each(|path| path.pair.end_loan()),
+            Some(Loan::Of(id)) => {
+                if let Some(path) = self.paths.get(id) {
+                    path.pair.end_loan();
+                }
+            }
             Some(Loan::Closed(path)) => drop(path),
             None => {}
         }

@@ -9,6 +9,7 @@ mod close;
 mod credit;
 mod frames;
 mod handover;
+mod in_place;
 mod inbound;
 mod ops;
 mod outbound;

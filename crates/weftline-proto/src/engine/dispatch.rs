@@ -129,27 +129,29 @@ impl Engine {
         )
     }
 
-    /// Shows `take` the messages of up to `most` bytes that the link has in place for `context`, in which no receive is
-    /// posted, until it pauses. The caller sees to tracing.
+    /// Copies the next message into `room`, if it fits and the link has it in place for `context`, in which no receive is
+    /// posted. It also returns whether a frame follows on that path. The caller sees to tracing.
     #[inline(always)]
-    pub fn take_run(
+    pub fn copy_next(
         &mut self,
+        reach: Reach,
         links: &mut impl InPlaceLink,
-        (context, most): (u16, usize),
-        mut take: impl FnMut(Envelope, Span<'_>) -> Flow,
-    ) {
-        let Some(mut frames) = links.in_place().filter(|_| !self.has_waiting(context)) else { return };
-        let Some((channel, common)) = self.unnumbered_channel(frames.path()) else { return };
-        frames.take_all(
-            Label::short_code(context),
+        (context, room): (u16, SpanMut<'_>),
+    ) -> Option<(Envelope, bool)> {
+        let mut frames = links.in_place().filter(|_| !self.has_waiting(context))?;
+        let (channel, common) = self.unnumbered_channel(frames.path())?;
+        let envelope = frames.take(
+            reach,
             #[inline(always)]
             |head, payload| {
-                let envelope =
-                    if payload.len() <= most { channel.accept_whole(context, head, payload) } else { None };
-                Some(take(envelope?, payload))
+                let envelope = channel.whole(context, head, room.get(0, payload.len())?.len())?;
+                channel.count_whole(room.copy_from(payload));
+                Some(envelope)
             },
-        );
+        )?;
+        let has_more = frames.has_frame();
         channel.grant_if_due(common, links);
+        Some((envelope, has_more))
     }
 
     /// The next such message and where its bytes are, if the link can [lend](weftline_link::InPlace::borrow) them.
@@ -163,7 +165,11 @@ impl Engine {
         let (channel, common) = self.unnumbered_channel(frames.path())?;
         let taken = frames.borrow(
             #[inline(always)]
-            |head, payload| Some((channel.accept_whole(context, head, payload)?, payload.as_ptr())),
+            |head, payload| {
+                let envelope = channel.whole(context, head, payload.len())?;
+                channel.count_whole(payload.len());
+                Some((envelope, payload.as_ptr()))
+            },
         )?;
         channel.grant_if_due(common, links);
         Some(taken)

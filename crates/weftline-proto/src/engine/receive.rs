@@ -41,7 +41,7 @@ impl Engine {
         reach: Reach,
         links: &mut impl InPlaceLink,
         wanted @ (context, pattern, room): (u16, Pattern, SpanMut<'_>),
-        wait: impl FnOnce(&InPlace<'_>),
+        wait: impl FnOnce(&mut InPlace<'_>),
     ) -> Option<Envelope> {
         match self.waiting_slot(reach, context, pattern)? {
             Some(slot) => self.take_here(context, slot, room),
@@ -109,7 +109,7 @@ impl Engine {
         reach: Reach,
         links: &mut impl InPlaceLink,
         (context, pattern, room): (u16, Pattern, SpanMut<'_>),
-        wait: impl FnOnce(&InPlace<'_>),
+        wait: impl FnOnce(&mut InPlace<'_>),
     ) -> Option<Envelope> {
         let (channel, common, mut frames);
         if let Some(peer) = pattern.source() {
@@ -121,7 +121,7 @@ impl Engine {
             frames = links.in_place()?;
             (channel, common) = self.unnumbered_channel(frames.path())?;
         }
-        wait(&frames);
+        wait(&mut frames);
         frames.take(
             reach,
             #[inline(always)]
@@ -185,7 +185,8 @@ impl Engine {
                 let record = Some(&requests[request]).filter(|record| record.lane() == Lane::Raw)?;
                 let (room, Completion { context: name, label, .. }) =
                     (record.room_for(payload.len())?, record.completion);
-                let envelope = channel.accept_whole(context, head, payload)?;
+                let envelope = channel.whole(context, head, payload.len())?;
+                channel.count_whole(payload.len());
                 inbox.posted.remove(requests, request);
                 requests.recycle(request);
                 Some(Borrowed { context: name, label, envelope, bytes: payload.as_ptr(), room })

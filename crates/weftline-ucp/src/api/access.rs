@@ -1,13 +1,12 @@
 //! Puts, gets, atomics, fences and flushes.
 
-use weftline::raw::{AtomicOp, Bytes, Datatype, Location};
-use weftline::{Peer, Remote};
+use weftline::raw::{AtomicOp, Datatype};
 
 use super::memory::RemoteKey;
 use crate::abi::*;
 use crate::datatype::Buffer;
 use crate::status::{Outcome, call, guard, invalid, operation};
-use crate::worker::{Atomic, Endpoint, Place, Told, Worker};
+use crate::worker::{Atomic, Endpoint, Told, Worker};
 
 /// What a put or a get is given.
 #[derive(Clone, Copy)]
@@ -20,40 +19,19 @@ pub struct Transfer<'a> {
 }
 
 impl Transfer<'_> {
-    #[inline(always)]
     pub fn start(self, is_put: bool, told: Told<'_>) -> Outcome {
-        let (Self { endpoint, buffer, .. }, wants_request) = (self, told.wants_request());
-        if let (Some(peer), Some(bytes), false) =
-            (endpoint.plain_peer.get(), buffer.located(|_| Location::Host).on_host(), wants_request)
-            && guard(
-                false,
-                #[inline(always)]
-                || self.copy_in_place(peer, bytes, is_put),
-            )
-        {
-            return Outcome::DONE;
-        }
-        self.start_slowly(is_put, told)
-    }
-
-    #[inline(always)]
-    fn copy_in_place(self, peer: Peer, bytes: Bytes, is_put: bool) -> bool {
-        let Some(Place { key, address }) = self.key.map(|key| key.at(self.address)) else { return false };
-        // SAFETY: the caller vouches for the bytes.
-        unsafe {
-            self.endpoint.worker().raw().copy_in_place(Remote::new(peer, key).at(address), bytes, is_put)
-        }
-    }
-
-    #[inline(never)]
-    fn start_slowly(self, is_put: bool, told: Told<'_>) -> Outcome {
         operation(|| {
             let (Self { endpoint, address, key, .. }, worker) = (self, self.endpoint.worker());
             let (_entered, buffer) = (worker.enter(), worker.locate(self.buffer));
-            let in_place = endpoint.open_peer().zip(buffer.on_host());
-            if buffer.is_empty()
-                || in_place.is_some_and(|(peer, bytes)| self.copy_in_place(peer, bytes, is_put))
-            {
+            let is_copied = || {
+                Some(endpoint.copy_in_place(
+                    endpoint.open_peer()?,
+                    key?.at(address),
+                    buffer.on_host()?,
+                    is_put,
+                ))
+            };
+            if buffer.is_empty() || is_copied() == Some(true) {
                 return Ok(if let Told::ByRequest(param) = told {
                     worker.done(param)
                 } else {
@@ -76,8 +54,7 @@ pub unsafe extern "C" fn ucp_put_nbx(
     param: Param<'_>,
 ) -> Outcome {
     // SAFETY: these are the call's own.
-    Transfer { endpoint, buffer: unsafe { Buffer::new(start, count, param) }, address, key }
-        .start(true, Told::ByRequest(param))
+    unsafe { copy::<true>(endpoint, start, count, address, key, param) }
 }
 
 #[unsafe(no_mangle)]
@@ -90,8 +67,41 @@ pub unsafe extern "C" fn ucp_get_nbx(
     param: Param<'_>,
 ) -> Outcome {
     // SAFETY: these are the call's own.
+    unsafe { copy::<false>(endpoint, start, count, address, key, param) }
+}
+
+#[inline(always)]
+unsafe fn copy<const IS_PUT: bool>(
+    endpoint: &Endpoint,
+    start: *const u8,
+    count: usize,
+    address: u64,
+    key: Option<&RemoteKey>,
+    param: Param<'_>,
+) -> Outcome {
+    // SAFETY: as the caller says.
+    let bytes = unsafe { Buffer::plain(start, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL) };
+    if let (Some(peer), Some(bytes), Some(key)) = (endpoint.plain_peer.get(), bytes, key)
+        && guard(false, || endpoint.copy_in_place(peer, key.at(address), bytes, IS_PUT))
+    {
+        return Outcome::DONE;
+    }
+    // SAFETY: as above.
+    unsafe { transfer::<IS_PUT>(endpoint, start, count, address, key, param) }
+}
+
+#[inline(never)]
+unsafe extern "C" fn transfer<const IS_PUT: bool>(
+    endpoint: &Endpoint,
+    start: *const u8,
+    count: usize,
+    address: u64,
+    key: Option<&RemoteKey>,
+    param: Param<'_>,
+) -> Outcome {
+    // SAFETY: as the caller says.
     Transfer { endpoint, buffer: unsafe { Buffer::new(start, count, param) }, address, key }
-        .start(false, Told::ByRequest(param))
+        .start(IS_PUT, Told::ByRequest(param))
 }
 
 #[unsafe(no_mangle)]

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use weftline::limits::MAX_INJECT;
 use weftline::raw::{AtomicOp, Bytes, Datatype, Location, Post, Raw};
-use weftline::{Key, Remote};
+use weftline::{Key, Peer, Remote};
 
 use super::Worker;
 use super::endpoint::{AtClose, Endpoint, Start, State};
@@ -35,14 +35,6 @@ pub struct Atomic {
 pub enum Told<'a> {
     ByRequest(Param<'a>),
     ByFlush,
-}
-
-impl Told<'_> {
-    /// Whether it is given one even if the operation is over at once.
-    #[inline(always)]
-    pub fn wants_request(self) -> bool {
-        matches!(self, Self::ByRequest(param) if param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL))
-    }
 }
 
 fn reach_of(parts: &Parts) -> Reach {
@@ -84,6 +76,14 @@ impl Endpoint {
                 Outcome::of(self.start_own(AtClose::Wait, start, Self::note_failure).err().unwrap_or(UCS_OK))
             }
         }
+    }
+
+    /// Does a put or a get with no call, if it can.
+    #[inline(always)]
+    pub fn copy_in_place(&self, peer: Peer, place: Place, bytes: Bytes, is_put: bool) -> bool {
+        let remote = Remote::new(peer, place.key).at(place.address);
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { self.worker().raw().copy_in_place(remote, bytes, is_put) }
     }
 
     pub fn put(&self, to: Place, buffer: Buffer, told: Told<'_>) -> Result<Outcome> {

@@ -55,6 +55,13 @@ pub struct Actives {
     last_number: u32,
 }
 
+impl Actives {
+    #[inline(always)]
+    fn handler(&self, id: u16) -> Option<Handler> {
+        *self.handlers.get(usize::from(id))?
+    }
+}
+
 impl Endpoint {
     #[inline(always)]
     pub fn send_active(
@@ -164,9 +171,8 @@ impl Worker {
         self.expects_notes.set(true);
     }
 
-    #[inline(always)]
     fn handler(&self, id: u16) -> Option<Handler> {
-        let handler = self.actives.borrow().handlers.get(usize::from(id)).copied().flatten();
+        let handler = self.actives.borrow().handler(id);
         if handler.is_none() {
             complain(UCS_OK, format_args!("dropped an active message, since no handler has its id, {id}"));
         }
@@ -208,15 +214,24 @@ impl Worker {
         note.connection.is_some_and(|connection| self.endpoint_for(peer, connection).is_none())
     }
 
+    /// Runs the handler of an active message, if that has one that keeps no data. Returns whether it did.
     #[inline(always)]
+    pub(super) fn show_active(&self, peer: Peer, note: Note, bytes: &[u8]) -> bool {
+        let handler = self.actives.borrow().handler(note.id).filter(|handler| !handler.keeps_data);
+        let parts = bytes.len().checked_sub(note.len).map(|len| bytes.split_at(len));
+        let (Topic::Active, Some(handler), Some((data, header))) = (note.topic, handler, parts) else {
+            return false;
+        };
+        self.run(handler, (peer, note), header, Bytes::new(data.as_ptr(), data.len()), 0);
+        true
+    }
+
     pub(super) fn on_active(&self, peer: Peer, note: Note, payload: Payload<'_>) -> Option<()> {
         let len = payload.bytes().len().checked_sub(note.len).filter(|_| !self.is_unwanted(peer, note))?;
-        let handler = self.handler(note.id)?;
-        if !handler.keeps_data {
-            let (data, header) = payload.bytes().split_at(len);
-            self.run(handler, (peer, note), header, Bytes::new(data.as_ptr(), len), 0);
+        if self.show_active(peer, note, payload.bytes()) {
             return Some(());
         }
+        let handler = self.handler(note.id)?;
         let header = payload.bytes()[len..].to_vec();
         let mut kept = payload.keep(self.alignment).ok()?;
         kept.range.end = len;

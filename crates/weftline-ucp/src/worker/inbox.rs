@@ -2,13 +2,12 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::mem::MaybeUninit;
 use std::rc::Rc;
 use std::slice::from_raw_parts;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use weftline::raw::{Bytes, ClaimId};
+use weftline::raw::{Bytes, ClaimId, Reach};
 use weftline::{Envelope, Event, Filter, Peer};
 
 use super::active::EAGER_BYTES;
@@ -25,9 +24,6 @@ use crate::status::{Outcome, Result};
 
 /// That of the bytes which a link lends.
 const LENT_ALIGNMENT: usize = 64;
-/// So many notes of up to so many bytes are taken from a link at once.
-const RUN: usize = 32;
-const SHORT_BYTES: usize = 256;
 const ANY_NOTE: Filter = Filter::ANY.space(SPACE);
 
 enum Arrival {
@@ -63,31 +59,47 @@ impl Inbox {
 impl Worker {
     /// Passes on the notes that are in place: a run of short ones, or a long one from where it has landed. Returns how
     /// many.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn take_notes_in_place<const IS_LONG: bool>(&self) -> u32 {
-        let Inbox { room, is_passing, .. } = &self.inbox;
-        if self.alignment > LENT_ALIGNMENT || is_passing.replace(true) {
+        if self.inbox.is_passing.replace(true) {
             return 0;
         }
-        let mut count = 0;
-        if !IS_LONG {
-            let mut envelopes = [MaybeUninit::uninit(); RUN];
-            // SAFETY: the room is ours, and no other note is in it.
-            for envelope in unsafe { self.raw().take_run::<SHORT_BYTES>(SPACE, *room, &mut envelopes) } {
-                // SAFETY: it has been copied there.
-                self.arrive(envelope, unsafe {
-                    from_raw_parts(room.start.add(count * SHORT_BYTES), envelope.len)
-                });
-                count += 1;
+        let count = if IS_LONG {
+            self.borrow_note().into()
+        } else {
+            match self.copy_notes::<true>() {
+                0 => self.copy_notes::<false>(),
+                count => count,
             }
-        } else if let Some((envelope, bytes)) = self.raw().borrow(SPACE) {
-            // SAFETY: they are lent until below.
-            self.arrive(&envelope, unsafe { from_raw_parts(bytes.start, bytes.len) });
-            self.raw().end_loan();
-            count = 1;
+        };
+        self.inbox.is_passing.set(false);
+        count
+    }
+
+    #[inline(never)]
+    fn copy_notes<const ARE_BRIEF: bool>(&self) -> u32 {
+        let (room, mut count) = (self.inbox.room, 0);
+        let reach = if ARE_BRIEF { Reach::Line } else { Reach::Frame };
+        // SAFETY: the room is ours, and no other note is in it.
+        while let Some((envelope, has_more)) = unsafe { self.raw().copy_next(reach, SPACE, room) } {
+            // SAFETY: it has been copied there.
+            self.arrive(envelope, unsafe { from_raw_parts(room.start, envelope.len) });
+            count += 1;
+            if !has_more || count == BATCH {
+                break;
+            }
         }
-        is_passing.set(false);
-        count as u32
+        count
+    }
+
+    #[inline(never)]
+    fn borrow_note(&self) -> bool {
+        let lent = (self.alignment <= LENT_ALIGNMENT).then(|| self.raw().borrow(SPACE));
+        let Some((envelope, bytes)) = lent.flatten() else { return false };
+        // SAFETY: they are lent until below.
+        self.arrive(envelope, unsafe { from_raw_parts(bytes.start, bytes.len) });
+        self.raw().end_loan();
+        true
     }
 
     /// Passes on the notes that wait. Returns how many.
@@ -102,7 +114,7 @@ impl Worker {
             // SAFETY: the room is ours, and no other note is in it.
             if let Some(envelope) = unsafe { self.raw().recv_now(ANY_NOTE, room, Some(Duration::ZERO)) } {
                 // SAFETY: the receive has filled that much.
-                self.arrive(&envelope, unsafe { from_raw_parts(room.start, envelope.len) });
+                self.arrive(envelope, unsafe { from_raw_parts(room.start, envelope.len) });
             } else if let Ok(Some((claim, envelope))) = self.raw().claim(ANY_NOTE) {
                 self.fetch(claim, &envelope);
             } else {
@@ -124,15 +136,21 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn arrive(&self, envelope: &Envelope, bytes: &[u8]) {
-        let (note, payload) = (Note::of(envelope), Payload::Borrowed(bytes));
-        let held = self.inbox.held.borrow();
-        let is_next = held.is_empty() || !held.contains_key(&envelope.peer);
-        drop(held);
-        if is_next {
-            self.pass_on(envelope.peer, note, payload);
+    fn arrive(&self, envelope: Envelope, bytes: &[u8]) {
+        let Envelope { peer, tag, data, .. } = envelope;
+        let is_plain = data.is_none() && self.inbox.held.borrow().is_empty();
+        if !(is_plain && self.show_active(peer, Note::parse(tag, None), bytes)) {
+            self.sort(peer, (tag, data), bytes);
+        }
+    }
+
+    #[inline(never)]
+    fn sort(&self, peer: Peer, (tag, data): (u64, Option<u64>), bytes: &[u8]) {
+        let (note, payload) = (Note::parse(tag, data), Payload::Borrowed(bytes));
+        if !self.inbox.held.borrow().contains_key(&peer) {
+            self.pass_on(peer, note, payload);
         } else if let Ok(kept) = payload.keep(self.alignment) {
-            self.hold(envelope.peer, Arrival::Note(note, kept));
+            self.hold(peer, Arrival::Note(note, kept));
         }
     }
 
@@ -143,7 +161,8 @@ impl Worker {
 
     fn fetch(&self, claim: ClaimId, envelope: &Envelope) {
         let Ok(mut block) = Staging::new(envelope.len, self.alignment) else { return self.discard(claim) };
-        let (request, note, peer) = (self.own_request(), Note::of(envelope), envelope.peer);
+        let (request, note, peer) =
+            (self.own_request(), Note::parse(envelope.tag, envelope.data), envelope.peer);
         // SAFETY: the request keeps the block.
         if unsafe { self.raw().recv_claimed(claim, Some(&[block.bytes()]), request.post()) }.is_err() {
             return self.finish(request, Ending::of(UCS_OK));
@@ -193,18 +212,9 @@ impl Worker {
         }
     }
 
-    #[inline(always)]
     fn pass_on(&self, peer: Peer, note: Note, payload: Payload<'_>) {
-        if note.topic == Topic::Active {
-            self.on_active(peer, note, payload);
-        } else {
-            self.pass_on_other(peer, note, payload);
-        }
-    }
-
-    #[inline(never)]
-    fn pass_on_other(&self, peer: Peer, note: Note, payload: Payload<'_>) {
         match (note.topic, note.connection) {
+            (Topic::Active, _) => _ = self.on_active(peer, note, payload),
             (Topic::Announcement, _) => _ = self.on_announcement(peer, note, payload.bytes()),
             (Topic::Refusal, _) => self.on_refusal(peer, note),
             (Topic::Stream, Some(connection)) => {

@@ -3,7 +3,7 @@
 //! Each is one message in [`SPACE`], so they keep their order. Its tag has the topic in bits 61 and up, a length in
 //! 48..61, an id in 32..48 and a number below. Its immediate data, if it has any, names the connection.
 
-use weftline::{Envelope, Header};
+use weftline::Header;
 
 /// Tagged messages are in the first space.
 pub const SPACE: u8 = 1;
@@ -51,8 +51,12 @@ impl Connection {
 
     /// The other end of the one that a peer has named.
     fn answering(bits: u64) -> Self {
-        let ends = [Self::Paired, Self::Server, Self::Client, Self::Paired];
-        ends[(bits >> Self::NUMBER_BITS) as usize](bits % (1 << Self::NUMBER_BITS))
+        let number = bits % (1 << Self::NUMBER_BITS);
+        match bits >> Self::NUMBER_BITS {
+            1 => Self::Server(number),
+            2 => Self::Client(number),
+            _ => Self::Paired(number),
+        }
     }
 }
 
@@ -80,15 +84,10 @@ impl Note {
     }
 
     #[inline(always)]
-    pub fn of(&Envelope { tag, data, .. }: &Envelope) -> Self {
-        Self::parse(tag, data)
-    }
-
-    #[inline(always)]
-    fn parse(tag: u64, data: Option<u64>) -> Self {
+    pub fn parse(tag: u64, data: Option<u64>) -> Self {
         use Topic::*;
-        let topic =
-            [Active, Announcement, Refusal, Stream, Connect, Accept, Reject, Close][(tag >> 61) as usize];
+        const TOPICS: &[Topic; 8] = &[Active, Announcement, Refusal, Stream, Connect, Accept, Reject, Close];
+        let topic = TOPICS[(tag >> 61) as usize];
         let (len, id) = ((tag >> 48) as usize & MAX_HEADER_BYTES, (tag >> 32) as u16);
         Self { topic, len, id, number: tag as u32, connection: data.map(Connection::answering) }
     }

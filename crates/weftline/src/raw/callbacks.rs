@@ -1,11 +1,10 @@
 //! What an API whose users spin on a progress call, and get callbacks from it, needs of the raw layer.
 
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use weftline_link::Glance;
-use weftline_link::{Flow, Link, SharedMemory, SpanMut};
+use weftline_link::{Link, Reach, SharedMemory, SpanMut};
 use weftline_proto::{Borrowed, Envelope, Fault, Lane, OpId, Peer, Plain};
 use weftline_sys::memory::SharedMapping;
 use weftline_trace::Op;
@@ -106,34 +105,15 @@ impl Raw<'_> {
         )
     }
 
-    /// Takes the short messages that are in place in a space that has no receives, each into the next `N` bytes of the
-    /// room, while that and `envelopes` last.
+    /// Copies the next message into the room, if it is in place, within `reach`, and in a space that has no receives.
+    /// It also returns whether a frame follows.
     ///
     /// # Safety
     /// The room can be written.
     #[inline(always)]
-    pub unsafe fn take_run<'e, const N: usize>(
-        &mut self,
-        space: u8,
-        room: Bytes,
-        envelopes: &'e mut [MaybeUninit<Envelope>],
-    ) -> &'e [Envelope] {
+    pub unsafe fn copy_next(&mut self, reach: Reach, space: u8, room: Bytes) -> Option<(Envelope, bool)> {
         // SAFETY: as the caller says.
-        let (room, most, mut count) = (unsafe { room.span_mut() }, envelopes.len().min(room.len / N), 0);
-        if most > 0 {
-            self.0.take_run(
-                (space.into(), N),
-                #[inline(always)]
-                |envelope, bytes| {
-                    room.skip(count * N).copy_from(bytes);
-                    envelopes[count].write(envelope);
-                    count += 1;
-                    if count < most { Flow::Continue } else { Flow::Pause }
-                },
-            );
-        }
-        // SAFETY: so many have been written.
-        unsafe { std::slice::from_raw_parts(envelopes.as_ptr().cast(), count) }
+        self.0.copy_next(reach, (space.into(), unsafe { room.span_mut() }))
     }
 
     /// The next message in such a space, if it is long and in place. Its bytes are aligned to 64, and stay in the link

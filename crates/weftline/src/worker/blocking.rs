@@ -222,7 +222,7 @@ impl<'a> Caller<'a> {
         let Some(mut entered) = self.enter_untraced() else { return };
         if self.worker.signals.get() == 0 && must_wait(entered.core()) {
             let (spins, Core { engine, links, .. }) = (entered.0.spins_in_place(timeout), entered.core());
-            if let Some(frames) = links.in_place() {
+            if let Some(mut frames) = links.in_place() {
                 frames.wait(spins, Answer::PLAIN, || ());
             }
             engine.match_in_place(links);
@@ -304,7 +304,7 @@ impl Guard<'_> {
         filter: Filter,
         room: SpanMut<'_>,
         timeout: Option<Duration>,
-        wait: impl FnOnce(&InPlace<'_>, u32),
+        wait: impl FnOnce(&mut InPlace<'_>, u32),
     ) -> Option<Envelope> {
         let (spins, worker) = (self.spins_in_place(timeout), self.worker());
         let Core { engine, links, .. } = &mut self.state().core;
@@ -312,9 +312,9 @@ impl Guard<'_> {
             // A longer message should find its receive posted.
             if room.len() <= Reach::Frame as usize
                 && !engine.has_waiting(filter.context)
-                && let Some(frames) = links.in_place()
+                && let Some(mut frames) = links.in_place()
             {
-                wait(&frames, spins);
+                wait(&mut frames, spins);
             }
         } else if worker.signals.get() == 0
             && let taken @ Some(_) = engine.take_next(

@@ -1,11 +1,11 @@
 //! The work in place of an API whose users spin on a progress call, and get callbacks from it.
 
-use weftline_link::{Flow, Glance, Reach, Span, SpanMut, overwrites_blindly};
+use weftline_link::{Glance, Reach, Span, SpanMut, overwrites_blindly};
 use weftline_proto::{Borrowed, Engine, Envelope, Lane, Peer, Plain};
 use weftline_trace::Op;
 
 use super::core::Core;
-use super::{Caller, Guard};
+use super::{Caller, Entered, Guard};
 use crate::header::{Filter, Header};
 use crate::remote::Remote;
 
@@ -26,7 +26,7 @@ pub enum Waiting {
     Blocked,
 }
 
-impl Caller<'_> {
+impl<'a> Caller<'a> {
     /// What a step of progress would find for one who takes raw completions, and has `seen` so much news.
     #[inline(always)]
     pub fn glance(self, seen: u64, waiting: Waiting) -> Option<Glance> {
@@ -62,7 +62,7 @@ impl Caller<'_> {
 
     /// Takes a step of progress, if the lock is biased to this caller and a frame has come.
     pub fn serve(self) {
-        let Some(mut guard) = self.enter_untraced().map(|entered| entered.into_guard()) else { return };
+        let Some(mut guard) = self.lock_in_place() else { return };
         if guard.state().core.links.glance() != Glance::Still {
             guard.help();
         }
@@ -81,7 +81,7 @@ impl Caller<'_> {
 
     #[inline(never)]
     fn send_long(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
-        let copy = |room: SpanMut<'_>| room.copy_from(bytes) == bytes.len();
+        let copy = |room: SpanMut<'_>| room.overwrite(bytes) == bytes.len();
         bytes.len() <= MOST_UNPIPED
             && overwrites_blindly()
             && self.send_filled((to, header), bytes.len(), copy)
@@ -89,7 +89,7 @@ impl Caller<'_> {
 
     #[cold]
     fn send_after_wait(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
-        let Some(mut guard) = self.enter_untraced().map(|entered| entered.into_guard()) else { return false };
+        let Some(mut guard) = self.lock_in_place() else { return false };
         for _ in 0..SPINS_FOR_ROOM * guard.spins() {
             if !guard.engine.sends_in_place(to) {
                 break;
@@ -112,13 +112,19 @@ impl Caller<'_> {
         len: usize,
         fill: impl FnOnce(SpanMut<'_>) -> bool,
     ) -> bool {
-        let Some(mut guard) = self.enter_untraced().map(|entered| entered.into_guard()) else { return false };
+        let Some(mut guard) = self.lock_in_place() else { return false };
         if guard.engine.lacks_credit(to, len) {
             // The peer's next grant may have come.
             guard.help();
         }
         let Core { engine, links, .. } = &mut guard.state().core;
         header.suits(Reach::Frame, 0) && engine.fill_in_place(links, (to, header.label(), len), fill)
+    }
+
+    /// The lock for work in place that may leave something to settle.
+    #[inline(always)]
+    fn lock_in_place(self) -> Option<Guard<'a>> {
+        self.enter_untraced().map(Entered::into_guard)
     }
 
     /// Has `work` done in place, if the lock allows.
@@ -154,16 +160,13 @@ impl Caller<'_> {
         )
     }
 
-    /// As [`Engine::take_run`].
+    /// As [`Engine::copy_next`].
     #[inline(always)]
-    pub fn take_run(self, wanted: (u16, usize), take: impl FnMut(Envelope, Span<'_>) -> Flow) {
+    pub fn copy_next(self, reach: Reach, wanted: (u16, SpanMut<'_>)) -> Option<(Envelope, bool)> {
         self.in_place(
             #[inline(always)]
-            |engine, links| {
-                engine.take_run(links, wanted, take);
-                Some(())
-            },
-        );
+            |engine, links| engine.copy_next(reach, links, wanted),
+        )
     }
 
     /// As [`Engine::borrow_next`].

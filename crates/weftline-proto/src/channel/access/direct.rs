@@ -37,11 +37,11 @@ fn apply(window: Window<'_>, request: &mut Request, place: &Place) -> Option<()>
         for remote in pieces.iter().flat_map(locate) {
             match request {
                 Request::Put(source, _) => match source.whole() {
-                    Some(whole) => _ = writable(remote).copy_from(whole.skip(done)),
+                    Some(whole) => _ = writable(remote).overwrite(whole.skip(done)),
                     None => {
                         _ = source
                             .range(done, remote.len())
-                            .fold(writable(remote), |room, part| room.skip(room.copy_from(part)))
+                            .fold(writable(remote), |room, part| room.skip(room.overwrite(part)))
                     }
                 },
                 Request::Get(target) => _ = target.write(done, remote),
@@ -119,7 +119,7 @@ impl Channel {
             || {
                 let remote = locate(window.bytes, window.base, offset, len as u64).ok()?;
                 Some(match copy {
-                    Plain::Put(bytes) => writable(remote).copy_from(bytes),
+                    Plain::Put(bytes) => writable(remote).overwrite(bytes),
                     Plain::Get(room) => room.copy_from(remote),
                 })
             },

@@ -8,11 +8,19 @@
 //! from it may put the next small frame there in place of its cell. A reply then travels in the line
 //! that the request came in, which takes 30% off a round trip (`weftline bench latency`).
 
+mod first_word;
+mod slot_use;
+#[cfg(test)]
+pub(super) mod tests;
+
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use weftline_sys::memory::prefetch_for_writing;
 
+use self::first_word::FirstWord;
+use self::slot_use::SlotUse;
+use super::bulk::BulkCursor;
 use crate::sync::AtomicU64;
 use crate::{Flow, Head, MAX_HEAD_WORDS, MAX_PAYLOAD, Reach, Span, SpanMut};
 
@@ -31,65 +39,6 @@ const PREFETCH_BYTES: usize = 192;
 const SLOT_STRIDE: u32 = 1 << 15;
 /// One ring with its slack.
 pub(super) const RING_WORDS: usize = RING_BYTES as usize / 8 + 1 + MAX_HEAD_WORDS + MAX_INLINE / 8;
-pub(super) const MAX_APART: usize = (1 << 22) - 1;
-
-/// A frame's first word: its stamp in bits 0..16, its code in 16..32, and its shape above.
-///
-/// The stamp is the low bits of the writer's position. The shape has the length in bits 0..22, "the payload
-/// is in the bulk area" in 22, and from 23 the count of head words with its lowest bit flipped. So the
-/// shape of the commonest frame is its length, and one comparison checks all of it.
-#[derive(Clone, Copy)]
-struct FirstWord(u64);
-
-impl FirstWord {
-    const APART: u64 = 1 << 22;
-    const TWO_WORDS: u64 = (2 ^ 1) << 23;
-
-    #[inline(always)]
-    fn new(position: u32, head: Head<'_>, payload: Payload<'_>) -> Self {
-        let len = match payload {
-            Payload::Inline(bytes) => bytes.len() as u64,
-            Payload::Apart(len) => len as u64 | Self::APART,
-        };
-        let shape = len | (head.words.len() as u64 ^ 1) << 23;
-        Self(u64::from(position as u16) | u64::from(head.code) << 16 | shape << 32)
-    }
-
-    #[inline(always)]
-    fn is_at(self, position: u32) -> bool {
-        self.0 as u16 == position as u16
-    }
-
-    #[inline(always)]
-    fn is_at_with(self, position: u32, code: u16) -> bool {
-        self.0 as u32 == u32::from(position as u16) | u32::from(code) << 16
-    }
-
-    #[inline(always)]
-    fn code(self) -> u16 {
-        (self.0 >> 16) as u16
-    }
-
-    #[inline(always)]
-    fn shape(self) -> u64 {
-        self.0 >> 32
-    }
-
-    #[inline(always)]
-    fn len(self) -> usize {
-        self.shape() as usize & MAX_APART
-    }
-
-    #[inline(always)]
-    fn is_apart(self) -> bool {
-        self.shape() & Self::APART != 0
-    }
-
-    #[inline(always)]
-    fn word_count(self) -> usize {
-        (self.shape() >> 23 & 7 ^ 1) as usize
-    }
-}
 
 /// A position counts bytes, which leaves its low bits to name the writer. Zeros are nobody's frame.
 fn first_position(start: u32, side: usize) -> u32 {
@@ -130,8 +79,22 @@ pub(super) fn traffic_between(earlier: u32, later: u32) -> u32 {
 pub(super) enum Payload<'a> {
     /// In the frame.
     Inline(Span<'a>),
-    /// Next in the bulk area, with this [marked](super::bulk::BulkCursor::mark) length.
+    /// Next in the bulk area, with this [marked](BulkCursor::mark) length.
     Apart(usize),
+}
+
+impl<'a> Payload<'a> {
+    /// Its bytes, unless they lie outside the bulk `area`, in which the cursor moves past them.
+    #[inline(always)]
+    pub fn bytes(self, area: Span<'a>, cursor: &mut BulkCursor) -> Option<Span<'a>> {
+        match self {
+            Self::Inline(bytes) => Some(bytes),
+            Self::Apart(marked) => {
+                let (offset, len) = cursor.advance(marked);
+                area.get(offset, len)
+            }
+        }
+    }
 }
 
 /// The peer wrote a frame that cannot be.
@@ -161,43 +124,11 @@ pub(super) struct Duplex {
     holds_slot: bool,
     /// The position after our last frame in the reply slot.
     after_slot: u32,
-    /// What that was when last [asked](Self::begins_to_await_slot).
-    awaited: u32,
+    /// What `written` was when this side last [began to wait](Self::begin_wait).
+    written_at_wait: u32,
     slot_use: SlotUse,
     peer_consumed: NonNull<AtomicU64>,
     own_consumed: NonNull<AtomicU64>,
-}
-
-/// The reply slot slows two sides that send at the same time, by a sixth in a halo exchange. Each then has it for only
-/// every other frame, and leaves it alone for a while.
-#[derive(Default)]
-struct SlotUse {
-    /// How many of our frames in the slot, in a row, have followed one in the ring.
-    breaks: u8,
-    /// How many frames that could take the slot are still to take the ring.
-    rest: u8,
-}
-
-impl SlotUse {
-    const MOST_BREAKS: u8 = 3;
-    const REST: u8 = 128;
-
-    #[inline(always)]
-    fn is_due(&mut self) -> bool {
-        if self.rest == 0 {
-            return true;
-        }
-        self.rest -= 1;
-        false
-    }
-
-    #[inline(always)]
-    fn note_break(&mut self) {
-        self.breaks += 1;
-        if self.breaks == Self::MOST_BREAKS {
-            *self = Self { breaks: 0, rest: Self::REST };
-        }
-    }
 }
 
 // SAFETY: the pointers lead to shared memory, which any thread may use.
@@ -236,7 +167,7 @@ impl Duplex {
             limit: first_position(start, side),
             holds_slot: side == 0,
             after_slot: 0,
-            awaited: 0,
+            written_at_wait: first_position(start, side),
             slot_use: SlotUse::default(),
             peer_consumed: layout.consumed[side],
             own_consumed: layout.consumed[1 - side],
@@ -276,7 +207,7 @@ impl Duplex {
                 self.slot_use.note_break();
                 self.prepare_for_burst();
             } else {
-                self.slot_use.breaks = 0;
+                self.slot_use.note_run();
             }
         } else if self.has_room(count, inline.len()) {
             let stride = stride(count, inline.len());
@@ -361,10 +292,16 @@ impl Duplex {
         !self.holds_slot && !(in_ring() as u32 ^ self.read).is_multiple_of(SLOT_STRIDE)
     }
 
-    /// The same, only the first time that it is asked after we have written the slot.
     #[inline(always)]
-    pub fn begins_to_await_slot(&mut self) -> bool {
-        std::mem::replace(&mut self.awaited, self.after_slot) != self.after_slot && self.awaits_slot()
+    pub fn has_just_written(&self) -> bool {
+        self.written != self.written_at_wait
+    }
+
+    /// Returns whether our last frame took the reply slot, and we [await](Self::awaits_slot) that.
+    #[inline(always)]
+    pub fn begin_wait(&mut self) -> bool {
+        self.written_at_wait = self.written;
+        self.written == self.after_slot && self.awaits_slot()
     }
 
     /// Asks for the reply slot's second line, so that it comes together with the first. It costs nothing unless
@@ -512,180 +449,5 @@ impl Duplex {
     pub fn publish_consumed(&self) {
         // SAFETY: it is a word of the layout. Pairs with the Acquire in `has_room`.
         unsafe { word(self.own_consumed, 0) }.store((self.read & !(CELL_BYTES - 1)).into(), Release);
-    }
-}
-
-#[cfg(test)]
-pub(super) mod tests {
-    use super::*;
-
-    /// Both ends, over memory that is never freed.
-    pub fn ends(start: u32) -> [Duplex; 2] {
-        let words = |count: usize, value: u64| {
-            NonNull::from(Vec::from_iter((0..count).map(|_| AtomicU64::new(value))).leak()).cast()
-        };
-        let layout = Layout {
-            rings: [words(RING_WORDS, 0), words(RING_WORDS, 0)],
-            consumed: [0; 2].map(|_| words(1, start.wrapping_mul(CELL_BYTES).into())),
-            reply_slot: words(SLOT_WORDS, 0),
-        };
-        // SAFETY: the parts have the right sizes, and are leaked.
-        [0, 1].map(|side| unsafe { Duplex::new(layout, side, start) })
-    }
-
-    pub fn push_number(end: &mut Duplex, number: u64) -> bool {
-        end.push(Head { code: 1, words: &[number] }, Payload::Inline(Span::EMPTY))
-    }
-
-    pub fn pop_number(end: &mut Duplex) -> Option<u64> {
-        end.pop_brief(|head, _| Some(head.words[0]))
-    }
-
-    #[cfg(not(loom))]
-    #[test]
-    fn generated_traffic_matches_a_queue() {
-        use std::collections::VecDeque;
-        bolero::check!().with_type::<(u16, Vec<(bool, u8, u16)>)>().with_iterations(300).for_each(
-            |(back, steps)| {
-                let mut ends = ends(0u32.wrapping_sub(u32::from(*back) % 2000));
-                let mut model = [VecDeque::new(), VecDeque::new()];
-                for (number, &(side, kind, len)) in steps.iter().cycle().take(2000).enumerate() {
-                    let side = usize::from(side);
-                    if kind % 2 == 0 {
-                        let words = vec![number as u64; usize::from(kind / 2) % 8];
-                        let payload =
-                            vec![number as u8; (usize::from(len) % (MAX_PAYLOAD + 1)) >> (kind % 11)];
-                        if ends[side]
-                            .push(Head { code: len, words: &words }, Payload::Inline(payload[..].into()))
-                        {
-                            model[side].push_back((len, words, payload));
-                        } else {
-                            assert!(!model[side].is_empty(), "an empty ring refused a frame");
-                        }
-                    } else {
-                        let copy = |head: Head<'_>, bytes: Span<'_>| {
-                            Some((head.code, head.words.to_vec(), bytes.to_vec()))
-                        };
-                        // A frame that is declined stays.
-                        assert_eq!(ends[side].pop_brief(|_, _| None::<()>), None);
-                        assert_eq!(ends[side].pop(|_, _| None::<()>), Ok(None));
-                        let got = match ends[side].pop_brief(copy) {
-                            None => ends[side].pop(|head, payload| match payload {
-                                Payload::Inline(bytes) => copy(head, bytes),
-                                Payload::Apart(_) => unreachable!(),
-                            }),
-                            brief => Ok(brief),
-                        };
-                        assert_eq!(got, Ok(model[1 - side].pop_front()));
-                        ends[side].publish_consumed();
-                    }
-                }
-            },
-        );
-    }
-
-    #[cfg(not(loom))]
-    #[test]
-    fn old_payload_is_never_taken_for_a_frame() {
-        let [mut writer, mut reader] = ends(0);
-        // The payload's last word starts cell 2, and looks like the frame due there one lap later.
-        let forged = u64::from(first_position(CELLS + 2, 0)).to_le_bytes().repeat(8);
-        assert!(writer.push(Head { code: 1, words: &[] }, Payload::Inline(forged[..].into())));
-        assert_eq!(reader.pop(|_, _| Some(())), Ok(Some(())));
-        for number in 0..2 * u64::from(CELLS) {
-            reader.publish_consumed();
-            assert!(push_number(&mut writer, number));
-            assert_eq!(pop_number(&mut reader), Some(number));
-            assert!(!reader.has_frame());
-        }
-    }
-
-    #[cfg(not(loom))]
-    #[test]
-    fn reply_slot_rests_while_both_sides_send_and_serves_a_ping_pong_again() {
-        let mut ends = ends(0);
-        let mut in_slot = |both_at_once: bool| {
-            let before = ends[0].read.wrapping_add(ends[1].read);
-            for _ in 0..1000 {
-                for [pushes, side] in if both_at_once {
-                    [[1, 0], [1, 1], [0, 0], [0, 1]]
-                } else {
-                    [[1, 0], [0, 1], [1, 1], [0, 0]]
-                } {
-                    assert!(if pushes == 1 {
-                        push_number(&mut ends[side], 7)
-                    } else {
-                        pop_number(&mut ends[side]) == Some(7)
-                    });
-                    ends[side].publish_consumed();
-                }
-            }
-            ends[0].read.wrapping_add(ends[1].read).wrapping_sub(before) / SLOT_STRIDE
-        };
-        assert_eq!(in_slot(false), 2000);
-        assert!(in_slot(true) < 50);
-        assert!(in_slot(false) > 1700);
-        assert_eq!(in_slot(false), 2000);
-    }
-
-    #[cfg(not(loom))]
-    #[test]
-    fn impossible_length_is_an_error() {
-        let [writer, mut reader] = ends(0);
-        let first = u64::from(first_position(0, 0)) | (MAX_PAYLOAD as u64 + 1) << 32;
-        // SAFETY: it is the ring's first word.
-        unsafe { word(writer.outgoing, 0) }.store(first, Relaxed);
-        assert_eq!(reader.pop(|_, _| Some(())), Err(Corrupt(first)));
-    }
-
-    #[cfg(loom)]
-    #[test]
-    fn loom_frames_arrive_whole_and_in_order_across_a_wrap() {
-        let mut model = loom::model::Builder::new();
-        model.preemption_bound = Some(2);
-        model.check(|| {
-            let [mut writer, mut reader] = ends(u32::MAX - 1);
-            let writing = loom::thread::spawn(move || {
-                for number in 1..=6 {
-                    while !push_number(&mut writer, number) {
-                        loom::thread::yield_now();
-                    }
-                }
-            });
-            for number in 1..=6 {
-                assert_eq!(await_number(&mut reader), number);
-                reader.publish_consumed();
-            }
-            writing.join().unwrap();
-        });
-    }
-
-    #[cfg(loom)]
-    #[test]
-    fn loom_reply_slot_passes_back_and_forth() {
-        loom::model(|| {
-            let [mut asker, mut answerer] = ends(0);
-            let answering = loom::thread::spawn(move || {
-                for _ in 0..2 {
-                    let question = await_number(&mut answerer);
-                    assert!(push_number(&mut answerer, question + 10));
-                }
-            });
-            for question in 1..=2 {
-                assert!(push_number(&mut asker, question));
-                assert_eq!(await_number(&mut asker), question + 10);
-            }
-            answering.join().unwrap();
-        });
-    }
-
-    #[cfg(loom)]
-    fn await_number(end: &mut Duplex) -> u64 {
-        loop {
-            match pop_number(end) {
-                Some(number) => return number,
-                None => loom::thread::yield_now(),
-            }
-        }
     }
 }
