@@ -1,6 +1,6 @@
 # `cargo xtask package rpm` defines `release_version` and `files_root`, which holds the finished files.
 
-# The libraries there bear the names of AMD's and UCX's, and must not satisfy a package that needs those.
+# The libraries there stand in for AMD's and UCX's, and must not satisfy a package that needs those.
 %global __provides_exclude_from ^/usr/lib64/weftline/
 %global __os_install_post %{nil}
 %global debug_package %{nil}

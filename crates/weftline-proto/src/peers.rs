@@ -41,6 +41,8 @@ pub struct Ending {
     pub reason: Box<str>,
     /// One side closed it on purpose, and nothing that this side still had to deliver was given up.
     pub orderly: bool,
+    /// The peer had answered on it.
+    pub had_begun: bool,
     /// It never began and nothing was lost, so the next use tries again.
     pub retryable: bool,
     /// The peer has closed its endpoint, and so will never be back.
@@ -49,7 +51,7 @@ pub struct Ending {
 
 impl Ending {
     pub(crate) fn new(reason: &str, orderly: bool) -> Self {
-        Self { reason: reason.into(), orderly, retryable: false, is_final: false }
+        Self { reason: reason.into(), orderly, had_begun: true, retryable: false, is_final: false }
     }
 }
 

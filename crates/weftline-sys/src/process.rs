@@ -2,6 +2,8 @@
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use rustix::process::getuid;
 
@@ -11,6 +13,19 @@ use crate::{IoVec, IoVecMut};
 pub fn run_at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a safe function, and is never called after its code is unloaded.
     unsafe { libc::atexit(handler) };
+}
+
+/// Has a command start with the signal mask that this thread has now, whatever it blocks meanwhile.
+pub fn keep_signal_mask(command: &mut Command) {
+    // SAFETY: zeros are a valid set, which the call fills. The child's one call is safe after a fork.
+    unsafe {
+        let mut mask = std::mem::zeroed();
+        libc::pthread_sigmask(libc::SIG_BLOCK, std::ptr::null(), &mut mask);
+        command.pre_exec(move || {
+            libc::pthread_sigmask(libc::SIG_SETMASK, &mask, std::ptr::null_mut());
+            Ok(())
+        });
+    }
 }
 
 /// The short name of this process's program, or nothing.

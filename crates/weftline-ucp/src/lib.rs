@@ -1,4 +1,4 @@
-//! UCX's UCP interface on Weftline: `libweftline_ucp.so`, whose SONAME is `libucp.so.0`.
+//! UCX's UCP interface on Weftline: `libweftline_ucp.so`, which is preloaded ahead of `libucp.so.0`.
 //!
 //! `api` holds the exported functions. Start with `worker`, which turns them into posts on Weftline's raw layer,
 //! and its completions into callbacks. Loading the library does nothing: it reaches launchers and shells too.

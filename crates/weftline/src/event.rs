@@ -13,6 +13,8 @@ pub enum Event {
         peer: Peer,
         /// One side closed it on purpose.
         orderly: bool,
+        /// It had answered. If not, it could not be reached.
+        was_reached: bool,
         /// What happened.
         reason: String,
     },
@@ -23,6 +25,11 @@ impl Event {
     pub(crate) fn next(engine: &mut Engine) -> Option<Self> {
         let PeerEvent::Ended(peer) = engine.next_event()?;
         let ending = engine.ending(peer)?;
-        Some(Self::Gone { peer, orderly: ending.orderly, reason: ending.reason.to_string() })
+        Some(Self::Gone {
+            peer,
+            orderly: ending.orderly,
+            was_reached: ending.had_begun,
+            reason: ending.reason.to_string(),
+        })
     }
 }

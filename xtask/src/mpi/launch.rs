@@ -14,7 +14,7 @@ use crate::shell;
 const SUSPEND: &str = r#"await() { until "$@"; do sleep 0.02; done; }
 "$1" run --no-check -- sh -c 'trap "touch stopped" TSTP; trap "test -e stopped; exit" CONT; touch ready
     for _ in $(seq 1500); do sleep 0.02; done; exit 1' &
-await test -e ready; await grep -q '^SigBlk.*[1-9a-f]' /proc/$!/status
+await test -e ready
 kill -TSTP $!; await test -e stopped; await grep -q '^State.*stopped' /proc/$!/status
 kill -CONT $!; wait $!"#;
 

@@ -51,12 +51,12 @@ fn test(workshop: &Workshop, link: &str, has_gpu: bool) -> Result<String> {
     let program = build_once(workshop.compiled.path(), "ucp_test", || {
         let mut compile = Command::new("cc");
         compile.args(["-g", "-Wall"]).arg(shell::root().join("crates/weftline-ucp/tests/c/main.c"));
-        compile.args(["-lucp", "-lucs"]);
+        compile.arg("-lucp");
         Ok(compile)
     })?;
     let (host, scratch) = (Network::new().host(), tempfile::tempdir()?);
     let mut job = Job::new(&host, &workshop.programs, scratch.path(), Via::Ucx);
-    job.command.env("WEFTLINE_LINKS", link).arg(program);
+    job.command.env("WEFTLINE_LINKS", link).arg(program).arg(workshop.programs.join("weftline"));
     job.use_gpu_doubles(has_gpu);
     job.command.envs(has_gpu.then_some(("EXPECT_CUDA", "1")));
     let outcome = job.run()?;

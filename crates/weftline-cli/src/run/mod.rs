@@ -57,16 +57,16 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     weftline::Config::from_env()?;
     let reports =
         if args.no_check || args.dry_run { None } else { Some(Reports::new(args.report_dir.as_deref())?) };
-    let (library, launch) = choose(args, reports.as_ref().map(Reports::dir))?;
+    let mpi = Mpi::of(&args.command);
+    let (library, launch) = choose(args, &mpi, reports.as_ref().map(Reports::dir))?;
     if args.dry_run {
         println!("{}", launch.for_shell()?);
         return Ok(ExitCode::SUCCESS);
     }
 
-    let mut command = Command::new(&launch.command[0]);
-    command.args(&launch.command[1..]).envs(&launch.settings);
-    let mut job = command.spawn().with_context(|| format!("cannot start {}", launch.command[0].display()))?;
-    let status = forward_until_exit(&mut job)?;
+    let status = forward_until_exit(
+        Command::new(&launch.command[0]).args(&launch.command[1..]).envs(&launch.settings),
+    )?;
 
     if let Some(reports) = reports {
         let totals = reports.totals()?;
@@ -85,7 +85,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
                 "weftline: NCCL loaded the plug-in and sent nothing through it. Between the GPUs of one host, \
                  NCCL uses its own transports"
             );
-        } else if args.stats && status.success() && totals.were_idle() {
+        } else if args.stats && status.success() && totals.were_idle() && mpi.launcher != Launcher::OpenMpi {
             eprintln!(
                 "weftline: nothing was sent. Within a host MPICH uses its own shared memory, but for --rank-per-node"
             );
@@ -96,17 +96,17 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 /// Plans the job on the best library that can serve it, and says which.
-fn choose(args: &Args, report_dir: Option<&Path>) -> Result<(Library, Launch)> {
-    let (mpi, environment) = (Mpi::of(&args.command), Environment::from_iter(std::env::vars_os()));
+fn choose(args: &Args, mpi: &Mpi, report_dir: Option<&Path>) -> Result<(Library, Launch)> {
+    let environment = Environment::from_iter(std::env::vars_os());
     let plan = |library| {
-        let mut settings = settings(args, library, &mpi, &environment)?;
+        let mut settings = settings(args, library, mpi, &environment)?;
         settings.extend(report_dir.map(|dir| (weftline::report::FOLDER_VARIABLE.into(), dir.into())));
-        Launch::plan(library, &mpi, &args.command, &environment, settings)
+        Launch::plan(library, mpi, &args.command, &environment, settings)
     };
     if args.nccl {
         return Ok((Library::Nccl, plan(Library::Nccl)?));
     }
-    let (ways, reason) = choice::ways(&mpi, args.via)?;
+    let (ways, reason) = choice::ways(mpi, args.via)?;
     let (library, launch, reason) = match (plan(ways[0]), ways.get(1)) {
         (Ok(launch), _) => (ways[0], launch, reason.to_owned()),
         (Err(error), Some(&other)) => match plan(other) {

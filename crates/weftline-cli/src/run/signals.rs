@@ -1,18 +1,22 @@
 //! Passes signals on to the launcher, so that a scheduler or `timeout` can still end or suspend the job.
 
-use std::process::{Child, ExitStatus};
+use std::process::{Command, ExitStatus};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal, kill, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
-pub fn forward_until_exit(job: &mut Child) -> Result<ExitStatus> {
+/// Runs the command. The signals are caught before it starts, so that none can end us and leave it running.
+pub fn forward_until_exit(command: &mut Command) -> Result<ExitStatus> {
     use Signal::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
     let watched =
         SigSet::from_iter([SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2]);
+    weftline_sys::process::keep_signal_mask(command);
     watched.thread_block()?;
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC)?;
+    let mut job =
+        command.spawn().with_context(|| format!("cannot start {}", command.get_program().display()))?;
     loop {
         if let Some(status) = job.try_wait()? {
             return Ok(status);

@@ -78,10 +78,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             (folder.path().into(), Some(folder))
         }
     };
-    let job = command.env("WEFTLINE_TRACE", &folder).spawn();
-    let status = crate::run::forward_until_exit(
-        &mut job.with_context(|| format!("cannot start {}", args.command[0].display()))?,
-    )?;
+    let status = crate::run::forward_until_exit(command.env("WEFTLINE_TRACE", &folder))?;
     nix::sys::signal::SigSet::all().thread_unblock()?;
 
     let written = open_all(std::slice::from_ref(&folder)).and_then(|recordings| {

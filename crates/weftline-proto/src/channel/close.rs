@@ -169,8 +169,8 @@ impl Channel {
         let (mut ending, peer, received) = (self.closing.ending.take()?, self.peer, self.replay.received());
         // A peer that vanishes once it has everything has cost nothing.
         ending.orderly |= !self.is_open() && self.is_settled() && self.is_flushed();
-        ending.retryable =
-            !self.credit.is_greeted() && !self.holds_copies() && self.is_open() && received == 0;
+        ending.had_begun = self.credit.is_greeted() || received > 0;
+        ending.retryable = !ending.had_begun && !self.holds_copies() && self.is_open();
         if self.closing.has_given_up {
             (ending.orderly, ending.reason) = (false, given_up(common).into());
         }

@@ -37,6 +37,11 @@ impl Engine {
         [posted, unexpected, channels.map(|channel| channel.unfinished_sends()).sum()]
     }
 
+    /// Whether some send has not completed.
+    pub fn is_sending(&self) -> bool {
+        self.channels.iter().any(|channel| channel.unfinished_sends() > 0)
+    }
+
     /// Whose messages fill the eager budget.
     #[cold]
     pub(super) fn describe_full_budget(&self) -> String {

@@ -12,7 +12,6 @@ use weftline_trace::is_on;
 pub(crate) use self::budget::Reservation;
 use self::budget::{Budget, MESSAGE_BYTES};
 use crate::completion::{Fault, Kind, Lane, OpId};
-use crate::limits::MAX_EAGER;
 use crate::matching::{Pattern, PostedReceives, ReceiveQueue, WaitingMessages};
 use crate::memory::Target;
 use crate::message::{Body, Envelope, INLINE_BYTES, Incoming, Message, Mode, Receive};
@@ -289,7 +288,8 @@ impl Inbox {
         let body = position.and_then(|position| self.message_at(position)).map(|message| &message.body);
         let is_fetching = matches!(body, Some(Body::Fetching));
         // A shorter message's buffer is of a size class, and is used again.
-        let has_vector = is_fetching || (incoming.len > MAX_EAGER && body.is_some_and(Body::is_here));
+        let has_vector =
+            is_fetching || (size_class(incoming.len) >= SIZE_CLASSES && body.is_some_and(Body::is_here));
         let (target, mode, allocates) = match record.other_room.take().map(|room| *room) {
             Some(OtherRoom::Given(target)) => (Some(target), Mode::Whole, None),
             Some(OtherRoom::Allocated(most)) if incoming.len > most => (None, Mode::Whole, None),

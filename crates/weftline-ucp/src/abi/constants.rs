@@ -38,6 +38,8 @@ constants! {
         UCS_ERR_LAST = -100,
     }
     c_uint {
+        UCS_CONFIG_PRINT_HEADER = 1 << 1,
+        UCS_CONFIG_PRINT_DOC = 1 << 2,
         UCS_THREAD_MODE_SINGLE = 0,
         UCS_THREAD_MODE_MULTI = 2,
         UCS_MEMORY_TYPE_HOST = 0,

@@ -52,8 +52,11 @@ extern "C" fn ucp_config_modify(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_config_print(_config: *const c_void, file: File, _title: *const c_char, _flags: c_uint) {
-    guard((), || file.print("Weftline takes no UCX_* settings. `weftline info` shows its own."));
+extern "C" fn ucp_config_print(_config: *const c_void, file: File, _title: *const c_char, flags: c_uint) {
+    // One who asks for the settings alone may parse each line as one.
+    if flags & (UCS_CONFIG_PRINT_HEADER | UCS_CONFIG_PRINT_DOC) != 0 {
+        guard((), || file.print("Weftline takes no UCX_* settings. `weftline info` shows its own."));
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -85,6 +85,13 @@ fn socket_of(address: &Address, like: SocketAddr) -> SocketAddr {
     (address.ips().find(|ip| ip.is_ipv4() == like.is_ipv4()).unwrap_or(loopback), 0).into()
 }
 
+/// The end of a peer's channel.
+pub struct Loss {
+    /// How many endpoints the worker had made by then.
+    pub made: u64,
+    pub status: Status,
+}
+
 impl Worker {
     fn new_endpoint(&self, connection: Connection) -> Rc<Endpoint> {
         let made = &self.connections.borrow().made;
@@ -275,17 +282,16 @@ impl Worker {
     }
 
     /// Fails the peer's endpoints that are older than `serial`.
-    pub(super) fn on_loss(&self, peer: Peer, serial: u64) {
+    pub(super) fn on_loss(&self, peer: Peer, Loss { made, status }: Loss) {
         let connections = self.connections.borrow();
         let own =
             connections.neighbours.get(&peer).into_iter().flat_map(|neighbour| neighbour.endpoints.values());
-        let is_lost =
-            |endpoint: &&Rc<Endpoint>| endpoint.peer.get() == Some(peer) && endpoint.serial < serial;
+        let is_lost = |endpoint: &&Rc<Endpoint>| endpoint.peer.get() == Some(peer) && endpoint.serial < made;
         let lost = Vec::from_iter(own.chain(connections.clients.values()).filter(is_lost).cloned());
         drop(connections);
         for endpoint in lost {
             let is_callers = endpoint.settings.get().is_callers;
-            self.fail(&endpoint, UCS_ERR_CONNECTION_RESET);
+            self.fail(&endpoint, status);
             // Unread bytes may still be wanted by an endpoint that has yet to be made.
             if !is_callers && endpoint.closing.get().is_none() && !endpoint.stream.borrow().has_unread() {
                 let mut connections = self.connections.borrow_mut();

@@ -12,6 +12,7 @@ use weftline::{Envelope, Event, Filter, Peer};
 
 use super::active::EAGER_BYTES;
 use super::block::{Kept, Payload};
+use super::connection::Loss;
 use super::endpoint::{Endpoint, State};
 use super::note::{Note, SPACE, Topic};
 use super::request::{Ending, Kind};
@@ -29,8 +30,7 @@ const ANY_NOTE: Filter = Filter::ANY.space(SPACE);
 enum Arrival {
     Filling,
     Note(Note, Kept),
-    /// The channel has ended, when the worker had made this many endpoints.
-    Loss(u64),
+    Loss(Loss),
     Nothing,
 }
 
@@ -43,7 +43,7 @@ pub struct Inbox {
     /// What must wait behind a note that is still coming.
     held: RefCell<HashMap<Peer, VecDeque<Rc<Cell<Arrival>>>>>,
     /// Channels that have ended, until the notes that came before have been taken.
-    losses: RefCell<Vec<(Peer, u64)>>,
+    losses: RefCell<Vec<(Peer, Loss)>>,
     /// The endpoints whose streams may have unread bytes.
     readable: RefCell<VecDeque<std::rc::Weak<Endpoint>>>,
 }
@@ -130,7 +130,7 @@ impl Worker {
                 .losses
                 .take()
                 .into_iter()
-                .for_each(|(peer, made)| self.hold(peer, Arrival::Loss(made)));
+                .for_each(|(peer, loss)| self.hold(peer, Arrival::Loss(loss)));
         }
         count
     }
@@ -195,9 +195,9 @@ impl Worker {
             drop(held);
             match arrival {
                 Arrival::Note(note, kept) => self.pass_on(peer, note, Payload::Owned(kept)),
-                Arrival::Loss(made) => {
+                Arrival::Loss(loss) => {
                     self.drop_refused(peer);
-                    self.on_loss(peer, made);
+                    self.on_loss(peer, loss);
                 }
                 Arrival::Filling | Arrival::Nothing => {}
             }
@@ -206,8 +206,10 @@ impl Worker {
     }
 
     pub(super) fn take_events(&self) {
-        while let Some(Event::Gone { peer, .. }) = self.raw().next_event() {
-            self.inbox.losses.borrow_mut().push((peer, self.connections.borrow().made.get()));
+        while let Some(Event::Gone { peer, was_reached, .. }) = self.raw().next_event() {
+            let status = if was_reached { UCS_ERR_CONNECTION_RESET } else { UCS_ERR_UNREACHABLE };
+            let loss = Loss { made: self.connections.borrow().made.get(), status };
+            self.inbox.losses.borrow_mut().push((peer, loss));
             self.has_chores.set(true);
         }
     }

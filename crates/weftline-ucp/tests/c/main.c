@@ -1,5 +1,7 @@
 // The parts of UCP that no MPI calls, between two workers of one process. `cargo xtask mpi --only ucp` runs it.
+// Its argument is the `weftline` command.
 
+#define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <poll.h>
@@ -326,7 +328,68 @@ static void a_close_delivers_what_was_sent_and_tells_the_peer(void) {
     await(ucp_ep_close_nb(to_left, UCP_EP_CLOSE_MODE_FORCE));
 }
 
-int main(void) {
+static ucp_ep_h open_ep_to(ucp_worker_h from, const ucp_address_t *address) {
+    return open_ep(from, (ucp_ep_params_t){.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = address});
+}
+
+static ucp_address_t *address_of(ucp_worker_h worker) {
+    ucp_worker_attr_t attr = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+    OK(ucp_worker_query(worker, &attr));
+    return attr.address;
+}
+
+static ucp_worker_h third;
+
+// While it sleeps, the progress thread closes the path in which its data lies.
+static ucs_status_t outlive(void *arg, const void *header, size_t header_len, void *data, size_t len,
+                            const ucp_am_recv_param_t *param) {
+    if (++handled == 20) ucp_worker_destroy(third), usleep(200000);
+    CHECK(len == NOTE_BYTES && memcmp(data, sent + handled, len) == 0);
+    return UCS_OK;
+}
+
+static void a_handlers_data_outlives_its_sender(void) {
+    ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB,
+                                      .id = 9, .cb = outlive};
+    OK(ucp_worker_set_am_recv_handler(right, &handler));
+    OK(ucp_worker_create(context, &(ucp_worker_params_t){0}, &third));
+    ucp_address_t *address = address_of(right);
+    ucp_ep_h ep = open_ep_to(third, address);
+    ucp_worker_release_address(right, address);
+    handled = 0;
+    for (size_t note = 1; note <= 20; note++) {
+        void *sending = ucp_am_send_nbx(ep, 9, NULL, 0, sent + note, NOTE_BYTES, &plain);
+        if (UCS_PTR_IS_PTR(sending)) ucp_request_free(sending);
+        UNTIL(handled == note || (ucp_worker_progress(third), 0));
+    }
+}
+
+static void a_worker_that_had_gone_is_unreachable(void) {
+    OK(ucp_worker_create(context, &(ucp_worker_params_t){0}, &third));
+    ucp_address_t *address = address_of(third);
+    ucp_worker_destroy(third);
+    left_error = UCS_OK;
+    ucp_ep_h ep = open_ep_to(left, address);
+    ucp_worker_release_address(left, address);
+    UNTIL(left_error);
+    CHECK(left_error == UCS_ERR_UNREACHABLE);
+    await(ucp_ep_close_nb(ep, UCP_EP_CLOSE_MODE_FORCE));
+}
+
+static void top_shows_a_receive_that_waits(void) {
+    void *receiving = ucp_tag_recv_nbx(right, got, 8, 98765, -1, &plain);
+    char command[100];
+    snprintf(command, sizeof command, "\"$COMMAND\" top --pending %d | grep 'receive.*98765' >&2", getpid());
+    CHECK(system(command) == 0);
+    ucp_request_cancel(right, receiving);
+    CHECK(await(receiving) == UCS_ERR_CANCELED);
+}
+
+// As for UCXX, this program is not linked to libucs.
+static void the_libraries_that_libucp_brings_are_there(void) { CHECK(dlsym(RTLD_DEFAULT, "ucs_status_string")); }
+
+int main(int argc, char **argv) {
+    CHECK(argc == 2 && setenv("COMMAND", argv[1], 1) == 0);
     // In order, since they share one connection.
     void (*tests[])(void) = {a_listener_rejects_and_accepts,
                              a_stream_is_read_in_other_pieces_than_it_was_sent,
@@ -337,7 +400,11 @@ int main(void) {
                              gpu_buffers_are_sent_received_put_and_got,
                              a_message_wakes_an_armed_worker,
                              allocated_memory_is_put_to_and_read_in_place,
-                             a_close_delivers_what_was_sent_and_tells_the_peer};
+                             a_close_delivers_what_was_sent_and_tells_the_peer,
+                             a_handlers_data_outlives_its_sender,
+                             a_worker_that_had_gone_is_unreachable,
+                             top_shows_a_receive_that_waits,
+                             the_libraries_that_libucp_brings_are_there};
     size_t count = sizeof tests / sizeof *tests;
     for (size_t at = 0; at < BIG; at++) sent[at] = at % 251 + 1;
     ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,

@@ -81,6 +81,10 @@ impl ProgressThread {
         }
     }
 
+    pub fn may_doze(&self) -> bool {
+        self.may_doze.load(Relaxed)
+    }
+
     /// Ends a doze. If it misses one that is just beginning, the thread is only late.
     pub fn need(&self, core: &mut Core) {
         self.is_needed.store(true, Relaxed);
@@ -164,7 +168,7 @@ fn run(worker: &Worker, period: Duration) {
         // Asking here spares callers a system call.
         let is_ready = weftline_sys::poll::is_readable(&worker.links);
         worker.signals.set(Signals::DUE | if is_ready { Signals::DESCRIPTORS } else { 0 });
-        let is_needed = this.is_needed.swap(false, Relaxed) || is_ready || !this.may_doze.load(Relaxed);
+        let is_needed = this.is_needed.swap(false, Relaxed) || is_ready || !this.may_doze();
         unneeded = if is_needed { 0 } else { unneeded.saturating_add(1) };
         if unneeded < PERIODS_TO_DOZE {
             pass_period(worker, period * (1 + answered / PERIODS_TO_STRETCH).min(MOST_STRETCH), false);
