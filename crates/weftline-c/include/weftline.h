@@ -1,6 +1,6 @@
 /**
  * @file
- * Weftline: messages, remote memory, streams and RPC between processes. Link with -lweftline.
+ * Weftline: messages, remote memory, streams, RPC and collectives between processes. Link with -lweftline.
  *
  * - A call that can fail returns a weftline_status. weftline_last_error() then gives the details.
  * - Many threads may use one handle at once, unless its type says otherwise. A handle must not be in use
@@ -32,6 +32,16 @@
  * The most bytes in the header of a request or a reply.
  */
 #define WEFTLINE_MAX_HEADER 4096
+
+/**
+ * As a colour in `weftline_group_split`: this rank joins no group.
+ */
+#define WEFTLINE_NO_COLOUR -1
+
+/**
+ * The longest value that a meeting keeps in a store.
+ */
+#define WEFTLINE_STORE_VALUE_BYTES 256
 
 /**
  * Start the operation and return. Unless the call fails, `weftline_wait` later gives exactly one
@@ -90,9 +100,24 @@
 typedef struct weftline_endpoint weftline_endpoint;
 
 /**
+ * Processes that know each other by rank. Every rank calls its collectives in the same order.
+ */
+typedef struct weftline_group weftline_group;
+
+/**
+ * A collective that is under way. One thread may use it at a time.
+ */
+typedef struct weftline_handle weftline_handle;
+
+/**
  * A port on which peers that hold the key are let in.
  */
 typedef struct weftline_listener weftline_listener;
+
+/**
+ * Which rank of which job this process is, and where it meets the others. One thread may use it at a time.
+ */
+typedef struct weftline_meeting weftline_meeting;
 
 /**
  * A call in flight. One thread at a time may use it.
@@ -217,6 +242,73 @@ typedef struct weftline_options {
 } weftline_options;
 
 /**
+ * Which collective.
+ */
+typedef uint32_t weftline_collective_kind;
+
+/**
+ * The type of a collective's elements.
+ */
+typedef uint32_t weftline_datatype;
+
+/**
+ * How the ranks' elements are combined. Integers wrap.
+ */
+typedef uint32_t weftline_reduction;
+
+/**
+ * One rank's part in a collective. Start from `{sizeof(weftline_collective)}`. What a kind or a rank does not have is
+ * ignored.
+ */
+typedef struct weftline_collective {
+    /**
+     * `sizeof(weftline_collective)`, so that later releases can add fields.
+     */
+    size_t size;
+    /**
+     * `WEFTLINE_BARRIER`, or one of those after it.
+     */
+    weftline_collective_kind kind;
+    /**
+     * `WEFTLINE_UINT8`, or one of those after it.
+     */
+    weftline_datatype datatype;
+    /**
+     * `WEFTLINE_SUM`, or one of those after it.
+     */
+    weftline_reduction reduction;
+    /**
+     * A rank.
+     */
+    size_t root;
+    /**
+     * If it is null or the output itself, and its count is 0 or the output's, the collective is in place. Where the output
+     * has a block for each rank, the other side is then this rank's own. Otherwise the two must not overlap.
+     */
+    const void *input;
+    /**
+     * Its elements, in all.
+     */
+    size_t input_count;
+    /**
+     * Where the result goes.
+     */
+    void *output;
+    /**
+     * Its elements, in all.
+     */
+    size_t output_count;
+    /**
+     * The elements of each rank's block of the input, which lie end to end. With null they are equal.
+     */
+    const size_t *input_counts;
+    /**
+     * The same for the output.
+     */
+    const size_t *output_counts;
+} weftline_collective;
+
+/**
  * What is known of a message.
  */
 typedef struct weftline_envelope {
@@ -289,6 +381,67 @@ typedef struct weftline_counters {
      */
     uint64_t failovers;
 } weftline_counters;
+
+/**
+ * A key-value store that every rank reaches. Each function returns 0, or else an `errno`.
+ */
+typedef struct weftline_store {
+    /**
+     * Their first argument.
+     */
+    void *context;
+    /**
+     * Replaces a key's value.
+     */
+    int (*set)(void *context, const char *key, const void *value, size_t len);
+    /**
+     * Writes up to `WEFTLINE_STORE_VALUE_BYTES` of a key's value, and their number, which is 0 if it has none. It
+     * must not wait for one.
+     */
+    int (*get)(void *context, const char *key, void *value, size_t *len);
+} weftline_store;
+
+/**
+ * What a meeting may be told. Start from `{sizeof(weftline_meeting_options)}`.
+ */
+typedef struct weftline_meeting_options {
+    /**
+     * `sizeof(weftline_meeting_options)`, so that later releases can add fields.
+     */
+    size_t size;
+    /**
+     * This process's.
+     */
+    size_t rank;
+    /**
+     * How many there are. With 0, both numbers and the job's name come from the launcher.
+     */
+    size_t ranks;
+    /**
+     * A `host:port` on which rank 0 listens, or a folder that all share. With null, `WEFTLINE_RENDEZVOUS` says.
+     */
+    const char *at;
+    /**
+     * Unless it is null, they meet in this instead.
+     */
+    const struct weftline_store *store;
+    /**
+     * Only ranks that give the same name meet. It may be null.
+     */
+    const char *job;
+    /**
+     * Unless it is null, it replaces the user's key file.
+     */
+    const void *key;
+    /**
+     * Its length.
+     */
+    size_t key_len;
+    /**
+     * How long joining may take. With 0 it is five minutes, and with -1 for ever.
+     */
+    int timeout_ms;
+} weftline_meeting_options;
 
 /**
  * What happened to a path. Later releases may add more.
@@ -389,14 +542,169 @@ typedef struct weftline_piece {
 typedef uint32_t weftline_atomic_op;
 
 /**
- * The type of an atomic's elements. Those that are not aligned are atomic only against other remote atomics.
- */
-typedef uint32_t weftline_datatype;
-
-/**
  * Has a receive take a message from anyone.
  */
 #define WEFTLINE_ANY_PEER 4294967295
+
+/**
+ * Ends once every rank has called it.
+ */
+#define WEFTLINE_BARRIER 0
+
+/**
+ * Every rank gets the root's input.
+ */
+#define WEFTLINE_BROADCAST 1
+
+/**
+ * The root gets every rank's input, combined.
+ */
+#define WEFTLINE_REDUCE 2
+
+/**
+ * Every rank gets that.
+ */
+#define WEFTLINE_ALL_REDUCE 3
+
+/**
+ * The root gets each rank's input, as a block of its output.
+ */
+#define WEFTLINE_GATHER 4
+
+/**
+ * Every rank gets those.
+ */
+#define WEFTLINE_ALL_GATHER 5
+
+/**
+ * Each rank gets its block of the root's input.
+ */
+#define WEFTLINE_SCATTER 6
+
+/**
+ * Each rank gets its block of every rank's input, combined.
+ */
+#define WEFTLINE_REDUCE_SCATTER 7
+
+/**
+ * Each rank gets its block of each rank's input, as a block of its output.
+ */
+#define WEFTLINE_ALL_TO_ALL 8
+
+/**
+ * `uint8_t`.
+ */
+#define WEFTLINE_UINT8 0
+
+/**
+ * `int8_t`.
+ */
+#define WEFTLINE_INT8 1
+
+/**
+ * `uint16_t`.
+ */
+#define WEFTLINE_UINT16 2
+
+/**
+ * `int16_t`.
+ */
+#define WEFTLINE_INT16 3
+
+/**
+ * `uint32_t`.
+ */
+#define WEFTLINE_UINT32 4
+
+/**
+ * `int32_t`.
+ */
+#define WEFTLINE_INT32 5
+
+/**
+ * `uint64_t`.
+ */
+#define WEFTLINE_UINT64 6
+
+/**
+ * `int64_t`.
+ */
+#define WEFTLINE_INT64 7
+
+/**
+ * IEEE half precision.
+ */
+#define WEFTLINE_FLOAT16 8
+
+/**
+ * The top half of a `float`.
+ */
+#define WEFTLINE_BFLOAT16 9
+
+/**
+ * `float`.
+ */
+#define WEFTLINE_FLOAT32 10
+
+/**
+ * `double`.
+ */
+#define WEFTLINE_FLOAT64 11
+
+/**
+ * Two of `float`.
+ */
+#define WEFTLINE_COMPLEX64 12
+
+/**
+ * Two of `double`.
+ */
+#define WEFTLINE_COMPLEX128 13
+
+/**
+ * One byte, which is true unless it is zero.
+ */
+#define WEFTLINE_BOOL 14
+
+/**
+ * For truths it is "or".
+ */
+#define WEFTLINE_SUM 0
+
+/**
+ * The sum over the number of ranks.
+ */
+#define WEFTLINE_AVERAGE 1
+
+/**
+ * For truths it is "and".
+ */
+#define WEFTLINE_PRODUCT 2
+
+/**
+ * It is a NaN if any is.
+ */
+#define WEFTLINE_MIN 3
+
+/**
+ * It is a NaN if any is.
+ */
+#define WEFTLINE_MAX 4
+
+/**
+ * For integers and truths.
+ */
+#define WEFTLINE_BIT_AND 5
+
+/**
+ * For integers and truths.
+ */
+#define WEFTLINE_BIT_OR 6
+
+/**
+ * For integers and truths.
+ */
+#define WEFTLINE_BIT_XOR 7
 
 /**
  * It began to work.
@@ -437,16 +745,6 @@ typedef uint32_t weftline_datatype;
  * Stores the operand, if the element equals its `expected`.
  */
 #define WEFTLINE_COMPARE_SWAP 2
-
-/**
- * Keeps the lesser.
- */
-#define WEFTLINE_MIN 3
-
-/**
- * Keeps the greater.
- */
-#define WEFTLINE_MAX 4
 
 /**
  * `&`, on integers.
@@ -599,9 +897,14 @@ typedef uint32_t weftline_datatype;
 #define WEFTLINE_STREAM_CLOSED 20
 
 /**
- * The wait's time ran out, and the call or the transfer is still going on.
+ * The wait's time ran out, and the call, the transfer or the collective is still going on.
  */
 #define WEFTLINE_IN_PROGRESS 21
+
+/**
+ * Two ranks of a group made calls that do not fit together.
+ */
+#define WEFTLINE_MISMATCH 22
 
 #ifdef __cplusplus
 extern "C" {
@@ -746,6 +1049,50 @@ weftline_status weftline_reply_read(struct weftline_reply *reply,
 void weftline_reply_free(struct weftline_reply *reply);
 
 /**
+ * Runs a collective to its end. Of the options, those for GPU memory count.
+ *
+ * Once one has failed, so do all that follow it, on every rank. The status is then `WEFTLINE_PEER_FAILED`,
+ * `WEFTLINE_MISMATCH`, `WEFTLINE_TIMED_OUT` or `WEFTLINE_CANCELLED`, and `weftline_last_error` names the ranks.
+ */
+weftline_status weftline_group_run(struct weftline_group *group,
+                                   const struct weftline_collective *collective,
+                                   const struct weftline_options *options);
+
+/**
+ * Starts one, which goes on while the caller computes. Its memory is in use until `weftline_handle_wait` has ended it.
+ */
+weftline_status weftline_group_start(struct weftline_group *group,
+                                     const struct weftline_collective *collective,
+                                     const struct weftline_options *options,
+                                     struct weftline_handle **handle);
+
+/**
+ * Waits for a collective. Unless the status is `WEFTLINE_IN_PROGRESS`, it has ended and the handle has been freed.
+ */
+weftline_status weftline_handle_wait(struct weftline_handle *handle,
+                                     int timeout_ms);
+
+/**
+ * Waits until every rank has called it.
+ */
+weftline_status weftline_barrier(struct weftline_group *group);
+
+/**
+ * Replaces every rank's `len` bytes with the root's.
+ */
+weftline_status weftline_broadcast(struct weftline_group *group, void *bytes, size_t len, size_t root);
+
+/**
+ * Gives every rank the `count` elements of all ranks' inputs, combined. The input may be the output.
+ */
+weftline_status weftline_all_reduce(struct weftline_group *group,
+                                    const void *input,
+                                    void *output,
+                                    size_t count,
+                                    weftline_datatype datatype,
+                                    weftline_reduction reduction);
+
+/**
  * Waits for the next completion of an operation that had `WEFTLINE_ASYNC`. It returns
  * `WEFTLINE_OK` if there is one, whatever that one's own status is.
  */
@@ -806,6 +1153,92 @@ weftline_status weftline_descriptor(struct weftline_endpoint *endpoint, int *des
  * timeout of 0 all that you are waiting for, and call it again.
  */
 bool weftline_arm(struct weftline_endpoint *endpoint);
+
+/**
+ * Joins the job that `torchrun`, `mpirun` or `srun` started this process in, and waits for its other ranks. A process
+ * that no launcher started is a group of one.
+ */
+weftline_status weftline_group_join(struct weftline_endpoint *endpoint,
+                                    struct weftline_group **group);
+
+/**
+ * Describes a meeting. Nothing is sent yet.
+ */
+weftline_status weftline_meeting_new(const struct weftline_meeting_options *options,
+                                     struct weftline_meeting **meeting);
+
+/**
+ * Waits until every rank has called it.
+ */
+weftline_status weftline_meeting_join(struct weftline_meeting *meeting,
+                                      struct weftline_endpoint *endpoint,
+                                      struct weftline_group **group);
+
+/**
+ * Joins a group that is running, in place of a rank that it has lost. It waits until that calls `weftline_group_admit`.
+ */
+weftline_status weftline_meeting_rejoin(struct weftline_meeting *meeting,
+                                        struct weftline_endpoint *endpoint,
+                                        struct weftline_group **group);
+
+/**
+ * Frees a meeting. Its groups stay.
+ */
+void weftline_meeting_free(struct weftline_meeting *meeting);
+
+/**
+ * This process's rank, from 0. It is 0 for a null group.
+ */
+size_t weftline_group_rank(const struct weftline_group *group);
+
+/**
+ * How many ranks it has. It is 0 for a null group.
+ */
+size_t weftline_group_size(const struct weftline_group *group);
+
+/**
+ * A rank as a peer of the group's endpoint.
+ */
+weftline_status weftline_group_peer(struct weftline_group *group, size_t rank, weftline_peer *peer);
+
+/**
+ * Limits each later collective, and those of the groups that are made from this one. The default, -1, waits for as
+ * long as the other ranks live. A timeout fails the group, and names the ranks that did not arrive.
+ */
+weftline_status weftline_group_set_timeout(struct weftline_group *group,
+                                           int timeout_ms);
+
+/**
+ * Makes a group for each colour, whose ranks are ordered by their keys. Every rank calls it. One with
+ * `WEFTLINE_NO_COLOUR` gets null.
+ */
+weftline_status weftline_group_split(struct weftline_group *group,
+                                     int64_t colour,
+                                     int64_t key,
+                                     struct weftline_group **part);
+
+/**
+ * Ends a group, and makes one of the ranks that live and call this too. The old one must still be freed.
+ */
+weftline_status weftline_group_shrink(struct weftline_group *group, struct weftline_group **smaller);
+
+/**
+ * Makes a group with the ranks that wait in `weftline_meeting_rejoin` too, or gives null if none does. Every rank calls
+ * it, with the meeting that it joined by.
+ */
+weftline_status weftline_group_admit(struct weftline_group *group,
+                                     struct weftline_meeting *meeting,
+                                     struct weftline_group **larger);
+
+/**
+ * Fails the collectives that are under way, and all later ones, on every rank.
+ */
+weftline_status weftline_group_abort(struct weftline_group *group);
+
+/**
+ * Leaves a group. The other ranks need not do so at the same time.
+ */
+void weftline_group_free(struct weftline_group *group);
 
 /**
  * Listens at "host:port" for peers that hold a key. A null `key` means the one in

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int};
 
-use weftline::{Error, Fault};
+use weftline::{Error, Fault, GroupFault};
 
 /// `WEFTLINE_OK`, or why a call failed. The numbers never change, and later releases may add more.
 pub type weftline_status = c_int;
@@ -50,8 +50,10 @@ pub const WEFTLINE_OVERLOADED: weftline_status = 18;
 pub const WEFTLINE_CALL_FAILED: weftline_status = 19;
 /// The stream can carry no more in this direction.
 pub const WEFTLINE_STREAM_CLOSED: weftline_status = 20;
-/// The wait's time ran out, and the call or the transfer is still going on.
+/// The wait's time ran out, and the call, the transfer or the collective is still going on.
 pub const WEFTLINE_IN_PROGRESS: weftline_status = 21;
+/// Two ranks of a group made calls that do not fit together.
+pub const WEFTLINE_MISMATCH: weftline_status = 22;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -84,6 +86,12 @@ fn status_of(error: &Error) -> weftline_status {
             Fault::Misaligned => WEFTLINE_INVALID,
             Fault::Device => WEFTLINE_DEVICE,
             _ => WEFTLINE_REFUSED,
+        },
+        Error::Group { fault, .. } => match fault {
+            GroupFault::Mismatch => WEFTLINE_MISMATCH,
+            GroupFault::TimedOut => WEFTLINE_TIMED_OUT,
+            GroupFault::Aborted => WEFTLINE_CANCELLED,
+            _ => WEFTLINE_PEER_FAILED,
         },
         Error::Connect { .. } => WEFTLINE_CANNOT_CONNECT,
         Error::System { .. } => WEFTLINE_SYSTEM,
@@ -125,6 +133,7 @@ pub extern "C" fn weftline_strerror(status: weftline_status) -> *const c_char {
         WEFTLINE_CALL_FAILED => c"the server failed the call",
         WEFTLINE_STREAM_CLOSED => c"stream closed",
         WEFTLINE_IN_PROGRESS => c"still in progress",
+        WEFTLINE_MISMATCH => c"ranks made different calls",
         _ => c"unknown status",
     };
     text.as_ptr()

@@ -1,4 +1,6 @@
 /* GPU memory, on the CUDA double, or on the real driver in the GPU kit. */
+#include <pthread.h>
+
 #include "check.h"
 
 int cuInit(unsigned), cuDevicePrimaryCtxRetain(void **, int), cuCtxPushCurrent_v2(void *);
@@ -111,6 +113,46 @@ static void host_memory_is_detected_or_refused(pair *p) {
     REQUIRE(!strcmp(got, "host"));
 }
 
+typedef struct {
+    weftline_endpoint *endpoint;
+    weftline_meeting *meeting;
+    weftline_group *group;
+} joiner;
+
+static void *join(void *argument) {
+    joiner *rank = argument;
+    OK(weftline_meeting_join(rank->meeting, rank->endpoint, &rank->group));
+    return NULL;
+}
+
+/* One thread drives both ranks. The second has its input on the host. */
+static void collectives_take_gpu_memory(pair *p) {
+    char folder[] = "/tmp/weftline-test-XXXXXX";
+    joiner ranks[2] = {{.endpoint = p->a}, {.endpoint = p->b}};
+    weftline_handle *handles[2];
+    pthread_t thread;
+    REQUIRE(mkdtemp(folder));
+    for (size_t rank = 0; rank < 2; rank++) {
+        weftline_meeting_options options = {sizeof options, rank, 2, folder, .key = "key", .key_len = 3};
+        OK(weftline_meeting_new(&options, &ranks[rank].meeting));
+    }
+    REQUIRE(!pthread_create(&thread, NULL, join, &ranks[1]) && !join(&ranks[0]) && !pthread_join(thread, NULL));
+    void *zeros = calloc(LEN, 1), *inputs[2] = {NULL, zeros}, *outputs[2] = {upload(1), upload(2)};
+    for (size_t rank = 0; rank < 2; rank++) {
+        weftline_collective sum = {sizeof sum, WEFTLINE_ALL_REDUCE, .input = inputs[rank], .input_count = rank * LEN,
+                                   .output = outputs[rank], .output_count = LEN};
+        OK(weftline_group_start(ranks[rank].group, &sum, OPTIONS(.flags = WEFTLINE_ANY_MEMORY), &handles[rank]));
+    }
+    for (size_t rank = 0; rank < 2; rank++) {
+        OK(weftline_handle_wait(handles[rank], PATIENCE_MS));
+        REQUIRE(holds(outputs[rank], 1));
+        weftline_group_free(ranks[rank].group);
+        weftline_meeting_free(ranks[rank].meeting);
+    }
+    free(zeros);
+    REQUIRE(!remove(folder));
+}
+
 int main(void) {
     void *context;
     REQUIRE(!cuInit(0) && !cuDevicePrimaryCtxRetain(&context, 0) && !cuCtxPushCurrent_v2(context));
@@ -118,5 +160,6 @@ int main(void) {
     RUN(regions_puts_and_gets_take_gpu_memory);
     RUN(bodies_of_calls_take_gpu_memory);
     RUN(byte_stream_takes_gpu_memory);
+    RUN(collectives_take_gpu_memory);
     RUN(host_memory_is_detected_or_refused);
 }

@@ -23,7 +23,7 @@ use clap::Parser;
 enum Command {
     /// Show what this machine offers, why anything is absent, and every setting
     Info(info::Args),
-    /// Measure latency, message rate and bandwidth between two processes
+    /// Measure latency, message rate and bandwidth between two processes, or collectives under a launcher
     Bench(bench::Args),
     /// Start an MPI or NCCL job on Weftline, as in `weftline run -- mpirun -n 4 ./app`
     Run(run::Args),

@@ -1,7 +1,7 @@
 //! Weftline's errors as the exceptions in `weftline._errors`.
 
 use pyo3::prelude::*;
-use weftline::Error;
+use weftline::{Error, GroupFault};
 
 fn class_of(error: &Error) -> &'static str {
     match error {
@@ -16,6 +16,10 @@ fn class_of(error: &Error) -> &'static str {
         Error::Overloaded { .. } => "OverloadedError",
         Error::CallFailed { .. } => "CallFailedError",
         Error::StreamClosed { .. } => "StreamClosedError",
+        Error::Group { fault: GroupFault::Mismatch, .. } => "MismatchError",
+        Error::Group { fault: GroupFault::Lost, .. } => "RankLostError",
+        Error::Group { fault: GroupFault::TimedOut, .. } => "RanksMissingError",
+        Error::Group { .. } => "GroupError",
         Error::Invalid(_) | Error::Config(_) | Error::Address(_) => "InvalidError",
         Error::System { .. } => "SystemCallError",
         Error::Device(_) => "DeviceError",
@@ -31,6 +35,8 @@ pub fn exception(error: &Error, annotate: impl FnOnce(&Bound<'_, PyAny>) -> PyRe
         let exception = class.call1((error.to_string(),))?;
         if let Error::System { source, .. } = error {
             exception.setattr("errno", source.raw_os_error())?;
+        } else if let Error::Group { ranks, .. } = error {
+            exception.setattr("ranks", ranks)?;
         }
         annotate(&exception)?;
         Ok(PyErr::from_value(exception))

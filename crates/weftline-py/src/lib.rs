@@ -10,7 +10,10 @@ mod dlpack;
 mod endpoint;
 mod errors;
 mod event_loop;
+mod group;
+mod handle;
 mod markers;
+mod meeting;
 mod memory;
 mod messages;
 mod opened;
@@ -32,7 +35,10 @@ mod _native {
     use crate::{
         endpoint::{Endpoint, Listener},
         event_loop::Bell,
+        group::Ranks,
+        handle::Handle,
         markers::{mark, pop_range, push_range, start_range, stop_range},
+        meeting::Meeting,
         opened::{close_all, note_fork},
         operation::Operation,
         region::Region,

@@ -99,6 +99,13 @@ impl Memory {
         }
     }
 
+    /// Host memory by its address and length, with whatever keeps it. Asking a tensor for those is ten times as quick as
+    /// DLPack.
+    pub fn at((start, len, owner): (usize, usize, Py<PyAny>)) -> Self {
+        let bytes = Bytes::new(std::ptr::with_exposed_provenance(start), len);
+        Self { bytes, gpu: None, writable: true, owner: Owner::Object(owner) }
+    }
+
     /// To be written.
     #[inline(always)]
     pub fn writable(object: &Bound<'_, PyAny>) -> PyResult<Self> {

@@ -1,6 +1,11 @@
-"""Real PyTorch tensors, whose storage may move under a region."""
+"""Real PyTorch: tensors whose storage may move under a region, and the back end for torch.distributed."""
 
 import gc
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,3 +47,24 @@ def test_tensor_shares_its_regions_memory_and_keeps_it_afterwards() -> None:
         assert (pool.data_ptr(), pool.sum()) == (address, COUNT)
         assert pool.resize_(64 * COUNT)[:COUNT].sum() == COUNT
         assert pool[:COUNT].share_memory_().sum() == COUNT
+
+
+def run_job(folder, back_end, size, *steps):
+    command = [sys.executable, Path(__file__).with_name("torch_job.py"), back_end, folder / "store"]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "WEFTLINE_INTERFACES": "lo"}
+    ranks = [subprocess.Popen([*command, str(rank), str(size), *steps], env=variables) for rank in range(size)]
+    try:
+        return [rank.wait(3 * PATIENCE) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_the_back_end_serves_each_kind_of_parallelism_and_outlives_a_rank(tmp_path) -> None:
+    steps = "collectives_equal_gloos", "ranks_trade_tensors", "parallel_training_equals_training_alone"
+    steps += "failures_name_their_ranks", "survivors_shrink_and_go_on"
+    assert run_job(tmp_path, "weftline", 3, *steps) == [0, -signal.SIGKILL, 0]
+
+
+def test_the_back_end_may_serve_one_kind_of_device(tmp_path) -> None:
+    assert run_job(tmp_path, "cpu:weftline", 2, "ranks_trade_tensors") == [0, 0]

@@ -33,6 +33,18 @@ pub fn program_name() -> String {
     crate::host::read_line("/proc/self/comm")
 }
 
+/// The command line of this process's parent, then of that one's, and so on.
+pub fn ancestors_arguments() -> impl Iterator<Item = Vec<String>> {
+    let parent = |pid: &u32| {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    };
+    std::iter::successors(Some(std::os::unix::process::parent_id()), parent).filter_map(|pid| {
+        let line = std::fs::read(format!("/proc/{pid}/cmdline")).ok()?;
+        Some(String::from_utf8_lossy(&line).split('\0').map(String::from).collect())
+    })
+}
+
 /// A number that is the same for two processes of one boot when their process ids mean the same, or zero.
 pub fn pid_namespace() -> u64 {
     std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())

@@ -103,6 +103,17 @@ pub enum Error {
         /// Each socket address that was tried, and how it failed.
         tried: String,
     },
+    /// A group could not be joined, or one of its collectives has failed.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Group {
+        /// How.
+        fault: GroupFault,
+        /// The ranks that it is due to.
+        ranks: Vec<usize>,
+        /// What happened, with those ranks and their hosts.
+        reason: String,
+    },
     /// The arguments are wrong, or pass a limit.
     #[error("{0}")]
     Invalid(String),
@@ -126,6 +137,20 @@ pub enum Error {
     Address(#[from] AddressError),
 }
 
+/// Why a group has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GroupFault {
+    /// Two ranks made calls that do not fit together.
+    Mismatch = 0,
+    /// A rank has died, or left.
+    Lost = 1,
+    /// Some ranks did not arrive in time.
+    TimedOut = 2,
+    /// A rank has given the group up.
+    Aborted = 3,
+}
+
 /// What a call gets in a forked child.
 #[cold]
 pub(crate) fn inherited() -> Error {
@@ -136,7 +161,7 @@ pub(crate) fn inherited() -> Error {
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match &error {
-            Error::TimedOut => io::ErrorKind::TimedOut,
+            Error::TimedOut | Error::Group { fault: GroupFault::TimedOut, .. } => io::ErrorKind::TimedOut,
             Error::PeerFailed { .. } => io::ErrorKind::ConnectionReset,
             Error::Closed | Error::Cancelled => io::ErrorKind::ConnectionAborted,
             Error::StreamClosed { .. } => io::ErrorKind::BrokenPipe,

@@ -50,6 +50,11 @@ impl Header {
     }
 
     #[inline(always)]
+    pub(crate) const fn in_context(self, context: u16) -> Self {
+        Self { context, ..self }
+    }
+
+    #[inline(always)]
     pub(crate) const fn expectation(self, expectation: Expectation) -> Self {
         Self { expectation, ..self }
     }
@@ -123,6 +128,11 @@ impl Filter {
     #[inline]
     pub const fn space(self, space: u8) -> Self {
         Self { context: context_of(space), ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) const fn in_context(self, context: u16) -> Self {
+        Self { context, ..self }
     }
 
     #[inline(always)]

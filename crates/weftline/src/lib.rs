@@ -25,7 +25,7 @@
 //! | [`raw`] | post, then poll | the caller's promise |
 //!
 //! A [`SharedEndpoint`] serves many threads and tasks, with a future for every operation. Byte
-//! [`stream`]s and [`rpc`] run on one.
+//! [`stream`]s, [`rpc`] and the collectives of a [`group`] run on one.
 
 mod buffer;
 pub mod config;
@@ -36,6 +36,7 @@ mod error;
 mod event;
 mod finished;
 mod foreign;
+pub mod group;
 mod header;
 mod key_file;
 mod lend;
@@ -60,10 +61,10 @@ mod traced;
 mod worker;
 
 pub use buffer::Buffer;
-pub use config::{Config, ConfigError, CrossCopy, Encryption, Progress, Wanted};
+pub use config::{Config, ConfigError, CrossCopy, Encryption, Progress, Rendezvous, Wanted};
 pub use datagram::{Datagram, DatagramSocket};
 pub use endpoint::{Endpoint, Path};
-pub use error::{Error, Result};
+pub use error::{Error, GroupFault, Result};
 pub use event::Event;
 pub use finished::{Finished, Operation};
 pub use header::{Claim, Filter, Header};

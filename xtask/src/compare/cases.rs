@@ -5,14 +5,20 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-/// The links that have peers, and two more groups of rows on shm.
-pub const LINKS: &[&str] = &["shm", "tcp", CLEAR_TCP, "udp", PATTERNS, PERFTEST];
+/// The links that have peers, and more groups of rows on shm and on tcp.
+pub const LINKS: &[&str] =
+    &["shm", "tcp", CLEAR_TCP, "udp", PATTERNS, PERFTEST, COLLECTIVES, TORCH, TORCH_TCP];
 /// tcp with `WEFTLINE_ENCRYPTION=off`, as the peers have it. Plain `tcp` has the default, and so is encrypted.
 pub const CLEAR_TCP: &str = "tcp-clear";
 /// What MPI applications do, on one host.
 pub const PATTERNS: &str = "patterns";
 /// UCX's own `ucx_perftest` on one host, on UCX and on Weftline.
 pub const PERFTEST: &str = "perftest";
+/// A group's collectives from C, beside the MPIs', on one host.
+pub const COLLECTIVES: &str = "collectives";
+/// The back end for PyTorch beside Gloo: on one host, and between two, where Weftline encrypts.
+pub const TORCH: &str = "torch";
+pub const TORCH_TCP: &str = "torch-tcp";
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 const SWEEP: [usize; 13] =
@@ -66,6 +72,22 @@ const PATTERN_SIZES: &[(&str, &[usize])] = &[
     ("window-fence", &[4 * KIB]),
     ("window-lock", &[4 * KIB]),
 ];
+const COLLECTIVE_SIZES: &[(&str, &[usize])] = &[
+    ("barrier", &[8]),
+    ("allreduce", &[8, KIB, 64 * KIB, MIB, 64 * MIB]),
+    ("broadcast", &[8, KIB, 64 * KIB, MIB, 64 * MIB]),
+];
+/// Of the whole tensor.
+const TENSORS: &[usize] = &[4, 64 * KIB, MIB, 64 * MIB];
+const TORCH_SIZES: &[(&str, &[usize])] = &[
+    ("allreduce", TENSORS),
+    ("allgather", TENSORS),
+    ("reducescatter", TENSORS),
+    ("broadcast", TENSORS),
+    ("alltoall", TENSORS),
+    // Steps of a model that has so many bytes of gradients.
+    ("ddp", &[16 * MIB]),
+];
 const PERFTESTS: [&str; 6] = ["tag_lat", "tag_bw", "ucp_am_lat", "ucp_am_bw", "ucp_put_lat", "ucp_put_bw"];
 
 /// One test at one size on one link.
@@ -86,13 +108,17 @@ impl Case {
         ALONE.iter().any(|(test, ..)| *test == self.test)
     }
 
-    /// Those of one of the [`PATTERNS`].
+    /// Those of a row whose test's name ends with them.
     pub fn ranks(&self) -> Option<usize> {
-        self.test.rsplit_once('-').filter(|_| self.link == PATTERNS)?.1.parse().ok()
+        self.test.rsplit_once('-').filter(|_| sizes_by_ranks(&self.link).is_some())?.1.parse().ok()
     }
 
     pub fn is_python(&self) -> bool {
-        PYTHON.iter().any(|(test, ..)| *test == self.test)
+        PYTHON.iter().any(|(test, ..)| *test == self.test) || self.is_torch()
+    }
+
+    pub fn is_torch(&self) -> bool {
+        matches!(&self.link[..], TORCH | TORCH_TCP)
     }
 
     /// Whether it is one of those that a change to the core must be judged by.
@@ -136,18 +162,28 @@ impl fmt::Display for Case {
 /// The name that Weftline has for one of [`LINKS`].
 pub fn real_link(link: &str) -> &str {
     match link {
-        CLEAR_TCP => "tcp",
-        PATTERNS | PERFTEST => "shm",
+        CLEAR_TCP | TORCH_TCP => "tcp",
+        PATTERNS | PERFTEST | COLLECTIVES | TORCH => "shm",
         link => link,
+    }
+}
+
+/// The tests of a link whose rows run on 2 ranks and on 4.
+fn sizes_by_ranks(link: &str) -> Option<&'static [(&'static str, &'static [usize])]> {
+    match link {
+        PATTERNS => Some(PATTERN_SIZES),
+        COLLECTIVES => Some(COLLECTIVE_SIZES),
+        TORCH => Some(TORCH_SIZES),
+        TORCH_TCP => Some(&TORCH_SIZES[..TORCH_SIZES.len() - 1]),
+        _ => None,
     }
 }
 
 /// Every row of a link, in the order of the report.
 pub fn all(link: &str) -> Vec<Case> {
     let case = |test: String, size| Case { link: link.into(), test, size };
-    if link == PATTERNS {
-        let rows =
-            PATTERN_SIZES.iter().flat_map(|&(name, sizes)| sizes.iter().map(move |&size| (name, size)));
+    if let Some(sizes) = sizes_by_ranks(link) {
+        let rows = sizes.iter().flat_map(|&(name, sizes)| sizes.iter().map(move |&size| (name, size)));
         return [2, 4]
             .iter()
             .flat_map(|ranks| rows.clone().map(move |(name, size)| case(format!("{name}-{ranks}"), size)))

@@ -90,6 +90,9 @@ pub fn run(args: &Args) -> Result<()> {
         if cases.iter().any(Case::is_python) {
             contenders::build_python(&programs)?;
         }
+        if cases.iter().any(Case::is_torch) {
+            contenders::install_torch()?;
+        }
     }
     if args.build_only {
         return Ok(());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::cases::{self, CLEAR_TCP, Case, KIB, MIB, PATTERNS, PERFTEST};
+use super::cases::{self, CLEAR_TCP, COLLECTIVES, Case, KIB, MIB, PATTERNS, PERFTEST, TORCH, TORCH_TCP};
 use super::contenders::{
     MPICH_ON_WEFTLINE, OPEN_MPI_ON_WEFTLINE, TLS, UCX, UCX_ON_WEFTLINE, WEFTLINE, WEFTLINE_FROM_C, family_of,
     runs_pattern,
@@ -10,9 +10,6 @@ use super::contenders::{
 use super::results::{Results, Role, Row};
 use super::units::{figure, times};
 
-/// No size may be slower than this share of the best peer's speed.
-const SLOWEST_SHARE: f64 = 0.9;
-const SLOWEST_SHARE_AIM: f64 = 1.1;
 /// The longest that a message may wait for a sender that has gone to compute.
 const BURST_NS: f64 = 100e3;
 
@@ -72,6 +69,10 @@ fn native_goals(case: &Case) -> &'static [Goal] {
     const MEDIUM: usize = 64 * KIB;
     const LARGE: usize = 16 * MIB;
     match (case.link.as_str(), case.test.as_str(), case.size) {
+        (TORCH, "allreduce-2" | "allreduce-4", ..=MEDIUM) => &[Aiming(&Peer(8.0), 20.0)],
+        (TORCH, "allreduce-2" | "allreduce-4", MIB) => &[Aiming(&Peer(4.0), 8.0)],
+        (TORCH, "allreduce-2" | "allreduce-4", _) => &[Aiming(&Peer(2.0), 4.0)],
+        (TORCH, "ddp-2" | "ddp-4", _) => &[Peer(1.3)],
         ("shm", "latency", 8) => &[Aiming(&Named(UCX, 0.9), 0.7), Baseline(1.2)],
         ("shm", "rate", 8) => &[Aiming(&Named(UCX, 1.5), 3.0)],
         ("shm", "bandwidth", MEDIUM | MIB | LARGE) => &[Aiming(&Peer(1.5), 2.5)],
@@ -134,13 +135,7 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
         verdicts.extend(
             summaries.iter().filter_map(|&(name, summary, most)| summary.judge(results, link, name, most)),
         );
-        if matches!(link, "shm" | CLEAR_TCP) {
-            for name in [WEFTLINE, WEFTLINE_FROM_C] {
-                verdicts.extend(
-                    ["latency", "bandwidth"].iter().filter_map(|test| judge_sweep(results, link, test, name)),
-                );
-            }
-        }
+        verdicts.extend(sweeps(link).iter().filter_map(|sweep| sweep.judge(results, link)));
     }
     verdicts
 }
@@ -245,29 +240,75 @@ fn label(subject: &str, row: &str) -> String {
     if subject == WEFTLINE { row.into() } else { format!("{subject}: {row}") }
 }
 
-/// Judges a test's slowest size, if every size was measured.
-fn judge_sweep(results: &Results, link: &str, test: &str, subject: &str) -> Option<Verdict> {
-    let speed = |case: &Case| {
-        let row = results.rows.iter().find(|row| row.case == *case)?;
-        Some((row.speed(row.best_peer(row.named(subject)?, "")?.1), case.size))
+/// A bound on the speeds of many rows, as ratios to each one's best peer: on the least of them, or else on their mean.
+struct Sweep {
+    subject: &'static str,
+    name: String,
+    /// How the rows' tests start.
+    tests: Vec<&'static str>,
+    is_mean: bool,
+    least: f64,
+    aim: f64,
+}
+
+fn sweeps(link: &str) -> Vec<Sweep> {
+    let sweep = |subject, name: &str, tests: &[_], least, aim| Sweep {
+        subject,
+        name: name.into(),
+        tests: tests.to_vec(),
+        is_mean: false,
+        least,
+        aim,
     };
-    let speeds: Vec<_> =
-        cases::all(link).iter().filter(|case| case.test == test).map(speed).collect::<Option<_>>()?;
-    let (slowest, size) = *speeds.iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
-    let under = speeds.iter().filter(|(speed, _)| *speed < SLOWEST_SHARE).count();
-    Some(Verdict {
-        link: link.into(),
-        row: label(subject, &format!("{test}, every size")),
-        aim: format!("{SLOWEST_SHARE_AIM}×"),
-        goal: format!("≥ {SLOWEST_SHARE}× best peer's speed"),
-        measured: format!(
-            "least {} at {}; {under} of {} under",
-            times(slowest),
-            cases::size_label(size),
-            speeds.len()
-        ),
-        met: under == 0,
-    })
+    match link {
+        "shm" | CLEAR_TCP => [WEFTLINE, WEFTLINE_FROM_C]
+            .into_iter()
+            .flat_map(|subject| {
+                ["latency", "bandwidth"]
+                    .map(|test| sweep(subject, &format!("{test}, every size"), &[test], 0.9, 1.1))
+            })
+            .collect(),
+        COLLECTIVES => vec![
+            Sweep { is_mean: true, ..sweep(WEFTLINE_FROM_C, "mean", &[""], 1.3, 2.0) },
+            sweep(WEFTLINE_FROM_C, "every row", &[""], 0.9, 2.0),
+        ],
+        TORCH => {
+            let tests = ["allgather", "reducescatter", "broadcast", "alltoall"];
+            vec![sweep(WEFTLINE, "the other collectives, every size", &tests, 1.5, 4.0)]
+        }
+        TORCH_TCP => vec![sweep(WEFTLINE, "every row", &[""], 0.9, 1.5)],
+        _ => Vec::new(),
+    }
+}
+
+impl Sweep {
+    /// Unless some row is missing.
+    fn judge(&self, results: &Results, link: &str) -> Option<Verdict> {
+        let speed = |case: Case| {
+            let row = results.rows.iter().find(|row| row.case == case)?;
+            Some((row.speed(row.best_peer(row.named(self.subject)?, "")?.1), case))
+        };
+        let is_ours = |case: &Case| self.tests.iter().any(|test| case.test.starts_with(test));
+        let speeds: Vec<_> =
+            cases::all(link).into_iter().filter(is_ours).map(speed).collect::<Option<_>>()?;
+        let (slowest, case) = speeds.iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let (value, measured) = if self.is_mean {
+            let mean = speeds.iter().map(|(speed, _)| speed).sum::<f64>() / speeds.len() as f64;
+            (mean, times(mean))
+        } else {
+            let under = speeds.iter().filter(|(speed, _)| *speed < self.least).count();
+            (*slowest, format!("least {} at {case}; {under} of {} under", times(*slowest), speeds.len()))
+        };
+        let (row, goal) = (label(self.subject, &self.name), format!("≥ {}× best peer's speed", self.least));
+        Some(Verdict {
+            link: link.into(),
+            row,
+            aim: format!("{}×", self.aim),
+            goal,
+            measured,
+            met: value >= self.least,
+        })
+    }
 }
 
 #[cfg(test)]

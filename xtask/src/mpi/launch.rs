@@ -1,4 +1,4 @@
-//! `weftline run` with no options, which must leave a correct job correct.
+//! `weftline run` with no options, which must leave a correct job correct, and groups under each launcher.
 
 use std::fs;
 use std::process::Command;
@@ -21,7 +21,15 @@ kill -CONT $!; wait $!"#;
 pub fn cases() -> Vec<Case> {
     let case =
         |mpi: Mpi| Case::new(format!("launch {}", mpi.name()), true, move |workshop| defaults(mpi, workshop));
-    Mpi::EACH.map(case).into_iter().chain([Case::new("launch suspend".into(), true, suspend)]).collect()
+    let group = |mpi: Mpi| {
+        Case::new(format!("launch a group {}", mpi.name()), true, move |workshop| group(mpi, workshop))
+    };
+    Mpi::EACH
+        .map(case)
+        .into_iter()
+        .chain(Mpi::EACH.map(group))
+        .chain([Case::new("launch suspend".into(), true, suspend)])
+        .collect()
 }
 
 fn defaults(mpi: Mpi, workshop: &Workshop) -> Result<String> {
@@ -38,6 +46,16 @@ fn defaults(mpi: Mpi, workshop: &Workshop) -> Result<String> {
     let outcome = job.run()?;
     ensure!(outcome.output.contains("endpoints via ucx"), "{}", outcome.output);
     Ok(format!("{} passed", outcome.passed()?))
+}
+
+fn group(mpi: Mpi, workshop: &Workshop) -> Result<String> {
+    let (host, scratch) = (Network::new().host(), tempfile::tempdir()?);
+    let mut job = Job::with_options(&host, &workshop.programs, scratch.path(), &[]);
+    job.command.args(mpi.launcher(3)?).args(mpi.on_this_host()).arg(workshop.programs.join("weftline"));
+    job.command.args(["bench", "all-reduce", "all-to-all", "--size", "96,3M", "--time", "10ms", "--json"]);
+    let output = job.run()?.output;
+    ensure!(output.matches(r#""ranks": 3"#).count() == 4, "{output}");
+    Ok("3 ranks met".into())
 }
 
 fn suspend(workshop: &Workshop) -> Result<String> {

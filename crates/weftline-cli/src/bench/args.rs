@@ -6,8 +6,10 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use weftline::config::{Bytes, Time};
+use weftline::group;
 
 use super::catalog::{self, LARGEST_BYTES, TESTS, Test};
+use super::collectives::name_of;
 use super::cores::Cores;
 use super::crew::Crew;
 use super::memory::Kind;
@@ -26,7 +28,7 @@ pub struct Args {
     pub link: Vec<String>,
     /// Message sizes, such as 8,64k,1MiB [default: a few for each test]
     #[arg(long, value_delimiter = ',', value_parser = size)]
-    size: Vec<usize>,
+    pub size: Vec<usize>,
     /// Print an array of rows as JSON
     #[arg(long)]
     pub json: bool,
@@ -64,7 +66,10 @@ pub struct Args {
 
 fn test_names() -> PossibleValuesParser {
     let tests = TESTS.iter().map(|test| PossibleValue::new(test.name).help(test.about));
-    PossibleValuesParser::new(tests.chain([PossibleValue::new("all").help("Every test")]))
+    let collective =
+        |&kind| PossibleValue::new(&*name_of(kind).leak()).help("A collective, under a launcher");
+    let all = PossibleValue::new("all").help("Every test but the collectives");
+    PossibleValuesParser::new(tests.chain([all]).chain(group::Kind::ALL.iter().map(collective)))
 }
 
 fn size(text: &str) -> Result<usize> {
@@ -83,6 +88,23 @@ impl Args {
     /// The safe calls that do not block own their memory, so they cannot use the other kinds.
     pub fn is_raw(&self) -> bool {
         self.raw || !matches!(self.memory, Kind::Heap)
+    }
+
+    /// Those that are named. They go with no other test.
+    pub fn collectives(&self) -> Result<Vec<group::Kind>> {
+        let find =
+            |name: &String| group::Kind::ALL.iter().find(|&&kind| name_of(kind).eq_ignore_ascii_case(name));
+        let kinds = Vec::from_iter(self.tests.iter().filter_map(find).copied());
+        let has_pair_options = self.is_raw()
+            || self.blocking
+            || self.cores.is_some()
+            || self.netns.is_some()
+            || self.connect.is_some();
+        ensure!(
+            kinds.is_empty() || (kinds.len() == self.tests.len() && !has_pair_options),
+            "collectives go with no other test, and with no option but --size, --time, --link and --json"
+        );
+        Ok(kinds)
     }
 
     /// Each test with each of its sizes. A test that was named must be able to run.

@@ -6,6 +6,7 @@
 mod args;
 mod buffer;
 mod catalog;
+mod collectives;
 mod cores;
 mod crew;
 mod floors;
@@ -41,7 +42,9 @@ pub fn run(args: &Args) -> Result<()> {
     if !args.link.is_empty() {
         config.links = Some(args.link.clone());
     }
-    if args.follow {
+    if let kinds @ [_, ..] = &args.collectives()?[..] {
+        return collectives::run(args, kinds, config);
+    } else if args.follow {
         if let Some(namespace) = &args.netns {
             netns::enter(namespace)?;
         }

@@ -61,7 +61,7 @@ pub fn table(rows: &[Row]) -> String {
 }
 
 /// Whole numbers with their thousands marked, and small ones with decimals.
-fn number(value: f64) -> String {
+pub fn number(value: f64) -> String {
     if value < 100.0 {
         return format!("{value:.*}", if value < 10.0 { 2 } else { 1 });
     }

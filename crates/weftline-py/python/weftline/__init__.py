@@ -1,7 +1,7 @@
-"""Messages, remote memory, streams and RPC between processes, over the fastest link at hand.
+"""Messages, remote memory, streams, RPC and collectives between processes, over the fastest link at hand.
 
-`Endpoint` has calls that block, `weftline.aio.Endpoint` the same for asyncio, and `weftline.trace`
-the markers.
+`Endpoint` has calls that block, `weftline.aio.Endpoint` the same for asyncio, `Group` the collectives,
+and `weftline.trace` the markers.
 """
 
 from . import trace
@@ -11,9 +11,13 @@ from ._errors import (
     ConnectError,
     DeviceError,
     Error,
+    GroupError,
     InvalidError,
+    MismatchError,
     OverloadedError,
     PeerFailedError,
+    RankLostError,
+    RanksMissingError,
     RefusedError,
     StreamClosedError,
     SystemCallError,
@@ -22,11 +26,13 @@ from ._errors import (
     TruncatedError,
     WithdrawnError,
 )
+from ._group import Group, Meeting, Store
 from ._native import (
     Address,
     Departure,
     Endpoint,
     Envelope,
+    Handle,
     Key,
     Listener,
     Notification,
@@ -50,18 +56,26 @@ __all__ = [
     "Endpoint",
     "Envelope",
     "Error",
+    "Group",
+    "GroupError",
+    "Handle",
     "InvalidError",
     "Key",
     "Listener",
+    "Meeting",
+    "MismatchError",
     "Notification",
     "OverloadedError",
     "PathChange",
     "Peer",
     "PeerFailedError",
+    "RankLostError",
+    "RanksMissingError",
     "RefusedError",
     "Region",
     "Request",
     "Server",
+    "Store",
     "Stream",
     "StreamClosedError",
     "StreamListener",

@@ -67,6 +67,24 @@ class StreamClosedError(Error, BrokenPipeError):
     """The stream can carry no more in this direction."""
 
 
+class GroupError(Error):
+    """A group could not be joined, or one of its collectives has failed, and so will all that follow."""
+
+    ranks: list[int]
+
+
+class MismatchError(GroupError):
+    """The `ranks` made calls that do not fit together."""
+
+
+class RankLostError(GroupError, ConnectionResetError):
+    """One of the `ranks` has died, or left."""
+
+
+class RanksMissingError(GroupError, TimeoutError):
+    """The `ranks` did not arrive in time."""
+
+
 class DeviceError(Error):
     """GPU memory could not be used."""
 

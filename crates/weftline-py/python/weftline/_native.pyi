@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any, Self, final, overload
 
 from ._types import Buffer, Pieces, Until
@@ -437,6 +438,59 @@ class Bell:
     def descriptors(self) -> tuple[int, int]: ...
     def poll(self, operation: Operation) -> tuple[Any] | None: ...
     def turn(self) -> tuple[bool, list[int]]: ...
+
+@final
+class Handle:
+    """A collective, a send or a receive that is under way. A collective goes on if this is dropped."""
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Waits for its end. A receive returns its sender's rank. After a TimedOutError it is still under way."""
+
+    def done(self) -> bool:
+        """Whether wait() would return or raise at once."""
+
+@final
+class Meeting:
+    def __new__(
+        cls,
+        place: tuple[int, int] | None,
+        at: str | None,
+        store: object,
+        job: str | None,
+        key: bytes | None,
+        timeout: float | None,
+    ) -> Self: ...
+    def join(self, endpoint: Endpoint, again: bool) -> Ranks: ...
+    def admit(self, ranks: Ranks) -> Ranks | None: ...
+
+@final
+class Ranks:
+    timeout: float | None
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def hosts(self) -> list[str]: ...
+    def job_ranks(self) -> list[int]: ...
+    def peer(self, rank: int) -> Peer: ...
+    def start(
+        self,
+        kind: str,
+        datatype: str,
+        input: object,
+        output: object,
+        reduction: str = "sum",
+        root: int = 0,
+        input_counts: Sequence[int] | None = None,
+        output_counts: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> Handle: ...
+    def send(self, to: int, tag: int, buffer: object) -> Handle: ...
+    def recv(self, source: int | None, tag: int, buffer: object) -> Handle: ...
+    def split(self, colour: int | None, key: int) -> Ranks | None: ...
+    def subgroup(self, ranks: Sequence[int]) -> Ranks | None: ...
+    def shrink(self) -> Ranks: ...
+    def abort(self) -> None: ...
 
 def mark(name: str) -> None:
     """Marks this moment on this thread's track."""

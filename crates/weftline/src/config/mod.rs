@@ -2,6 +2,7 @@
 
 mod bad_value;
 mod plugins;
+mod rendezvous;
 mod site;
 mod table;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use std::sync::Once;
 use std::time::Duration;
 
 pub use bad_value::BadValue;
+pub use rendezvous::Rendezvous;
 use table::{Entry, TABLE};
 pub use units::{Bytes, Time};
 pub use weftline_link::verbs::{OnDemand, RdmaPort, RdmaReport, ServiceLevel, VerbsConnect};
@@ -56,6 +58,8 @@ pub struct Config {
     pub encryption: Encryption,
     /// The file with the key for `host:port` connections. `None` means the user's private one.
     pub key_file: Option<PathBuf>,
+    /// Where the ranks of a [group](crate::group) meet. `None` means a folder under the user's home.
+    pub rendezvous: Option<Rendezvous>,
     /// A directory that containers share, for the Unix socket. `None` uses an abstract socket.
     pub socket_dir: Option<PathBuf>,
     /// Who moves transfers along while the caller is away.
@@ -169,6 +173,7 @@ impl Default for Config {
             advertise: Vec::new(),
             encryption: Encryption::default(),
             key_file: None,
+            rendezvous: None,
             socket_dir: None,
             progress: Progress::default(),
             peer_timeout: Some(Duration::from_secs(30)),

@@ -109,6 +109,14 @@ pub const TABLE: &[Entry] = &[
         "The file with the shared key for `host:port` connections. `auto` is a private file of the user's, made on first use."
     ),
     entry!(
+        "WEFTLINE_RENDEZVOUS",
+        rendezvous,
+        |text| values::unless("auto", text, |text| values::path(text)
+            .map(|path| (&*path.to_string_lossy()).into())),
+        |place| values::show_or("auto", place.as_ref()),
+        "Where the ranks of a group meet: a `host:port` of rank 0's, or a folder that all share. `auto` is `~/.cache/weftline/jobs`."
+    ),
+    entry!(
         "WEFTLINE_SOCKET_DIR",
         socket_dir,
         |text| values::unless("none", text, values::path),

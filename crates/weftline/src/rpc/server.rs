@@ -17,7 +17,7 @@ use crate::buffer::{Buffer, aside};
 use crate::error::{Error, Result};
 use crate::header::Header;
 use crate::services::contents::{Carried, MAX_HEADER, Outgoing, Shape, check_header};
-use crate::services::messages::Kind;
+use crate::services::messages::{Kind, post};
 use crate::services::{Arrived, HANDLER, Tables, topics};
 use crate::shared::{OnDrop, Pending, SharedEndpoint, Watch};
 use crate::worker::{Guard, State};
@@ -251,7 +251,7 @@ impl Request {
 fn answer(endpoint: &SharedEndpoint, to: Peer, label: Header, bytes: &[u8]) -> Result<()> {
     let mut guard = endpoint.lock()?;
     let mut services = guard.services();
-    services.post(to, label, bytes).map_err(|fault| services.core.explain(to, fault))?;
+    post(services.core, to, label, bytes).map_err(|fault| services.core.explain(to, fault))?;
     services.end_burst_of_replies();
     Ok(())
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use weftline_link::{Burst, Span};
 use weftline_proto::Lane;
 
-use super::messages::Kind;
+use super::messages::{Kind, inject};
 use super::{CHUNK, Services};
 use crate::error::Result;
 use crate::worker::Guard;
@@ -71,7 +71,9 @@ impl Services<'_> {
     pub(super) fn write_chunk(&mut self, id: u64, bytes: &[u8], may_wait: bool) -> Result<usize> {
         let entry = self.stream(id);
         let (peer, header, held) = (entry.peer, Kind::Data.header(entry.theirs), entry.chunks.held.len());
-        if held == 0 && self.inject(peer, header, bytes).map_err(|fault| self.core.explain(peer, fault))? {
+        if held == 0
+            && inject(self.core, peer, header, bytes).map_err(|fault| self.core.explain(peer, fault))?
+        {
             return Ok(bytes.len());
         }
         let (chunks, may_wait) = (&mut self.stream(id).chunks, may_wait && bytes.len() <= CHUNK_BYTES / 2);

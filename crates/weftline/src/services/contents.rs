@@ -7,7 +7,7 @@ use weftline_proto::{ClaimId, Engine, Envelope, Expectation, Fault, Peer, Reques
 use zerocopy::IntoBytes;
 
 use super::Services;
-use super::messages::Kind;
+use super::messages::{Kind, post};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::finished::Finished;
@@ -84,7 +84,11 @@ impl Services<'_> {
         body: Span<'_>,
     ) -> Result<(), Fault> {
         let label = kind.header(id).data(Shape { body_len: body.len() as u16, ..shape }.encode());
-        if body.is_empty() { self.post(to, label, header) } else { self.post_joined(to, label, header, body) }
+        if body.is_empty() {
+            post(self.core, to, label, header)
+        } else {
+            self.post_joined(to, label, header, body)
+        }
     }
 
     #[inline(never)]
@@ -93,7 +97,7 @@ impl Services<'_> {
         joined.clear();
         joined.extend_from_slice(header);
         body.append_to(&mut joined);
-        let posted = self.post(to, label, &joined);
+        let posted = post(self.core, to, label, &joined);
         self.lines.scratch = joined;
         posted
     }
@@ -124,7 +128,12 @@ impl Services<'_> {
             Some(Finished { buffer, result: Err(error), .. }) => Err((buffer, Err(error))),
             over => {
                 // Had the peer gone, the body's send would have failed.
-                let _ = self.post(to, kind.header(id).data(Shape { apart: true, ..shape }.encode()), header);
+                let _ = post(
+                    self.core,
+                    to,
+                    kind.header(id).data(Shape { apart: true, ..shape }.encode()),
+                    header,
+                );
                 over.map_or(Ok(request), |finished| Err((finished.buffer, Ok(()))))
             }
         }

@@ -1,4 +1,4 @@
-//! The messages of streams and calls. `docs/services.md` lists them.
+//! The messages of streams, calls and groups. `docs/services.md` and `docs/collectives.md` list them.
 //!
 //! They travel in [`SERVICE_SPACE`], where no receive is ever posted, and are taken as they come so
 //! that none holds the peer's credit. The top byte of a message's tag is its kind, and the rest an id.
@@ -14,6 +14,7 @@ use crate::finished::{Finished, Operation};
 use crate::header::Header;
 use crate::lend;
 use crate::limits::{MAX_INJECT, SERVICE_SPACE};
+use crate::worker::Core;
 
 const KIND_SHIFT: u32 = 56;
 /// How many of one line's messages are fetched at once.
@@ -36,6 +37,9 @@ pub(crate) enum Kind {
     Fail = 19,
     Cancel = 20,
     Receipt = 21,
+    Ask = 32,
+    Tell = 33,
+    Abort = 34,
 }
 
 impl Kind {
@@ -91,38 +95,38 @@ impl Lines {
     }
 }
 
+/// Sends a message, in order with all others, without waiting. It keeps a copy if it must.
+#[inline(always)]
+pub fn post(core: &mut Core, to: Peer, header: Header, bytes: &[u8]) -> Result<(), Fault> {
+    if core.send_now(to, header, bytes.into()) || inject(core, to, header, bytes)? {
+        return Ok(());
+    }
+    post_copy(core, to, header, bytes);
+    Ok(())
+}
+
+#[cold]
+fn post_copy(core: &mut Core, to: Peer, header: Header, bytes: &[u8]) {
+    let request = core.start_send(Lane::Caller, to, header, bytes.to_vec().into());
+    core.detach(request, None);
+}
+
+/// As [`post`], unless the message is long or many wait already. Returns whether it went.
+#[inline(never)]
+pub fn inject(core: &mut Core, to: Peer, header: Header, bytes: &[u8]) -> Result<bool, Fault> {
+    if bytes.len() > MAX_INJECT {
+        return Ok(false);
+    }
+    // SAFETY: an injected send has let go of the bytes when it returns.
+    let source = unsafe { lend::span(bytes) }.into();
+    Ok(core.send(to, header, source, true, NOBODY)? != Posted::Busy)
+}
+
 impl Services<'_> {
-    /// Sends a message, in order with all others, without waiting. It keeps a copy if it must.
-    #[inline(always)]
-    pub fn post(&mut self, to: Peer, header: Header, bytes: &[u8]) -> Result<(), Fault> {
-        if self.core.send_now(to, header, bytes.into()) || self.inject(to, header, bytes)? {
-            return Ok(());
-        }
-        self.post_copy(to, header, bytes);
-        Ok(())
-    }
-
-    #[cold]
-    fn post_copy(&mut self, to: Peer, header: Header, bytes: &[u8]) {
-        let request = self.core.start_send(Lane::Caller, to, header, bytes.to_vec().into());
-        self.core.detach(request, None);
-    }
-
-    /// As [`Self::post`], unless the message is long or many wait already. Returns whether it went.
-    #[inline(never)]
-    pub fn inject(&mut self, to: Peer, header: Header, bytes: &[u8]) -> Result<bool, Fault> {
-        if bytes.len() > MAX_INJECT {
-            return Ok(false);
-        }
-        // SAFETY: an injected send has let go of the bytes when it returns.
-        let source = unsafe { lend::span(bytes) }.into();
-        Ok(self.core.send(to, header, source, true, NOBODY)? != Posted::Busy)
-    }
-
     /// Sends a message that has no bytes. If the peer has gone, that shows elsewhere.
     #[inline(never)]
     pub fn tell(&mut self, to: Peer, kind: Kind, id: u64, data: u64) {
-        let _ = self.post(to, kind.header(id).data(data), &[]);
+        let _ = post(self.core, to, kind.header(id).data(data), &[]);
     }
 
     /// Handles the oldest message that waits in the engine. Returns whether there was one.

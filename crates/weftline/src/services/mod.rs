@@ -1,11 +1,12 @@
-//! Streams and calls as the worker's one [`Service`]: their tables, and what each message does to them.
+//! Streams, calls and groups as the worker's one [`Service`]: their tables, and what each message does to them.
 //!
-//! [`stream`](crate::stream) and [`rpc`](crate::rpc) are the handles that users hold. The worker knows
-//! neither, and sees only tagged messages in two contexts.
+//! [`stream`](crate::stream), [`rpc`](crate::rpc) and [`group`](crate::group) are the handles that users hold. The worker
+//! knows none of them, and sees only tagged messages.
 
 mod calls;
 mod chunks;
 pub(crate) mod contents;
+pub(crate) mod groups;
 mod loans;
 pub(crate) mod messages;
 mod requests;
@@ -20,6 +21,7 @@ use hashbrown::HashMap;
 use weftline_proto::Peer;
 
 pub use self::calls::ONE_WAY_WINDOW;
+use self::groups::Groups;
 use self::messages::{Kind, Lines};
 pub use self::requests::BACKLOG;
 pub(crate) use self::requests::{Arrived, HANDLER};
@@ -54,6 +56,7 @@ pub(crate) struct Tables {
     pub streams: Streams,
     pub calls: Calls,
     pub lines: Lines,
+    groups: Groups,
 }
 
 /// The tables, with the core that they run on.
@@ -62,6 +65,7 @@ pub(crate) struct Services<'a> {
     streams: &'a mut Streams,
     calls: &'a mut Calls,
     lines: &'a mut Lines,
+    groups: &'a mut Groups,
 }
 
 impl Tables {
@@ -72,7 +76,13 @@ impl Tables {
 
     #[inline(always)]
     fn on<'a>(&'a mut self, core: &'a mut Core) -> Services<'a> {
-        Services { core, streams: &mut self.streams, calls: &mut self.calls, lines: &mut self.lines }
+        Services {
+            core,
+            streams: &mut self.streams,
+            calls: &mut self.calls,
+            lines: &mut self.lines,
+            groups: &mut self.groups,
+        }
     }
 }
 
@@ -108,6 +118,9 @@ impl Services<'_> {
             Kind::Reply | Kind::Fail => self.on_answer(peer, kind, id, data, span),
             Kind::Cancel => self.on_cancel(peer, id),
             Kind::Receipt => self.on_receipt(peer, data),
+            Kind::Ask => self.on_ask(peer, id, data, &bytes[..envelope.len]),
+            Kind::Tell => self.on_tell(peer, id, &bytes[..envelope.len]),
+            Kind::Abort => self.on_abort(peer, id, &bytes[..envelope.len]),
         }
     }
 }
@@ -129,12 +142,19 @@ impl Service for Tables {
         }
     }
 
+    fn on_watched(&mut self, core: &mut Core, group: u64) {
+        self.on(core).advance_group(group as u32);
+    }
+
     fn flush(&mut self, core: &mut Core) {
         self.on(core).end_bursts();
     }
 
-    fn on_timer(&mut self, core: &mut Core, call: u64) {
-        self.on(core).fail_call(call, crate::error::Error::TimedOut);
+    fn on_timer(&mut self, core: &mut Core, number: u64) {
+        match number & groups::TIMERS {
+            0 => self.on(core).fail_call(number, crate::error::Error::TimedOut),
+            _ => self.on(core).on_group_timer(number as u32),
+        }
     }
 
     fn on_peer_ended(&mut self, core: &mut Core, peer: Peer) {
@@ -148,5 +168,6 @@ impl Service for Tables {
         services.end_bursts();
         services.end_streams();
         services.end_calls();
+        services.end_groups();
     }
 }

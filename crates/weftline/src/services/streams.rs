@@ -10,7 +10,7 @@ use weftline_link::Link;
 use weftline_proto::{Fault, Peer};
 
 use super::chunks::Chunks;
-use super::messages::{Kind, id_of};
+use super::messages::{Kind, id_of, post};
 use super::slots::{MAX_SLOTS, Slots};
 use super::unread::{Pool, Unread};
 use super::{Services, topics};
@@ -167,7 +167,7 @@ impl Services<'_> {
     pub fn open_stream(&mut self, peer: Peer, port: u16) -> Result<u64> {
         let too_many = || Error::Invalid(format!("an endpoint may have at most {MAX_SLOTS} streams"));
         let id = self.streams.entries.next_id().ok_or_else(too_many)?;
-        let posted = self.post(peer, Kind::Open.header(id).data(port.into()), &[]);
+        let posted = post(self.core, peer, Kind::Open.header(id).data(port.into()), &[]);
         posted.map_err(|fault| self.core.explain(peer, fault))?;
         self.streams.entries.insert(id, peer, Entry::new(peer, port, 0));
         Ok(id)

@@ -29,3 +29,8 @@ pub fn call(id: u64) -> Topic {
 pub fn requests(port: u16) -> Topic {
     Topic::Service(5, port.into())
 }
+
+/// The end of one of this group's collectives.
+pub fn group(id: u32) -> Topic {
+    Topic::Service(6, id.into())
+}

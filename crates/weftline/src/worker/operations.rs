@@ -23,6 +23,8 @@ use crate::remote::{Piece, Remote};
 
 /// In a request's label: the engine allocates its buffer. The bits above hold a [`Purpose`]'s kind, plus one.
 const ALLOCATES: u32 = 1;
+/// The label of a request that the service [watches](Core::watch).
+const WATCHED: u32 = u32::MAX;
 
 /// What an access does with the buffer that it owns.
 #[derive(Clone, Copy)]
@@ -402,6 +404,25 @@ impl Core {
         self.redirect(request, Lane::Detached);
         self.clear_deadline(request);
         self.flags |= UNSETTLED;
+    }
+
+    /// Has the service told, with this number, when a request on [`Lane::Caller`] has completed.
+    pub fn watch(&mut self, request: RequestId, number: u64) {
+        self.engine.requests().relabel(request, number, WATCHED);
+        self.redirect(request, Lane::Detached);
+        self.flags |= UNSETTLED;
+    }
+
+    pub fn unwatch(&mut self, request: RequestId) {
+        self.redirect(request, Lane::Caller);
+    }
+
+    pub(super) fn next_watched(&mut self) -> Option<u64> {
+        let request = self.engine.requests().first(Lane::Detached)?;
+        let number =
+            self.engine.requests()[request].completion().filter(|done| done.label == WATCHED)?.context;
+        self.unwatch(request);
+        Some(number)
     }
 
     pub(super) fn next_detached(&mut self) -> Option<(Option<Purpose>, Finished)> {

@@ -25,6 +25,9 @@ pub(crate) trait Service: Any + Send {
     /// An operation that it [detached](Core::detach) has ended.
     fn on_finished(&mut self, core: &mut Core, purpose: Purpose, finished: Finished);
 
+    /// A request that it [watches](Core::watch) has completed, and is still its own.
+    fn on_watched(&mut self, core: &mut Core, number: u64);
+
     /// Sends what it has [held back](Core::hold_for_service).
     fn flush(&mut self, core: &mut Core);
 
@@ -114,7 +117,9 @@ impl State {
             if let Some(service) = service {
                 while service.take_messages(core) {}
             }
-            if let Some((purpose, finished)) = core.next_detached() {
+            if let Some(number) = core.next_watched() {
+                service.iter_mut().for_each(|service| service.on_watched(core, number));
+            } else if let Some((purpose, finished)) = core.next_detached() {
                 match (purpose, &mut *service) {
                     (Some(purpose), Some(service)) => service.on_finished(core, purpose, finished),
                     _ => core.defer(Errand::Free(finished.buffer)),

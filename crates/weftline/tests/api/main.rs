@@ -5,8 +5,10 @@ mod cancel;
 mod closing;
 mod failures;
 mod flow;
+mod groups;
 mod heap;
 mod job;
+mod joining;
 mod listen;
 mod messages;
 #[cfg(feature = "tokio")]

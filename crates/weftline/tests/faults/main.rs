@@ -1,5 +1,6 @@
 //! Real faults between two network namespaces, in the middle of traffic that checks every byte.
 
+mod collectives;
 mod figures;
 mod patience;
 mod relay;

@@ -79,7 +79,7 @@ fn serve() {
 }
 
 /// The rails that have a path, as digits.
-fn rails(endpoint: &SharedEndpoint, peer: Peer) -> String {
+pub fn rails(endpoint: &SharedEndpoint, peer: Peer) -> String {
     let paths = endpoint.paths(peer);
     "01".chars()
         .filter(|rail| paths.iter().any(|path| path.route.contains(&format!("10.77.{rail}.2"))))

@@ -22,12 +22,12 @@ pub use hosts::Hosts;
 pub use install::{install_peers, peer_versions};
 use mpi::Stack;
 pub use peers::Flavour;
-pub use python::build as build_python;
+pub use python::{build as build_python, install_torch};
 use rustix::process::{Pid, Signal, kill_process};
 use ucx::Under;
 use yardstick::{Library, Yardstick};
 
-use super::cases::{Case, PATTERNS, PERFTEST};
+use super::cases::{COLLECTIVES, Case, PATTERNS, PERFTEST, TORCH, TORCH_TCP};
 use super::results::{Role, Sample};
 
 /// Weftline through its safe Rust API.
@@ -77,16 +77,22 @@ pub fn runs_pattern(contender: &str, case: &Case) -> bool {
 /// Every contender on a link. None starts before its first measurement.
 pub fn on_link(group: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
     let open_mpi_sm = || Stack::open_mpi("sm", &[("pml", "ob1"), ("btl", "self,sm")]);
+    let own_transports =
+        || [open_mpi_sm(), Stack::open_mpi_ucx("self,sm"), Stack::mpich_own_shm(), Stack::mpich_default()];
     if group == PERFTEST {
         let libraries = [Under::Weftline, Under::Ucx("self,sm"), Under::Bare];
         return libraries.into_iter().map(|under| Box::new(ucx::Ucx::new(under, setup)) as _).collect();
+    } else if let TORCH | TORCH_TCP = group {
+        let back_ends = [Library::Torch("weftline"), Library::Torch("gloo")];
+        return back_ends.into_iter().map(|library| Box::new(Yardstick::new(library, setup)) as _).collect();
+    } else if group == COLLECTIVES {
+        let libraries = [Library::Weftline].into_iter().chain(own_transports().map(Library::Mpi));
+        return libraries.map(|library| Box::new(Yardstick::new(library, setup)) as _).collect();
     } else if group == PATTERNS {
         let ours = Flavour::ALL.map(|flavour| Stack::weftline(flavour, "shm", &[]));
-        let peers =
-            [open_mpi_sm(), Stack::open_mpi_ucx("self,sm"), Stack::mpich_own_shm(), Stack::mpich_default()];
         return ours
             .into_iter()
-            .chain(peers)
+            .chain(own_transports())
             .chain(Bare::ALL.map(|bare| Stack::open_mpi_bare(bare, &setup.programs)))
             .map(|stack| Box::new(Yardstick::new(Library::Mpi(stack), setup)) as _)
             .collect();
@@ -141,7 +147,8 @@ pub fn on_link(group: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
 fn sample(name: &str, role: Role, case: &Case, value: f64) -> Sample {
     let unit = match case.test.as_str() {
         "latency" | "allreduce" | "burst" | "rpc" => "ns",
-        test if case.link == PATTERNS || test.ends_with("_lat") => "ns",
+        _ if case.is_torch() => "calls/s",
+        test if case.ranks().is_some() || test.ends_with("_lat") => "ns",
         "rate" | "threads" => "msg/s",
         _ => "MB/s",
     };

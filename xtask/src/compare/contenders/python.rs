@@ -36,6 +36,18 @@ pub fn build(programs: &Path) -> Result<()> {
     shell::run(pip.args(["install", "-q", "--upgrade", "--target"]).arg(programs.join("python")).arg(wheel))
 }
 
+/// The Python that has PyTorch.
+pub fn torch_python() -> PathBuf {
+    peers().join("torch/bin/python")
+}
+
+pub fn install_torch() -> Result<()> {
+    if torch_python().exists() {
+        return Ok(());
+    }
+    shell::install_from_conda(&peers().join("torch"), &["pytorch-cpu=2.14", "numpy"])
+}
+
 /// Each installed peer, as `name version`.
 pub fn versions() -> Vec<String> {
     let listed =

@@ -1,4 +1,4 @@
-//! Runs `yardstick.c` on one library: an MPI, UCX, OpenSSL or Weftline's C API.
+//! Runs `yardstick.c` on one library: an MPI, UCX, OpenSSL or Weftline's C API. `torch_bench.py` answers in the same way.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -10,9 +10,11 @@ use tempfile::TempDir;
 
 use super::mpi::Stack;
 use super::{
-    Case, Contender, PATIENCE, Process, Role, Sample, Setup, TLS, UCX_SAME_LOOPS, WEFTLINE_FROM_C,
+    Case, Contender, PATIENCE, Process, Role, Sample, Setup, TLS, UCX_SAME_LOOPS, WEFTLINE, WEFTLINE_FROM_C,
     runs_pattern, sample, ucx,
 };
+use crate::compare::cases::COLLECTIVES;
+use crate::shell;
 
 /// The builds of it that have no MPI, by the names of their headers.
 pub const ON_WEFTLINE: &str = "weftline";
@@ -29,6 +31,8 @@ pub enum Library {
     /// With these transports.
     Ucx(&'static str),
     Tls,
+    /// With this back end.
+    Torch(&'static str),
     Weftline,
 }
 
@@ -46,7 +50,7 @@ impl Library {
         let test = case.test.as_str();
         let shape = |ranks, threads| Some(Shape { ranks, threads, has_windows: test.starts_with("window") });
         if let Some(ranks) = case.ranks() {
-            let Self::Mpi(stack) = self else { return None };
+            let Self::Mpi(stack) = self else { return shape(ranks, 1) };
             let lacks_windows = stack.role == Role::Baseline && test.starts_with("window");
             return shape(ranks, 1).filter(|_| !lacks_windows && runs_pattern(&stack.name, case));
         }
@@ -63,8 +67,12 @@ impl Library {
     /// What starts the ranks, but for the yardstick's arguments.
     fn commands(&self, setup: &Setup, ranks: usize, folder: &Path) -> Result<Vec<Command>> {
         let rank = |build: &str, rank: usize| {
-            let mut command = setup.hosts.command(rank, yardstick(&setup.programs, build));
-            command.env("YARDSTICK_RANK", rank.to_string());
+            let side = 2 * rank / ranks;
+            let mut command = match self {
+                Self::Torch(_) => setup.hosts.command(side, super::python::torch_python()),
+                _ => setup.hosts.command(side, yardstick(&setup.programs, build)),
+            };
+            command.envs([("YARDSTICK_RANK", rank.to_string()), ("YARDSTICK_RANKS", ranks.to_string())]);
             command
         };
         let mut commands = Vec::new();
@@ -84,6 +92,14 @@ impl Library {
                 for index in 0..ranks {
                     commands.push(rank(ON_TLS, index));
                     commands[index].env("YARDSTICK_IP", setup.hosts.address(index));
+                }
+            }
+            Self::Torch(back_end) => {
+                for index in 0..ranks {
+                    commands.push(rank(back_end, index));
+                    commands[index].arg(shell::root().join("xtask/src/compare/torch_bench.py")).arg(back_end);
+                    commands[index].env("PYTHONPATH", setup.programs.join("python"));
+                    commands[index].env("GLOO_SOCKET_IFNAME", setup.hosts.interface());
                 }
             }
             Self::Weftline => {
@@ -113,6 +129,8 @@ impl Yardstick {
             Library::Mpi(stack) => (&stack.name, stack.role),
             Library::Ucx(_) => (UCX_SAME_LOOPS, Role::Peer),
             Library::Tls => (TLS, Role::Peer),
+            Library::Torch("gloo") => ("Gloo", Role::Peer),
+            Library::Torch(_) => (WEFTLINE, Role::Ours),
             Library::Weftline => (WEFTLINE_FROM_C, Role::Ours),
         }
     }
@@ -129,8 +147,13 @@ impl Contender for Yardstick {
             Some(index) => self.jobs.swap_remove(index),
             None => Job::start(&self.library, &self.setup, shape)?,
         };
-        let value =
-            job.ask(&format!("{} {} {}\n", case.test, case.size, self.setup.time_per_row.as_secs_f64()))?;
+        let prefix = if case.link == COLLECTIVES { "group-" } else { "" };
+        let value = job.ask(&format!(
+            "{prefix}{} {} {}\n",
+            case.test,
+            case.size,
+            self.setup.time_per_row.as_secs_f64()
+        ))?;
         self.jobs.push(job);
         let (name, role) = self.name_and_role();
         Ok(vec![sample(name, role, case, value)])

@@ -34,3 +34,13 @@ static inline void wait_for_all(int count) {
     MPI_Status *volatile no_statuses = MPI_STATUSES_IGNORE;  // hides a false warning of GCC's
     MPI_Waitall(count, requests, no_statuses);
 }
+
+#define HAS_COLLECTIVES
+
+static inline void group_barrier(void) { MPI_Barrier(MPI_COMM_WORLD); }
+
+static inline void group_broadcast(void *bytes, int size, int root) { MPI_Bcast(bytes, size, MPI_BYTE, root, MPI_COMM_WORLD); }
+
+static inline void group_sum(const float *given, float *sums, int count) {
+    MPI_Allreduce(given, sums, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+}

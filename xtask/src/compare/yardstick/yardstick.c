@@ -127,6 +127,9 @@ static void thread_streams(int size, long times) {
 #ifdef MPI_VERSION
 #include "patterns.h"
 #endif
+#ifdef HAS_COLLECTIVES
+#include "collectives.h"
+#endif
 
 // One clock for both ranks, which share a kernel.
 static double now(void) {
@@ -199,6 +202,9 @@ static double measure_checked(Step *step, int size, double budget) {
 static double answer(const char *test, int size, double budget) {
     require(size > 0 && size <= LARGEST && budget > 0, "bad size or time");
     double window_mb = 1e-6 * size * window_for(size);
+#ifdef HAS_COLLECTIVES
+    if (strstr(test, "group-")) return measure_collective(test, size, budget) * 1e9;
+#endif
 #ifdef MPI_VERSION
     if (pattern_named(test)) return measure(pattern_named(test), size, budget) * 1e9;
 #endif
@@ -237,7 +243,7 @@ int main(int argc, char **argv) {
     // With no launcher the rank is known already. The library's own threads then inherit the core, as they
     // do in `weftline bench` and under a launcher that binds.
     if (getenv("YARDSTICK_RANK")) {
-        rank = atoi(getenv("YARDSTICK_RANK")), ranks = 2;
+        rank = atoi(getenv("YARDSTICK_RANK")), ranks = atoi(getenv("YARDSTICK_RANKS"));
         pin(atoi(argv[2]), atoi(argv[3]));
     }
     join(argv[1], threads > 1);
