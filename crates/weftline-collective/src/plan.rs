@@ -1,10 +1,13 @@
 //! One rank's steps, and which must wait for which.
 
 use crate::block::Block;
+use crate::call::Job;
 use crate::reduce::{self, Combine};
 
 /// At most this many steps are under way at once.
 const WINDOW: usize = 32;
+/// The steps of so many jobs are kept.
+const KEPT: usize = 8;
 
 /// Work on this rank's own memory.
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +81,10 @@ pub struct Step {
 #[derive(Debug, Default)]
 pub struct Plan {
     steps: Vec<Step>,
+    /// Recent jobs and their steps. Those of the one at `current` are in `steps` instead.
+    kept: [(Option<Job>, Vec<Step>); KEPT],
+    current: usize,
+    oldest: usize,
     /// The steps keep partial results in it. It grows to suit the largest job.
     scratch: Vec<u8>,
     /// Where its first whole line is, and how much from there has been given out.
@@ -92,6 +99,49 @@ impl Plan {
         &self.steps
     }
 
+    /// The step after a receive, if that is all that wants its bytes: as it would be, were they at `start`.
+    #[inline]
+    pub fn sole_reader(&self, receive: usize, start: usize) -> Option<Local> {
+        let [first, second] = self.steps.get(receive..)?.first_chunk()?;
+        let (Action::Receive(_, room), Action::Local(Local::Combine(mut combine))) =
+            (first.action, second.action)
+        else {
+            return None;
+        };
+        // Only an operand's slot is received into and combined at once.
+        let operand = [Some(&mut combine.left), combine.right.as_mut()]
+            .into_iter()
+            .flatten()
+            .find(|it| **it == room)?;
+        operand.start = start;
+        Some(Local::Combine(combine))
+    }
+
+    /// Takes up the steps that are kept for a job, or else the room of the oldest. Returns whether it had them.
+    #[inline]
+    pub(crate) fn recall(&mut self, job: &Job) -> bool {
+        let is_for_job = |place: &usize| self.kept[*place].0.as_ref() == Some(job);
+        if is_for_job(&self.current) {
+            return true;
+        }
+        let found = (0..KEPT).find(is_for_job);
+        let place = found.unwrap_or_else(|| {
+            self.oldest = (self.oldest + 1) % KEPT;
+            self.oldest
+        });
+        std::mem::swap(&mut self.steps, &mut self.kept[self.current].1);
+        std::mem::swap(&mut self.steps, &mut self.kept[place].1);
+        self.current = place;
+        found.is_some()
+    }
+
+    pub(crate) fn remember(&mut self, job: &Job) {
+        let kept = self.kept[self.current].0.get_or_insert_with(|| Job::new(job.call));
+        kept.call = job.call;
+        kept.inputs.clone_from(&job.inputs);
+        kept.outputs.clone_from(&job.outputs);
+    }
+
     /// Has `write` add the steps, and then again if the scratch has had to grow.
     pub(crate) fn rewrite(&mut self, write: impl Fn(&mut Self)) {
         loop {
@@ -101,6 +151,8 @@ impl Plan {
             if self.used + 64 <= self.scratch.capacity() {
                 return;
             }
+            // The steps that are kept point into the old scratch.
+            self.kept.iter_mut().for_each(|(job, _)| *job = None);
             self.scratch = Vec::with_capacity(self.used + 64);
             self.start = self.scratch.as_mut_ptr().expose_provenance().next_multiple_of(64);
         }

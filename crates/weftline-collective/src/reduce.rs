@@ -172,28 +172,18 @@ macro_rules! halves {
 }
 halves!(f16, bf16);
 
+/// With no reduction, it only converts.
 #[inline(always)]
-unsafe fn combine_batch<F: Format, const N: usize>(work: &Combine, at: usize) {
+unsafe fn combine_batch<F: Format, const N: usize>(work: &Combine, reduction: Option<Reduction>, at: usize) {
     // SAFETY: the caller vouches for `N` elements from `at` in each block.
     unsafe {
         let mut values = F::read::<N>(work.left, work.count, at);
-        if let Some(right) = work.right {
-            let others = F::read::<N>(right, work.count, at);
-            // A loop for each, so that none has a branch inside.
-            macro_rules! loops {
-                ($($name:ident),*) => {
-                    match work.reduction {
-                        $(Reduction::$name => for (value, other) in values.iter_mut().zip(others) {
-                            *value = value.apply(Reduction::$name, other);
-                        })*
-                    }
-                };
-            }
-            loops!(Sum, Average, Product, Min, Max, And, Or, Xor);
-        }
-        if work.divisor != 1 {
-            for value in &mut values {
-                *value = value.divide(work.divisor);
+        if let Some(reduction) = reduction {
+            let others = F::read::<N>(work.right.unwrap_or(work.left), work.count, at);
+            for index in 0..N {
+                let value = values[index].apply(reduction, others[index]);
+                values[index] =
+                    if reduction == Reduction::Average { value.divide(work.divisor) } else { value };
             }
         }
         F::write(work.to, work.count, at, values);
@@ -201,17 +191,36 @@ unsafe fn combine_batch<F: Format, const N: usize>(work: &Combine, at: usize) {
 }
 
 #[inline(always)]
-unsafe fn combine_all<F: Format>(work: Combine) {
+unsafe fn combine_as<F: Format>(work: Combine, reduction: Option<Reduction>) {
     let whole = work.count - work.count % BATCH;
     // SAFETY: each batch lies within the blocks that the caller vouches for.
     unsafe {
         for at in (0..whole).step_by(BATCH) {
-            combine_batch::<F, BATCH>(&work, at);
+            combine_batch::<F, BATCH>(&work, reduction, at);
         }
         for at in whole..work.count {
-            combine_batch::<F, 1>(&work, at);
+            combine_batch::<F, 1>(&work, reduction, at);
         }
     }
+}
+
+/// Each reduction has a loop of its own. A branch inside would send the vectors through the stack.
+#[inline(always)]
+unsafe fn combine_all<F: Format>(work: Combine) {
+    macro_rules! loops {
+        ($($name:ident),*) => {
+            // SAFETY: as the caller says.
+            unsafe {
+                match work.reduction {
+                    _ if work.right.is_none() => combine_as::<F>(work, None),
+                    Reduction::Average if work.divisor != 1 => combine_as::<F>(work, Some(Reduction::Average)),
+                    Reduction::Average | Reduction::Sum => combine_as::<F>(work, Some(Reduction::Sum)),
+                    $(Reduction::$name => combine_as::<F>(work, Some(Reduction::$name)),)*
+                }
+            }
+        };
+    }
+    loops!(Product, Min, Max, And, Or, Xor)
 }
 
 unsafe fn combine<F: Format>(work: &Combine) {

@@ -92,6 +92,11 @@ impl Topology {
         self.all.len()
     }
 
+    /// Whether all the ranks share memory.
+    pub fn is_on_one_host(&self) -> bool {
+        self.hosts.len() == 1
+    }
+
     /// Whether short data goes from each rank straight to every other.
     pub(crate) fn has_one_round(&self) -> bool {
         self.size() <= MOST_IN_ONE_ROUND && [1, self.size()].contains(&self.hosts.len())

@@ -28,10 +28,10 @@ pub struct Sizes {
 impl Sizes {
     /// What measures best (`weftline bench all-reduce`).
     pub fn of(topology: &Topology) -> Self {
-        if topology.hosts.len() == 1 {
-            Self { short: 8 << 10, piece: 64 << 10 }
-        } else {
-            Self { short: 32 << 10, piece: 512 << 10 }
+        match (topology.is_on_one_host(), topology.size()) {
+            (true, 2) => Self { short: 8 << 10, piece: 64 << 10 },
+            (true, _) => Self { short: 8 << 10, piece: 256 << 10 },
+            (false, _) => Self { short: 32 << 10, piece: 512 << 10 },
         }
     }
 }
@@ -58,6 +58,16 @@ struct Total {
 }
 
 impl Plan {
+    /// As [`Plan::write`], with the same topology and sizes each time. A program's loop repeats its jobs, so the steps of
+    /// the last few are kept.
+    #[inline]
+    pub fn turn_to(&mut self, topology: &Topology, sizes: Sizes, job: &Job) {
+        if !self.recall(job) {
+            self.write(topology, sizes, job);
+            self.remember(job);
+        }
+    }
+
     /// Replaces the steps with those of a job that has been [measured](Job::measure).
     pub fn write(&mut self, topology: &Topology, sizes: Sizes, job: &Job) {
         let (datatype, reduction) = (job.call.datatype, job.call.reduction);

@@ -38,13 +38,18 @@ impl Tree {
 impl Writer<'_> {
     /// It goes to one rank of each host, and from there to the others.
     pub(super) fn broadcast(&mut self, root: usize, input: Option<Block>, output: Block) {
+        // Between hosts, the root's link would carry long data once for each.
+        let is_cheap =
+            self.topology.is_on_one_host() || self.topology.size() == 2 || output.len <= self.sizes.short;
+        if self.topology.has_one_round() && is_cheap {
+            return self.broadcast_in_one_round(root, input, output);
+        }
         self.barrier();
         let (rank, hosts, host_of) = (self.topology.rank(), &self.topology.hosts, &self.topology.host_of);
         let head_of = |host: usize| if host == host_of[root] { root } else { hosts[host][0] };
         let (neighbours, head) = (&hosts[host_of[rank]], head_of(host_of[rank]));
         let place = |rank| neighbours.partition_point(|&it| it < rank);
-        // With nobody to pass it on, the link's own pipeline is the best.
-        let piece = if self.topology.size() == 2 { output.len.max(1) } else { self.sizes.piece };
+        let piece = self.sizes.piece;
         let pieces = output.len.div_ceil(piece);
         let within = Tree::new(neighbours.len(), (place(head), place(rank)), pieces);
         let between = (rank == head).then(|| Tree::new(hosts.len(), (host_of[root], host_of[rank]), pieces));
@@ -60,6 +65,16 @@ impl Writer<'_> {
             for child in far.chain(within.children().map(|place| neighbours[place])) {
                 self.plan.send(child, input.unwrap_or(output).part(offset, piece));
             }
+        }
+        input.into_iter().for_each(|input| self.plan.copy(input, output));
+    }
+
+    /// The data is the root's word in the barrier.
+    fn broadcast_in_one_round(&mut self, root: usize, input: Option<Block>, output: Block) {
+        let all = &self.topology.all;
+        (1..all.len()).for_each(|distance| self.plan.send(all.ahead(distance), input.unwrap_or_default()));
+        for from in (1..all.len()).map(|distance| all.behind(distance)) {
+            self.plan.receive(from, if from == root { output } else { Block::default() });
         }
         input.into_iter().for_each(|input| self.plan.copy(input, output));
     }

@@ -32,6 +32,8 @@ impl Answer {
     /// It leaves a peer that calls from C the time to turn round. A look that is early costs more than one that is
     /// late (`weftline bench latency rpc`).
     pub const PLAIN: Self = Self { first: 96, between: 12 };
+    /// The peer has sent at the same time as we have.
+    pub const CROSSING: Self = Self { first: 0, between: 12 };
     /// A server takes longer over a call.
     pub const REPLY: Self = Self { first: 144, between: 12 };
     /// The one wait of a caller that [glances](Shm::glance), whose peer answers through callbacks (`ucx_perftest`).

@@ -65,6 +65,30 @@ impl Engine {
         Some((envelope, Standing { context, arrival: self.common.next_serial() }))
     }
 
+    /// As [`Engine::take_next`], for a message of just this length that the link can [lend](InPlace::borrow).
+    #[inline(always)]
+    pub fn borrow_wanted(
+        &mut self,
+        links: &mut impl InPlaceLink,
+        (context, pattern, len): (u16, Pattern, usize),
+        wait: impl FnOnce(&mut InPlace<'_>),
+    ) -> Option<(Envelope, *const u8)> {
+        self.channels.get_mut(pattern.source()?)?.expect_message(links);
+        let mut frames = links.in_place().filter(|_| !self.has_waiting(context))?;
+        let (channel, common) = self.unnumbered_channel(frames.path())?;
+        wait(&mut frames);
+        let borrowed = frames.borrow(
+            #[inline(always)]
+            |head, payload| {
+                let envelope = channel.unwanted(common, (context, pattern), head, payload.len())?;
+                (envelope.len == len).then(|| channel.count_whole(len))?;
+                Some((envelope, payload.as_ptr()))
+            },
+        )?;
+        channel.grant_if_due(common, links);
+        Some(borrowed)
+    }
+
     /// What [`Engine::take_next`] would give, if that is the next frame and no message waits. It takes nothing.
     #[inline(always)]
     pub fn peek_next(

@@ -288,10 +288,16 @@ impl<'a> Caller<'a> {
 }
 
 impl Guard<'_> {
+    /// Whether a frame may be taken with no poll. Housekeeping that is due is left to the wait loop.
+    #[inline(always)]
+    pub fn may_take_in_place(&self) -> bool {
+        self.worker().signals.get() == 0 && !is_on()
+    }
+
     /// How many looks for a frame in place are worth their time: none, if anything else is to be done. A message
     /// that is then taken in place is answered sooner than one that comes through the wait loop.
     #[inline(always)]
-    fn spins_in_place(&mut self, timeout: Option<Duration>) -> u32 {
+    pub fn spins_in_place(&mut self, timeout: Option<Duration>) -> u32 {
         let is_idle =
             self.flags == 0 && timeout != Some(Duration::ZERO) && !self.worker().needs_more_than_poll(self);
         if is_idle && self.state().core.links.may_wait_in_place() { self.spins() } else { 0 }

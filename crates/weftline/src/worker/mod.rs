@@ -48,6 +48,7 @@ use self::lock::{BiasedLock, Held};
 pub(crate) use self::operations::{Access, Receiving};
 pub use self::owner::{INTERRUPT_GAP, link_options};
 pub(crate) use self::owner::{Lease, Owner};
+pub(crate) use self::pace::Company;
 pub use self::reentrant::ReentrantLock;
 pub(crate) use self::state::{Purpose, Service, State};
 use self::thread::ProgressThread;

@@ -15,6 +15,8 @@ const HOG: Duration = Duration::from_micros(500);
 const CROWDED_YIELDS: u8 = 8;
 /// How many waits a hog is remembered for.
 const HOGGED_WAITS: u8 = 32;
+/// A wait for a [`Company`] spins so many times as long.
+const COMPANY_SPINS: u32 = 20;
 /// See [`Odds`]: the length of a spin, how many may be lost before they thin out, and to what.
 const TURN_POLLS: u16 = 160;
 const FREE_LOSSES: u8 = 16;
@@ -26,8 +28,19 @@ thread_local! {
     static SWITCHES: Cell<u64> = const { Cell::new(0) };
 }
 
+/// The ranks of a collective. If one sleeps, the others wait out its waking and then sleep too, and that can go on for ever.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Company {
+    #[default]
+    None,
+    OnOtherCores,
+    /// Its turns may be long, and it is no hog.
+    OnThisCore,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Pacer {
+    pub company: Company,
     idle_polls: u32,
     /// The yields left until the next check, or zero on a core of our own.
     crowded: u8,
@@ -55,6 +68,12 @@ impl Pacer {
     /// Whether others want the core.
     pub fn is_crowded(&self) -> bool {
         self.crowded > 0
+    }
+
+    /// The same, or one has lately kept it for long.
+    #[inline(always)]
+    pub fn is_contended(&self) -> bool {
+        self.crowded | self.hogged > 0
     }
 
     /// Whether they do, and have had it only a few times in this wait. After that a caller must get through its own
@@ -113,7 +132,9 @@ impl Pacer {
         if self.crowded == 0 && idle < PATIENCE && !self.is_shared {
             return idle;
         }
-        if may_sleep && self.hogged > 0 {
+        if self.company == Company::OnThisCore {
+            self.hogged = 0;
+        } else if may_sleep && self.hogged > 0 {
             self.hogged -= 1;
             return Duration::MAX;
         }
@@ -122,7 +143,7 @@ impl Pacer {
         }
         std::thread::yield_now();
         let took = now.elapsed();
-        if took >= HOG {
+        if took >= HOG && self.company != Company::OnThisCore {
             // Beside so long a turn, spinning before the next yield costs others nothing.
             (self.hogged, self.crowded, self.idle_polls) = (HOGGED_WAITS, 0, 0);
         } else if self.crowded > 1 {
@@ -131,7 +152,8 @@ impl Pacer {
             let before = SWITCHES.replace(switches());
             self.crowded = if SWITCHES.get() == before { 0 } else { CROWDED_YIELDS };
         }
-        idle + took
+        let idle = idle + took;
+        if self.company == Company::None { idle } else { idle.min(PATIENCE).max(idle / COMPANY_SPINS) }
     }
 }
 

@@ -14,7 +14,7 @@ use weftline_proto::{Lane, RequestId};
 use weftline_sys::poll::wait_readable;
 
 use super::core::{Core, DISTURBED, HELD_SLOWLY, UNSETTLED};
-use super::pace::{Odds, PATIENCE};
+use super::pace::{Company, Odds, PATIENCE};
 use super::progress::POLLS_PER_CLOCK;
 use super::state::State;
 use super::waiters::{Errand, Topic};
@@ -88,6 +88,18 @@ impl Stay {
 }
 
 impl Core {
+    /// Whether others want the core that the callers wait on.
+    #[inline(always)]
+    pub fn is_crowded(&self) -> bool {
+        self.waiters.pacer.is_contended()
+    }
+
+    /// Says whom the next wait is for.
+    #[inline(always)]
+    pub fn set_company(&mut self, company: Company) {
+        self.waiters.pacer.company = company;
+    }
+
     /// Whether a waker or the event loop must be told of something, which takes letting go of the lock.
     #[inline(always)]
     fn owes_others(&self) -> bool {

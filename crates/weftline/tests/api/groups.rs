@@ -240,7 +240,7 @@ fn a_timeout_names_the_ranks_that_did_not_arrive() {
             outcome,
             GroupFault::TimedOut,
             &[1, 3],
-            &["rank 1 (on ", "does not answer", "and rank 3 (on ", "after 1s"],
+            &["rank 1 (on ", "does not answer", "and rank 3 (on ", "timeout of 1s"],
         );
         if job.rank == 0 {
             job.resume();

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use weftline_collective::{Call, Datatype, Job, Kind, Plan, Reduction, Sizes, Topology};
 use weftline_proto::{Peer, RequestId};
 
+use super::crowd::Crowd;
 use super::failure::Failure;
 use crate::error::{Error, GroupFault, Result};
 use crate::services::{messages, topics};
@@ -62,10 +63,12 @@ pub(crate) struct Entry {
     pub(super) sizes: Sizes,
     /// How many collectives have ended well, which is the number of the first in the queue.
     pub(super) done: u64,
-    pub(super) queue: VecDeque<Queued>,
-    /// The one before, which the plan is for until the next begins.
-    pub(super) last: Option<Job>,
-    pub(super) spare: Vec<Job>,
+    pub(super) queue: VecDeque<Box<Queued>>,
+    /// The one before, which a slower rank may ask about.
+    pub(super) last: Option<Box<Queued>>,
+    #[expect(clippy::vec_box, reason = "they move to the queue and back")]
+    pub(super) spare: Vec<Box<Queued>>,
+    pub(super) crowd: Crowd,
     pub(super) plan: Plan,
     pub(super) progress: Progress,
     /// A thread waits on the oldest request, and so only that one may release any.
@@ -84,6 +87,7 @@ impl Entry {
         Self {
             id: members[topology.rank()].id,
             heard: vec![Heard::default(); members.len()],
+            crowd: Crowd::new(members.len()),
             members,
             sizes: Sizes::of(&topology),
             topology,
@@ -136,10 +140,12 @@ impl Entry {
         fill: impl FnOnce(&mut Job) -> Result<()>,
     ) -> Result<u64> {
         let blank = || Job::new(Call::new(Kind::Barrier, Datatype::U8, Reduction::Sum, 0));
-        let mut job = self.spare.pop().unwrap_or_else(blank);
-        fill(&mut job)?;
+        let mut queued =
+            self.spare.pop().unwrap_or_else(|| Box::new(Queued { job: blank(), deadline: None }));
+        fill(&mut queued.job)?;
         let deadline = timeout.and_then(|timeout| Some((Instant::now().checked_add(timeout)?, timeout)));
-        self.queue.push_back(Queued { job, deadline });
+        queued.deadline = deadline;
+        self.queue.push_back(queued);
         if self.alarm.is_none_or(|alarm| deadline.is_some_and(|deadline| deadline.0 < alarm)) {
             self.set_alarm(core);
         }

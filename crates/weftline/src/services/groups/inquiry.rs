@@ -60,7 +60,7 @@ impl Entry {
     pub(super) fn answer(&self, number: u64) -> Answer {
         let job = match number.checked_sub(self.done) {
             Some(ahead) => self.queue.get(ahead as usize).map(|queued| &queued.job),
-            None => self.last.as_ref().filter(|_| number + 1 == self.done),
+            None => self.last.as_ref().map(|last| &last.job).filter(|_| number + 1 == self.done),
         };
         match job {
             Some(job) => Answer { number, standing: Standing::Arrived, call: job.call },

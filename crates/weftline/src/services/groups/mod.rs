@@ -3,6 +3,7 @@
 //! Each rank numbers its own groups, so a message bears the number that its receiver gave. `run` carries a plan out, and
 //! `inquiry` finds out why one is stuck. `docs/collectives.md` lists the messages.
 
+mod crowd;
 mod entry;
 mod failure;
 mod inquiry;
@@ -20,7 +21,7 @@ pub(crate) use self::entry::{Entry, TIMERS};
 pub(crate) use self::failure::{Failure, list};
 use super::Services;
 use crate::error::{Error, Result};
-use crate::worker::{Core, Guard, Topic};
+use crate::worker::{Company, Core, Guard, Topic};
 
 /// The contexts of collectives' data, of messages between two ranks, and of forming groups. No user's tag is in them.
 pub const DATA: u16 = 8;
@@ -171,9 +172,11 @@ impl Guard<'_> {
         let (deadline, mut has_time) =
             (timeout.and_then(|timeout| Instant::now().checked_add(timeout)), true);
         loop {
+            let spins = self.may_take_in_place().then(|| self.spins_in_place(timeout));
             let mut services = self.services();
             let (core, entry) = services.group(id);
-            let (blocker, outcome) = (entry.advance(core), entry.outcome(core, number));
+            entry.find_own_core(core);
+            let (blocker, outcome) = (entry.advance(core, spins), entry.outcome(core, number));
             if outcome.is_some() || !has_time {
                 entry.leave(core, blocker);
                 return outcome;
@@ -184,9 +187,13 @@ impl Guard<'_> {
                     .wait(super::topics::group(id), left, |state| state.services().outcome(id, number));
             };
             entry.is_attended = true;
+            core.set_company(entry.crowd.company());
             let look = &mut |guard: &mut Self| guard.state().core.is_complete(request);
             has_time = self.wait_until(Topic::Request(request), left, look) && left != Some(Duration::ZERO);
-            self.services().group(id).1.is_attended = false;
+            let mut services = self.services();
+            let (core, entry) = services.group(id);
+            core.set_company(Company::None);
+            entry.is_attended = false;
         }
     }
 }

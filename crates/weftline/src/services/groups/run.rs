@@ -1,14 +1,18 @@
 //! Carrying out the plans of a group's collectives, one after another.
 
 use weftline_collective::{Action, Block, Step};
-use weftline_link::{Link, SpanMut};
-use weftline_proto::{Completion, Fault, RequestId};
+use weftline_link::{Answer, InPlace, Link, Reach, SpanMut};
+use weftline_proto::{Completion, Envelope, Fault, Peer, RequestId};
+use weftline_trace::is_on;
 
 use super::DATA;
 use super::entry::Entry;
 use crate::header::{Filter, Header};
 use crate::services::topics;
 use crate::worker::{BLOCKING, Core};
+
+/// A shorter message is not worth combining where it lies.
+const LEAST_LENT: usize = 4096;
 
 /// Why a collective cannot take its next step.
 enum Halt {
@@ -23,11 +27,50 @@ fn span(block: Block) -> SpanMut<'static> {
     unsafe { SpanMut::from_raw(block.as_ptr(), block.len) }
 }
 
+/// Starts a send. Up to `most_whole` bytes go as one frame if the link has room, which spares both ranks a round trip.
+#[inline(always)]
+fn send(
+    core: &mut Core,
+    to: Peer,
+    header: Header,
+    bytes: Block,
+    most_whole: usize,
+) -> Result<Option<RequestId>, Fault> {
+    let (bytes, Core { engine, links, .. }) = (span(bytes).span(), &mut *core);
+    let fill = |room: SpanMut<'_>| (room.copy_from(bytes), true).1;
+    if bytes.len() > Reach::Frame as usize
+        && bytes.len() <= most_whole
+        && !is_on()
+        && engine.fill_in_place(links, (to, header.label(), bytes.len()), fill)
+    {
+        return Ok(None);
+    }
+    core.send(to, header, bytes.into(), false, BLOCKING).map(|posted| core.request_of(posted))
+}
+
+/// Takes a short message where it lies, if it has come or does within some `spins`.
+#[inline(always)]
+fn take(core: &mut Core, from: Filter, room: Block, spins: Option<u32>) -> Option<Envelope> {
+    let spins = spins.filter(|_| room.len <= Reach::Frame as usize)?;
+    let wanted = (DATA, from.pattern(), span(room));
+    let taken = core.engine.take_next(
+        Reach::Frame,
+        &mut core.links,
+        wanted,
+        #[inline(always)]
+        |frames| _ = frames.wait(spins, Answer::CROSSING, || ()),
+    );
+    if core.engine.is_alert() {
+        core.disturb();
+    }
+    taken
+}
+
 impl Entry {
     /// Does all that can be done now, unless a thread attends. Returns the request that must end first. Wait on that, or
-    /// [leave](Self::leave) it.
+    /// [leave](Self::leave) it. With `spins`, messages may be taken with no poll.
     #[inline(never)]
-    pub(super) fn advance(&mut self, core: &mut Core) -> Option<RequestId> {
+    pub(super) fn advance(&mut self, core: &mut Core, spins: Option<u32>) -> Option<RequestId> {
         if self.is_attended {
             return None;
         } else if let Some(request) = self.watched.take() {
@@ -39,7 +82,7 @@ impl Entry {
             || self.progress.suspect.is_some()
             || blocker.is_some())
         {
-            match self.run_first(core) {
+            match self.run_first(core, spins) {
                 Ok(()) => self.finish_first(core),
                 Err(Halt::For(request)) => blocker = Some(request),
                 Err(Halt::Trouble) => {}
@@ -63,30 +106,29 @@ impl Entry {
     }
 
     pub(super) fn go_on(&mut self, core: &mut Core) {
-        let blocker = self.advance(core);
+        let blocker = self.advance(core, None);
         self.leave(core, blocker);
     }
 
     #[inline(always)]
     fn begin_first(&mut self) -> u32 {
         let job = &self.queue[0].job;
-        if self.last.as_ref() != Some(job) {
-            self.plan.write(&self.topology, self.sizes, job);
-        }
+        self.plan.turn_to(&self.topology, self.sizes, job);
         *self.progress.digest.insert(job.call.digest(self.done) as u32)
     }
 
     #[inline(always)]
     fn finish_first(&mut self, core: &mut Core) {
-        let job = self.queue.pop_front().map(|first| first.job);
-        self.spare.extend(std::mem::replace(&mut self.last, job));
+        if let Some(older) = std::mem::replace(&mut self.last, self.queue.pop_front()) {
+            self.spare.push(older);
+        }
         self.done += 1;
         (self.progress.digest, self.progress.next_step, self.progress.roll_call) = (None, 0, None);
         core.wake(topics::group(self.id));
     }
 
     #[inline(always)]
-    fn run_first(&mut self, core: &mut Core) -> Result<(), Halt> {
+    fn run_first(&mut self, core: &mut Core, spins: Option<u32>) -> Result<(), Halt> {
         let digest = self.progress.digest.unwrap_or_else(|| self.begin_first());
         while let Some(&Step { action, after }) = self.plan.steps().get(self.progress.next_step) {
             self.retire(core, after, digest)?;
@@ -94,15 +136,22 @@ impl Entry {
                 Action::Send(to, bytes) => {
                     let member = &self.members[to];
                     let header = Header::tag(u64::from(member.id) << 32 | u64::from(digest)).in_context(DATA);
-                    let posted = core.send(member.peer, header, span(bytes).span().into(), false, BLOCKING);
-                    (to, posted.map(|posted| core.request_of(posted)))
+                    // With more ranks, such a frame often comes before its receive, and is copied twice.
+                    let most_whole = if self.members.len() == 2 { self.sizes.piece } else { 0 };
+                    (to, send(core, member.peer, self.crowd.sign(header), bytes, most_whole))
                 }
                 Action::Receive(from, room) => {
                     let any = Filter::tag(u64::from(self.id) << 32).mask(u64::MAX << 32).in_context(DATA);
-                    (
-                        from,
-                        core.receive_into(any.peer(self.members[from].peer), span(room), BLOCKING).map(Some),
-                    )
+                    let filter = any.peer(self.members[from].peer);
+                    if self.combine_in_place(core, (from, filter, room), digest, spins)? {
+                        (from, Ok(None))
+                    } else if let Some(Envelope { tag, len, data, .. }) = take(core, filter, room, spins) {
+                        self.crowd.note(from, data);
+                        self.check(core, (from, room), (tag as u32 == digest, len))?;
+                        (from, Ok(None))
+                    } else {
+                        (from, core.receive_into(filter, span(room), BLOCKING).map(Some))
+                    }
                 }
                 Action::Local(local) => {
                     // SAFETY: as in `span`, and every step that uses the same bytes is over.
@@ -124,28 +173,75 @@ impl Entry {
         self.retire(core, usize::MAX, digest)
     }
 
+    /// Does a receive and the step that combines its bytes at once, where those lie in the link. Returns whether it could.
+    #[inline(always)]
+    fn combine_in_place(
+        &mut self,
+        core: &mut Core,
+        (from, filter, room): (usize, Filter, Block),
+        digest: u32,
+        spins: Option<u32>,
+    ) -> Result<bool, Halt> {
+        let step = self.progress.next_step;
+        let is_ready = room.len >= LEAST_LENT && self.progress.flying.is_empty();
+        let Some(spins) = spins.filter(|_| is_ready && self.plan.sole_reader(step, 0).is_some()) else {
+            return Ok(false);
+        };
+        // The peer is copying it in meanwhile.
+        let spins = spins * (1 + (room.len / LEAST_LENT).min(16) as u32);
+        let wait = |frames: &mut InPlace<'_>| _ = frames.wait(spins, Answer::CROSSING, || ());
+        let Some((Envelope { tag, len, .. }, bytes)) =
+            core.engine.borrow_wanted(&mut core.links, (DATA, filter.pattern(), room.len), wait)
+        else {
+            return Ok(false);
+        };
+        let is_ours = tag as u32 == digest;
+        if let Some(combine) = self.plan.sole_reader(step, bytes.expose_provenance()).filter(|_| is_ours) {
+            // SAFETY: as in `span`. No step is under way, and the loan has not ended.
+            unsafe { combine.run() };
+            self.progress.next_step += 1;
+        }
+        core.links.end_loan();
+        self.check(core, (from, room), (is_ours, len)).map(|()| true)
+    }
+
     /// Sees the first `count` steps to their ends.
     #[inline(always)]
     fn retire(&mut self, core: &mut Core, count: usize, digest: u32) -> Result<(), Halt> {
         while let Some(&(step, request)) = self.progress.flying.front().filter(|oldest| oldest.0 < count) {
             let requests = core.engine.requests();
-            let &Completion { tag, full_len, fault, .. } =
+            let &Completion { tag, full_len, fault, data, has_data, .. } =
                 requests[request].completion().ok_or(Halt::For(request))?;
             requests.release(request);
             self.progress.flying.pop_front();
             match (self.plan.steps()[step].action, fault) {
-                (Action::Receive(_, room), None) if tag as u32 == digest && full_len == room.len => continue,
                 (Action::Receive(from, room), None | Some(Fault::Truncated)) => {
-                    self.progress.suspect = Some((from, [room.len, full_len]));
-                    self.ask(core, from);
+                    self.crowd.note(from, has_data.then_some(data));
+                    self.check(core, (from, room), (tag as u32 == digest, full_len))?
                 }
                 (Action::Send(rank, _) | Action::Receive(rank, _), Some(fault)) => {
-                    self.lose(core, rank, fault, self.done)
+                    self.lose(core, rank, fault, self.done);
+                    return Err(Halt::Trouble);
                 }
-                _ => continue,
+                _ => {}
             }
-            return Err(Halt::Trouble);
         }
         Ok(())
+    }
+
+    /// Asks a rank what it has called, if its message is of another call or length.
+    #[inline(always)]
+    fn check(
+        &mut self,
+        core: &mut Core,
+        (from, room): (usize, Block),
+        (is_ours, len): (bool, usize),
+    ) -> Result<(), Halt> {
+        if is_ours && len == room.len {
+            return Ok(());
+        }
+        self.progress.suspect = Some((from, [room.len, len]));
+        self.ask(core, from);
+        Err(Halt::Trouble)
     }
 }
