@@ -181,8 +181,8 @@ impl weftline_collective {
         }
         let (kind, datatype) =
             (one_of(Kind::ALL, self.kind, "collective")?, one_of(Datatype::ALL, self.datatype, "datatype")?);
-        // SAFETY: as the caller says.
         let counts = |counts: *const usize| {
+            // SAFETY: as the caller says.
             (!counts.is_null()).then(|| unsafe { slice(counts, group.size(), "counts") }).transpose()
         };
         let collective =

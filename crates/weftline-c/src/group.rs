@@ -73,11 +73,9 @@ impl Store for weftline_store {
 
     fn get(&mut self, key: &str) -> io::Result<Option<Vec<u8>>> {
         let (key, mut value, mut len) = (CString::new(key)?, vec![0; WEFTLINE_STORE_VALUE_BYTES], 0);
+        let room = value.as_mut_ptr().cast();
         // SAFETY: the contract.
-        checked(
-            self.get
-                .map(|get| unsafe { get(self.context, key.as_ptr(), value.as_mut_ptr().cast(), &mut len) }),
-        )?;
+        checked(self.get.map(|get| unsafe { get(self.context, key.as_ptr(), room, &mut len) }))?;
         value.truncate(len);
         Ok(Some(value))
     }

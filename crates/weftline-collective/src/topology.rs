@@ -93,7 +93,7 @@ impl Topology {
     }
 
     /// Whether all the ranks share memory.
-    pub fn is_on_one_host(&self) -> bool {
+    pub(crate) fn is_on_one_host(&self) -> bool {
         self.hosts.len() == 1
     }
 

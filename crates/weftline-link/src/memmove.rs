@@ -104,17 +104,20 @@ pub(crate) unsafe fn overwrite(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// Takes lines from the cores that hold them, by [blindly](overwrites_blindly) filling them with zeros.
-pub(crate) fn claim(lines: crate::SpanMut<'_>) {
-    // SAFETY: the span can be written, and the direction flag is clear in all Rust code.
+///
+/// # Safety
+/// They can be written.
+pub(crate) unsafe fn claim(lines: *mut u8, len: usize) {
+    // SAFETY: as the caller says, and the direction flag is clear in all Rust code.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         std::arch::asm!(
             "rep stosb",
-            inout("rdi") lines.as_ptr() => _, inout("rcx") lines.len() => _, in("al") 0u8,
+            inout("rdi") lines => _, inout("rcx") len => _, in("al") 0u8,
             options(nostack, preserves_flags),
         );
         #[cfg(not(target_arch = "x86_64"))]
-        lines.as_ptr().write_bytes(0, lines.len());
+        lines.write_bytes(0, len);
     }
 }
 

@@ -185,6 +185,12 @@ impl<'a> SpanMut<'a> {
         unsafe { crate::memmove::overwrite(source.start, self.as_ptr(), len) };
         len
     }
+
+    /// Takes its lines from the cores that hold them, and leaves zeros.
+    pub(crate) fn claim(self) {
+        // SAFETY: a span can be written.
+        unsafe { crate::memmove::claim(self.as_ptr(), self.len()) }
+    }
 }
 
 impl<'a> From<&'a [u8]> for Span<'a> {

@@ -7,9 +7,9 @@ use weftline::raw::Location;
 
 use crate::errors::invalid;
 use crate::handle::{Handle, Transfer, Work};
-use crate::meeting::Raised;
 use crate::memory::Memory;
 use crate::pace::{duration, starting};
+use crate::raised::Raised;
 use crate::site::Site;
 use crate::values::Peer;
 

@@ -19,6 +19,7 @@ mod messages;
 mod opened;
 mod operation;
 mod pace;
+mod raised;
 mod region;
 mod remote;
 mod rpc;

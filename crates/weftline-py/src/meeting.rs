@@ -1,7 +1,7 @@
 //! Joining a group, perhaps through a store that is a Python object.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -12,27 +12,7 @@ use crate::endpoint::Endpoint;
 use crate::errors::plain;
 use crate::group::Ranks;
 use crate::pace::duration;
-
-/// What a signal's handler or a store has raised while the GIL was let go.
-#[derive(Clone, Default)]
-pub struct Raised(Arc<Mutex<Option<PyErr>>>);
-
-impl Raised {
-    fn catch<T>(&self, work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Option<T> {
-        let keep = |error| *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
-        Python::try_attach(work)?.map_err(keep).ok()
-    }
-
-    pub fn is_interrupted(&self) -> bool {
-        self.catch(|py| py.check_signals()).is_none()
-    }
-
-    /// The exception that is behind a failure, or else the failure's own.
-    pub fn check<T>(&self, result: weftline::Result<T>) -> PyResult<T> {
-        let raised = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
-        result.map_err(|error| raised.unwrap_or_else(|| plain(error)))
-    }
-}
+use crate::raised::Raised;
 
 struct PythonStore(Py<PyAny>, Raised);
 

@@ -68,7 +68,7 @@ def test_each_collective_in_place_and_not(groups):
 
 def test_each_type_is_reduced_as_what_it_is(groups):
     def run(group):
-        for dtype in "i1 u2 i8 f2 f4 f8 c8 c16".split():
+        for dtype in ["i1", "u2", "i8", "f2", "f4", "f8", "c8", "c16"]:
             values = np.full(LONG // 64, 1 + group.rank, dtype)
             group.all_reduce(values, "prod")
             assert (values == 6).all()

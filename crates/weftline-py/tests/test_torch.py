@@ -68,3 +68,11 @@ def test_the_back_end_serves_each_kind_of_parallelism_and_outlives_a_rank(tmp_pa
 
 def test_the_back_end_may_serve_one_kind_of_device(tmp_path) -> None:
     assert run_job(tmp_path, "cpu:weftline", 2, "ranks_trade_tensors") == [0, 0]
+
+
+def test_a_group_joins_under_torchrun(tmp_path) -> None:
+    program = "import weftline; group = weftline.Group.join(); group.barrier(); assert group.size == 2"
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += ["--nproc-per-node=2", "--no-python", sys.executable, "-c", program]
+    variables = os.environ | {"WEFTLINE_RENDEZVOUS": str(tmp_path), "WEFTLINE_INTERFACES": "lo"}
+    subprocess.run(command, env=variables, check=True, timeout=2 * PATIENCE)

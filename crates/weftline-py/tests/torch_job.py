@@ -1,6 +1,7 @@
 """One rank of a job on the back end for PyTorch, for test_torch.py. It never imports weftline."""
 
 import copy
+import gc
 import os
 import signal
 import sys
@@ -36,7 +37,9 @@ def collectives_equal_gloos():
             work.wait()
         return [*sums, sparse.to_dense(), *blocks, traded]
 
-    torch.testing.assert_close(results(None), results(dist.new_group(backend="gloo")), rtol=0, atol=0)
+    group = dist.new_group()
+    gc.collect()
+    torch.testing.assert_close(results(group), results(dist.new_group(backend="gloo")), rtol=0, atol=0)
     # Gloo takes no notice of strides.
     strided = torch.full((8, 2), rank)
     dist.broadcast(strided[:, 0], 1)

@@ -17,8 +17,8 @@ RANK, RANKS = int(os.environ["YARDSTICK_RANK"]), int(os.environ["YARDSTICK_RANKS
 # Before any thread starts. Two ranks take a core each, and more share both.
 os.sched_setaffinity(0, map(int, CORES[RANK : RANK + 1] if RANKS == 2 else CORES))
 
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
+import torch
+import torch.distributed as dist
 
 BATCHES = 8
 Tensor = Any

@@ -9,7 +9,6 @@ use weftline::config::{Bytes, Time};
 use weftline::group;
 
 use super::catalog::{self, LARGEST_BYTES, TESTS, Test};
-use super::collectives::name_of;
 use super::cores::Cores;
 use super::crew::Crew;
 use super::memory::Kind;
@@ -62,6 +61,11 @@ pub struct Args {
     /// Be the second process for the one that started this
     #[arg(long, hide = true)]
     pub follow: bool,
+}
+
+/// A collective, as the command line has it.
+pub fn name_of(kind: group::Kind) -> String {
+    kind.name().replace('_', "-")
 }
 
 fn test_names() -> PossibleValuesParser {

@@ -8,17 +8,12 @@ use weftline::config::Bytes;
 use weftline::group::{Collective, Group, Kind, Reduction};
 use weftline::{Config, SharedEndpoint};
 
-use super::args::Args;
+use super::args::{Args, name_of};
 use super::report::number;
 use crate::output;
 
 const SIZES: [usize; 6] = [8, 1 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20];
 const BATCHES: u32 = 8;
-
-/// As the command line has it.
-pub fn name_of(kind: Kind) -> String {
-    kind.name().replace('_', "-")
-}
 
 #[derive(Serialize)]
 struct Row {

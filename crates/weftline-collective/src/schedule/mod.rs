@@ -160,3 +160,19 @@ fn places(all: Block, blocks: &[Block]) -> impl Iterator<Item = (Block, Block)> 
 fn batches(len: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
     (1..len).step_by(BATCH).map(move |first| first..len.min(first + BATCH))
 }
+
+#[test]
+fn steps_that_are_kept_equal_those_written_afresh_though_the_scratch_grows() {
+    let (topology, mut plan) = (Topology::new(1, [0; 3]), Plan::default());
+    let sizes = Sizes::of(&topology);
+    for turn in 0..200usize {
+        let block = Block { start: 1 << 30, len: 64 << (turn * turn % (3 + turn / 16)) };
+        let call = crate::call::Call::new(Kind::AllReduce, Datatype::F32, Reduction::Sum, 0);
+        let mut job = Job { call, inputs: vec![block], outputs: vec![block] };
+        job.measure(1).unwrap();
+        plan.turn_to(&topology, sizes, &job);
+        let kept = format!("{:?}", plan.steps());
+        plan.write(&topology, sizes, &job);
+        assert_eq!(kept, format!("{:?}", plan.steps()), "turn {turn}");
+    }
+}

@@ -15,7 +15,7 @@ use super::ring::{Corrupt, Payload, RING_BYTES, ring_bytes_between};
 use super::segment::{GrantWords, MappedDoorbell, Segment};
 use super::stores::Stores;
 use crate::gather::gather;
-use crate::memmove::{self, LEAST_LONG, MOST_HELPED, overwrites_blindly};
+use crate::memmove::{LEAST_LONG, MOST_HELPED, overwrites_blindly};
 use crate::stream::BULK_CODE;
 use crate::sync::{fence, light_fence};
 use crate::{Chunk, Flow, Head, MAX_FILLED, MAX_PAYLOAD, PathId, Reach, Sink, Span, SpanMut};
@@ -263,7 +263,7 @@ impl Pair {
             return false;
         }
         let (offset, _) = { self.bulk_written }.advance(self.mark(len));
-        self.segment.parts().outgoing_bulk.get(offset, len).map(memmove::claim).is_some()
+        self.segment.parts().outgoing_bulk.get(offset, len).map(SpanMut::claim).is_some()
     }
 
     #[inline(always)]

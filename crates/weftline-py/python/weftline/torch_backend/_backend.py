@@ -30,7 +30,8 @@ class _Process:
 
     def __init__(self) -> None:
         self.endpoint = Endpoint()
-        self.users: set[int] = set()
+        # PyTorch keeps only the C++ half of a back end, and would let its methods be collected.
+        self.users: set[Backend] = set()
 
 
 _processes: dict[int, _Process] = {}
@@ -98,7 +99,7 @@ class Backend(torch._C._distributed_c10d.Backend):  # type: ignore[misc]
         self._transfers: list[Work] = []
         self._most_transfers = 0
         self._process = _processes[os.getpid()]
-        self._process.users.add(id(self))
+        self._process.users.add(self)
 
     def getBackendName(self) -> str:
         return "weftline"
@@ -291,6 +292,6 @@ class Backend(torch._C._distributed_c10d.Backend):  # type: ignore[misc]
             Loan().end(self._last)
         self._last, self._transfers = [], []
         self._finisher.stop()
-        self._process.users.discard(id(self))
+        self._process.users.discard(self)
         if not self._process.users and self._process is _processes.get(os.getpid()):
             _close()

@@ -175,7 +175,7 @@ impl Guard<'_> {
             let spins = self.may_take_in_place().then(|| self.spins_in_place(timeout));
             let mut services = self.services();
             let (core, entry) = services.group(id);
-            entry.find_own_core(core);
+            entry.crowd.find_own_core(core);
             let (blocker, outcome) = (entry.advance(core, spins), entry.outcome(core, number));
             if outcome.is_some() || !has_time {
                 entry.leave(core, blocker);
