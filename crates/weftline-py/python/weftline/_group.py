@@ -137,8 +137,8 @@ class Group:
         types = {_datatype(each) for each in _buffers(buffer) + _buffers(out)} or {"uint8"}
         if len(types) > 1:
             raise InvalidError(f"the buffers of a {kind} have different types: {' and '.join(sorted(types))}")
-        sides = (None, buffer) if out is None else (buffer, out)
-        handle = self._ranks.start(kind, types.pop(), *sides, op, root, *counts)
+        given, taken = (None, buffer) if out is None else (buffer, out)
+        handle = self._ranks.start(kind, types.pop(), given, taken, op, root, *counts)
         if wait:
             handle.wait()
         return handle

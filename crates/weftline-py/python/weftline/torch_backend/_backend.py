@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 from datetime import timedelta
@@ -35,14 +34,6 @@ class _Process:
 
 
 _processes: dict[int, _Process] = {}
-
-
-@atexit.register
-def _close() -> None:
-    """Sees that the other ranks have all that this one has sent."""
-    if process := _processes.pop(os.getpid(), None):
-        with contextlib.suppress(Error):
-            process.endpoint.close()
 
 
 class _Store:
@@ -294,4 +285,5 @@ class Backend(torch._C._distributed_c10d.Backend):  # type: ignore[misc]
         self._finisher.stop()
         self._process.users.discard(self)
         if not self._process.users and self._process is _processes.get(os.getpid()):
-            _close()
+            with contextlib.suppress(Error):
+                _processes.pop(os.getpid()).endpoint.close()
