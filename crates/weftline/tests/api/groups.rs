@@ -9,7 +9,7 @@ use weftline_testkit::PATIENCE;
 
 use crate::heap;
 use crate::job::{Job, Plan};
-use crate::support::{LONG, assert_says, eventually};
+use crate::support::{LONG, assert_says};
 
 /// Runs `body` on each rank of a group, on each link. The first follower is rank 1.
 fn on_ranks(size: usize, body: impl Fn(Group, &mut Job)) {
@@ -295,10 +295,13 @@ fn a_failed_group_keeps_no_message() {
             assert!(group.all_reduce(&mut vec![0u8; 4000 + job.rank * LONG], Reduction::Sum).is_err());
             job.meet();
         };
-        (0..10).for_each(|_| fail());
-        let before = heap::bytes();
-        (0..60).for_each(|_| fail());
-        eventually(|| (heap::bytes() < before + 30 * 4000).then_some(()));
+        let growth = |_| {
+            let before = heap::bytes();
+            (0..30).for_each(|_| fail());
+            heap::bytes().saturating_sub(before)
+        };
+        // A link's buffers grow now and then, and a leak would in every round.
+        assert!((0..6).map(growth).min().unwrap() < 15 * 4000);
     });
 }
 
