@@ -121,7 +121,7 @@ pub(crate) unsafe fn claim(lines: *mut u8, len: usize) {
     }
 }
 
-/// Whether a long [`overwrite`] fills lines that another core has read without first taking them back.
+/// Whether a long `overwrite` fills lines that another core has read without first taking them back.
 #[inline]
 pub fn overwrites_blindly() -> bool {
     #[cfg(target_arch = "x86_64")]
