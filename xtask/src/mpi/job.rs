@@ -42,9 +42,16 @@ impl Job {
     }
 
     pub fn with_options(host: &Host, programs: &Path, scratch: &Path, options: &[&str]) -> Self {
+        let mut job = Self::plain(host, scratch);
+        job.command.arg(programs.join("weftline")).arg("run").args(options);
+        job.command.args(["--stats", "--report-dir"]).arg(scratch).arg("--");
+        job
+    }
+
+    /// Without `weftline run`.
+    pub fn plain(host: &Host, scratch: &Path) -> Self {
         let mut command = host.command("timeout");
-        command.args(["--kill-after=10", PATIENCE_S]).arg(programs.join("weftline"));
-        command.arg("run").args(options).args(["--stats", "--report-dir"]).arg(scratch).arg("--");
+        command.args(["--kill-after=10", PATIENCE_S]);
         command.current_dir(scratch).env("TMPDIR", scratch).env("HOME", scratch).stdin(Stdio::null());
         Self { command }
     }

@@ -50,7 +50,7 @@ fn defaults(mpi: Mpi, workshop: &Workshop) -> Result<String> {
 
 fn group(mpi: Mpi, workshop: &Workshop) -> Result<String> {
     let (host, scratch) = (Network::new().host(), tempfile::tempdir()?);
-    let mut job = Job::with_options(&host, &workshop.programs, scratch.path(), &["--no-check"]);
+    let mut job = Job::plain(&host, scratch.path());
     job.command.args(mpi.launcher(3)?).args(mpi.on_this_host()).arg(workshop.programs.join("weftline"));
     job.command.args(["bench", "all-reduce", "all-to-all", "--size", "96,3M", "--time", "10ms", "--json"]);
     let output = job.run()?.output;
