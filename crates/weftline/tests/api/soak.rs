@@ -23,6 +23,8 @@ const REGION_BYTES: usize = 100_000;
 const LEAST_ROUNDS: usize = 4;
 /// Between the rounds of a long run, so that it leaves the machine usable and idle timers fire too.
 const REST: Duration = Duration::from_millis(400);
+/// The hub has this long to notice who has gone.
+const SETTLING: Duration = Duration::from_secs(25);
 /// Tags from this up are seeds of messages to echo. This one asks for a region, and offers one.
 const HELLO: u64 = 0;
 
@@ -67,6 +69,7 @@ impl Dice {
     }
 }
 
+#[derive(Debug)]
 enum Chore {
     Receive,
     Reply,
@@ -111,7 +114,8 @@ impl Hub {
             self.receive();
         }
         match (finished.result, chore) {
-            (Err(Error::PeerFailed { .. }), _) => {}
+            // A read that had ended well may be taken after its peer's event, and has then made it a region.
+            (Err(Error::PeerFailed { peer, .. }), _) => drop(self.regions.remove(&peer)),
             (Err(Error::Refused { fault: Fault::PeerClosing | Fault::Withdrawn, .. }), _) => {}
             (Err(error), _) => panic!("{error}"),
             (Ok(Some(hello)), _) if hello.tag == HELLO => {
@@ -141,6 +145,20 @@ impl Hub {
         (connected, self.regions.len(), self.chores.len()) == (1, 1, Self::RECEIVES)
     }
 
+    /// Steps until it is quiet, or says what is left.
+    fn settle(&mut self) {
+        let began = Instant::now();
+        self.step();
+        while !self.is_quiet() {
+            if began.elapsed() > SETTLING {
+                let paths =
+                    Vec::from_iter(self.endpoint.peers().map(|peer| (peer, self.endpoint.paths(peer))));
+                panic!("left: {:?}, regions for {:?}, {paths:?}", self.chores.values(), self.regions.keys());
+            }
+            self.step();
+        }
+    }
+
     fn run() -> ! {
         let mut endpoint = open();
         endpoint.set_timeout(BRIEF);
@@ -163,12 +181,8 @@ impl Hub {
             hub.step();
             if requests.try_recv().is_ok() {
                 // Twice, since a peer that was killed as it called may have yet to be heard of.
-                for _ in 0..2 {
-                    hub.step();
-                    while !hub.is_quiet() {
-                        hub.step();
-                    }
-                }
+                hub.settle();
+                hub.settle();
                 tell(format!("{} {}", hub.peers_gone, gauges().map(|gauge| gauge.to_string()).join(" ")));
             }
         }
