@@ -2,3 +2,6 @@
 
 pub mod device;
 pub mod registration;
+mod spares;
+
+pub use spares::Spares;

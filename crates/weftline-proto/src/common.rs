@@ -61,7 +61,7 @@ pub(crate) struct Common {
     pub requests: Requests,
     pub inbox: Inbox,
     pub regions: HashMap<u64, Region>,
-    /// A peer has used one.
+    /// A peer has used one since the owner last [asked](crate::Engine::take_served).
     pub has_served: bool,
     pub notifications: VecDeque<Notification>,
     pub events: VecDeque<PeerEvent>,

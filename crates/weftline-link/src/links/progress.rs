@@ -48,6 +48,12 @@ impl Links {
         self.shm.glance()
     }
 
+    /// The same for shared memory alone. It counts as no poll.
+    #[inline(always)]
+    pub fn glance_at_shm(&mut self) -> Glance {
+        self.shm.glance()
+    }
+
     /// Ends the loan of a payload that was [borrowed](crate::InPlace::borrow), if there is one.
     #[inline(always)]
     pub fn end_loan(&mut self) {

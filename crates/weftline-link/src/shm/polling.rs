@@ -205,10 +205,10 @@ impl InPlace<'_> {
     }
 }
 
-/// What one who glances does while the peer turns round.
+/// What one who glances does while the peer turns round. Other rings would wait out a delay too.
 #[cold]
-fn begin_wait(pair: &mut Pair) {
-    if pair.begin_wait() & !pair.claim_ahead() {
+fn begin_wait(pair: &mut Pair, is_alone: bool) {
+    if pair.begin_wait() & !pair.claim_ahead() & is_alone {
         delay(Answer::GLANCED);
     }
 }
@@ -254,7 +254,7 @@ impl Shm {
                 }
             };
             if path.pair.has_just_written() {
-                begin_wait(&mut path.pair);
+                begin_wait(&mut path.pair, count == 1);
             }
             if let Some(is_long) = path.pair.next_is_apart() {
                 self.first = id;

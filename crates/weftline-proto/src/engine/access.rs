@@ -63,9 +63,9 @@ impl Engine {
         Ok(())
     }
 
-    /// Whether some region is open, and peers have used any.
-    pub fn serves_regions(&self) -> bool {
-        self.common.has_served && !self.common.regions.is_empty()
+    /// Whether a peer has used a region since the last call.
+    pub fn take_served(&mut self) -> bool {
+        std::mem::take(&mut self.common.has_served)
     }
 
     /// A peer's region, if it is mapped here. That happens some time after the first access to it.

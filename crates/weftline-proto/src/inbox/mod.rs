@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use hashbrown::HashMap;
 use weftline_link::{Span, SpanMut};
+use weftline_mem::Spares;
 use weftline_trace::is_on;
 
 pub(crate) use self::budget::Reservation;
@@ -21,8 +22,10 @@ use crate::tracer::Tracer;
 
 /// How many buffers of waiting messages are kept for reuse, in each size class.
 const SPARE_BUFFERS: usize = 256;
-/// Class `n` holds `32 << n` bytes; longer messages are rare enough to allocate for.
+/// Class `n` holds `32 << n` bytes. A longer message has a buffer of about its own length.
 const SIZE_CLASSES: usize = 9;
+/// Of those, this much is kept.
+const SPARE_LONG_BYTES: usize = 4 << 20;
 
 const _: () = assert!(WaitingMessages::<Message>::BYTES <= MESSAGE_BYTES);
 
@@ -65,6 +68,7 @@ pub(crate) struct Inbox {
     /// By address, the vectors of completed receives.
     pub allocated: HashMap<usize, Vec<u8>>,
     spare: [Vec<Vec<u8>>; SIZE_CLASSES],
+    spare_long: Spares<SPARE_LONG_BYTES>,
     pub tracer: Tracer,
 }
 
@@ -84,6 +88,7 @@ impl Inbox {
             claimed: HashMap::new(),
             allocated: HashMap::new(),
             spare: Default::default(),
+            spare_long: Spares::new(),
             tracer: Tracer::default(),
         }
     }
@@ -232,17 +237,14 @@ impl Inbox {
     pub fn buffer(&mut self, len: usize) -> Vec<u8> {
         match self.spare.get_mut(size_class(len)) {
             Some(spare) => spare.pop().unwrap_or_else(|| Vec::with_capacity(32 << size_class(len))),
-            None => Vec::with_capacity(len),
+            None => self.spare_long.take(len).unwrap_or_else(|| Vec::with_capacity(len)),
         }
     }
 
     pub fn recycle(&mut self, mut buffer: Vec<u8>) {
         let class = size_class(buffer.capacity());
-        if let Some(spare) = self
-            .spare
-            .get_mut(class)
-            .filter(|spare| spare.len() < SPARE_BUFFERS && buffer.capacity() == 32 << class)
-        {
+        let Some(spare) = self.spare.get_mut(class) else { return self.spare_long.keep(buffer) };
+        if spare.len() < SPARE_BUFFERS && buffer.capacity() == 32 << class {
             buffer.clear();
             spare.push(buffer);
         }

@@ -208,6 +208,7 @@ impl Worker {
             return self.done(param);
         }
         let request = self.request(Kind::Send, param);
+        self.is_blocked.set(true);
         // How many have yet to end, this call among them, and the first failure.
         let left = Rc::new(Cell::new((endpoints.len() + 1, UCS_OK)));
         let count_down = |left: &Cell<(usize, Status)>, status| {

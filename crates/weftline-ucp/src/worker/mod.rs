@@ -46,6 +46,9 @@ use crate::status::{self, Outcome, Result, complain, explain};
 /// One call of `ucp_worker_progress` deals with no more requests or notes than this, since callbacks may make more.
 const BATCH: u32 = 256;
 
+/// With more than this open, messages are likely to come in runs.
+const FEW_REQUESTS: usize = 8;
+
 pub struct Options {
     pub name: Name,
     pub thread_mode: c_uint,
@@ -74,7 +77,7 @@ pub struct Worker {
     open_requests: Cell<usize>,
     /// How many of them are receives that [unpack](UNPACKS).
     unpacking: Cell<usize>,
-    /// Since the last progress that found something, a probe has failed or a receive has blocked.
+    /// Since the last progress that found something, a probe has failed, a receive has blocked or a flush has begun.
     is_blocked: Cell<bool>,
     /// That of the last probe, if it may yet find its message in the link.
     probing: Cell<Option<Filter>>,
@@ -250,18 +253,24 @@ impl Worker {
     /// Deals with the frame that is in place, by a step of progress if need be.
     #[inline(never)]
     fn take_frame<const IS_LONG: bool>(&self) -> u32 {
-        if self.is_blocked.take() && self.probing.take().is_some_and(|filter| self.peek(filter)) {
+        let was_blocked = self.is_blocked.take();
+        if was_blocked && self.probing.take().is_some_and(|filter| self.peek(filter)) {
             return 1;
         }
         let is_taken = match self.open_requests.get() {
             0 => false,
             _ if !IS_LONG => self.finish_brief(),
+            1 => self.finish_long(),
             // A step takes a run of messages at once.
-            open => (open == 1 || self.unpacking.get() > 0) && self.finish_long(),
+            open => (open <= FEW_REQUESTS || self.unpacking.get() > 0) && self.finish_several(),
         };
         let may_be_note = !is_taken && self.expects_notes.get();
         match if may_be_note { self.take_notes_in_place::<IS_LONG>() } else { is_taken.into() } {
-            0 => self.step(),
+            0 => {
+                // The frame may be for nobody who waits.
+                self.is_blocked.set(was_blocked);
+                self.step()
+            }
             count if self.has_chores.get() => count + self.do_chores(),
             count => count,
         }
@@ -289,6 +298,21 @@ impl Worker {
         // SAFETY: as in `finish_brief`.
         self.finish(unsafe { Request::of_context(context) }, Ending { lent, ..Ending::received(tag, len) });
         true
+    }
+
+    /// The same for the long frames that follow too, since an MPI does much else between its polls.
+    #[inline(never)]
+    fn finish_several(&self) -> bool {
+        let mut count = 0;
+        while count < BATCH && self.finish_long() {
+            count += 1;
+            let next =
+                (self.open_requests.get() > 0).then(|| self.raw().glance(self.seen_news.get(), Waiting::No));
+            if next != Some(Some(Glance::LongFrame)) {
+                break;
+            }
+        }
+        count > 0
     }
 
     #[inline(never)]

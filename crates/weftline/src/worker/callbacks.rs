@@ -49,21 +49,22 @@ impl<'a> Caller<'a> {
     /// Gives up the core if others need it, and glances again.
     pub fn rest(self, seen: u64, waiting: Waiting) -> Glance {
         let Some(mut guard) = self.try_lock() else { return Glance::Unsure };
-        let mut glance = if waiting == Waiting::Blocked { guard.hold_on(seen) } else { Glance::Still };
-        if glance == Glance::Still {
+        if !(waiting == Waiting::Blocked && guard.hold_on()) {
             guard.rest();
-            glance = if guard.flags == 0 { guard.glance(seen) } else { Glance::Unsure };
         }
+        let glance = if guard.flags == 0 { guard.glance(seen) } else { Glance::Unsure };
         if matches!(glance, Glance::Frame | Glance::LongFrame) {
             guard.state().core.end_idleness();
         }
         glance
     }
 
-    /// Takes a step of progress, if the lock is biased to this caller and a frame has come.
+    /// Takes a step of progress, if the lock is biased to this caller and there is something to do.
     pub fn serve(self) {
         let Some(mut guard) = self.lock_in_place() else { return };
-        if guard.state().core.links.glance() != Glance::Still {
+        let core = &mut guard.state().core;
+        // The progress thread would take over if its signal were left up.
+        if self.worker.needs_more_than_poll(core) || core.links.glance() != Glance::Still {
             guard.help();
         }
     }
@@ -233,17 +234,18 @@ impl Guard<'_> {
         core.links.glance()
     }
 
-    /// Spins for a moment on a crowded core, while the [odds](super::pace::Odds) are good.
-    fn hold_on(&mut self, seen: u64) -> Glance {
-        let waiters = &mut self.state().core.waiters;
-        let polls = if waiters.pacer.is_crowded() { waiters.odds.polls() } else { 0 };
-        let glance = (0..polls).map(|_| self.glance(seen)).find(|&glance| glance != Glance::Still);
-        let odds = &mut self.state().core.waiters.odds;
-        match glance {
-            Some(Glance::Frame | Glance::LongFrame) => odds.win(),
-            None if polls > 0 => odds.lose(),
-            _ => {}
+    /// Spins for a frame in shared memory on a crowded core, while the [odds](super::pace::Odds) are good. Returns
+    /// whether one has come.
+    fn hold_on(&mut self) -> bool {
+        let Core { waiters, links, .. } = &mut self.state().core;
+        let polls = if waiters.pacer.is_crowded() { waiters.odds.polls(&waiters.pacer) } else { 0 };
+        let left = (0..polls).rfind(|_| {
+            std::hint::spin_loop();
+            links.glance_at_shm() != Glance::Still
+        });
+        if polls > 0 {
+            waiters.odds.settle(left.unwrap_or(0));
         }
-        glance.unwrap_or(Glance::Still)
+        left.is_some()
     }
 }

@@ -1,8 +1,9 @@
 //! How hard to spin: flat out on a core of our own, and hardly at all on one that others need.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use weftline_sys::clock::monotonic_ns;
 use weftline_sys::thread::involuntary_switches as switches;
 
 /// Idle polls between looks at the clock.
@@ -17,10 +18,14 @@ const CROWDED_YIELDS: u8 = 8;
 const HOGGED_WAITS: u8 = 32;
 /// A wait for a [`Company`] spins so many times as long.
 const COMPANY_SPINS: u32 = 20;
-/// See [`Odds`]: the length of a spin, how many may be lost before they thin out, and to what.
+/// See [`Odds`]: the length of a spin and of a switch, what a lost spin costs, and how many wins are remembered.
 const TURN_POLLS: u16 = 160;
-const FREE_LOSSES: u8 = 16;
-const MOST_SKIPS: u8 = 63;
+const SWITCH_POLLS: u16 = 48;
+const WINS_PER_LOSS: u8 = 8;
+const MOST_CREDIT: u8 = 64;
+/// With no credit, spins are tried for the first of these times in each second one.
+const TRIAL_NS: u64 = 24_000;
+const TRIAL_GAP_NS: u64 = 1 << 20;
 
 thread_local! {
     /// How often this thread had lost its core. A yield's length cannot tell: on some machines one that runs
@@ -49,7 +54,9 @@ pub(crate) struct Pacer {
     /// others from the core, so it offers that at its first check.
     pub is_shared: bool,
     /// Good only while `idle_polls` is past its first check.
-    idle_since: Option<Instant>,
+    idle_since_ns: u64,
+    /// When the last yield ended.
+    yielded_ns: u64,
 }
 
 impl Pacer {
@@ -116,19 +123,18 @@ impl Pacer {
         self.crowded > 0
             || self.is_shared
             || (self.idle_polls > POLLS_PER_CHECK
-                && self.idle_since.is_some_and(|it| it.elapsed() >= PATIENCE))
+                && Duration::from_nanos(monotonic_ns() - self.idle_since_ns) >= PATIENCE)
     }
 
     /// Yields if others may need the core, and returns for how long nothing has happened. For a caller
     /// that `may_sleep`, that is for ever when sleeping would get the core back sooner than yielding.
     #[cold]
     pub fn check(&mut self, may_sleep: bool) -> Duration {
-        let now = Instant::now();
+        let now = monotonic_ns();
         if self.idle_polls <= POLLS_PER_CHECK {
-            self.idle_polls = POLLS_PER_CHECK;
-            self.idle_since = Some(now);
+            (self.idle_polls, self.idle_since_ns) = (POLLS_PER_CHECK, now);
         }
-        let idle = now - *self.idle_since.get_or_insert(now);
+        let idle = Duration::from_nanos(now - self.idle_since_ns);
         if self.crowded == 0 && idle < PATIENCE && !self.is_shared {
             return idle;
         }
@@ -142,7 +148,8 @@ impl Pacer {
             SWITCHES.set(switches());
         }
         std::thread::yield_now();
-        let took = now.elapsed();
+        self.yielded_ns = monotonic_ns();
+        let took = Duration::from_nanos(self.yielded_ns - now);
         if took >= HOG && self.company != Company::OnThisCore {
             // Beside so long a turn, spinning before the next yield costs others nothing.
             (self.hogged, self.crowded, self.idle_polls) = (HOGGED_WAITS, 0, 0);
@@ -159,49 +166,42 @@ impl Pacer {
 
 /// Whether a caller that shares its core with others should spin for a few switches' time before it yields.
 ///
-/// If its partner is running on another core, the two then trade many messages with no switch at all. If not,
-/// the spin is lost, and the next is put off for longer.
+/// If its partner is running on another core and spins too, the two then trade many messages with no switch at all. If
+/// not, or if the answer takes longer than a switch, the spin is lost. It takes several wins to pay for a loss: in a
+/// collective some message often comes at once, and the next needs the very rank that has been kept from the core.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Odds {
-    /// How many spins in a row have been lost, and how many waits are to pass before the next.
-    losses: u8,
-    skips: u8,
+    credit: u8,
 }
 
 impl Odds {
-    /// How many polls the next wait may spin for.
-    pub fn polls(&mut self) -> u16 {
-        let polls = if self.skips == 0 { TURN_POLLS } else { 0 };
-        self.skips = self.skips.saturating_sub(1);
-        polls
+    /// How many polls the next wait may spin for. Trials go by the host's clock, so that partners meet in them.
+    pub fn polls(self, pacer: &Pacer) -> u16 {
+        if self.credit > 0 || pacer.yielded_ns % TRIAL_GAP_NS < TRIAL_NS { TURN_POLLS } else { 0 }
     }
 
-    pub fn win(&mut self) {
-        *self = Self::default();
-    }
-
-    pub fn lose(&mut self) {
-        self.losses = self.losses.saturating_add(1);
-        self.skips = self.losses.saturating_sub(FREE_LOSSES).min(MOST_SKIPS);
+    /// A spin has ended with so many of its polls left.
+    pub fn settle(&mut self, left: u16) {
+        self.credit = match left >= TURN_POLLS - SWITCH_POLLS {
+            true => MOST_CREDIT.min(self.credit + 1),
+            false => self.credit.saturating_sub(WINS_PER_LOSS),
+        };
     }
 }
 
 #[test]
-fn spins_that_are_lost_become_rare_and_one_that_wins_brings_them_back() {
+fn spins_are_left_to_trials_unless_their_wins_have_paid_for_their_losses() {
+    let [in_trial, between] =
+        [TRIAL_GAP_NS, TRIAL_NS].map(|yielded_ns| Pacer { yielded_ns, ..Pacer::default() });
     let mut odds = Odds::default();
-    let mut spins_in = |waits| {
-        let mut spins = 0;
-        for _ in 0..waits {
-            if odds.polls() > 0 {
-                odds.lose();
-                spins += 1;
-            }
+    for (wins, losses) in
+        [(0, 0), (1, 1), (WINS_PER_LOSS, 1), (WINS_PER_LOSS + 1, 2), (255, MOST_CREDIT / WINS_PER_LOSS)]
+    {
+        (0..wins).for_each(|_| odds.settle(TURN_POLLS - SWITCH_POLLS));
+        for _ in 0..losses {
+            assert_eq!(odds.polls(&between), TURN_POLLS);
+            odds.settle(TURN_POLLS / 2);
         }
-        spins
-    };
-    assert_eq!(spins_in(usize::from(FREE_LOSSES)), usize::from(FREE_LOSSES));
-    spins_in(10_000);
-    assert_eq!(spins_in(100 * (usize::from(MOST_SKIPS) + 1)), 100);
-    odds.win();
-    assert_eq!(odds.polls(), TURN_POLLS);
+        assert_eq!([&in_trial, &between].map(|pacer| odds.polls(pacer)), [TURN_POLLS, 0]);
+    }
 }

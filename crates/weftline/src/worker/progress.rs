@@ -23,12 +23,8 @@ impl Worker {
             return (*polls == 0 && state.core.housekeeping_is_stale() && state.keep_house(true)) | moved;
         } else if signals != 0 {
             self.signals.set(0);
-            let Core { engine, links, .. } = &state.core;
-            // The thread keeps slow paths' time, and peers use a region or fetch a send with no word to its owner.
-            if self.thread.may_doze()
-                && (links.has_slow_paths() || engine.serves_regions() || engine.is_sending())
-            {
-                self.thread.need(&mut state.core);
+            if self.thread.may_doze() {
+                self.thread.review_need(&mut state.core);
             }
             return state.keep_house(signals & Signals::DESCRIPTORS != 0) | moved;
         }

@@ -30,6 +30,9 @@ const MOST_STRETCH: u32 = 3;
 /// the second number.
 const DOZE_PERIODS: u32 = 16;
 const PERIODS_TO_DOZE: u32 = 2;
+/// A peer that has used a region may do so again with no word to its owner, so that is a need for this many periods.
+/// On a crowded core it is none: the wake-ups would hold up every rank, and the peer must wait for a core anyway.
+const PERIODS_AFTER_ACCESS: u32 = 16;
 /// The end of a burst, which a link holds back in the hope of more, is sent after one or two of these.
 const SHORT_PERIOD: Duration = Duration::from_micros(25);
 /// After this many short periods with nothing held, the thread goes back to long ones.
@@ -52,6 +55,8 @@ pub(super) struct ProgressThread {
     is_dozing: AtomicBool,
     /// There has been work that goes on while its caller is away, since the thread last looked.
     is_needed: AtomicBool,
+    /// What is left of [`PERIODS_AFTER_ACCESS`].
+    periods_to_serve: AtomicU32,
 }
 
 impl ProgressThread {
@@ -91,6 +96,19 @@ impl ProgressThread {
         if self.is_dozing.load(Relaxed) {
             self.is_dozing.store(false, Relaxed);
             self.unpark(core);
+        }
+    }
+
+    /// Says, once in a period, whether there is work for it. It keeps slow paths' time, and peers fetch sends.
+    pub fn review_need(&self, core: &mut Core) {
+        let left = if core.engine.take_served() {
+            PERIODS_AFTER_ACCESS
+        } else {
+            self.periods_to_serve.load(Relaxed)
+        };
+        self.periods_to_serve.store(left.saturating_sub(1), Relaxed);
+        if (left > 0 && !core.is_crowded()) || core.links.has_slow_paths() || core.engine.is_sending() {
+            self.need(core);
         }
     }
 

@@ -14,7 +14,7 @@ use weftline_proto::{Lane, RequestId};
 use weftline_sys::poll::wait_readable;
 
 use super::core::{Core, DISTURBED, HELD_SLOWLY, UNSETTLED};
-use super::pace::{Company, Odds, PATIENCE};
+use super::pace::{Company, Odds, PATIENCE, Pacer};
 use super::progress::POLLS_PER_CLOCK;
 use super::state::State;
 use super::waiters::{Errand, Topic};
@@ -72,10 +72,10 @@ impl Stay {
 
     /// Whether to poll again, though other callers want the core.
     #[cold]
-    fn holds_on(&mut self, odds: &mut Odds) -> bool {
-        let left = self.polls_left.get_or_insert_with(|| odds.polls());
+    fn holds_on(&mut self, odds: &mut Odds, pacer: &Pacer) -> bool {
+        let left = self.polls_left.get_or_insert_with(|| odds.polls(pacer));
         if *left == 1 {
-            odds.lose();
+            odds.settle(0);
         }
         *left = left.saturating_sub(1);
         std::hint::spin_loop();
@@ -274,8 +274,8 @@ impl Guard<'_> {
                 self.follow(&mut stay);
             }
         }
-        if stay.polls_left > Some(0) {
-            self.state().core.waiters.odds.win();
+        if let Some(left @ 1..) = stay.polls_left {
+            self.state().core.waiters.odds.settle(left);
         }
         if (self.flags & HELD_SLOWLY != 0 || self.waiters.has_tasks) && !self.waiters.has_leader() {
             self.pass_the_lead();
@@ -349,8 +349,8 @@ impl Guard<'_> {
                     state.dispatch();
                 }
             } else if !stay.has_spun(Duration::ZERO) {
-                checks =
-                    pacer.spin() && !(pacer.takes_turns() && stay.holds_on(&mut state.core.waiters.odds));
+                checks = pacer.spin()
+                    && !(pacer.takes_turns() && stay.holds_on(&mut state.core.waiters.odds, pacer));
             }
             if checks || this.owes_others() || worker.lock.is_wanted() {
                 std::hint::cold_path();

@@ -52,7 +52,7 @@ impl Stack {
     }
 
     pub fn open_mpi_bare(bare: Bare, programs: &Path) -> Self {
-        let stack = Self::open_mpi_ucx("self").with("OMPI_MCA_osc", "sm");
+        let stack = Self::open_mpi_ucx("self").with("OMPI_MCA_osc", "sm,ucx");
         let stack = stack.with("LD_PRELOAD", &bare.library(programs).to_string_lossy());
         Self { name: format!("Open MPI + {}", bare.name()), role: Role::Baseline, ..stack }
     }

@@ -51,8 +51,7 @@ impl Library {
         let shape = |ranks, threads| Some(Shape { ranks, threads, has_windows: test.starts_with("window") });
         if let Some(ranks) = case.ranks() {
             let Self::Mpi(stack) = self else { return shape(ranks, 1) };
-            let lacks_windows = stack.role == Role::Baseline && test.starts_with("window");
-            return shape(ranks, 1).filter(|_| !lacks_windows && runs_pattern(&stack.name, case));
+            return shape(ranks, 1).filter(|_| runs_pattern(&stack.name, case));
         }
         match (test, matches!(self, Self::Mpi(_))) {
             // It has no tags, and is here for what encryption costs a long message.

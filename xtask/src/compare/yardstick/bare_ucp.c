@@ -1,8 +1,8 @@
 // A floor for programs on UCX's interface: the least that moves their bytes between up to four processes on one host.
 //
-// It has one worker and one thread, checks nothing, cannot sleep or fail, and lets unmatched messages take any amount
-// of memory. It has only what Open MPI's messages and the short tests of ucx_perftest call. With YIELDS, an idle
-// progress gives up its core.
+// It has one worker for messages and one thread, checks nothing, cannot sleep or fail, and lets unmatched messages take any amount
+// of memory. It has only what Open MPI's messages and puts, and the short tests of ucx_perftest, call. With YIELDS, an
+// idle progress gives up its core.
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <sched.h>
@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <ucp/api/ucp.h>
 #include <unistd.h>
 
@@ -36,7 +37,7 @@ typedef struct {
     Ring rings[PEERS];
 } Inbox;
 
-// Shared memory as its owner names it, for a worker's address or a key.
+// Memory as its owner names it, for a worker's address or a key. The caller's own has no file.
 typedef struct {
     int process, file;
     size_t len;
@@ -77,6 +78,9 @@ static struct {
     uint64_t bytes, bytes_given;
     Request *filling;
 } readers[PEERS];
+
+// Puts need no worker and no endpoint, so a second worker is only a name.
+#define FOR_WINDOWS ((void *)&handlers)
 
 static ucp_params_t context;
 static Segment address;
@@ -260,6 +264,7 @@ static inline unsigned read_cells(unsigned moved) {
 
 unsigned ucp_worker_progress(ucp_worker_h worker) {
     unsigned moved = 0;
+    if (worker == FOR_WINDOWS) return 0;
     for (ucp_ep_h to = endpoints; backlog && to < endpoints + endpoint_count; to++) {
         while (to->sends.first) {
             size_t before = to->sends.first->done;
@@ -318,22 +323,39 @@ void ucp_request_free(void *handle) {
 
 void ucp_request_release(void *handle) { ucp_request_free(handle); }
 
-// A key is the distance from its owner's mapping to ours.
+struct ucp_rkey {
+    // From the owner's mapping to ours, or else whose memory the kernel is to write.
+    ptrdiff_t distance;
+    int process;
+};
+
 ucs_status_ptr_t ucp_put_nbx(ucp_ep_h to, const void *bytes, size_t len, uint64_t at, ucp_rkey_h key, const ucp_request_param_t *param) {
-    return memcpy((char *)key + at, bytes, len), NULL;
+    if (!key->process) memcpy((char *)at + key->distance, bytes, len);
+    else if (process_vm_writev(key->process, &(struct iovec){(void *)bytes, len}, 1, &(struct iovec){(void *)at, len}, 1, 0) != len) abort();
+    return NULL;
+}
+
+ucs_status_t ucp_put_nbi(ucp_ep_h to, const void *bytes, size_t len, uint64_t at, ucp_rkey_h key) {
+    return ucp_put_nbx(to, bytes, len, at, key, NULL), UCS_OK;
 }
 
 ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h to, const void *packed, ucp_rkey_h *key) {
-    return *key = (void *)(open_segment(packed) - ((const Segment *)packed)->start), UCS_OK;
+    const Segment *segment = packed;
+    *key = calloc(1, sizeof **key);
+    if (segment->file < 0) (*key)->process = segment->process;
+    else (*key)->distance = open_segment(segment) - segment->start;
+    return UCS_OK;
 }
 
 ucs_status_t ucp_mem_map(ucp_context_h handle, const ucp_mem_map_params_t *params, ucp_mem_h *memory) {
     Segment *segment = malloc(sizeof *segment);
-    return *segment = create_segment(params->length), *memory = (void *)segment, UCS_OK;
+    bool allocates = params->field_mask & UCP_MEM_MAP_PARAM_FIELD_FLAGS && params->flags & UCP_MEM_MAP_ALLOCATE;
+    *segment = allocates ? create_segment(params->length) : (Segment){getpid(), -1, params->length, params->address};
+    return *memory = (void *)segment, UCS_OK;
 }
 
 ucs_status_t ucp_mem_query(const ucp_mem_h memory, ucp_mem_attr_t *attributes) {
-    return attributes->address = ((Segment *)memory)->start, UCS_OK;
+    return attributes->address = ((Segment *)memory)->start, attributes->length = ((Segment *)memory)->len, UCS_OK;
 }
 
 ucs_status_t ucp_rkey_pack(ucp_context_h handle, ucp_mem_h memory, void **packed, size_t *len) {
@@ -341,9 +363,11 @@ ucs_status_t ucp_rkey_pack(ucp_context_h handle, ucp_mem_h memory, void **packed
 }
 
 ucs_status_t ucp_init_version(unsigned major, unsigned minor, const ucp_params_t *params, const ucp_config_t *config, ucp_context_h *handle) {
+    *handle = (void *)&context;
+    if (inbox) return UCS_OK;
     if (params->field_mask & UCP_PARAM_FIELD_REQUEST_SIZE) context.request_size = params->request_size;
     if (params->field_mask & UCP_PARAM_FIELD_REQUEST_INIT) context.request_init = params->request_init;
-    return *handle = (void *)&context, UCS_OK;
+    return UCS_OK;
 }
 
 ucs_status_t ucp_context_query(ucp_context_h handle, ucp_context_attr_t *attributes) {
@@ -351,6 +375,7 @@ ucs_status_t ucp_context_query(ucp_context_h handle, ucp_context_attr_t *attribu
 }
 
 ucs_status_t ucp_worker_create(ucp_context_h handle, const ucp_worker_params_t *params, ucp_worker_h *worker) {
+    if (inbox) return *worker = FOR_WINDOWS, UCS_OK;
     address = create_segment(sizeof(Inbox)), inbox = (Inbox *)address.start;
     return *worker = (void *)inbox, UCS_OK;
 }
@@ -371,6 +396,7 @@ ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker, const ucp_am_ha
 
 ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *made) {
     const Segment *peer = (const Segment *)params->address;
+    if (worker == FOR_WINDOWS) return *made = FOR_WINDOWS, UCS_OK;
     ucp_ep_h to = *made = &endpoints[endpoint_count++];
     to->sends.last = &to->sends.first;
     // None of these programs sends to itself.
@@ -388,6 +414,6 @@ ucs_status_t ucp_dt_create_generic(const ucp_generic_dt_ops_t *ops, void *own, u
 static long nothing(void) { return 0; }
 #define NOTHING(name) long nothing_##name(void) __asm__(#name) __attribute__((alias("nothing")));
 NOTHING(ucp_cleanup) NOTHING(ucp_worker_destroy) NOTHING(ucp_worker_release_address) NOTHING(ucp_dt_destroy)
-NOTHING(ucp_disconnect_nb) NOTHING(ucp_ep_close_nbx) NOTHING(ucp_ep_flush_nb) NOTHING(ucp_ep_flush_nbx)
-NOTHING(ucp_worker_fence) NOTHING(ucp_worker_flush) NOTHING(ucp_worker_flush_nbx)
+NOTHING(ucp_disconnect_nb) NOTHING(ucp_ep_destroy) NOTHING(ucp_ep_close_nbx) NOTHING(ucp_ep_flush_nb) NOTHING(ucp_ep_flush_nbx)
+NOTHING(ucp_worker_fence) NOTHING(ucp_worker_flush) NOTHING(ucp_worker_flush_nb) NOTHING(ucp_worker_flush_nbx)
 NOTHING(ucp_mem_unmap) NOTHING(ucp_rkey_buffer_release) NOTHING(ucp_rkey_destroy)

@@ -112,10 +112,10 @@ impl Channel {
         if !paths.contains(&path) {
             paths.push(path);
             region.peers.insert(self.peer);
-            common.has_served = true;
             self.accesses.served.to_offer.push((path, key));
             self.mark(common);
         }
+        common.has_served = true;
         let region = &common.regions[&key];
         if region.rights.contains(right) { Ok(region) } else { Err(Fault::Forbidden) }
     }
