@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use weftline::limits::MAX_INJECT;
-use weftline::raw::{AtomicOp, Bytes, Datatype, Location, Post, Raw};
+use weftline::raw::{AtomicOp, Bytes, Datatype, Location, Post, Raw, Waiting};
 use weftline::{Key, Peer, Remote};
 
 use super::Worker;
@@ -208,7 +208,7 @@ impl Worker {
             return self.done(param);
         }
         let request = self.request(Kind::Send, param);
-        self.is_blocked.set(true);
+        self.blocked.set(Some(Waiting::Flushing));
         // How many have yet to end, this call among them, and the first failure.
         let left = Rc::new(Cell::new((endpoints.len() + 1, UCS_OK)));
         let count_down = |left: &Cell<(usize, Status)>, status| {

@@ -77,8 +77,8 @@ pub struct Worker {
     open_requests: Cell<usize>,
     /// How many of them are receives that [unpack](UNPACKS).
     unpacking: Cell<usize>,
-    /// Since the last progress that found something, a probe has failed, a receive has blocked or a flush has begun.
-    is_blocked: Cell<bool>,
+    /// What has blocked since the last progress that found something: a probe or a receive, or a flush.
+    blocked: Cell<Option<Waiting>>,
     /// That of the last probe, if it may yet find its message in the link.
     probing: Cell<Option<Filter>>,
     /// The last probe found its message, so the next receive has no need to wait for it.
@@ -121,7 +121,7 @@ impl Worker {
             pool: Pool::new(context.request_space),
             open_requests: 0.into(),
             unpacking: 0.into(),
-            is_blocked: false.into(),
+            blocked: None.into(),
             probing: None.into(),
             has_probed: false.into(),
             expects_notes: false.into(),
@@ -233,11 +233,11 @@ impl Worker {
 
     #[inline(always)]
     fn waiting(&self) -> Waiting {
-        match (self.is_blocked.get(), self.open_requests.get()) {
-            (true, _) => Waiting::Blocked,
+        match (self.blocked.get(), self.open_requests.get()) {
+            (Some(blocked), _) => blocked,
             // It may be polled beside a busy worker, or beside its MPI's own shared memory.
-            (false, 0) => Waiting::No,
-            (false, _) => Waiting::Polled,
+            (None, 0) => Waiting::No,
+            (None, _) => Waiting::Polled,
         }
     }
 
@@ -246,15 +246,15 @@ impl Worker {
         siblings::serve();
         let glance = self.raw().rest(self.seen_news.get(), self.waiting());
         // One who has only probed may not do so again.
-        self.is_blocked.set(self.is_blocked.get() && self.open_requests.get() > 0);
+        self.blocked.set(self.blocked.get().filter(|_| self.open_requests.get() > 0));
         self.follow(glance)
     }
 
     /// Deals with the frame that is in place, by a step of progress if need be.
     #[inline(never)]
     fn take_frame<const IS_LONG: bool>(&self) -> u32 {
-        let was_blocked = self.is_blocked.take();
-        if was_blocked && self.probing.take().is_some_and(|filter| self.peek(filter)) {
+        let blocked = self.blocked.take();
+        if blocked.is_some() && self.probing.take().is_some_and(|filter| self.peek(filter)) {
             return 1;
         }
         let is_taken = match self.open_requests.get() {
@@ -268,7 +268,7 @@ impl Worker {
         match if may_be_note { self.take_notes_in_place::<IS_LONG>() } else { is_taken.into() } {
             0 => {
                 // The frame may be for nobody who waits.
-                self.is_blocked.set(was_blocked);
+                self.blocked.set(blocked);
                 self.step()
             }
             count if self.has_chores.get() => count + self.do_chores(),
@@ -319,7 +319,7 @@ impl Worker {
     fn step(&self) -> u32 {
         let (mut count, mut seen) = (0, self.seen_news.get());
         let found = self.raw().step(&mut seen, self.waiting() != Waiting::No);
-        self.is_blocked.set(self.is_blocked.get() && self.open_requests.get() > 0 && !found.completion);
+        self.blocked.set(self.blocked.get().filter(|_| self.open_requests.get() > 0 && !found.completion));
         if found.completion {
             count += self.finish_all();
         }

@@ -1,6 +1,6 @@
 //! Tagged messages. A receive names no peer: callers put the sender in the tag.
 
-use weftline::raw::{Bytes, ClaimId, OpId, Post, Raw, Reach};
+use weftline::raw::{Bytes, ClaimId, OpId, Post, Raw, Reach, Waiting};
 use weftline::{Envelope, Fault, Filter, Header, Level, Peer};
 
 use super::endpoint::{AtClose, Endpoint, send};
@@ -111,7 +111,8 @@ impl Worker {
             .then_some(std::time::Duration::ZERO);
         // SAFETY: the caller vouches for the room.
         let received = unsafe { self.raw().recv_now(filter, room, timeout) };
-        self.is_blocked.set(received.is_none() && param.has(UCP_OP_ATTR_FIELD_REQUEST));
+        self.blocked
+            .set((received.is_none() && param.has(UCP_OP_ATTR_FIELD_REQUEST)).then_some(Waiting::Blocked));
         let Envelope { tag, len, .. } = received?;
         Some(self.finish_now(self.request(Kind::Tag, param), param, Ending::received(tag, len)))
     }
@@ -198,7 +199,7 @@ impl Worker {
         } else {
             self.raw().probe(filter).ok()?.map(|envelope| (None, envelope))
         };
-        self.is_blocked.set(found.is_none());
+        self.blocked.set(found.is_none().then_some(Waiting::Blocked));
         self.probing.set((peeks && found.is_none()).then_some(filter));
         self.has_probed.set(found.is_some());
         found

@@ -22,8 +22,10 @@ pub enum Waiting {
     No,
     /// Something that its own caller polls for. That may give the core up itself, so we do only after many glances.
     Polled,
-    /// Something that it blocks for, in a loop that does nothing else.
+    /// A message that it blocks for, in a loop that does nothing else.
     Blocked,
+    /// The same for a flush. A peer seldom answers that at once, so it is not worth a spin on a crowded core.
+    Flushing,
 }
 
 impl<'a> Caller<'a> {
@@ -40,7 +42,7 @@ impl<'a> Caller<'a> {
             }
             (Glance::Unsure, _) | (_, Waiting::No) => false,
             (_, Waiting::Polled) => pacer.count_idle(),
-            (_, Waiting::Blocked) => pacer.count_idle() || pacer.yields_at_once(),
+            (_, Waiting::Blocked | Waiting::Flushing) => pacer.count_idle() || pacer.yields_at_once(),
         };
         entered.leave();
         (!must_rest).then_some(glance)

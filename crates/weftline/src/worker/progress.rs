@@ -23,9 +23,7 @@ impl Worker {
             return (*polls == 0 && state.core.housekeeping_is_stale() && state.keep_house(true)) | moved;
         } else if signals != 0 {
             self.signals.set(0);
-            if self.thread.may_doze() {
-                self.thread.review_need(&mut state.core);
-            }
+            self.thread.review_need(&mut state.core);
             return state.keep_house(signals & Signals::DESCRIPTORS != 0) | moved;
         }
         moved

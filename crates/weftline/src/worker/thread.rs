@@ -25,13 +25,15 @@ const PERIOD: Duration = Duration::from_micros(700);
 /// in a row, the next are longer by one, up to the second number.
 const PERIODS_TO_STRETCH: u32 = 8;
 const MOST_STRETCH: u32 = 3;
+/// On a crowded core they hold up every rank in turn, for a quarter of a collective's time. There the periods double,
+/// up to this many times, unless the thread has to keep slow paths' time.
+const MOST_DOUBLINGS: u32 = 4;
 /// Even so the wake-ups take a twelfth of a busy caller's time on a virtual machine. So where the caller says when it
 /// [needs](ProgressThread::need) the thread, that dozes for this many periods at a time once it has not been needed for
 /// the second number.
 const DOZE_PERIODS: u32 = 16;
 const PERIODS_TO_DOZE: u32 = 2;
 /// A peer that has used a region may do so again with no word to its owner, so that is a need for this many periods.
-/// On a crowded core it is none: the wake-ups would hold up every rank, and the peer must wait for a core anyway.
 const PERIODS_AFTER_ACCESS: u32 = 16;
 /// The end of a burst, which a link holds back in the hope of more, is sent after one or two of these.
 const SHORT_PERIOD: Duration = Duration::from_micros(25);
@@ -57,6 +59,7 @@ pub(super) struct ProgressThread {
     is_needed: AtomicBool,
     /// What is left of [`PERIODS_AFTER_ACCESS`].
     periods_to_serve: AtomicU32,
+    may_double: AtomicBool,
 }
 
 impl ProgressThread {
@@ -86,7 +89,7 @@ impl ProgressThread {
         }
     }
 
-    pub fn may_doze(&self) -> bool {
+    fn may_doze(&self) -> bool {
         self.may_doze.load(Relaxed)
     }
 
@@ -107,7 +110,9 @@ impl ProgressThread {
             self.periods_to_serve.load(Relaxed)
         };
         self.periods_to_serve.store(left.saturating_sub(1), Relaxed);
-        if (left > 0 && !core.is_crowded()) || core.links.has_slow_paths() || core.engine.is_sending() {
+        let has_slow_paths = core.links.has_slow_paths();
+        self.may_double.store(core.is_crowded() && !has_slow_paths, Relaxed);
+        if self.may_doze() && (left > 0 || has_slow_paths || core.engine.is_sending()) {
             self.need(core);
         }
     }
@@ -189,7 +194,11 @@ fn run(worker: &Worker, period: Duration) {
         let is_needed = this.is_needed.swap(false, Relaxed) || is_ready || !this.may_doze();
         unneeded = if is_needed { 0 } else { unneeded.saturating_add(1) };
         if unneeded < PERIODS_TO_DOZE {
-            pass_period(worker, period * (1 + answered / PERIODS_TO_STRETCH).min(MOST_STRETCH), false);
+            let stretch = match this.may_double.load(Relaxed) {
+                true => 1 << answered.min(MOST_DOUBLINGS),
+                false => (1 + answered / PERIODS_TO_STRETCH).min(MOST_STRETCH),
+            };
+            pass_period(worker, period * stretch, false);
         } else {
             this.is_dozing.store(true, Relaxed);
             pass_period(worker, period * DOZE_PERIODS, true);
