@@ -194,6 +194,13 @@ impl Call {
         Self { kind, datatype, reduction, filler: 0, root, count: 0, lengths: 0 }
     }
 
+    /// Measured, if it is of a kind whose sides are one block of this length, or none.
+    #[inline]
+    pub(crate) fn of_whole(self, len: usize) -> Self {
+        let count = (len >> self.datatype.size().trailing_zeros()) as u64;
+        Self { count, lengths: count, ..self }
+    }
+
     /// Equal for the ranks that agree, in the collective with this number.
     #[inline]
     pub fn digest(&self, number: u64) -> u64 {

@@ -5,6 +5,7 @@
 
 mod block;
 mod call;
+mod exchange;
 mod plan;
 mod reduce;
 mod schedule;
@@ -12,6 +13,7 @@ mod topology;
 
 pub use block::Block;
 pub use call::{Call, Datatype, Job, Kind, Reduction, Side};
+pub use exchange::{Exchange, MOST_EXCHANGED};
 pub use plan::{Action, Local, Plan, Step};
 pub use schedule::Sizes;
-pub use topology::Topology;
+pub use topology::{MOST_IN_ONE_ROUND, Topology};

@@ -1,7 +1,7 @@
 //! Where a group's ranks are, and so with whom one of them trades.
 
 /// Up to this many ranks trade short data all with all, which takes one trip where doubling takes two.
-const MOST_IN_ONE_ROUND: usize = 4;
+pub const MOST_IN_ONE_ROUND: usize = 4;
 
 /// Some ranks, and our place among them.
 #[derive(Clone, Debug)]
@@ -95,6 +95,11 @@ impl Topology {
     /// Whether all the ranks share memory.
     pub(crate) fn is_on_one_host(&self) -> bool {
         self.hosts.len() == 1
+    }
+
+    /// Whether it has several ranks, and few enough on one host for [exchanges](crate::Exchange).
+    pub fn suits_exchanges(&self) -> bool {
+        self.size() > 1 && self.is_on_one_host() && self.has_one_round()
     }
 
     /// Whether short data goes from each rank straight to every other.

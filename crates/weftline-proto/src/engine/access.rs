@@ -63,6 +63,14 @@ impl Engine {
         Ok(())
     }
 
+    /// Shares a region with a peer, as its first access would.
+    pub fn share(&mut self, links: &mut impl Transport, peer: Peer, key: u64) {
+        if let Some(channel) = self.channels.get_mut(peer) {
+            channel.share(&mut self.common, key);
+            self.pump(links);
+        }
+    }
+
     /// Whether a peer has used a region since the last call.
     pub fn take_served(&mut self) -> bool {
         std::mem::take(&mut self.common.has_served)

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use half::{bf16, f16};
-use weftline_collective::{Block, Call, Datatype, Job, Kind, Reduction, Side};
+use weftline_collective::{Block, Call, Datatype, Exchange, Job, Kind, Reduction, Side};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::error::{Error, Result};
@@ -41,6 +41,11 @@ pub struct Collective<'a> {
     /// Of the input and of the output.
     counts: [Option<&'a [usize]>; 2],
     pub(super) timeout: Option<Duration>,
+}
+
+#[inline(always)]
+fn block_of(part: &Bytes) -> Block {
+    Block { start: part.start.expose_provenance(), len: part.len }
 }
 
 impl<'a> Collective<'a> {
@@ -120,6 +125,23 @@ impl<'a> Collective<'a> {
         Error::Invalid(format!("{}: {why}", self.kind.name()))
     }
 
+    /// One rank's part, if that is an exchange and [`Self::fill`] would find nothing wrong with it.
+    #[inline(always)]
+    pub(super) fn exchange(
+        &self,
+        (rank, size): (usize, usize),
+        datatype: Datatype,
+        (input, output): (Option<&[Bytes]>, &[Bytes]),
+    ) -> Option<Exchange> {
+        let ([from], [to]) = (input.unwrap_or(output), output) else { return None };
+        let is_right = from.len == to.len && to.len & (datatype.size() - 1) == 0 && self.root < size;
+        let block = |part, side| if side == Side::None { Block::default() } else { block_of(part) };
+        let ([given, taken], call) =
+            (self.sides(rank), Call::new(self.kind, datatype, self.reduction, self.root as u32));
+        (is_right && datatype.allows(call.reduction))
+            .then(|| Exchange::new(call, block(from, given), block(to, taken)))?
+    }
+
     /// Describes one rank's part. With no input, that is in the output's memory.
     #[inline(always)]
     pub(super) fn fill(
@@ -175,7 +197,6 @@ impl<'a> Collective<'a> {
         blocks: &mut Vec<Block>,
     ) -> Result<()> {
         let (name, unit) = (["input", "output"][index], datatype.size());
-        let block = |part: &Bytes| Block { start: part.start.expose_provenance(), len: part.len };
         blocks.clear();
         if side == Side::None {
             return Ok(());
@@ -187,7 +208,7 @@ impl<'a> Collective<'a> {
             )));
         }
         match (side, parts, self.counts[index]) {
-            (Side::One, [whole], _) => blocks.push(block(whole)),
+            (Side::One, [whole], _) => blocks.push(block_of(whole)),
             (Side::Each, [whole], Some(counts)) => {
                 let total = counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count));
                 if counts.len() != size || total != whole.len / unit {
@@ -197,7 +218,7 @@ impl<'a> Collective<'a> {
                         counts.len()
                     )));
                 }
-                let mut rest = block(whole);
+                let mut rest = block_of(whole);
                 blocks.extend(counts.iter().map(|count| {
                     let after = rest.part(count * unit, usize::MAX);
                     std::mem::replace(&mut rest, after).part(0, count * unit)
@@ -205,7 +226,7 @@ impl<'a> Collective<'a> {
             }
             (Side::Each, [whole], None) if whole.len.is_multiple_of(size * unit) => {
                 blocks.extend(
-                    (0..size).map(|rank| block(whole).part(whole.len / size * rank, whole.len / size)),
+                    (0..size).map(|rank| block_of(whole).part(whole.len / size * rank, whole.len / size)),
                 );
             }
             (Side::Each, [whole], None) => {
@@ -214,7 +235,7 @@ impl<'a> Collective<'a> {
                     whole.len / unit
                 )));
             }
-            (Side::Each, _, _) if parts.len() == size => blocks.extend(parts.iter().map(block)),
+            (Side::Each, _, _) if parts.len() == size => blocks.extend(parts.iter().map(block_of)),
             _ => {
                 return Err(
                     self.refuse(format_args!("the {name} is {} buffers, in a group of {size}", parts.len()))

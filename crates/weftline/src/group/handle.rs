@@ -64,21 +64,23 @@ pub struct Handle<B: Send + 'static> {
 }
 
 impl Group {
-    /// Takes the lock, and queues the collective.
+    /// Takes the lock unless it is `held`, and queues the collective.
     #[inline(always)]
-    unsafe fn submit(
-        &self,
+    unsafe fn submit<'a>(
+        &'a self,
         collective: &Collective<'_>,
         operands: Operands<'_>,
         staged: &mut Staged,
-    ) -> Result<(Guard<'_>, u64)> {
+        held: Option<Guard<'a>>,
+    ) -> Result<(Guard<'a>, u64)> {
         let (mut sides, mut copies) = ((operands.input, operands.output), None);
         if operands.location != Location::Host {
             // SAFETY: as the caller says.
             let (input, output) = copies.insert(unsafe { self.stage(collective, operands, staged) }?);
             sides = (input.as_deref(), output);
         }
-        let (mut guard, timeout) = (self.endpoint().lock()?, collective.timeout.or_else(|| self.timeout()));
+        let mut guard = held.map_or_else(|| self.endpoint().lock(), Ok)?;
+        let timeout = collective.timeout.or_else(|| self.timeout());
         let fill = |job: &mut _| collective.fill(job, (self.rank(), self.size()), operands.datatype, sides);
         let number = guard.services().submit(self.0.ticket.id, timeout, fill)?;
         Ok((guard, number))
@@ -106,8 +108,32 @@ impl Group {
     ///
     /// # Safety
     /// The input can be read and the output written, and nothing else writes the one or uses the other meanwhile.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run_raw(&self, collective: Collective<'_>, operands: Operands<'_>) -> Result<()> {
+        let Operands { datatype, input, output, location, .. } = operands;
+        let mut held = None;
+        if location == Location::Host
+            && let Some(exchange) = collective.exchange((self.rank(), self.size()), datatype, (input, output))
+        {
+            let mut guard = self.endpoint().lock()?;
+            // SAFETY: as the caller says.
+            if unsafe { guard.exchange_now(self.0.ticket.id, &exchange) } {
+                return Ok(());
+            }
+            held = Some(guard);
+        }
+        // SAFETY: as the caller says.
+        unsafe { self.run_queued(&collective, operands, held) }
+    }
+
+    /// The lock is `held` if an exchange may have begun, so that nothing comes between that and its place in the queue.
+    #[inline(never)]
+    unsafe fn run_queued<'a>(
+        &'a self,
+        collective: &Collective<'_>,
+        operands: Operands<'_>,
+        held: Option<Guard<'a>>,
+    ) -> Result<()> {
         /// Ends the loan if a waker or a logger panics.
         struct Loan<'a>(Guard<'a>, u32, bool);
         impl Drop for Loan<'_> {
@@ -120,7 +146,7 @@ impl Group {
         }
         let mut staged = Staged::default();
         // SAFETY: as the caller says.
-        let (guard, number) = unsafe { self.submit(&collective, operands, &mut staged) }?;
+        let (guard, number) = unsafe { self.submit(collective, operands, &mut staged, held) }?;
         let mut loan = Loan(guard, self.0.ticket.id, true);
         let outcome = loan.0.await_collective(loan.1, number, None).expect("it has no time limit");
         loan.2 = false;
@@ -141,7 +167,7 @@ impl Group {
         self.free_orphans();
         let mut staged = Staged::default();
         // SAFETY: as the caller says.
-        let (mut guard, number) = unsafe { self.submit(&collective, operands, &mut staged) }?;
+        let (mut guard, number) = unsafe { self.submit(&collective, operands, &mut staged, None) }?;
         // First, so that a panic leaves the memory with the group.
         let handle = Handle { group: self.clone(), number, kept: Some((owner, staged)) };
         guard.services().advance_group(self.0.ticket.id);

@@ -89,6 +89,11 @@ pub struct Meeting {
     pub(super) reception: Option<Reception>,
 }
 
+pub(crate) fn digest_of(name: &str) -> u64 {
+    let hash = blake3::hash(name.as_bytes());
+    u64::from_le_bytes(std::array::from_fn(|at| hash.as_bytes()[at]))
+}
+
 impl Meeting {
     /// By the variables of `torchrun`, Open MPI, Hydra or Slurm. A process that has none is a job of its own.
     pub fn from_env() -> Result<Self> {
@@ -169,7 +174,7 @@ impl Meeting {
     }
 
     pub(super) fn job_digest(&self) -> u64 {
-        u64::from_le_bytes(std::array::from_fn(|at| blake3::hash(self.job.as_bytes()).as_bytes()[at]))
+        digest_of(&self.job)
     }
 
     /// The tag of hellos at a `host:port`, where there is no card.

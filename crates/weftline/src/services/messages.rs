@@ -40,6 +40,8 @@ pub(crate) enum Kind {
     Ask = 32,
     Tell = 33,
     Abort = 34,
+    Board = 35,
+    Wake = 36,
 }
 
 impl Kind {

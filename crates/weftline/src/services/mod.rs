@@ -121,6 +121,8 @@ impl Services<'_> {
             Kind::Ask => self.on_ask(peer, id, data, &bytes[..envelope.len]),
             Kind::Tell => self.on_tell(peer, id, &bytes[..envelope.len]),
             Kind::Abort => self.on_abort(peer, id, &bytes[..envelope.len]),
+            Kind::Board => self.on_board(peer, id, data),
+            Kind::Wake => self.advance_group(id as u32),
         }
     }
 }
@@ -161,6 +163,7 @@ impl Service for Tables {
         let mut services = self.on(core);
         services.fail_streams_of(peer);
         services.fail_calls_of(peer);
+        services.review_groups();
     }
 
     fn on_close(&mut self, core: &mut Core) {

@@ -96,6 +96,12 @@ impl Pacer {
         self.crowded > 0 && self.is_shared
     }
 
+    /// Another is known to want the core.
+    #[inline(always)]
+    pub fn note_crowd(&mut self) {
+        self.crowded = CROWDED_YIELDS;
+    }
+
     /// Other callers were hard at work during the last yield, so it was no hog that had the core.
     pub fn note_busy_callers(&mut self) {
         (self.hogged, self.crowded, self.idle_polls) = (0, CROWDED_YIELDS, 0);

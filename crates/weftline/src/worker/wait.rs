@@ -122,6 +122,14 @@ impl Core {
 }
 
 impl Worker {
+    /// As [`Guard::give_way`], unless the lock should be let go for that. Returns whether it did.
+    #[inline(always)]
+    pub fn give_way_holding(&self, core: &mut Core) -> bool {
+        core.waiters.pacer.note_crowd();
+        let may_hold = core.flags == 0 && !(self.lock.is_shared() || self.lock.is_wanted());
+        may_hold.then(std::thread::yield_now).is_some()
+    }
+
     /// Tells the sleeper and the event loop, if they need to look again.
     #[inline(always)]
     pub(super) fn signal(&self, core: &mut Core) {
@@ -173,6 +181,19 @@ impl Guard<'_> {
         core.engine.set_callers_take_turns(pacer.takes_turns());
         core.waiters.pacer = pacer;
         idle
+    }
+
+    /// Gives the core to one who is known to need it.
+    pub fn give_way(&mut self) {
+        if !self.worker().give_way_holding(&mut self.state().core) {
+            self.unlocked(std::thread::yield_now);
+        }
+    }
+
+    /// Whether a wait of this length may begin with a spin.
+    #[inline(always)]
+    pub fn may_spin(&self, timeout: Option<Duration>) -> bool {
+        timeout != Some(Duration::ZERO) && !self.worker().config.spin.is_zero()
     }
 
     /// How many polls are worth spinning for: few, if others need the core.

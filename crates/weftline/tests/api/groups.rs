@@ -16,7 +16,7 @@ fn on_ranks(size: usize, body: impl Fn(Group, &mut Job)) {
     as_planned(Plan::of(size), body);
 }
 
-fn as_planned(plan: Plan, body: impl Fn(Group, &mut Job)) {
+pub fn as_planned(plan: Plan, body: impl Fn(Group, &mut Job)) {
     let run = |endpoint: SharedEndpoint, job: &mut Job| {
         let folder = (job.rank == 0).then(|| tempfile::tempdir().unwrap());
         let path = match &folder {
@@ -28,6 +28,61 @@ fn as_planned(plan: Plan, body: impl Fn(Group, &mut Job)) {
     };
     plan.share(run, run);
 }
+
+/// How a test's short collectives go.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Way {
+    Messages,
+    Board,
+}
+
+impl Way {
+    pub fn on_ranks(self, size: usize, body: impl Fn(Group, &mut Job)) {
+        let plan = if self == Self::Board { Plan::of(size).links("shm") } else { Plan::of(size) };
+        as_planned(plan, |group, job| body(self.prepare(group), job));
+    }
+
+    /// A group has its board once its data no longer counts as traffic.
+    pub fn prepare(self, group: Group) -> Group {
+        let sent = || group.endpoint().total_traffic().iter().map(|link| link.1.bytes_sent).sum::<u64>();
+        let mut has_board = [u8::from(self == Self::Messages)];
+        while has_board == [0] {
+            let before = sent();
+            group.all_reduce(&mut [0u8; 2000], Reduction::Sum).unwrap();
+            has_board = [u8::from(sent() - before < 2000)];
+            group.all_reduce(&mut has_board, Reduction::Min).unwrap();
+        }
+        group
+    }
+}
+
+/// Makes a test for each way, of a function that takes one.
+macro_rules! both_ways {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn by_messages() {
+                super::$test(super::Way::Messages)
+            }
+
+            #[test]
+            fn on_a_board() {
+                super::$test(super::Way::Board)
+            }
+        }
+    )*};
+}
+
+both_ways!(
+    every_collective_is_right_at_lengths_that_take_each_way,
+    threads_wait_for_one_groups_handles_beside_other_groups,
+    ranks_that_disagree_all_get_an_error_that_names_both_calls,
+    a_call_that_is_wrong_in_itself_is_refused_and_spoils_nothing,
+    a_timeout_names_the_ranks_that_did_not_arrive,
+    a_killed_rank_is_named_on_every_survivor_and_they_go_on,
+    a_rank_that_leaves_or_aborts_fails_only_what_it_has_not_done,
+    closing_the_endpoint_ends_a_wait_and_tells_the_others,
+);
 
 #[track_caller]
 pub fn assert_fails<T: std::fmt::Debug>(
@@ -49,9 +104,8 @@ fn sums(size: usize, to: usize, count: usize) -> Vec<u32> {
     (0..count).map(|at| (size * (at * 31 + to) + 500 * size * (size - 1)) as u32).collect()
 }
 
-#[test]
-fn every_collective_is_right_at_lengths_that_take_each_way() {
-    on_ranks(3, |group, _| {
+fn every_collective_is_right_at_lengths_that_take_each_way(way: Way) {
+    way.on_ranks(3, |group, _| {
         let (rank, size) = (group.rank(), group.size());
         for (&kind, count) in
             Kind::ALL.iter().flat_map(|kind| [0, 3, 5000, 70_001].map(|count| (kind, count)))
@@ -106,10 +160,9 @@ fn collectives_go_on_while_their_caller_is_away_and_without_their_handles() {
     });
 }
 
-#[test]
-fn threads_wait_for_one_groups_handles_beside_other_groups() {
-    on_ranks(2, |group, _| {
-        let (other, rank) = (group.split(Some(0), 0).unwrap().unwrap(), group.rank());
+fn threads_wait_for_one_groups_handles_beside_other_groups(way: Way) {
+    way.on_ranks(2, |group, _| {
+        let (other, rank) = (way.prepare(group.split(Some(0), 0).unwrap().unwrap()), group.rank());
         std::thread::scope(|scope| {
             scope
                 .spawn(|| (0..50).for_each(|_| assert_eq!(other.all_gather(&[rank as u8]).unwrap(), [0, 1])));
@@ -140,8 +193,7 @@ fn nothing_is_allocated_once_a_group_is_warm() {
     });
 }
 
-#[test]
-fn ranks_that_disagree_all_get_an_error_that_names_both_calls() {
+fn ranks_that_disagree_all_get_an_error_that_names_both_calls(way: Way) {
     type Call = fn(&Group, bool) -> weftline::Result<()>;
     let cases: [(Call, [&str; 2]); 7] = [
         (
@@ -184,9 +236,9 @@ fn ranks_that_disagree_all_get_an_error_that_names_both_calls() {
             ["expected 1 bytes", "sent 2"],
         ),
     ];
-    on_ranks(3, |whole, _| {
+    way.on_ranks(3, |whole, _| {
         for (call, words) in cases {
-            let group = whole.split(Some(0), 0).unwrap().unwrap();
+            let group = way.prepare(whole.split(Some(0), 0).unwrap().unwrap());
             for result in [call(&group, group.rank() == 1), group.barrier()] {
                 let Err(Error::Group { fault: GroupFault::Mismatch, ranks, reason, .. }) = result else {
                     panic!("{result:?}")
@@ -203,9 +255,8 @@ fn ranks_that_disagree_all_get_an_error_that_names_both_calls() {
     });
 }
 
-#[test]
-fn a_call_that_is_wrong_in_itself_is_refused_and_spoils_nothing() {
-    on_ranks(2, |group, _| {
+fn a_call_that_is_wrong_in_itself_is_refused_and_spoils_nothing(way: Way) {
+    way.on_ranks(2, |group, _| {
         assert_says(group.broadcast(&mut [0u8], 2), "no rank 2");
         assert_says(group.all_reduce(&mut [0f32], Reduction::Xor), "float32 has no xor");
         assert_says(group.run(Collective::all_gather(), &[0u8; 2], &mut [0; 5]), "2 ranks cannot share");
@@ -222,9 +273,8 @@ fn a_call_that_is_wrong_in_itself_is_refused_and_spoils_nothing() {
     });
 }
 
-#[test]
-fn a_timeout_names_the_ranks_that_did_not_arrive() {
-    on_ranks(4, |group, job| {
+fn a_timeout_names_the_ranks_that_did_not_arrive(way: Way) {
+    way.on_ranks(4, |group, job| {
         group.barrier().unwrap();
         job.meet();
         if job.rank == 0 {
@@ -251,12 +301,12 @@ fn a_timeout_names_the_ranks_that_did_not_arrive() {
     });
 }
 
-#[test]
-fn a_killed_rank_is_named_on_every_survivor_and_they_go_on() {
-    on_ranks(4, |group, job| {
-        // It dies in the middle of a long one.
+fn a_killed_rank_is_named_on_every_survivor_and_they_go_on(way: Way) {
+    way.on_ranks(4, |group, job| {
+        // It dies in the middle of a long one, or else the next finds it gone.
+        let len = if way == Way::Board { 1 } else { 4 * LONG };
         let mut handle =
-            group.start_in_place(Collective::all_reduce(Reduction::Sum), vec![0u8; 4 * LONG]).unwrap();
+            group.start_in_place(Collective::all_reduce(Reduction::Sum), vec![0u8; len]).unwrap();
         if job.rank == 0 {
             job.kill();
         } else if job.rank == 1 {
@@ -270,10 +320,9 @@ fn a_killed_rank_is_named_on_every_survivor_and_they_go_on() {
     });
 }
 
-#[test]
-fn a_rank_that_leaves_or_aborts_fails_only_what_it_has_not_done() {
-    on_ranks(3, |whole, job| {
-        let [left, aborted] = [(); 2].map(|()| whole.split(Some(0), 0).unwrap().unwrap());
+fn a_rank_that_leaves_or_aborts_fails_only_what_it_has_not_done(way: Way) {
+    way.on_ranks(3, |whole, job| {
+        let [left, aborted] = [(); 2].map(|()| way.prepare(whole.split(Some(0), 0).unwrap().unwrap()));
         left.barrier().unwrap();
         aborted.barrier().unwrap();
         if job.rank == 2 {
@@ -325,9 +374,8 @@ fn subgroups_have_their_own_ranks_and_messages() {
     });
 }
 
-#[test]
-fn closing_the_endpoint_ends_a_wait_and_tells_the_others() {
-    on_ranks(3, |group, job| {
+fn closing_the_endpoint_ends_a_wait_and_tells_the_others(way: Way) {
+    way.on_ranks(3, |group, job| {
         if job.rank == 0 {
             let handle = group.start_in_place::<u8>(Collective::barrier(), vec![]).unwrap();
             group.endpoint().close().unwrap();

@@ -1,5 +1,6 @@
 //! The public API between real processes, on each link. [`job`] says how the tests are run.
 
+mod boards;
 mod calls;
 mod cancel;
 mod closing;

@@ -99,6 +99,13 @@ impl Channel {
         }
     }
 
+    /// Has a region shared along the active path.
+    pub fn share(&mut self, common: &mut Common, key: u64) {
+        if let Some(path) = self.paths.active() {
+            let _ = self.region(common, path, key, Rights::READ);
+        }
+    }
+
     /// The region for an access that needs `right`. Its first use along a path has it shared there.
     fn region<'a>(
         &mut self,

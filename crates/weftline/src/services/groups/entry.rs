@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 use weftline_collective::{Call, Datatype, Job, Kind, Plan, Reduction, Sizes, Topology};
 use weftline_proto::{Peer, RequestId};
 
+use super::board::{Board, Late};
 use super::crowd::Crowd;
+use super::exchange::Adoption;
 use super::failure::Failure;
 use crate::error::{Error, GroupFault, Result};
 use crate::services::{messages, topics};
-use crate::worker::{Core, Timer};
+use crate::worker::{Company, Core, Timer};
 
 /// Set in the number of a group's timer, and in no call's.
 pub const TIMERS: u64 = 1 << 63;
@@ -42,6 +44,9 @@ pub(super) struct Progress {
     pub next_step: usize,
     /// The steps that are under way, oldest first.
     pub flying: VecDeque<(usize, RequestId)>,
+    /// Its notice has been written, and it has asked to be woken.
+    pub is_on_board: bool,
+    pub has_slept: bool,
     /// The rank whose message was not what it should be, and the lengths expected and sent.
     pub suspect: Option<(usize, [usize; 2])>,
     /// Its time has run out, and the ranks have until then to say whether they have arrived.
@@ -65,10 +70,12 @@ pub(crate) struct Entry {
     pub(super) done: u64,
     pub(super) queue: VecDeque<Box<Queued>>,
     /// The one before, which a slower rank may ask about.
-    pub(super) last: Option<Box<Queued>>,
+    pub(super) last: Option<Call>,
     #[expect(clippy::vec_box, reason = "they move to the queue and back")]
     pub(super) spare: Vec<Box<Queued>>,
     pub(super) crowd: Crowd,
+    pub(super) board: Option<Board>,
+    pub(super) adoption: Adoption,
     pub(super) plan: Plan,
     pub(super) progress: Progress,
     /// A thread waits on the oldest request, and so only that one may release any.
@@ -95,6 +102,8 @@ impl Entry {
             queue: VecDeque::new(),
             last: None,
             spare: Vec::new(),
+            board: None,
+            adoption: Adoption::default(),
             plan: Plan::default(),
             progress: Progress::default(),
             is_attended: false,
@@ -108,6 +117,14 @@ impl Entry {
 
     pub(super) fn rank_of(&self, peer: Peer) -> Option<usize> {
         self.members.iter().position(|member| member.peer == peer)
+    }
+
+    /// Whom a wait is for.
+    pub(super) fn company(&self) -> Company {
+        match &self.board {
+            Some(board) if self.progress.is_on_board && board.look() == Late::Mate => Company::OnThisCore,
+            _ => self.crowd.company(),
+        }
     }
 
     pub(super) fn is_busy(&self) -> bool {
@@ -237,5 +254,6 @@ impl Entry {
             self.wind_up(core);
         }
         self.cancel_alarm(core);
+        self.adoption.close(core);
     }
 }

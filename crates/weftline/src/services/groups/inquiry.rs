@@ -58,12 +58,12 @@ impl Entry {
     }
 
     pub(super) fn answer(&self, number: u64) -> Answer {
-        let job = match number.checked_sub(self.done) {
-            Some(ahead) => self.queue.get(ahead as usize).map(|queued| &queued.job),
-            None => self.last.as_ref().map(|last| &last.job).filter(|_| number + 1 == self.done),
+        let call = match number.checked_sub(self.done) {
+            Some(ahead) => self.queue.get(ahead as usize).map(|queued| queued.job.call),
+            None => self.last.filter(|_| number + 1 == self.done),
         };
-        match job {
-            Some(job) => Answer { number, standing: Standing::Arrived, call: job.call },
+        match call {
+            Some(call) => Answer { number, standing: Standing::Arrived, call },
             None if number < self.done || self.has_failed() => Answer::without_call(number, Standing::Past),
             None => Answer::without_call(number, Standing::Absent),
         }
@@ -97,7 +97,8 @@ impl Entry {
         }
         // Whatever it had sent has come before this answer.
         let is_missed = |(awaited, request)| awaited == rank && !core.is_complete(request);
-        if answer.standing == Standing::Left && self.awaited().any(is_missed) {
+        let is_needed = self.awaited().any(is_missed) || self.late_on_board().any(|late| late == rank);
+        if answer.standing == Standing::Left && is_needed {
             let reason = format!("{} has left the group, and {own} needs it", self.name(rank));
             return self
                 .fail(core, Failure { from: self.done, fault: GroupFault::Lost, ranks: vec![rank], reason });
@@ -192,6 +193,7 @@ impl Entry {
             }
             return self.ask(core, rank);
         }
+        Vec::from_iter(self.late_on_board()).into_iter().for_each(|rank| self.ask(core, rank));
         for (rank, request) in Vec::from_iter(self.awaited()) {
             match core.engine.requests()[request].completion().map(|completion| completion.fault) {
                 Some(Some(fault @ (Fault::PeerFailed | Fault::PeerClosing))) => {

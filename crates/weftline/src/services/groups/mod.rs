@@ -1,10 +1,12 @@
 //! The groups of an endpoint, and waiting for their collectives.
 //!
-//! Each rank numbers its own groups, so a message bears the number that its receiver gave. `run` carries a plan out, and
-//! `inquiry` finds out why one is stuck. `docs/collectives.md` lists the messages.
+//! Each rank numbers its own groups, so a message bears the number that its receiver gave. `run` carries a plan out as
+//! messages, `exchange` does so in shared memory, and `inquiry` finds out why one is stuck. `docs/collectives.md` lists the messages.
 
+mod board;
 mod crowd;
 mod entry;
+mod exchange;
 mod failure;
 mod inquiry;
 mod run;
@@ -18,7 +20,9 @@ use weftline_proto::{Pattern, Peer};
 
 pub use self::entry::Member;
 pub(crate) use self::entry::{Entry, TIMERS};
+use self::exchange::{LOOKS, MOST_TURNS};
 pub(crate) use self::failure::{Failure, list};
+use self::run::{Blocker, Patience};
 use super::Services;
 use crate::error::{Error, Result};
 use crate::worker::{Company, Core, Guard, Topic};
@@ -121,6 +125,21 @@ impl Services<'_> {
         }
     }
 
+    /// Those that wait on a board have no request to fail.
+    pub fn review_groups(&mut self) {
+        for entry in self.groups.formed.values_mut().filter(|entry| entry.progress.is_on_board) {
+            entry.go_on(self.core);
+        }
+    }
+
+    pub fn on_board(&mut self, peer: Peer, id: u64, key: u64) {
+        if let Some(entry) = u32::try_from(id).ok().and_then(|id| self.groups.formed.get_mut(&id))
+            && let Some(rank) = entry.rank_of(peer)
+        {
+            entry.adoption.note_key(rank, key);
+        }
+    }
+
     /// A rank says that a group has failed.
     pub fn on_abort(&mut self, peer: Peer, id: u64, bytes: &[u8]) {
         let (Ok(id), Some(failure)) = (u32::try_from(id), Failure::decode(bytes)) else { return };
@@ -171,23 +190,39 @@ impl Guard<'_> {
     ) -> Option<Result<()>> {
         let (deadline, mut has_time) =
             (timeout.and_then(|timeout| Instant::now().checked_add(timeout)), true);
+        let mut turns = 0;
         loop {
-            let spins = self.may_take_in_place().then(|| self.spins_in_place(timeout));
+            // Those who only trade on a board would otherwise never poll.
+            if !self.may_take_in_place() {
+                self.help();
+            }
+            let (spins, may_look) =
+                (self.may_take_in_place().then(|| self.spins_in_place(timeout)), self.may_spin(timeout));
+            let patience = Patience {
+                spins,
+                looks: if may_look && has_time { LOOKS } else { 0 },
+                has_turn: may_look && has_time && turns < MOST_TURNS,
+            };
             let mut services = self.services();
             let (core, entry) = services.group(id);
-            entry.crowd.find_own_core(core);
-            let (blocker, outcome) = (entry.advance(core, spins), entry.outcome(core, number));
+            let (blocker, outcome) = (entry.advance(core, patience), entry.outcome(core, number));
             if outcome.is_some() || !has_time {
                 entry.leave(core, blocker);
                 return outcome;
+            } else if let Some(Blocker::Mate) = blocker {
+                turns += 1;
+                self.give_way();
+                continue;
             }
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            let Some(request) = blocker else {
-                return self
-                    .wait(super::topics::group(id), left, |state| state.services().outcome(id, number));
+            core.set_company(entry.company());
+            let Some(Blocker::Request(request)) = blocker else {
+                let outcome =
+                    self.wait(super::topics::group(id), left, |state| state.services().outcome(id, number));
+                self.state().core.set_company(Company::None);
+                return outcome;
             };
             entry.is_attended = true;
-            core.set_company(entry.crowd.company());
             let look = &mut |guard: &mut Self| guard.state().core.is_complete(request);
             has_time = self.wait_until(Topic::Request(request), left, look) && left != Some(Duration::ZERO);
             let mut services = self.services();

@@ -1,6 +1,6 @@
 //! Carrying out the plans of a group's collectives, one after another.
 
-use weftline_collective::{Action, Block, Step};
+use weftline_collective::{Action, Block, Call, Exchange, Step};
 use weftline_link::{Answer, InPlace, Link, Reach, SpanMut};
 use weftline_proto::{Completion, Envelope, Fault, Peer, RequestId};
 use weftline_trace::is_on;
@@ -14,14 +14,35 @@ use crate::worker::{BLOCKING, Core};
 /// A shorter message is not worth combining where it lies.
 const LEAST_LENT: usize = 4096;
 
+/// How the caller of [`Entry::advance`] can wait.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Patience {
+    /// With any, messages may be taken with no poll, and looked for so often.
+    pub spins: Option<u32>,
+    /// How often to look at the board.
+    pub looks: u32,
+    /// It will give its core to a [mate](Blocker::Mate).
+    pub has_turn: bool,
+}
+
+/// What a collective needs before its next step.
+#[derive(Clone, Copy)]
+pub(super) enum Blocker {
+    Request(RequestId),
+    /// A notice on the board. The last rank to write one wakes this.
+    Board,
+    /// The notice of a rank that needs this core. Nobody wakes this.
+    Mate,
+}
+
 /// Why a collective cannot take its next step.
-enum Halt {
-    For(RequestId),
+pub(super) enum Halt {
+    For(Blocker),
     Trouble,
 }
 
 #[inline(always)]
-fn span(block: Block) -> SpanMut<'static> {
+pub(super) fn span(block: Block) -> SpanMut<'static> {
     // SAFETY: whoever submits a job keeps its memory until it has an outcome, and by then no request is under way. The
     // scratch changes only between plans.
     unsafe { SpanMut::from_raw(block.as_ptr(), block.len) }
@@ -67,10 +88,9 @@ fn take(core: &mut Core, from: Filter, room: Block, spins: Option<u32>) -> Optio
 }
 
 impl Entry {
-    /// Does all that can be done now, unless a thread attends. Returns the request that must end first. Wait on that, or
-    /// [leave](Self::leave) it. With `spins`, messages may be taken with no poll.
+    /// Does all that can be done now, unless a thread attends. Wait for what it returns, or [leave](Self::leave) that.
     #[inline(never)]
-    pub(super) fn advance(&mut self, core: &mut Core, spins: Option<u32>) -> Option<RequestId> {
+    pub(super) fn advance(&mut self, core: &mut Core, patience: Patience) -> Option<Blocker> {
         if self.is_attended {
             return None;
         } else if let Some(request) = self.watched.take() {
@@ -82,9 +102,9 @@ impl Entry {
             || self.progress.suspect.is_some()
             || blocker.is_some())
         {
-            match self.run_first(core, spins) {
+            match self.run_first(core, patience) {
                 Ok(()) => self.finish_first(core),
-                Err(Halt::For(request)) => blocker = Some(request),
+                Err(Halt::For(next)) => blocker = Some(next),
                 Err(Halt::Trouble) => {}
             }
         }
@@ -99,14 +119,16 @@ impl Entry {
 
     /// Has whoever makes progress go on from here.
     #[inline(always)]
-    pub(super) fn leave(&mut self, core: &mut Core, blocker: Option<RequestId>) {
-        if let Some(request) = blocker {
-            core.watch(*self.watched.insert(request), self.id.into());
+    pub(super) fn leave(&mut self, core: &mut Core, blocker: Option<Blocker>) {
+        match blocker {
+            Some(Blocker::Request(request)) => core.watch(*self.watched.insert(request), self.id.into()),
+            Some(Blocker::Mate) => self.go_on(core),
+            Some(Blocker::Board) | None => {}
         }
     }
 
     pub(super) fn go_on(&mut self, core: &mut Core) {
-        let blocker = self.advance(core, None);
+        let blocker = self.advance(core, Patience::default());
         self.leave(core, blocker);
     }
 
@@ -114,22 +136,44 @@ impl Entry {
     fn begin_first(&mut self) -> u32 {
         let job = &self.queue[0].job;
         self.plan.turn_to(&self.topology, self.sizes, job);
+        self.adoption.seconds = 0;
         *self.progress.digest.insert(job.call.digest(self.done) as u32)
     }
 
     #[inline(always)]
     fn finish_first(&mut self, core: &mut Core) {
-        if let Some(older) = std::mem::replace(&mut self.last, self.queue.pop_front()) {
-            self.spare.push(older);
+        if let Some(first) = self.queue.pop_front() {
+            self.count(first.job.call);
+            self.spare.push(first);
         }
-        self.done += 1;
         (self.progress.digest, self.progress.next_step, self.progress.roll_call) = (None, 0, None);
         core.wake(topics::group(self.id));
     }
 
+    /// A collective has ended well.
     #[inline(always)]
-    fn run_first(&mut self, core: &mut Core, spins: Option<u32>) -> Result<(), Halt> {
+    pub(super) fn count(&mut self, call: Call) {
+        (self.last, self.done) = (Some(call), self.done + 1);
+        (self.progress.is_on_board, self.progress.has_slept) = (false, false);
+    }
+
+    #[inline(always)]
+    fn run_first(&mut self, core: &mut Core, patience: Patience) -> Result<(), Halt> {
+        let exchange = Exchange::of(&self.queue[0].job);
+        if let (Some(exchange), Some(_)) = (&exchange, &self.board) {
+            return self.exchange(core, exchange, patience);
+        }
+        self.run_steps(core, patience.spins)?;
+        if exchange.is_some() && self.topology.suits_exchanges() {
+            self.approach_board(core);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn run_steps(&mut self, core: &mut Core, spins: Option<u32>) -> Result<(), Halt> {
         let digest = self.progress.digest.unwrap_or_else(|| self.begin_first());
+        self.crowd.find_own_core(core);
         while let Some(&Step { action, after }) = self.plan.steps().get(self.progress.next_step) {
             self.retire(core, after, digest)?;
             let (rank, started) = match action {
@@ -138,7 +182,16 @@ impl Entry {
                     let header = Header::tag(u64::from(member.id) << 32 | u64::from(digest)).in_context(DATA);
                     // With more ranks, such a frame often comes before its receive, and is copied twice.
                     let most_whole = if self.members.len() == 2 { self.sizes.piece } else { 0 };
-                    (to, send(core, member.peer, self.crowd.sign(header), bytes, most_whole))
+                    (
+                        to,
+                        send(
+                            core,
+                            member.peer,
+                            self.crowd.sign(header, self.adoption.proposes()),
+                            bytes,
+                            most_whole,
+                        ),
+                    )
                 }
                 Action::Receive(from, room) => {
                     let any = Filter::tag(u64::from(self.id) << 32).mask(u64::MAX << 32).in_context(DATA);
@@ -146,7 +199,7 @@ impl Entry {
                     if self.combine_in_place(core, (from, filter, room), digest, spins)? {
                         (from, Ok(None))
                     } else if let Some(Envelope { tag, len, data, .. }) = take(core, filter, room, spins) {
-                        self.crowd.note(from, data);
+                        self.note_data(from, data);
                         self.check(core, (from, room), (tag as u32 == digest, len))?;
                         (from, Ok(None))
                     } else {
@@ -190,7 +243,7 @@ impl Entry {
         // The peer is copying it in meanwhile.
         let spins = spins * (1 + (room.len / LEAST_LENT).min(16) as u32);
         let wait = |frames: &mut InPlace<'_>| _ = frames.wait(spins, Answer::CROSSING, || ());
-        let Some((Envelope { tag, len, .. }, bytes)) =
+        let Some((Envelope { tag, len, data, .. }, bytes)) =
             core.engine.borrow_wanted(&mut core.links, (DATA, filter.pattern(), room.len), wait)
         else {
             return Ok(false);
@@ -202,6 +255,7 @@ impl Entry {
             self.progress.next_step += 1;
         }
         core.links.end_loan();
+        self.note_data(from, data);
         self.check(core, (from, room), (is_ours, len)).map(|()| true)
     }
 
@@ -211,12 +265,12 @@ impl Entry {
         while let Some(&(step, request)) = self.progress.flying.front().filter(|oldest| oldest.0 < count) {
             let requests = core.engine.requests();
             let &Completion { tag, full_len, fault, data, has_data, .. } =
-                requests[request].completion().ok_or(Halt::For(request))?;
+                requests[request].completion().ok_or(Halt::For(Blocker::Request(request)))?;
             requests.release(request);
             self.progress.flying.pop_front();
             match (self.plan.steps()[step].action, fault) {
                 (Action::Receive(from, room), None | Some(Fault::Truncated)) => {
-                    self.crowd.note(from, has_data.then_some(data));
+                    self.note_data(from, has_data.then_some(data));
                     self.check(core, (from, room), (tag as u32 == digest, full_len))?
                 }
                 (Action::Send(rank, _) | Action::Receive(rank, _), Some(fault)) => {
@@ -227,6 +281,11 @@ impl Entry {
             }
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn note_data(&mut self, from: usize, data: Option<u64>) {
+        self.adoption.seconds += usize::from(self.crowd.note(from, data));
     }
 
     /// Asks a rank what it has called, if its message is of another call or length.
@@ -240,8 +299,13 @@ impl Entry {
         if is_ours && len == room.len {
             return Ok(());
         }
-        self.progress.suspect = Some((from, [room.len, len]));
+        Err(self.suspect(core, from, [room.len, len]))
+    }
+
+    #[cold]
+    pub(super) fn suspect(&mut self, core: &mut Core, from: usize, lens: [usize; 2]) -> Halt {
+        self.progress.suspect = Some((from, lens));
         self.ask(core, from);
-        Err(Halt::Trouble)
+        Halt::Trouble
     }
 }
