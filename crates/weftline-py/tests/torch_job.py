@@ -84,6 +84,7 @@ def parallel_training_equals_training_alone():
     expected = trained(copy.deepcopy(network), inputs)
     replicated = nn.parallel.DistributedDataParallel(copy.deepcopy(network), bucket_cap_mb=0.001)
     torch.testing.assert_close(trained(replicated, inputs[rank]), expected)
+    assert replicated._get_ddp_logging_data()["backend_name"] == dist.get_backend()
     torch.testing.assert_close(trained(fully_shard(copy.deepcopy(network), mesh=mesh), inputs[rank]), expected)
 
     stage, batch = model()[rank], inputs.reshape(-1, 16)

@@ -297,7 +297,15 @@ impl Sweep {
             (mean, times(mean))
         } else {
             let under = speeds.iter().filter(|(speed, _)| *speed < self.least).count();
-            (*slowest, format!("least {} at {case}; {under} of {} under", times(*slowest), speeds.len()))
+            let floor = results.rows.iter().find(|row| row.case == *case).and_then(|row| {
+                let floor = row.baseline(row.named(self.subject)?)?.0;
+                Some(format!("; {} {}", floor.name, times(row.speed(row.best_peer(floor, "")?.1))))
+            });
+            let floor = floor.filter(|_| link == COLLECTIVES).unwrap_or_default();
+            (
+                *slowest,
+                format!("least {} at {case}{floor}; {under} of {} under", times(*slowest), speeds.len()),
+            )
         };
         let (row, goal) = (label(self.subject, &self.name), format!("≥ {}× best peer's speed", self.least));
         Some(Verdict {

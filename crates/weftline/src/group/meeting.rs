@@ -89,11 +89,6 @@ pub struct Meeting {
     pub(super) reception: Option<Reception>,
 }
 
-pub(crate) fn digest_of(name: &str) -> u64 {
-    let hash = blake3::hash(name.as_bytes());
-    u64::from_le_bytes(std::array::from_fn(|at| hash.as_bytes()[at]))
-}
-
 impl Meeting {
     /// By the variables of `torchrun`, Open MPI, Hydra or Slurm. A process that has none is a job of its own.
     pub fn from_env() -> Result<Self> {
@@ -174,7 +169,7 @@ impl Meeting {
     }
 
     pub(super) fn job_digest(&self) -> u64 {
-        digest_of(&self.job)
+        crate::services::groups::digest_of(&self.job)
     }
 
     /// The tag of hellos at a `host:port`, where there is no card.

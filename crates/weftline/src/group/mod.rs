@@ -26,6 +26,5 @@ pub use weftline_collective::{Datatype, Kind, Reduction};
 
 pub use self::collective::{Collective, Element, Truth};
 pub use self::handle::{Handle, Operands};
-pub(crate) use self::meeting::digest_of;
 pub use self::meeting::{Meeting, Store};
 pub use self::roster::{Group, MAX_RANKS};

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::bare::Bare;
 use super::peers::Flavour;
-use super::yardstick::{ON_TLS, ON_UCX, ON_WEFTLINE, yardstick};
+use super::yardstick::{ON_BOARD, ON_TLS, ON_UCX, ON_WEFTLINE, yardstick};
 use crate::shell;
 
 /// Installs what is missing, and builds the yardsticks into `programs`.
@@ -25,6 +25,7 @@ pub fn install_peers(programs: &Path) -> Result<()> {
     }
     shell::run(compiler(ON_UCX, ON_UCX).args(Flavour::OpenMpi.flags_with(&["-lucp", "-lucs"])))?;
     shell::run(compiler(ON_TLS, ON_TLS).args(Flavour::OpenMpi.flags_with(&["-lssl", "-lcrypto"])))?;
+    shell::run(compiler(ON_BOARD, ON_BOARD).arg("-O3"))?;
     shell::run(shell::link_weftline(&mut compiler(ON_WEFTLINE, ON_WEFTLINE), programs))?;
     Bare::ALL.iter().try_for_each(|bare| bare.build(programs))?;
     super::tonic::build()

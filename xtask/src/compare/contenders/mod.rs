@@ -86,7 +86,8 @@ pub fn on_link(group: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
         let back_ends = [Library::Torch("weftline"), Library::Torch("gloo")];
         return back_ends.into_iter().map(|library| Box::new(Yardstick::new(library, setup)) as _).collect();
     } else if group == COLLECTIVES {
-        let libraries = [Library::Weftline].into_iter().chain(own_transports().map(Library::Mpi));
+        let libraries =
+            [Library::Weftline, Library::Board].into_iter().chain(own_transports().map(Library::Mpi));
         return libraries.map(|library| Box::new(Yardstick::new(library, setup)) as _).collect();
     } else if group == PATTERNS {
         let ours = Flavour::ALL.map(|flavour| Stack::weftline(flavour, "shm", &[]));

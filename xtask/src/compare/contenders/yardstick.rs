@@ -13,13 +13,14 @@ use super::{
     Case, Contender, PATIENCE, Process, Role, Sample, Setup, TLS, UCX_SAME_LOOPS, WEFTLINE, WEFTLINE_FROM_C,
     runs_pattern, sample, ucx,
 };
-use crate::compare::cases::COLLECTIVES;
+use crate::compare::cases::{COLLECTIVES, KIB};
 use crate::shell;
 
 /// The builds of it that have no MPI, by the names of their headers.
 pub const ON_WEFTLINE: &str = "weftline";
 pub const ON_UCX: &str = "ucx";
 pub const ON_TLS: &str = "tls";
+pub const ON_BOARD: &str = "board";
 
 /// One build of `yardstick.c`.
 pub fn yardstick(programs: &Path, build: &str) -> PathBuf {
@@ -31,6 +32,8 @@ pub enum Library {
     /// With these transports.
     Ucx(&'static str),
     Tls,
+    /// The floor of short collectives.
+    Board,
     /// With this back end.
     Torch(&'static str),
     Weftline,
@@ -49,7 +52,9 @@ impl Library {
     fn shape(&self, case: &Case) -> Option<Shape> {
         let test = case.test.as_str();
         let shape = |ranks, threads| Some(Shape { ranks, threads, has_windows: test.starts_with("window") });
-        if let Some(ranks) = case.ranks() {
+        if matches!(self, Self::Board) && case.size > KIB {
+            return None;
+        } else if let Some(ranks) = case.ranks() {
             let Self::Mpi(stack) = self else { return shape(ranks, 1) };
             return shape(ranks, 1).filter(|_| runs_pattern(&stack.name, case));
         }
@@ -93,6 +98,7 @@ impl Library {
                     commands[index].env("YARDSTICK_IP", setup.hosts.address(index));
                 }
             }
+            Self::Board => commands.extend((0..ranks).map(|index| rank(ON_BOARD, index))),
             Self::Torch(back_end) => {
                 for index in 0..ranks {
                     commands.push(rank(back_end, index));
@@ -128,6 +134,7 @@ impl Yardstick {
             Library::Mpi(stack) => (&stack.name, stack.role),
             Library::Ucx(_) => (UCX_SAME_LOOPS, Role::Peer),
             Library::Tls => (TLS, Role::Peer),
+            Library::Board => ("bare", Role::Baseline),
             Library::Torch("gloo") => ("Gloo", Role::Peer),
             Library::Torch(_) => (WEFTLINE, Role::Ours),
             Library::Weftline => (WEFTLINE_FROM_C, Role::Ours),

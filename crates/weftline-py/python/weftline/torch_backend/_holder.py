@@ -1,7 +1,7 @@
 """Reaching our Work through the one that PyTorch hands to the caller.
 
 PyTorch wraps the Work of a Python back end in a holder that passes on only `wait` and `get_future`. Left so, a loop on
-`is_completed` would never end, and `dist.recv` from any rank would fail.
+`is_completed` would never end, and `dist.recv` from any rank would fail. DDP's logs do not ask a back end its name either.
 """
 
 from __future__ import annotations
@@ -45,7 +45,22 @@ def _pass_on(name: str) -> None:
     setattr(dist.Work, name, functools.wraps(own)(method))
 
 
+def _name_in_logs() -> None:
+    model_type: Any = torch.nn.parallel.DistributedDataParallel
+    own = model_type._get_ddp_logging_data
+
+    @functools.wraps(own)
+    def logging_data(model: Any) -> dict[str, Any]:
+        data: dict[str, Any] = own(model)
+        if data.get("backend_name") == "custom" and dist.get_backend(model.process_group) == "weftline":
+            data["backend_name"] = "weftline"
+        return data
+
+    model_type._get_ddp_logging_data = logging_data
+
+
 @functools.cache
 def pass_calls_on() -> None:
     for name in "is_completed", "_source_rank", "result":
         _pass_on(name)
+    _name_in_logs()

@@ -25,7 +25,7 @@ struct Head {
     /// The same, once its writer has stopped looking and must be woken.
     sleeps: AtomicU64,
     digest: AtomicU64,
-    /// Where its writer ran.
+    /// One more than the core that its writer ran on.
     core: AtomicU64,
 }
 
@@ -35,6 +35,20 @@ struct Notices(*mut u8);
 
 // SAFETY: it is shared memory, which any thread may use.
 unsafe impl Send for Notices {}
+
+/// Another rank's, which stay mapped even once it has left.
+pub(super) struct Segment {
+    rank: usize,
+    notices: Notices,
+    _mapping: Arc<SharedMapping>,
+}
+
+impl Segment {
+    pub fn of(rank: usize, window: Window<'_>) -> Option<Self> {
+        let notices = Notices(window.bytes.as_ptr().cast_mut());
+        (window.bytes.len() == Board::BYTES).then(|| Self { rank, notices, _mapping: window.mapping.clone() })
+    }
+}
 
 /// Whose notices have yet to come.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,38 +70,19 @@ pub(super) struct Board {
     digest: u64,
     core: u64,
     _own: Arc<SharedMemory>,
-    _theirs: Vec<Arc<SharedMapping>>,
+    _theirs: Vec<Segment>,
 }
 
 impl Board {
     /// What a rank's segment holds.
     pub const BYTES: usize = 3 * NOTICE_BYTES;
 
-    /// `None` unless `window_of` gives every other rank's segment.
-    pub fn new(
-        own: &Arc<SharedMemory>,
-        (rank, size): (usize, usize),
-        mut window_of: impl FnMut(usize, &mut dyn FnMut(Window<'_>)),
-    ) -> Option<Self> {
-        let (mut notices, mut theirs) = ([Notices(own.bytes().as_ptr()); MOST_IN_ONE_ROUND], Vec::new());
-        for other in (0..size).filter(|&other| other != rank) {
-            window_of(other, &mut |window| {
-                if window.bytes.len() == Self::BYTES {
-                    notices[other] = Notices(window.bytes.as_ptr().cast_mut());
-                    theirs.push(window.mapping.clone());
-                }
-            });
-        }
-        (theirs.len() + 1 == size && own.bytes().len() == Self::BYTES).then(|| Self {
-            notices,
-            rank,
-            offset: 0,
-            stamp: 0,
-            digest: 0,
-            core: 0,
-            _own: own.clone(),
-            _theirs: theirs,
-        })
+    /// With a segment for each other rank.
+    pub fn new(rank: usize, own: Arc<SharedMemory>, theirs: Vec<Segment>) -> Self {
+        assert_eq!(own.bytes().len(), Self::BYTES);
+        let mut notices = [Notices(own.bytes().as_ptr()); MOST_IN_ONE_ROUND];
+        theirs.iter().for_each(|segment| notices[segment.rank] = segment.notices);
+        Self { notices, rank, offset: 0, stamp: 0, digest: 0, core: 0, _own: own, _theirs: theirs }
     }
 
     #[inline(always)]
@@ -110,7 +105,7 @@ impl Board {
         let next =
             |offset: usize| if offset + NOTICE_BYTES < Self::BYTES { offset + NOTICE_BYTES } else { 0 };
         (self.offset, self.stamp, self.digest) = (next(self.offset), number + 1, digest);
-        self.core = weftline_sys::thread::current_cpu() as u64;
+        self.core = weftline_sys::thread::current_cpu() as u64 + 1;
         // SAFETY: it lies within our own notice, which every other rank has done with.
         unsafe { SpanMut::from_raw(self.data(self.rank, bytes.len()).as_ptr(), bytes.len()) }
             .overwrite(bytes);

@@ -9,8 +9,7 @@ use crate::header::Header;
 use crate::worker::{Company, Core};
 
 /// The high half of a core's name, whose lowest bit is clear. Containers on one machine have the same.
-static MACHINE: LazyLock<u64> =
-    LazyLock::new(|| crate::group::digest_of(&weftline_sys::host::boot_id()) << 32);
+static MACHINE: LazyLock<u64> = LazyLock::new(|| super::digest_of(&weftline_sys::host::boot_id()) << 32);
 
 pub(super) struct Crowd {
     /// Our core while it is crowded, and each rank's as of its last message.

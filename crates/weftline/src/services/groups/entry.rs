@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use weftline_collective::{Call, Datatype, Job, Kind, Plan, Reduction, Sizes, Topology};
 use weftline_proto::{Peer, RequestId};
 
+use super::adoption::Adoption;
 use super::board::{Board, Late};
 use super::crowd::Crowd;
-use super::exchange::Adoption;
 use super::failure::Failure;
 use crate::error::{Error, GroupFault, Result};
 use crate::services::{messages, topics};
@@ -91,7 +91,9 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub(super) fn new(members: Arc<[Member]>, topology: Topology) -> Self {
+        let on_board = if topology.suits_exchanges() { &members[..] } else { &[] };
         Self {
+            adoption: Adoption::new(topology.rank(), on_board.iter().map(|member| (member.peer, member.id))),
             id: members[topology.rank()].id,
             heard: vec![Heard::default(); members.len()],
             crowd: Crowd::new(members.len()),
@@ -103,7 +105,6 @@ impl Entry {
             last: None,
             spare: Vec::new(),
             board: None,
-            adoption: Adoption::default(),
             plan: Plan::default(),
             progress: Progress::default(),
             is_attended: false,

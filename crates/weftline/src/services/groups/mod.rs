@@ -1,8 +1,10 @@
 //! The groups of an endpoint, and waiting for their collectives.
 //!
 //! Each rank numbers its own groups, so a message bears the number that its receiver gave. `run` carries a plan out as
-//! messages, `exchange` does so in shared memory, and `inquiry` finds out why one is stuck. `docs/collectives.md` lists the messages.
+//! messages, `exchange` runs short collectives in shared memory, and `inquiry` finds out why one is stuck.
+//! `docs/collectives.md` lists the messages.
 
+mod adoption;
 mod board;
 mod crowd;
 mod entry;
@@ -38,6 +40,11 @@ pub(crate) struct Groups {
     /// Others may have formed these, and seen them fail.
     reserved: HashMap<u32, Option<Failure>>,
     last_id: u32,
+}
+
+pub(crate) fn digest_of(name: &str) -> u64 {
+    let hash = blake3::hash(name.as_bytes());
+    u64::from_le_bytes(std::array::from_fn(|at| hash.as_bytes()[at]))
 }
 
 /// Drops the messages that wait for a group.
@@ -133,10 +140,8 @@ impl Services<'_> {
     }
 
     pub fn on_board(&mut self, peer: Peer, id: u64, key: u64) {
-        if let Some(entry) = u32::try_from(id).ok().and_then(|id| self.groups.formed.get_mut(&id))
-            && let Some(rank) = entry.rank_of(peer)
-        {
-            entry.adoption.note_key(rank, key);
+        if let Some(entry) = u32::try_from(id).ok().and_then(|id| self.groups.formed.get_mut(&id)) {
+            entry.adoption.note_key(peer, key);
         }
     }
 

@@ -164,8 +164,8 @@ impl Entry {
             return self.exchange(core, exchange, patience);
         }
         self.run_steps(core, patience.spins)?;
-        if exchange.is_some() && self.topology.suits_exchanges() {
-            self.approach_board(core);
+        if exchange.is_some() {
+            self.board = self.adoption.after_exchange(core);
         }
         Ok(())
     }
@@ -182,16 +182,8 @@ impl Entry {
                     let header = Header::tag(u64::from(member.id) << 32 | u64::from(digest)).in_context(DATA);
                     // With more ranks, such a frame often comes before its receive, and is copied twice.
                     let most_whole = if self.members.len() == 2 { self.sizes.piece } else { 0 };
-                    (
-                        to,
-                        send(
-                            core,
-                            member.peer,
-                            self.crowd.sign(header, self.adoption.proposes()),
-                            bytes,
-                            most_whole,
-                        ),
-                    )
+                    let header = self.crowd.sign(header, self.adoption.proposes());
+                    (to, send(core, member.peer, header, bytes, most_whole))
                 }
                 Action::Receive(from, room) => {
                     let any = Filter::tag(u64::from(self.id) << 32).mask(u64::MAX << 32).in_context(DATA);
