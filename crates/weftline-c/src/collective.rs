@@ -208,7 +208,11 @@ impl weftline_collective {
     unsafe fn run(self, group: *mut weftline_group, options: *const weftline_options) -> Result<()> {
         // SAFETY: as the caller says.
         unsafe {
-            self.with((group, options), |group, collective, operands| group.run_raw(collective, operands))
+            self.with(
+                (group, options),
+                #[inline(always)]
+                |group, collective, operands| group.run_raw(collective, operands),
+            )
         }
     }
 }
@@ -284,7 +288,10 @@ pub unsafe extern "C" fn weftline_broadcast(
         ..weftline_collective::of(WEFTLINE_BROADCAST, bytes, len, WEFTLINE_UINT8)
     };
     // SAFETY: the contract.
-    call(|| unsafe { collective.run(group, std::ptr::null()) })
+    call(
+        #[inline(always)]
+        || unsafe { collective.run(group, std::ptr::null()) },
+    )
 }
 
 /// Gives every rank the `count` elements of all ranks' inputs, combined. The input may be the output.

@@ -112,6 +112,7 @@ pub fn involuntary_switches() -> u64 {
 }
 
 /// The CPU that this thread is running on.
+#[inline]
 pub fn current_cpu() -> usize {
     sched_getcpu()
 }

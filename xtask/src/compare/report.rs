@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use comfy_table::{CellAlignment, Table, presets};
 
+use super::cases::COLLECTIVES;
 use super::contenders::{WEFTLINE, WEFTLINE_FROM_C, family_of};
 use super::results::{Results, Role, Row, Series};
 use super::targets;
@@ -46,7 +47,8 @@ fn line(row: &Row, ours: &Series) -> Vec<String> {
         own += &format!(" (p99 {})", median(row, Some(tail)));
     }
     let is_ours = |(baseline, _): &(&Series, f64)| {
-        ours.name != WEFTLINE_FROM_C && family_of(&baseline.name) == family_of(&ours.name)
+        (ours.name != WEFTLINE_FROM_C || row.case.link == COLLECTIVES)
+            && family_of(&baseline.name) == family_of(&ours.name)
     };
     let beside =
         [row.best_peer(ours, family_of(&ours.name)), row.baseline(ours).filter(is_ours)].map(|other| {

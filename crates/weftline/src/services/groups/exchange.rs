@@ -38,7 +38,13 @@ impl Entry {
         let dissenter = board.dissenter();
         if dissenter.is_none() {
             // SAFETY: as in `span`, and the board keeps the notices mapped.
-            unsafe { exchange.finish(self.members.len(), |rank, len| board.data(rank, len)) };
+            unsafe {
+                exchange.finish(
+                    self.members.len(),
+                    #[inline(always)]
+                    |rank, len| board.data(rank, len),
+                )
+            };
         }
         if wakes && board.has_sleepers() {
             self.adoption.tell(core, (Kind::Wake, 0), |rank| board.sleeps(rank));
