@@ -126,6 +126,14 @@ impl Channel {
         }
     }
 
+    /// What a message that is arriving for no receive will take of the budget, which counts it only once it is whole.
+    pub(super) fn staged_bytes(&self) -> usize {
+        match &self.inbound.arriving {
+            Some(Arriving { into: Arrival::Staged(bytes, None), .. }) => bytes.capacity(),
+            _ => 0,
+        }
+    }
+
     /// Answers a peer that has too little credit for a message of this cost.
     pub(super) fn on_ask_credit(&mut self, common: &mut Common, cost: u64) {
         let (budget, cost) = (&mut common.inbox.budget, cost.min(eager_cost(MAX_EAGER)) as usize);

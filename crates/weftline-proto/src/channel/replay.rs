@@ -229,7 +229,8 @@ impl Channel {
     }
 
     pub(super) fn acknowledge(&mut self, common: &Common, links: &mut impl Link) {
-        let eager_limit = self.credit.limit_for(common.inbox.budget.window(self.credit.share));
+        let window = common.inbox.budget.window(self.credit.share).saturating_sub(self.staged_bytes());
+        let eager_limit = self.credit.limit_for(window);
         let notifications = self.accesses.notifications_taken();
         let ack = Frame::Ack { received: self.replay.received, eager_limit, notifications }.encode();
         if self.paths.active().is_some_and(|active| links.send(active, ack.head(), Span::EMPTY, true)) {
