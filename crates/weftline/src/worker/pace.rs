@@ -186,6 +186,11 @@ impl Odds {
         if self.credit > 0 || pacer.yielded_ns % TRIAL_GAP_NS < TRIAL_NS { TURN_POLLS } else { 0 }
     }
 
+    /// A thread's spin has been answered. That says more than a rank's, since it waits for one partner.
+    pub fn find_partner(&mut self) {
+        self.credit = MOST_CREDIT;
+    }
+
     /// A spin has ended with so many of its polls left.
     pub fn settle(&mut self, left: u16) {
         self.credit = match left >= TURN_POLLS - SWITCH_POLLS {

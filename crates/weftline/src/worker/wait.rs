@@ -295,8 +295,8 @@ impl Guard<'_> {
                 self.follow(&mut stay);
             }
         }
-        if let Some(left @ 1..) = stay.polls_left {
-            self.state().core.waiters.odds.settle(left);
+        if stay.polls_left > Some(0) {
+            self.state().core.waiters.odds.find_partner();
         }
         if (self.flags & HELD_SLOWLY != 0 || self.waiters.has_tasks) && !self.waiters.has_leader() {
             self.pass_the_lead();
