@@ -7,6 +7,7 @@ use crate::completion::{Kind, Level, Report};
 use crate::frame::Extent;
 use crate::memory::{Source, Target};
 use crate::request::RequestId;
+use crate::series::Series;
 
 /// Where in a region an access goes.
 #[derive(Debug)]
@@ -29,6 +30,8 @@ pub enum Request {
     /// Completes once every earlier access to the peer has, and is visible. It reports the failure of
     /// any put that had already completed.
     Flush,
+    /// Writes or reads, in many lists.
+    Series(Box<Series>),
 }
 
 /// A put or a get of one piece of host memory.
@@ -65,7 +68,7 @@ pub(crate) struct QueuedAccess {
     pub record: Option<RequestId>,
     /// A put's source is our own copy.
     pub held: bool,
-    /// A device has failed it once, so frames carry it, and flushes have counted it.
+    /// Frames carry it, and flushes have counted it: a device has failed it once, or it is a segment.
     pub framed: bool,
 }
 
@@ -78,6 +81,7 @@ impl Request {
             Self::Get(_) => Kind::Get,
             Self::Atomic(_) => Kind::Atomic,
             Self::Flush => Kind::Flush,
+            Self::Series(series) => series.kind,
         }
     }
 
@@ -90,11 +94,16 @@ impl Request {
             Self::Get(target) => target.len(),
             Self::Atomic(atomic) => atomic.len(),
             Self::Flush => 0,
+            Self::Series(series) => series.len,
         }
     }
 
     pub(crate) fn notifies(&self) -> bool {
-        matches!(self, Self::Put(_, Some(_)))
+        match self {
+            Self::Put(_, notify) => notify.is_some(),
+            Self::Series(series) => series.notice.is_some(),
+            _ => false,
+        }
     }
 }
 

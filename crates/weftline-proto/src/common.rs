@@ -14,9 +14,10 @@ use crate::inbox::Inbox;
 use crate::log::LogPool;
 use crate::matching::Pattern;
 use crate::message::Room;
+use crate::notifications::Notifications;
 use crate::peer::Peer;
 use crate::peers::PeerEvent;
-use crate::region::{Notification, Region};
+use crate::region::Region;
 use crate::request::{ManyRoom, OtherRoom, RequestId, Requests};
 
 /// Events that no one takes are dropped, oldest first, past this many.
@@ -63,7 +64,7 @@ pub(crate) struct Common {
     pub regions: HashMap<u64, Region>,
     /// A peer has used one since the owner last [asked](crate::Engine::take_served).
     pub has_served: bool,
-    pub notifications: VecDeque<Notification>,
+    pub notifications: Notifications,
     pub events: VecDeque<PeerEvent>,
     pub path_changes: VecDeque<PathChange>,
     /// Counts what a user may be waiting for, other than completions.
@@ -101,7 +102,7 @@ impl Common {
             requests,
             regions: HashMap::new(),
             has_served: false,
-            notifications: VecDeque::new(),
+            notifications: Notifications::default(),
             events: VecDeque::new(),
             path_changes: VecDeque::new(),
             news: 0,

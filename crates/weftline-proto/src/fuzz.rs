@@ -94,7 +94,14 @@ impl Victim {
         };
         for (key, rights) in (0..).zip(Self::REGIONS) {
             let bytes = victim.lend(12_000).0;
-            let region = RegionSpec { bytes, base: 0, rights, native_atomics: false, backing: None };
+            let region = RegionSpec {
+                bytes,
+                base: 0,
+                rights,
+                is_writable: true,
+                native_atomics: false,
+                backing: None,
+            };
             victim.engine.register(key, region).unwrap();
         }
         victim.settle(0);
@@ -215,7 +222,7 @@ impl Victim {
             (13, Some(op)) if flags % 2 == 0 => self.engine.cancel(&mut self.links, op),
             (13, Some(op)) => self.engine.abandon(&mut self.links, op),
             (13, None) if chosen == 2 && self.loans[2].settled.is_none() => {
-                self.engine.revoke(&mut self.links, 2);
+                self.engine.revoke(&mut self.links, [2]);
                 self.settle(2);
             }
             (14, _) => self.links.has_room = flags % 4 != 0,

@@ -7,8 +7,8 @@ use std::time::Duration;
 pub const CONTEXTS: u16 = 1 << 12;
 /// The most messages to one peer that may wait for a receive with their data held back.
 pub const MAX_WAITING_HEADERS: usize = 1 << 20;
-/// The most pieces in one list.
-pub const MAX_PIECES: usize = 100_000;
+/// The most pieces in one list or plan, and the most pages in one transfer.
+pub const MAX_PIECES: usize = 1 << 22;
 /// The most bytes in an operation that frees its buffer before it returns.
 pub const MAX_INJECT: usize = weftline_link::MAX_PAYLOAD;
 /// The most operand bytes in one atomic operation.
@@ -22,6 +22,8 @@ pub const PAST_PEERS: usize = 1024;
 #[doc(hidden)]
 pub const CLOSE_PATIENCE: Duration = Duration::from_secs(10);
 
+/// The most pieces that a peer takes in one list. A longer one goes as a [series](crate::series).
+pub(crate) const MAX_SENT_PIECES: usize = 100_000;
 /// The most accesses to one peer that may await an answer. A list counts once more for each 256 pieces.
 pub(crate) const MAX_ACCESSES: usize = 4096;
 /// The longest message that is ever sent without waiting for its receive.

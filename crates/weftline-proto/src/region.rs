@@ -11,12 +11,14 @@ use crate::peer::Peer;
 /// Memory to open to peers.
 #[derive(Debug)]
 pub struct RegionSpec {
-    /// Written only as far as `rights` allow.
+    /// Written only as far as `rights` and `is_writable` allow.
     pub bytes: SpanMut<'static>,
     /// The offset by which peers name its first byte.
     pub base: u64,
     /// What they may do.
     pub rights: Rights,
+    /// Our own gets may write it, whatever peers may do.
+    pub is_writable: bool,
     /// A network card may run atomics on it, which are not atomic against the processor's.
     pub native_atomics: bool,
     /// What backs it, if peers may map that.
@@ -28,10 +30,52 @@ pub(crate) struct Region {
     pub bytes: Span<'static>,
     pub base: u64,
     pub rights: Rights,
+    pub is_writable: bool,
     pub native_atomics: bool,
     pub backing: Option<Arc<SharedMemory>>,
     /// Who has used it.
     pub peers: BTreeSet<Peer>,
+    /// For a grant, the key of the region whose bytes it has.
+    pub parent: Option<u64>,
+    /// The keys of its grants.
+    pub grants: BTreeSet<u64>,
+    /// A series of ours has read or written it.
+    pub is_planned: bool,
+}
+
+impl From<RegionSpec> for Region {
+    fn from(RegionSpec { bytes, base, rights, is_writable, native_atomics, backing }: RegionSpec) -> Self {
+        let (peers, grants) = Default::default();
+        Self {
+            bytes: bytes.span(),
+            base,
+            rights,
+            is_writable,
+            native_atomics,
+            backing,
+            peers,
+            parent: None,
+            grants,
+            is_planned: false,
+        }
+    }
+}
+
+impl Region {
+    /// The same bytes with fewer rights, for a region whose key is `key`.
+    pub fn granted(&self, key: u64, rights: Rights) -> Self {
+        let (peers, grants) = Default::default();
+        Self {
+            rights,
+            native_atomics: false,
+            backing: None,
+            peers,
+            parent: Some(key),
+            grants,
+            is_planned: false,
+            ..*self
+        }
+    }
 }
 
 /// A put has become visible in one of our regions.

@@ -1,29 +1,36 @@
 //! The endpoint: its life, its peers, and the Python signature of each of its calls.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyList, PyTuple};
-use weftline::{Config, Event, Log, SharedEndpoint};
+use pyo3::types::{PyBool, PyDict, PyTuple};
+use weftline::{Atomic, Config, Event, Log, SharedEndpoint, Wait};
 
 use crate::closable::Closable;
 use crate::errors::plain;
+use crate::grant::Grant;
+use crate::handle::{Endings, Handle, nothing};
+use crate::indices;
 use crate::memory::{MAX_LEN, Memory};
 use crate::messages::{self, filter};
 use crate::opened::{Opened, close_or_interrupt};
 use crate::operation::Answer;
 use crate::pace::duration;
+use crate::parts::{Parts, is_list};
+use crate::plan::Plan;
 use crate::region::Region;
 use crate::remote::{self, remote};
 use crate::rpc::{self, Server};
 use crate::site::Site;
 use crate::stream::{self, StreamListener};
+use crate::tensors::{Incoming, Outgoing};
 use crate::values::{Address, Departure, Key, Notification, PathChange, Peer};
 
 /// A keyword's value as a variable would hold it.
 fn setting(value: &Bound<'_, PyAny>) -> PyResult<String> {
-    if value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>() {
+    if is_list(value) {
         return Ok(value.try_iter()?.map(|item| setting(&item?)).collect::<PyResult<Vec<_>>>()?.join(","));
     }
     match value.cast::<PyBool>() {
@@ -169,9 +176,10 @@ impl Endpoint {
         timeout: Option<f64>,
     ) -> Answer {
         let (to, header) = (self.site.own(to)?, messages::header(tag, data, until)?);
-        let memory = Memory::of(buffer)?;
-        if self.site.may_work_in_place(&memory, timeout)
-            && messages::send_in_place(&self.site, to, header, &memory)
+        let memory = Parts::of(buffer, Memory::of)?;
+        if let Parts::One(memory) = &memory
+            && self.site.may_work_in_place(memory, timeout)
+            && messages::send_in_place(&self.site, to, header, memory)
         {
             return Ok(buffer.py().None());
         }
@@ -203,14 +211,104 @@ impl Endpoint {
         timeout: Option<f64>,
     ) -> Answer {
         let (py, filter, mut memory) =
-            (buffer.py(), filter(&self.site, tag, source, mask)?, Memory::writable(buffer)?);
-        if self.site.may_work_in_place(&memory, timeout)
-            && let Some(envelope) = messages::recv_in_place(&self.site, filter, &mut memory)
+            (buffer.py(), filter(&self.site, tag, source, mask)?, Parts::of(buffer, Memory::writable)?);
+        if let Parts::One(memory) = &mut memory
+            && self.site.may_work_in_place(memory, timeout)
+            && let Some(envelope) = messages::recv_in_place(&self.site, filter, memory)
         {
             return self.site.envelope(envelope).into_py_any(py);
         }
         let (site, pace) = self.site.pace(timeout)?;
         pace.run(py, messages::recv_into(site, pace, filter, memory))
+    }
+
+    #[pyo3(signature = (to, tag, buffer, *, data=None, until="buffered"))]
+    fn isend(
+        &self,
+        to: &Peer,
+        tag: u64,
+        buffer: &Bound<'_, PyAny>,
+        data: Option<u64>,
+        until: &str,
+    ) -> PyResult<Handle> {
+        let (to, header) = (self.site.own(to)?, messages::header(tag, data, until)?);
+        messages::isend(buffer.py(), &self.site, to, header, Parts::of(buffer, Memory::of)?)
+    }
+
+    #[pyo3(signature = (tag=None, *, source=None, mask=None, max_len=MAX_LEN))]
+    fn irecv(
+        &self,
+        tag: Option<u64>,
+        source: Option<&Peer>,
+        mask: Option<u64>,
+        max_len: usize,
+    ) -> PyResult<Handle> {
+        messages::irecv(&self.site, filter(&self.site, tag, source, mask)?, max_len)
+    }
+
+    #[pyo3(signature = (buffer, tag=None, *, source=None, mask=None))]
+    fn irecv_into(
+        &self,
+        buffer: &Bound<'_, PyAny>,
+        tag: Option<u64>,
+        source: Option<&Peer>,
+        mask: Option<u64>,
+    ) -> PyResult<Handle> {
+        let filter = filter(&self.site, tag, source, mask)?;
+        messages::irecv_into(buffer.py(), &self.site, filter, Parts::of(buffer, Memory::writable)?)
+    }
+
+    #[pyo3(signature = (to, tag, buffer, *, into=None, source=None, recv_tag=None, max_len=MAX_LEN, timeout=None))]
+    fn sendrecv(
+        &self,
+        to: &Peer,
+        tag: u64,
+        buffer: &Bound<'_, PyAny>,
+        into: Option<&Bound<'_, PyAny>>,
+        source: Option<&Peer>,
+        recv_tag: Option<u64>,
+        max_len: usize,
+        timeout: Option<f64>,
+    ) -> Answer {
+        let sent = (self.site.own(to)?, tag.into(), Parts::of(buffer, Memory::of)?);
+        let filter = filter(&self.site, recv_tag.or(Some(tag)), source.or(Some(to)), None)?;
+        let (into, (site, pace)) =
+            (into.map(|into| Parts::of(into, Memory::writable)).transpose()?, self.site.pace(timeout)?);
+        pace.run(buffer.py(), messages::sendrecv(site, pace, sent, (filter, into, max_len)))
+    }
+
+    #[pyo3(signature = (to, tag, tensors, *, timeout=None))]
+    fn send_tensors(&self, to: &Peer, tag: u64, tensors: &Bound<'_, PyAny>, timeout: Option<f64>) -> Answer {
+        let (to, outgoing, (site, pace)) =
+            (self.site.own(to)?, Outgoing::new(&self.site, tensors)?, self.site.pace(timeout)?);
+        pace.run(tensors.py(), async move {
+            nothing(&site, pace.finish(site.opened(), outgoing.send(&site, to, tag)).await?)
+        })
+    }
+
+    fn isend_tensors(&self, to: &Peer, tag: u64, tensors: &Bound<'_, PyAny>) -> PyResult<Handle> {
+        let sending = Outgoing::new(&self.site, tensors)?.send(&self.site, self.site.own(to)?, tag);
+        Ok(Handle::new(&self.site, sending, Endings::KEPT, nothing))
+    }
+
+    #[pyo3(signature = (tag=None, *, source=None, mask=None, into=None, device=None, max_len=MAX_LEN, timeout=None))]
+    fn recv_tensors(
+        &self,
+        py: Python<'_>,
+        tag: Option<u64>,
+        source: Option<&Peer>,
+        mask: Option<u64>,
+        into: Option<&Bound<'_, PyAny>>,
+        device: Option<&Bound<'_, PyAny>>,
+        max_len: usize,
+        timeout: Option<f64>,
+    ) -> Answer {
+        let (filter, (site, pace)) = (filter(&self.site, tag, source, mask)?, self.site.pace(timeout)?);
+        let incoming = Incoming::new(py, into, device, max_len)?;
+        pace.run(py, async move {
+            let received = pace.wait(incoming.receive(&site, filter)).await?;
+            incoming.value(&site, received)
+        })
     }
 
     #[pyo3(signature = (tag=None, *, source=None, mask=None, timeout=None))]
@@ -250,7 +348,7 @@ impl Endpoint {
         notify: Option<u64>,
         timeout: Option<f64>,
     ) -> Answer {
-        let (to, pieces) = (remote(&self.site, to, key, offset)?, pieces.map(remote::pieces).transpose()?);
+        let (to, pieces) = (remote(&self.site, to, key, offset)?, pieces.map(indices::pieces).transpose()?);
         let (site, pace) = self.site.pace(timeout)?;
         pace.run(buffer.py(), remote::put(site, pace, to, Memory::of(buffer)?, pieces, notify))
     }
@@ -266,49 +364,132 @@ impl Endpoint {
         timeout: Option<f64>,
     ) -> Answer {
         let (from, pieces) =
-            (remote(&self.site, source, key, offset)?, pieces.map(remote::pieces).transpose()?);
+            (remote(&self.site, source, key, offset)?, pieces.map(indices::pieces).transpose()?);
         let (site, pace) = self.site.pace(timeout)?;
         pace.run(buffer.py(), remote::get(site, pace, from, Memory::writable(buffer)?, pieces))
     }
 
-    #[pyo3(signature = (at, key, value, *, offset=0, timeout=None))]
+    #[pyo3(signature = (to, key, buffer, *, offset=0, pieces=None, notify=None))]
+    fn iput(
+        &self,
+        to: &Peer,
+        key: &Key,
+        buffer: &Bound<'_, PyAny>,
+        offset: u64,
+        pieces: Option<&Bound<'_, PyAny>>,
+        notify: Option<u64>,
+    ) -> PyResult<Handle> {
+        let (to, pieces) = (remote(&self.site, to, key, offset)?, pieces.map(indices::pieces).transpose()?);
+        remote::iput(buffer.py(), &self.site, to, Memory::of(buffer)?, pieces, notify)
+    }
+
+    #[pyo3(signature = (source, key, buffer, *, offset=0, pieces=None))]
+    fn iget(
+        &self,
+        source: &Peer,
+        key: &Key,
+        buffer: &Bound<'_, PyAny>,
+        offset: u64,
+        pieces: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Handle> {
+        let (from, pieces) =
+            (remote(&self.site, source, key, offset)?, pieces.map(indices::pieces).transpose()?);
+        remote::iget(buffer.py(), &self.site, from, Memory::writable(buffer)?, pieces)
+    }
+
+    #[pyo3(signature = (buffers, *, page_bytes=0, pieces=None))]
+    fn prepare(
+        &self,
+        buffers: &Bound<'_, PyAny>,
+        page_bytes: usize,
+        pieces: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Plan> {
+        Plan::new(&self.site, buffers, page_bytes, pieces)
+    }
+
+    #[pyo3(signature = (regions, rights="w"))]
+    fn grant(&self, regions: &Bound<'_, PyAny>, rights: &str) -> PyResult<Grant> {
+        Grant::new(&self.site, regions, rights)
+    }
+
+    #[pyo3(signature = (at, key, value, *, offset=0, dtype="int64", timeout=None))]
     fn fetch_add(
         &self,
-        at: &Bound<'_, Peer>,
+        at: &Peer,
         key: &Key,
-        value: i64,
+        value: &Bound<'_, PyAny>,
         offset: u64,
+        dtype: &str,
         timeout: Option<f64>,
     ) -> Answer {
-        remote::atomic(&self.site, at, key, offset, weftline::Atomic::FetchAdd(value), timeout)
+        remote::atomic(
+            &self.site,
+            remote(&self.site, at, key, offset)?,
+            Atomic::FetchAdd(value),
+            dtype,
+            timeout,
+        )
     }
 
-    #[pyo3(signature = (at, key, value, *, offset=0, timeout=None))]
-    fn swap(&self, at: &Bound<'_, Peer>, key: &Key, value: i64, offset: u64, timeout: Option<f64>) -> Answer {
-        remote::atomic(&self.site, at, key, offset, weftline::Atomic::Swap(value), timeout)
+    #[pyo3(signature = (at, key, value, *, offset=0, dtype="int64", timeout=None))]
+    fn swap(
+        &self,
+        at: &Peer,
+        key: &Key,
+        value: &Bound<'_, PyAny>,
+        offset: u64,
+        dtype: &str,
+        timeout: Option<f64>,
+    ) -> Answer {
+        remote::atomic(&self.site, remote(&self.site, at, key, offset)?, Atomic::Swap(value), dtype, timeout)
     }
 
-    #[pyo3(signature = (at, key, expected, new, *, offset=0, timeout=None))]
+    #[pyo3(signature = (at, key, expected, new, *, offset=0, dtype="int64", timeout=None))]
     fn compare_swap(
         &self,
-        at: &Bound<'_, Peer>,
+        at: &Peer,
         key: &Key,
-        expected: i64,
-        new: i64,
+        expected: &Bound<'_, PyAny>,
+        new: &Bound<'_, PyAny>,
         offset: u64,
+        dtype: &str,
         timeout: Option<f64>,
     ) -> Answer {
-        remote::atomic(&self.site, at, key, offset, weftline::Atomic::CompareSwap { expected, new }, timeout)
+        remote::atomic(
+            &self.site,
+            remote(&self.site, at, key, offset)?,
+            Atomic::CompareSwap { expected, new },
+            dtype,
+            timeout,
+        )
     }
 
-    #[pyo3(signature = (*, timeout=None))]
-    fn notification(&self, py: Python<'_>, timeout: Option<f64>) -> Answer {
-        let (site, pace) = self.site.pace(timeout)?;
+    #[pyo3(signature = (data=None, *, source=None, timeout=None))]
+    fn notification(
+        &self,
+        py: Python<'_>,
+        data: Option<u64>,
+        source: Option<&Peer>,
+        timeout: Option<f64>,
+    ) -> Answer {
+        let (source, (site, pace)) =
+            (source.map(|peer| self.site.own(peer)).transpose()?, self.site.pace(timeout)?);
         pace.run(py, async move {
-            let weftline::Notification { peer, data, offset, len, key, .. } =
-                site.check(pace.wait(site.shared().notification()).await?)?;
-            Ok(Notification { peer: site.wrap(peer), data, offset, nbytes: len, key })
+            let found = pace.wait(site.shared().notification_from(source, data)).await?;
+            Ok(remote::notification(&site, site.check(found)?))
         })
+    }
+
+    #[pyo3(signature = (data=None, *, source=None))]
+    fn poll_notification(
+        &self,
+        py: Python<'_>,
+        data: Option<u64>,
+        source: Option<&Peer>,
+    ) -> PyResult<Option<Notification>> {
+        let (source, endpoint) = (source.map(|peer| self.site.own(peer)).transpose()?, self.site.endpoint()?);
+        let found = py.detach(|| endpoint.notification_from(source, data).wait_for(Duration::ZERO));
+        Ok(self.site.check(found.transpose())?.map(|found| remote::notification(&self.site, found)))
     }
 
     fn listen_for_streams(&self, port: u16) -> PyResult<StreamListener> {

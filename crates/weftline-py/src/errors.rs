@@ -30,8 +30,16 @@ fn class_of(error: &Error) -> &'static str {
 /// `annotate` adds the attributes that only the caller knows.
 #[cold]
 pub fn exception(error: &Error, annotate: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<()>) -> PyErr {
+    of_class(class_of(error), error, annotate)
+}
+
+pub fn exception_named(class: &str, error: &Error) -> PyErr {
+    of_class(class, error, |_| Ok(()))
+}
+
+fn of_class(class: &str, error: &Error, annotate: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<()>) -> PyErr {
     let make = |py: Python<'_>| {
-        let class = py.import("weftline._errors")?.getattr(class_of(error))?;
+        let class = py.import("weftline._errors")?.getattr(class)?;
         let exception = class.call1((error.to_string(),))?;
         if let Error::System { source, .. } = error {
             exception.setattr("errno", source.raw_os_error())?;

@@ -6,7 +6,7 @@ use weftline::group::{Collective, Datatype, Group, Kind, Operands, Reduction};
 use weftline::raw::Location;
 
 use crate::errors::invalid;
-use crate::handle::{Handle, Transfer, Work};
+use crate::handle::{Endings, Handle};
 use crate::memory::Memory;
 use crate::pace::{duration, starting};
 use crate::raised::Raised;
@@ -59,8 +59,12 @@ impl Ranks {
     ) -> PyResult<Handle> {
         let endpoint = self.site.endpoint()?;
         // SAFETY: the transfer ends the loan before it drops the memory.
-        let pending = Some(starting(memory.len(), || start(unsafe { memory.lend(endpoint) })));
-        Ok(Handle::new(Work::Transfer(Transfer { pending, group: self.group.clone(), memory }), &self.site))
+        let (pending, group) =
+            (starting(memory.len(), || start(unsafe { memory.lend(endpoint) })), self.group.clone());
+        Ok(Handle::new(&self.site, pending, Endings::LENT, move |site, finished| {
+            drop(memory);
+            Ok(site.check(finished.result)?.and_then(|envelope| group.rank_of(envelope.peer)))
+        }))
     }
 }
 
@@ -134,7 +138,8 @@ impl Ranks {
             // SAFETY: the handle keeps the memory, and the program is told not to touch it meanwhile.
             unsafe { self.group.start_raw(collective, operands, all) }
         });
-        Ok(Handle::new(Work::Collective(self.site.check(started)?), &self.site))
+        let nothing = |site: &Site, outcome| site.check(outcome).map(|_| None::<()>);
+        Ok(Handle::new(&self.site, self.site.check(started)?, Endings::COLLECTIVE, nothing))
     }
 
     fn send(&self, to: usize, tag: u32, buffer: &Bound<'_, PyAny>) -> PyResult<Handle> {

@@ -10,8 +10,10 @@ mod dlpack;
 mod endpoint;
 mod errors;
 mod event_loop;
+mod grant;
 mod group;
 mod handle;
+mod indices;
 mod markers;
 mod meeting;
 mod memory;
@@ -19,6 +21,8 @@ mod messages;
 mod opened;
 mod operation;
 mod pace;
+mod parts;
+mod plan;
 mod raised;
 mod region;
 mod remote;
@@ -26,6 +30,7 @@ mod rpc;
 mod shape;
 mod site;
 mod stream;
+mod tensors;
 mod values;
 
 #[pyo3::pymodule(gil_used = true)]
@@ -36,12 +41,14 @@ mod _native {
     use crate::{
         endpoint::{Endpoint, Listener},
         event_loop::Bell,
+        grant::Grant,
         group::Ranks,
-        handle::Handle,
+        handle::{Handle, wait_all, wait_any},
         markers::{mark, pop_range, push_range, start_range, stop_range},
         meeting::Meeting,
         opened::{close_all, note_fork},
         operation::Operation,
+        plan::Plan,
         region::Region,
         rpc::{Request, Server},
         stream::{Stream, StreamListener},

@@ -2,14 +2,18 @@
 
 use std::time::Duration;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use weftline::raw::{Bytes, Reach};
-use weftline::{Filter, Header, Level};
+use weftline::raw::{Bytes, Reach, Standing};
+use weftline::{Filter, Finished, Header, Level};
 
 use crate::errors::invalid;
+use crate::handle::{Endings, Handle, nothing};
 use crate::memory::{Memory, bytes_object};
+use crate::operation::Answer;
 use crate::pace::{Pace, starting};
+use crate::parts::Parts;
 use crate::site::Site;
 use crate::values::{Envelope, Peer};
 
@@ -56,7 +60,7 @@ pub async fn send(
     pace: Pace,
     to: weftline::Peer,
     header: Header,
-    memory: Memory,
+    memory: Parts,
 ) -> PyResult<Option<()>> {
     // SAFETY: `finish` ends the loan.
     let sending =
@@ -68,7 +72,7 @@ fn received(site: &Site, result: weftline::Result<Option<weftline::Envelope>>) -
     Ok(site.envelope(site.check(result)?.expect("a receive succeeds only with a message")))
 }
 
-pub async fn recv_into(site: Site, pace: Pace, filter: Filter, memory: Memory) -> PyResult<Envelope> {
+pub async fn recv_into(site: Site, pace: Pace, filter: Filter, memory: Parts) -> PyResult<Envelope> {
     // SAFETY: a receive lets go of its buffer when it is dropped.
     let receiving =
         starting(memory.len(), || site.shared().recv(filter, unsafe { memory.lend(site.shared()) }));
@@ -81,12 +85,66 @@ pub async fn recv(
     filter: Filter,
     max_len: usize,
 ) -> PyResult<(Py<PyBytes>, Envelope)> {
-    let (finished, standing) = pace.wait(site.shared().recv_returnable(filter, max_len)).await?;
+    new_bytes(&site, pace.wait(site.shared().recv_returnable(filter, max_len)).await?)
+}
+
+fn new_bytes(
+    site: &Site,
+    (finished, standing): (Finished, Option<Standing>),
+) -> PyResult<(Py<PyBytes>, Envelope)> {
     let message = finished.result.as_ref().ok().copied().flatten();
-    let (envelope, bytes) = (received(&site, finished.result)?, finished.buffer.into_vec());
+    let (envelope, bytes) = (received(site, finished.result)?, finished.buffer.into_vec());
     let copy = bytes_object(&bytes);
     if let (Err(_), Some(standing), Some(message)) = (&copy, standing, message) {
         site.shared().put_back(standing, message, bytes);
     }
     Ok((copy?, envelope))
+}
+
+/// The receive is posted first, so two peers that both do this cannot wait for each other.
+pub async fn sendrecv(
+    site: Site,
+    pace: Pace,
+    (to, header, sent): (weftline::Peer, Header, Parts),
+    (filter, into, max_len): (Filter, Option<Parts>, usize),
+) -> Answer {
+    let sending = send(site.clone(), pace, to, header, sent);
+    if let Some(into) = &into {
+        // SAFETY: a receive lets go of its buffer when it is dropped.
+        let receiving = site.shared().recv(filter, unsafe { into.lend(site.shared()) });
+        sending.await?;
+        let envelope = received(&site, pace.wait(receiving).await?.result)?;
+        return Python::attach(|py| envelope.into_py_any(py));
+    }
+    let receiving = site.shared().recv_returnable(filter, max_len);
+    sending.await?;
+    let message = new_bytes(&site, pace.wait(receiving).await?)?;
+    Python::attach(|py| message.into_py_any(py))
+}
+
+pub fn isend(
+    py: Python<'_>,
+    site: &Site,
+    to: weftline::Peer,
+    header: Header,
+    memory: Parts,
+) -> PyResult<Handle> {
+    if matches!(&memory, Parts::One(one) if site.may_work_in_place(one, None) && send_in_place(site, to, header, one))
+    {
+        return Ok(Handle::over(py, site));
+    }
+    let (endpoint, len) = (site.endpoint()?, memory.len());
+    let buffer = memory.into_buffer(py, endpoint)?;
+    Ok(Handle::new(site, starting(len, || endpoint.send(to, header, buffer)), Endings::KEPT, nothing))
+}
+
+pub fn irecv(site: &Site, filter: Filter, max_len: usize) -> PyResult<Handle> {
+    Ok(Handle::new(site, site.endpoint()?.recv_returnable(filter, max_len), Endings::RECEIVE, new_bytes))
+}
+
+pub fn irecv_into(py: Python<'_>, site: &Site, filter: Filter, memory: Parts) -> PyResult<Handle> {
+    let (endpoint, len) = (site.endpoint()?, memory.len());
+    let buffer = memory.into_buffer(py, endpoint)?;
+    let value = |site: &Site, finished: Finished| received(site, finished.result);
+    Ok(Handle::new(site, starting(len, || endpoint.recv(filter, buffer)), Endings::RECEIVE, value))
 }

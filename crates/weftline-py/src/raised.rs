@@ -20,9 +20,13 @@ impl Raised {
         self.catch(|py| py.check_signals()).is_none()
     }
 
+    pub fn take(&self) -> Option<PyErr> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+
     /// The exception that is behind a failure, or else the failure's own.
     pub fn check<T>(&self, result: weftline::Result<T>) -> PyResult<T> {
-        let raised = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let raised = self.take();
         result.map_err(|error| raised.unwrap_or_else(|| plain(error)))
     }
 }

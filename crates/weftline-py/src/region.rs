@@ -17,7 +17,7 @@ use crate::values::Key;
 
 #[pyclass(frozen, module = "weftline")]
 pub struct Region {
-    key: weftline::Key,
+    pub key: weftline::Key,
     #[pyo3(get)]
     nbytes: usize,
     storage: Storage,
@@ -31,7 +31,7 @@ enum Storage {
     Allocated { start: usize, _region: Closable<weftline::Region> },
 }
 
-fn rights_of(letters: &str) -> PyResult<Rights> {
+pub fn rights_of(letters: &str) -> PyResult<Rights> {
     letters.trim().chars().try_fold(Rights::NONE, |rights, letter| match letter.to_ascii_lowercase() {
         'r' => Ok(rights | Rights::READ),
         'w' => Ok(rights | Rights::WRITE),
@@ -48,7 +48,7 @@ impl Region {
         let only_read = registration.rights | Rights::READ == Rights::READ;
         let memory = if only_read { Memory::of(buffer) } else { Memory::writable(buffer) }?;
         let hold = buffer.py().import("weftline._torch")?.call_method1("hold", (buffer,))?.unbind();
-        registration.location = memory.location();
+        (registration.location, registration.is_writable) = (memory.location(), memory.writable);
         let lent = &memory;
         // SAFETY: the region keeps the memory until it has revoked the key.
         let key =

@@ -1,62 +1,72 @@
 //! Access to peers' regions.
 
-use pyo3::buffer::{Element, PyUntypedBuffer};
 use pyo3::prelude::*;
-use weftline::limits::MAX_PIECES;
-use weftline::{Atomic, Piece, Remote};
+use weftline::{Atomic, Buffer, Pending, Piece, Remote, Word};
 
 use crate::errors::invalid;
+use crate::handle::{Endings, Handle, nothing};
 use crate::memory::Memory;
 use crate::operation::Answer;
 use crate::pace::{Pace, starting};
+use crate::parts::Parts;
 use crate::site::Site;
-use crate::values::{Key, Peer};
+use crate::values::{Key, Notification, Peer};
 
 pub fn remote(site: &Site, peer: &Peer, key: &Key, offset: u64) -> PyResult<Remote> {
     Ok(Remote::new(site.own(peer)?, key.0).at(offset).until_visible())
 }
 
-fn piece<N: Copy + TryInto<usize> + std::fmt::Debug>((index, row): (usize, &[N])) -> PyResult<Piece> {
-    let checked = || match *row {
-        [local, remote, len] => Some(Piece {
-            local: local.try_into().ok()?,
-            remote: remote.try_into().ok()? as u64,
-            len: len.try_into().ok()?,
-        }),
-        _ => None,
-    };
-    let wrong =
-        || format!("piece {index}, {row:?}, is not a local offset, a remote offset and a length, from 0 up");
-    checked().ok_or_else(|| invalid(wrong()))
-}
-
-/// The rows of an n × 3 array of `N`, if it is one.
-fn rows_of<N>(py: Python<'_>, array: &PyUntypedBuffer) -> Option<PyResult<Vec<Piece>>>
-where
-    N: Element + TryInto<usize> + std::fmt::Debug,
-{
-    let is_plain = array.format().count_bytes() == 1 && matches!(array.shape(), [_, 3]);
-    let numbers = array.as_typed::<N>().ok().filter(|_| is_plain)?.to_vec(py);
-    Some(numbers.and_then(|numbers| numbers.chunks(3).enumerate().map(piece).collect()))
-}
-
-/// Arrays of the usual integers are read at once, and anything else row by row.
-pub fn pieces(rows: &Bound<'_, PyAny>) -> PyResult<Vec<Piece>> {
-    let (py, count) = (rows.py(), rows.len()?);
-    if count > MAX_PIECES {
-        return Err(invalid(format!("a list has {count} pieces, and the limit is {MAX_PIECES}")));
+fn start_put(
+    site: &Site,
+    to: Remote,
+    buffer: Buffer,
+    pieces: Option<&[Piece]>,
+    notify: Option<u64>,
+) -> Pending {
+    match pieces {
+        Some(pieces) => site.shared().put_list(to, buffer, pieces, notify),
+        None => site.shared().put(to, buffer, notify),
     }
-    let readers = [rows_of::<i64>, rows_of::<u64>, rows_of::<i32>, rows_of::<u32>];
-    let array = PyUntypedBuffer::get(rows).ok();
-    array.and_then(|array| readers.iter().find_map(|read| read(py, &array))).unwrap_or_else(|| {
-        let numbers = |row: PyResult<Bound<'_, PyAny>>| {
-            let numbers = row?.try_iter()?.take(4).map(|number| number?.extract::<i64>());
-            numbers.collect::<PyResult<Vec<_>>>()
-        };
-        let wrong = |index, error| invalid(format!("piece {index} is not a row of three integers: {error}"));
-        let read = |(index, row)| piece((index, &numbers(row).map_err(|error| wrong(index, error))?[..]));
-        rows.try_iter()?.take(count).enumerate().map(read).collect()
-    })
+}
+
+fn start_get(site: &Site, from: Remote, buffer: Buffer, pieces: Option<&[Piece]>) -> Pending {
+    match pieces {
+        Some(pieces) => site.shared().get_list(from, buffer, pieces),
+        None => site.shared().get(from, buffer),
+    }
+}
+
+pub fn iput(
+    py: Python<'_>,
+    site: &Site,
+    to: Remote,
+    memory: Memory,
+    pieces: Option<Vec<Piece>>,
+    notify: Option<u64>,
+) -> PyResult<Handle> {
+    let (len, buffer) = (memory.len(), Parts::One(memory).into_buffer(py, site.endpoint()?)?);
+    Ok(Handle::new(
+        site,
+        starting(len, || start_put(site, to, buffer, pieces.as_deref(), notify)),
+        Endings::KEPT,
+        nothing,
+    ))
+}
+
+pub fn iget(
+    py: Python<'_>,
+    site: &Site,
+    from: Remote,
+    memory: Memory,
+    pieces: Option<Vec<Piece>>,
+) -> PyResult<Handle> {
+    let (len, buffer) = (memory.len(), Parts::One(memory).into_buffer(py, site.endpoint()?)?);
+    Ok(Handle::new(
+        site,
+        starting(len, || start_get(site, from, buffer, pieces.as_deref())),
+        Endings::LENT,
+        nothing,
+    ))
 }
 
 pub async fn put(
@@ -69,11 +79,8 @@ pub async fn put(
 ) -> PyResult<Option<()>> {
     // SAFETY: `finish` ends the loan.
     let buffer = unsafe { memory.lend(site.shared()) };
-    let putting = starting(memory.len(), || match &pieces {
-        Some(pieces) => site.shared().put_list(to, buffer, pieces, notify),
-        None => site.shared().put(to, buffer, notify),
-    });
-    site.check(pace.finish(site.opened(), putting).await?.result).map(|_| None)
+    let putting = starting(memory.len(), || start_put(&site, to, buffer, pieces.as_deref(), notify));
+    nothing(&site, pace.finish(site.opened(), putting).await?)
 }
 
 pub async fn get(
@@ -85,25 +92,51 @@ pub async fn get(
 ) -> PyResult<Option<()>> {
     // SAFETY: `finish` ends the loan.
     let buffer = unsafe { memory.lend(site.shared()) };
-    let getting = starting(memory.len(), || match &pieces {
-        Some(pieces) => site.shared().get_list(from, buffer, pieces),
-        None => site.shared().get(from, buffer),
-    });
-    site.check(pace.finish(site.opened(), getting).await?.result).map(|_| None)
+    let getting = starting(memory.len(), || start_get(&site, from, buffer, pieces.as_deref()));
+    nothing(&site, pace.finish(site.opened(), getting).await?)
 }
+
+type Operand<'a, 'py> = &'a Bound<'py, PyAny>;
 
 pub fn atomic(
     site: &Site,
-    peer: &Bound<'_, Peer>,
-    key: &Key,
-    offset: u64,
-    atomic: Atomic<i64>,
+    at: Remote,
+    atomic: Atomic<Operand<'_, '_>>,
+    dtype: &str,
     timeout: Option<f64>,
 ) -> Answer {
-    let (at, (site, pace)) = (remote(site, peer.get(), key, offset)?, site.pace(timeout)?);
-    pace.run(peer.py(), async move {
+    match dtype {
+        "int64" => typed_atomic::<i64>(site, at, atomic, timeout),
+        "uint64" => typed_atomic::<u64>(site, at, atomic, timeout),
+        "int32" => typed_atomic::<i32>(site, at, atomic, timeout),
+        "uint32" => typed_atomic::<u32>(site, at, atomic, timeout),
+        _ => Err(invalid(format!(
+            r#"an atomic's dtype is "int32", "uint32", "int64" or "uint64", not {dtype:?}"#
+        ))),
+    }
+}
+
+fn typed_atomic<W>(site: &Site, at: Remote, atomic: Atomic<Operand<'_, '_>>, timeout: Option<f64>) -> Answer
+where
+    W: Word + Send + 'static + for<'py> IntoPyObject<'py> + for<'a, 'py> FromPyObject<'a, 'py, Error = PyErr>,
+{
+    let (py, atomic) = match atomic {
+        Atomic::FetchAdd(value) => (value.py(), Atomic::FetchAdd(value.extract::<W>()?)),
+        Atomic::Swap(value) => (value.py(), Atomic::Swap(value.extract()?)),
+        Atomic::CompareSwap { expected, new } => {
+            (new.py(), Atomic::CompareSwap { expected: expected.extract()?, new: new.extract()? })
+        }
+        _ => unreachable!("Python has no other"),
+    };
+    let (site, pace) = site.pace(timeout)?;
+    pace.run(py, async move {
         let finished = pace.finish(site.opened(), site.shared().atomic(at, atomic)).await?;
         site.check(finished.result)?;
-        Ok(i64::from_ne_bytes(finished.buffer.into_vec().try_into().expect("it holds the old word")))
+        Ok(W::read_from_bytes(&finished.buffer.into_vec()).expect("it holds the old word"))
     })
+}
+
+pub fn notification(site: &Site, notification: weftline::Notification) -> Notification {
+    let weftline::Notification { peer, data, offset, len, key, .. } = notification;
+    Notification { peer: site.wrap(peer), data, offset, nbytes: len, key }
 }

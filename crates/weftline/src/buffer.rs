@@ -8,7 +8,7 @@ use weftline_proto::{Place, Source, Target};
 
 use crate::device::{self, DeviceBuffer, DeviceSlice};
 use crate::error::{Error, Result};
-use crate::foreign::Foreign;
+use crate::foreign::{Foreign, not_in_one_part};
 use crate::lend;
 use crate::remote::Piece;
 
@@ -160,7 +160,10 @@ impl Buffer {
                 Self::Parts(parts) => lend::gather(parts),
                 Self::Shared(bytes) => lend::span(bytes).into(),
                 Self::Foreign(bytes) if bytes.is_on_gpu() => device::source(bytes.on_gpu(None)?),
-                Self::Foreign(bytes) => bytes.span().span().into(),
+                Self::Foreign(bytes) => match bytes.span() {
+                    Some(whole) => whole.span().into(),
+                    None => Source::gather(bytes.spans().map(SpanMut::span)),
+                },
                 Self::Device(buffer) => {
                     device::source(DeviceSlice::from(&**buffer).lend(buffer.drivers(), None)?)
                 }
@@ -175,6 +178,7 @@ impl Buffer {
                 Self::Parts(parts) => Ok(lend::scatter(parts)),
                 Self::Device(buffer) => device_target(buffer, None),
                 Self::Foreign(bytes) if bytes.is_on_gpu() => bytes.on_gpu(None).map(device::target),
+                Self::Foreign(bytes) if bytes.span().is_none() => Ok(Target::scatter(bytes.spans())),
                 other => other.whole_mut().map(Target::from),
             }
         }
@@ -225,9 +229,9 @@ impl Buffer {
         let bytes = match self {
             Self::Vec(bytes) => &bytes[..],
             Self::Shared(bytes) => bytes,
-            Self::Foreign(bytes) => return Ok(bytes.span().span()),
+            Self::Foreign(bytes) => return bytes.span().map(SpanMut::span).ok_or_else(not_in_one_part),
             Self::Parts(_) | Self::Device(_) => {
-                return Err(Error::Invalid("a list of pieces needs a buffer in one part".into()));
+                return Err(not_in_one_part());
             }
         };
         // SAFETY: as in `source`.
@@ -238,10 +242,8 @@ impl Buffer {
         match self {
             // SAFETY: as in `source`.
             Self::Vec(bytes) => Ok(unsafe { lend::span_mut(bytes) }),
-            Self::Foreign(bytes) => Ok(bytes.span()),
-            Self::Parts(_) | Self::Device(_) => {
-                Err(Error::Invalid("a list of pieces needs a buffer in one part".into()))
-            }
+            Self::Foreign(bytes) => bytes.span().ok_or_else(not_in_one_part),
+            Self::Parts(_) | Self::Device(_) => Err(not_in_one_part()),
             Self::Shared(_) => Err(Error::Invalid("a shared buffer cannot be written".into())),
         }
     }

@@ -177,6 +177,12 @@ impl From<Error> for io::Error {
 }
 
 impl Error {
+    /// Refuses a message that is longer than may be allocated.
+    #[doc(hidden)]
+    pub fn check_len(envelope: Envelope, max_len: usize) -> Result<()> {
+        if envelope.len > max_len { Err(Self::TooLong { envelope }) } else { Ok(()) }
+    }
+
     pub(crate) fn system<E: Into<io::Error>>(doing: impl Into<String>) -> impl FnOnce(E) -> Self {
         move |source| Self::System { doing: doing.into(), source: source.into() }
     }

@@ -25,7 +25,7 @@
 //! | [`raw`] | post, then poll | the caller's promise |
 //!
 //! A [`SharedEndpoint`] serves many threads and tasks, with a future for every operation. Byte
-//! [`stream`]s, [`rpc`] and the collectives of a [`group`] run on one.
+//! [`stream`]s, [`rpc`], [`tensor`]s and the collectives of a [`group`] run on one.
 
 mod buffer;
 pub mod config;
@@ -36,6 +36,7 @@ mod error;
 mod event;
 mod finished;
 mod foreign;
+mod grant;
 pub mod group;
 mod header;
 mod key_file;
@@ -57,7 +58,9 @@ mod shared;
 #[doc(hidden)]
 pub mod status;
 pub mod stream;
+pub mod tensor;
 mod traced;
+mod transfer;
 mod worker;
 
 pub use buffer::Buffer;
@@ -67,6 +70,7 @@ pub use endpoint::{Endpoint, Path};
 pub use error::{Error, GroupFault, Result};
 pub use event::Event;
 pub use finished::{Finished, Operation};
+pub use grant::Grant;
 pub use header::{Claim, Filter, Header};
 pub use listen::{Connecting, Listener};
 pub use log::Log;
@@ -76,9 +80,10 @@ pub use remote::{Atomic, Key, Piece, Remote, Word};
 #[doc(hidden)]
 pub use shared::RawEndpoint;
 pub use shared::{Pending, SharedEndpoint, Wait, Watch};
+pub use transfer::{Plan, Transfer};
 pub use weftline_link::{Address, AddressError, Protection, Rights};
 pub use weftline_proto::{
-    Change, Envelope, Fault, Level, Notification, PathChange, PathCounters, Peer, Traffic,
+    Change, Envelope, Fault, Level, Notification, PathChange, PathCounters, Peer, Row, Traffic,
 };
 pub use weftline_trace as trace;
 pub use worker::link_options;

@@ -110,7 +110,7 @@ impl Region {
         let _call = self.endpoint.enter_call(Op::Revoke, [0; 2]);
         if let Some(mut guard) = self.endpoint.visit() {
             let Core { engine, links, .. } = &mut *guard;
-            engine.revoke(links, self.key.to_bits());
+            engine.revoke(links, [self.key.to_bits()]);
         }
         self.storage.take()
     }

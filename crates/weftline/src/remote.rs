@@ -24,9 +24,12 @@ impl Key {
     }
 
     pub(crate) fn random() -> Result<Self> {
-        getrandom::u64()
-            .map(Self)
-            .map_err(|error| Error::system("making a key")(std::io::Error::other(error)))
+        let mut bits = 0u64;
+        Self::randomise(bits.as_mut_bytes()).map(|()| Self(bits))
+    }
+
+    pub(crate) fn randomise(bytes: &mut [u8]) -> Result<()> {
+        getrandom::fill(bytes).map_err(|error| Error::system("making a key")(std::io::Error::other(error)))
     }
 }
 

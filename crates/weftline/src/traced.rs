@@ -1,6 +1,6 @@
 //! Calls, as callbacks and traces see them.
 
-use weftline_proto::{ClaimId, Completion, Envelope, Fault, Notification, OpId, Peer, Posted, Request};
+use weftline_proto::{ClaimId, Completion, Envelope, Fault, Kind, Notification, OpId, Peer, Posted};
 use weftline_trace::Op;
 use weftline_trace::hook::{Call, OTHER_ERROR};
 
@@ -116,14 +116,14 @@ pub(crate) fn end<const N: usize, R: Outcome>(call: Option<Call<N>>, outcome: R)
     outcome
 }
 
-/// The call that blocks for such a request, and the one that starts it.
+/// The call that blocks for such an access, and the one that starts it.
 #[inline(always)]
-pub(crate) fn calls_for(request: &Request) -> (Op, Op) {
-    match request {
-        Request::Put(..) => (Op::Put, Op::StartPut),
-        Request::Get(_) => (Op::Get, Op::StartGet),
-        Request::Atomic(_) => (Op::Atomic, Op::StartAtomic),
-        Request::Flush => (Op::Flush, Op::StartFlush),
+pub(crate) fn calls_for(kind: Kind) -> (Op, Op) {
+    match kind {
+        Kind::Put => (Op::Put, Op::StartPut),
+        Kind::Get => (Op::Get, Op::StartGet),
+        Kind::Atomic => (Op::Atomic, Op::StartAtomic),
+        _ => (Op::Flush, Op::StartFlush),
     }
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// The links that have peers, and more groups of rows on shm and on tcp.
 pub const LINKS: &[&str] =
-    &["shm", "tcp", CLEAR_TCP, "udp", PATTERNS, PERFTEST, COLLECTIVES, TORCH, TORCH_TCP];
+    &["shm", "tcp", CLEAR_TCP, "udp", PATTERNS, PERFTEST, COLLECTIVES, TORCH, TORCH_TCP, KV, KV_TCP];
 /// tcp with `WEFTLINE_ENCRYPTION=off`, as the peers have it. Plain `tcp` has the default, and so is encrypted.
 pub const CLEAR_TCP: &str = "tcp-clear";
 /// What MPI applications do, on one host.
@@ -19,6 +19,9 @@ pub const COLLECTIVES: &str = "collectives";
 /// The back end for PyTorch beside Gloo: on one host, and between two, where Weftline encrypts.
 pub const TORCH: &str = "torch";
 pub const TORCH_TCP: &str = "torch-tcp";
+/// A paged cache from Python, beside NIXL and Mooncake: on one host, and between two with no encryption.
+pub const KV: &str = "kv";
+pub const KV_TCP: &str = "kv-tcp";
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 const SWEEP: [usize; 13] =
@@ -88,6 +91,9 @@ const TORCH_SIZES: &[(&str, &[usize])] = &[
     // Steps of a model that has so many bytes of gradients.
     ("ddp", &[16 * MIB]),
 ];
+/// The size is a page's. There are 4,096 of the longer, and 1,048,576 of the shorter.
+const KV_ROWS: [(&str, usize); 5] =
+    [("pages", 16 * KIB), ("pages", KIB), ("start", 16 * KIB), ("start", KIB), ("poll", 16 * KIB)];
 const PERFTESTS: [&str; 6] = ["tag_lat", "tag_bw", "ucp_am_lat", "ucp_am_bw", "ucp_put_lat", "ucp_put_bw"];
 
 /// One test at one size on one link.
@@ -114,7 +120,11 @@ impl Case {
     }
 
     pub fn is_python(&self) -> bool {
-        PYTHON.iter().any(|(test, ..)| *test == self.test) || self.is_torch()
+        PYTHON.iter().any(|(test, ..)| *test == self.test) || self.is_torch() || self.is_kv()
+    }
+
+    pub fn is_kv(&self) -> bool {
+        matches!(&self.link[..], KV | KV_TCP)
     }
 
     pub fn is_torch(&self) -> bool {
@@ -162,8 +172,8 @@ impl fmt::Display for Case {
 /// The name that Weftline has for one of [`LINKS`].
 pub fn real_link(link: &str) -> &str {
     match link {
-        CLEAR_TCP | TORCH_TCP => "tcp",
-        PATTERNS | PERFTEST | COLLECTIVES | TORCH => "shm",
+        CLEAR_TCP | TORCH_TCP | KV_TCP => "tcp",
+        PATTERNS | PERFTEST | COLLECTIVES | TORCH | KV => "shm",
         link => link,
     }
 }
@@ -188,6 +198,9 @@ pub fn all(link: &str) -> Vec<Case> {
             .iter()
             .flat_map(|ranks| rows.clone().map(move |(name, size)| case(format!("{name}-{ranks}"), size)))
             .collect();
+    } else if let KV | KV_TCP = link {
+        let rows = KV_ROWS.iter().filter(|row| link == KV || row.0 == "pages");
+        return rows.map(|&(test, size)| case(test.into(), size)).collect();
     } else if link == PERFTEST {
         return PERFTESTS
             .iter()

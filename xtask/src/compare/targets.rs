@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::cases::{self, CLEAR_TCP, COLLECTIVES, Case, KIB, MIB, PATTERNS, PERFTEST, TORCH, TORCH_TCP};
+use super::cases::{
+    self, CLEAR_TCP, COLLECTIVES, Case, KIB, KV, KV_TCP, MIB, PATTERNS, PERFTEST, TORCH, TORCH_TCP,
+};
 use super::contenders::{
     MPICH_ON_WEFTLINE, OPEN_MPI_ON_WEFTLINE, TLS, UCX, UCX_ON_WEFTLINE, WEFTLINE, WEFTLINE_FROM_C, family_of,
     runs_pattern,
@@ -73,6 +75,10 @@ fn native_goals(case: &Case) -> &'static [Goal] {
         (TORCH, "allreduce-2" | "allreduce-4", MIB) => &[Aiming(&Peer(4.0), 8.0)],
         (TORCH, "allreduce-2" | "allreduce-4", _) => &[Aiming(&Peer(2.0), 4.0)],
         (TORCH, "ddp-2" | "ddp-4", _) => &[Peer(1.3)],
+        (KV, "pages", _) => &[Peer(2.0)],
+        (KV_TCP, "pages", _) => &[Peer(1.0)],
+        (KV, "start", _) => &[Absolute(10_000.0)],
+        (KV, "poll", _) => &[Absolute(300.0)],
         ("shm", "latency", 8) => &[Aiming(&Named(UCX, 0.9), 0.7), Baseline(1.2)],
         ("shm", "rate", 8) => &[Aiming(&Named(UCX, 1.5), 3.0)],
         ("shm", "bandwidth", MEDIUM | MIB | LARGE) => &[Aiming(&Peer(1.5), 2.5)],

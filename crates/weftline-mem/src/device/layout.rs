@@ -134,15 +134,19 @@ impl Layout {
         })
     }
 
-    /// Removes the first `len` bytes, which it has, and returns them.
-    pub(super) fn split_off_front(&mut self, len: usize) -> Self {
-        let part = |offset, len| Self {
+    /// `len` bytes from `offset`, which it has.
+    pub(super) fn part(&self, offset: usize, len: usize) -> Self {
+        Self {
             runs: self.walk(offset, len).map(|run| Run { offset: run.offset - offset, ..run }).collect(),
             len,
             allocations: self.allocations.clone(),
             first_on_host: self.first_on_host,
-        };
-        let (mut front, rest) = (part(0, len), part(len, self.len - len));
+        }
+    }
+
+    /// Removes the first `len` bytes, which it has, and returns them.
+    pub(super) fn split_off_front(&mut self, len: usize) -> Self {
+        let (mut front, rest) = (self.part(0, len), self.part(len, self.len - len));
         // An empty part still has an address.
         front.runs.extend(self.runs.first().filter(|_| len == 0).map(|&run| Run { len: 0, ..run }));
         *self = rest;

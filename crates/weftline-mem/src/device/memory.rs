@@ -98,6 +98,17 @@ impl Memory {
         Self::idle(Pieces { layout, ..self.pieces }, self.after.clone())
     }
 
+    /// Up to `len` bytes from `offset` of a buffer that is not used itself, and outlives them.
+    pub fn part(&self, offset: usize, len: usize) -> Self {
+        let layout = self.pieces.layout.part(offset, len.min(self.len().saturating_sub(offset)));
+        Self::idle(Pieces { layout, ..self.pieces }, self.after.clone())
+    }
+
+    /// Has it wait for another buffer's [`Self::busy_until`], in place of its own.
+    pub fn wait_for(&mut self, mark: Option<Arc<Mark>>) {
+        self.after = mark;
+    }
+
     /// Where it starts.
     pub fn address(&self) -> usize {
         self.pieces.layout.runs.first().map_or(0, |run| run.address)

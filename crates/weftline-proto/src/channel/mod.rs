@@ -271,6 +271,9 @@ impl Channel {
             self.ask_to_keep(common, links);
         }
         moved |= self.issue_accesses(common, links);
+        if self.has_segment_due() {
+            moved |= self.issue_segments(common, links);
+        }
         moved |= self.stream(common, links);
         if self.phase != Phase::Open {
             moved |= self.go_on_closing(common, links);
@@ -291,7 +294,8 @@ impl Channel {
     pub fn waits_for_links(&self) -> bool {
         let frames =
             self.replay.is_ack_due() || self.ready_path().is_none() || self.rendezvous.has_bulk_to_send();
-        let queued = self.credit.is_greeted() && (self.outbound.has_queued() || self.accesses.has_queued());
+        let queued = self.credit.is_greeted()
+            && (self.outbound.has_queued() || self.accesses.has_queued() || self.has_segment_due());
         self.is_closed()
             || self.paths.have_changed()
             || self.rendezvous.has_fetches()
@@ -310,7 +314,8 @@ impl Channel {
             let Label { context, tag, .. } = send.options.label;
             visit("queued-send", Some((context, tag)), send.source.len());
         }
-        for (_, op) in self.ops.ours().filter(|(_, op)| !op.is_abandoned()) {
+        for (_, op) in self.ops.ours().filter(|&(id, op)| !op.is_abandoned() && [0, id].contains(&op.series))
+        {
             visit(op.kind.name(), op.tag, op.len);
         }
         for (kind, len) in self.accesses.queued() {

@@ -40,6 +40,8 @@ pub(crate) struct Op {
     pub weight: u16,
     /// A send's context and tag.
     pub tag: Option<(u16, u64)>,
+    /// The id of the series that it is, or is a segment of; or zero.
+    pub series: u64,
 }
 
 impl Op {
@@ -61,6 +63,7 @@ impl Op {
             handed_over: false,
             weight: 0,
             tag: None,
+            series: 0,
         }
     }
 
@@ -152,6 +155,8 @@ impl Channel {
             common
                 .requests
                 .end(op.request, outcome.and(if is_unproved { Err(Fault::Cancelled) } else { Ok(op.len) }));
+        } else if op.series != 0 {
+            self.on_series_op_end(common, id, &op, outcome);
         } else {
             self.accesses.ended(&mut common.requests, id, &op, outcome);
         }

@@ -35,6 +35,7 @@ impl Channel {
 
     pub fn withdraw(&mut self, common: &mut Common, id: u64) {
         if !self.dequeue(common, id, Fault::Cancelled)
+            && !self.withdraw_series(common, id)
             && self.ops.get(id).is_some_and(|op| !op.is_abandoned())
         {
             self.queue(common, Frame::Withdraw { id, abandoned: false }, Span::EMPTY);
@@ -44,7 +45,7 @@ impl Channel {
     pub fn abandon(&mut self, common: &mut Common, links: &mut impl Link, id: u64, fault: Fault) {
         self.stop_rdma(common, links, id, false);
         self.stop_rdma(common, links, id | SERVED, true);
-        if self.dequeue(common, id, fault) {
+        if self.dequeue(common, id, fault) || self.abandon_series(common, links, id, fault) {
             return;
         }
         let Some(mut op) = self.ops.remove(id) else { return };

@@ -1,7 +1,9 @@
 //! Regions on a GPU. Their spans only name bytes, and become memory here, one access at a time.
 
+use std::sync::Arc;
+
 use weftline_link::{Link, PathId, Share, Span, SpanMut};
-use weftline_mem::device::Memory;
+use weftline_mem::device::{Mark, Memory, Stream};
 
 use super::Devices;
 use crate::completion::Fault;
@@ -14,13 +16,24 @@ impl Devices {
     }
 
     /// `None` if the parts are empty.
-    fn memory(&mut self, key: u64, parts: &[Span<'_>]) -> Result<Option<Memory>, Fault> {
+    pub fn memory(&mut self, key: u64, parts: &[Span<'_>]) -> Result<Option<Memory>, Fault> {
         let drivers = *self.regions.get(&key).ok_or(Fault::BadKey)?;
         // SAFETY: a region's bytes are good until it is revoked, which ends every access to it.
         let memory = unsafe {
             Memory::on_device(drivers, parts.iter().map(|part| (part.as_ptr().addr(), part.len())), None)
         };
         Ok(memory.map_err(device_fault)?.inspect(|memory| self.note_use(memory)))
+    }
+
+    /// The end of the work now queued on `stream`, which is of a region's GPU, unless that is over.
+    #[cold]
+    pub fn mark(&self, key: u64, bytes: Span<'_>, stream: Stream) -> Result<Option<Arc<Mark>>, Fault> {
+        let drivers = *self.regions.get(&key).ok_or(Fault::BadKey)?;
+        // SAFETY: as in `memory`.
+        let memory = unsafe {
+            Memory::on_device(drivers, [(bytes.as_ptr().addr(), bytes.len().min(1))], Some(stream))
+        };
+        Ok(memory.map_err(device_fault)?.and_then(|memory| memory.busy_until()))
     }
 
     pub fn source(&mut self, key: u64, parts: &[Span<'_>]) -> Result<Source, Fault> {

@@ -6,6 +6,7 @@ mod dispatch;
 mod peers;
 mod pending;
 mod receive;
+mod regions;
 mod rematch;
 mod send;
 mod sink;

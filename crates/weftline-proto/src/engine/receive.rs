@@ -12,6 +12,7 @@ use crate::limits::CONTEXTS;
 use crate::matching::Pattern;
 use crate::memory::Target;
 use crate::message::{ClaimId, Envelope, Incoming, Message, Mode, Receive, Room, describe};
+use crate::peer::Peer;
 use crate::request::{Record, RequestId, Stage};
 
 /// A message that is still in its link, and the receive that it has ended.
@@ -360,18 +361,23 @@ impl Engine {
         if let Some(peer) =
             pattern.source().filter(|&peer| found.is_none() && self.queue_of_silent(peer).is_none())
         {
-            // A probe has no completion to fail, so the next one reports a call that came to nothing.
-            let has_no_channel = self.channel(peer).is_none();
-            if let Some(record) = self.peers.get_mut(peer)
-                && std::mem::replace(&mut record.probed, true)
-                && has_no_channel
-            {
-                record.probed = false;
-                return Err(Fault::PeerFailed);
-            }
-            self.connect(links, peer)?;
+            self.await_word_from(links, peer)?;
         }
         Ok(found)
+    }
+
+    /// Connects to a peer for one who has looked for something of its, in vain. A look has no completion to fail, so
+    /// the next one reports a call that came to nothing.
+    pub(super) fn await_word_from(&mut self, links: &mut impl Transport, peer: Peer) -> Result<(), Fault> {
+        let has_no_channel = self.channel(peer).is_none();
+        if let Some(record) = self.peers.get_mut(peer)
+            && std::mem::replace(&mut record.probed, true)
+            && has_no_channel
+        {
+            record.probed = false;
+            return Err(Fault::PeerFailed);
+        }
+        self.connect(links, peer)
     }
 
     /// The oldest waiting message that `pattern` accepts. It fails if none can ever come.

@@ -65,6 +65,18 @@ impl Memory {
         }
     }
 
+    /// `len` of its bytes from `offset`. They are its own, except that an owned vector's are copied.
+    fn part(&self, offset: usize, len: usize) -> Self {
+        match self {
+            Self::Owned(bytes) => Self::Owned(bytes[offset..][..len].to_vec()),
+            Self::Device(device) if len > 0 => Self::Device(Device::new(device.memory.part(offset, len))),
+            // SAFETY: they are borrowed for as long as the whole is.
+            _ => Self::scattered(
+                self.range(offset, len).map(|it| unsafe { Span::from_raw(it.as_ptr(), it.len()) }),
+            ),
+        }
+    }
+
     /// The parts that hold up to `len` bytes from `offset`.
     fn range(&self, offset: usize, mut len: usize) -> impl Iterator<Item = Span<'_>> {
         let (first, rest) = match self {
@@ -125,6 +137,10 @@ impl Source {
 
     pub(crate) fn range(&self, offset: usize, len: usize) -> impl Iterator<Item = Span<'_>> {
         self.0.range(offset, len)
+    }
+
+    pub(crate) fn part(&self, offset: usize, len: usize) -> Self {
+        Self(self.0.part(offset, len))
     }
 
     /// Every part, for a link to expose.
@@ -248,6 +264,11 @@ impl Target {
     pub(crate) fn into_borrowed(self) -> Result<SpanMut<'static>, Self> {
         // SAFETY: it is all of this target, which is given up for it.
         if let Memory::Whole(span) = self.0 { Ok(unsafe { writable(span) }) } else { Err(self) }
+    }
+
+    /// Some of the room of a target that is borrowed, and is not written itself.
+    pub(crate) fn part(&self, offset: usize, len: usize) -> Self {
+        Self(self.0.part(offset, len))
     }
 
     /// Takes up to `len` bytes off the front of a target that is borrowed and in one piece.

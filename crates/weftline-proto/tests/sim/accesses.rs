@@ -72,8 +72,14 @@ impl Regions {
         for (to, buffer) in memory.iter_mut().enumerate() {
             let bytes = buffer.lend(0..buffer.len());
             bytes.copy_from([0; 64][..8 * nodes].into());
-            let spec =
-                RegionSpec { bytes, base: 0, rights: Rights::ALL, native_atomics: false, backing: None };
+            let spec = RegionSpec {
+                bytes,
+                base: 0,
+                rights: Rights::ALL,
+                is_writable: true,
+                native_atomics: false,
+                backing: None,
+            };
             cluster.call(to, |engine, _| engine.register(KEY, spec)).unwrap();
             let users = (0..nodes).filter(|&from| from != to).flat_map(|from| [from; SLOTS_PER_PAIR]);
             for (from, start) in users.zip((8 * nodes..).step_by(size)) {
@@ -249,7 +255,7 @@ impl Run {
 
     pub fn revoke(&mut self, node: usize) {
         if !std::mem::replace(&mut self.regions.revoked[node], true) {
-            self.cluster.call(node, |engine, port| engine.revoke(port, KEY));
+            self.cluster.call(node, |engine, port| engine.revoke(port, [KEY]));
             self.regions
                 .slots
                 .iter_mut()

@@ -19,6 +19,10 @@ class TimedOutError(Error, TimeoutError):
     """The time ran out, and the operation was cancelled."""
 
 
+class CancelledError(Error):
+    """The handle's `cancel()` has ended its operation."""
+
+
 class ClosedError(Error):
     """The endpoint, listener, stream or server has been closed."""
 

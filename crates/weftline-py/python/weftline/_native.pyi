@@ -1,7 +1,13 @@
-from collections.abc import Sequence
-from typing import Any, Self, final, overload
+from collections.abc import Iterable, Sequence
+from types import GenericAlias
+from typing import Any, Generic, Self, final, overload
 
-from ._types import Buffer, Pieces, Until
+from typing_extensions import TypeVar
+
+from ._types import Buffer, Pages, Pieces, Until, Word
+
+_T = TypeVar("_T")
+_T_co = TypeVar("_T_co", covariant=True, default=int | None)
 
 __version__: str
 
@@ -184,7 +190,10 @@ class Endpoint:
         until: Until = "buffered",
         timeout: float | None = None,
     ) -> None:
-        """Sends a message, with 64 bits of `data` if given. A long one is sent once it has been received."""
+        """Sends a buffer, or a list of them end to end, with 64 bits of `data` if given.
+
+        A long message is sent once it has been received.
+        """
 
     def recv(
         self,
@@ -206,7 +215,74 @@ class Endpoint:
         mask: int | None = None,
         timeout: float | None = None,
     ) -> Envelope:
-        """As `recv`, straight into the start of `buffer`."""
+        """As `recv`, straight into the start of `buffer`, or of a list of them."""
+
+    def isend(
+        self, to: Peer, tag: int, buffer: Buffer, *, data: int | None = None, until: Until = "buffered"
+    ) -> Handle[None]:
+        """Starts a `send`."""
+
+    def irecv(
+        self, tag: int | None = None, *, source: Peer | None = None, mask: int | None = None, max_len: int = 1 << 30
+    ) -> Handle[tuple[bytes, Envelope]]:
+        """Starts a `recv`."""
+
+    def irecv_into(
+        self, buffer: Buffer, tag: int | None = None, *, source: Peer | None = None, mask: int | None = None
+    ) -> Handle[Envelope]:
+        """Starts a `recv_into`."""
+
+    @overload
+    def sendrecv(
+        self,
+        to: Peer,
+        tag: int,
+        buffer: Buffer,
+        *,
+        into: None = None,
+        source: Peer | None = None,
+        recv_tag: int | None = None,
+        max_len: int = 1 << 30,
+        timeout: float | None = None,
+    ) -> tuple[bytes, Envelope]:
+        """Sends and receives at once. Unless they are given, `source` is `to` and `recv_tag` is `tag`."""
+
+    @overload
+    def sendrecv(
+        self,
+        to: Peer,
+        tag: int,
+        buffer: Buffer,
+        *,
+        into: Buffer,
+        source: Peer | None = None,
+        recv_tag: int | None = None,
+        max_len: int = 1 << 30,
+        timeout: float | None = None,
+    ) -> Any:
+        """Receives straight into `into`, and returns only the envelope."""
+
+    def send_tensors(self, to: Peer, tag: int, tensors: object, *, timeout: float | None = None) -> None:
+        """Sends a tensor or an array, or nested dicts and lists of them and of numbers and strings."""
+
+    def isend_tensors(self, to: Peer, tag: int, tensors: object) -> Handle[None]:
+        """Starts a `send_tensors`."""
+
+    def recv_tensors(
+        self,
+        tag: int | None = None,
+        *,
+        source: Peer | None = None,
+        mask: int | None = None,
+        into: object = None,
+        device: object = None,
+        max_len: int = 1 << 30,
+        timeout: float | None = None,
+    ) -> tuple[Any, Envelope]:
+        """Receives what `send_tensors` sent: into new memory, on PyTorch's `device` if given, or into given tensors.
+
+        If those differ in name, type or shape, it raises InvalidError, and the message still waits.
+        """
 
     def probe(
         self,
@@ -243,21 +319,66 @@ class Endpoint:
     ) -> None:
         """Fills `buffer`, or pieces of it, from a peer's region."""
 
-    def fetch_add(
-        self, at: Peer, key: Key, value: int, *, offset: int = 0, timeout: float | None = None
-    ) -> int:
-        """Adds to an int64 in a peer's region, and returns what it was."""
+    def iput(
+        self,
+        to: Peer,
+        key: Key,
+        buffer: Buffer,
+        *,
+        offset: int = 0,
+        pieces: Pieces | None = None,
+        notify: int | None = None,
+    ) -> Handle[None]:
+        """Starts a `put`."""
 
-    def swap(self, at: Peer, key: Key, value: int, *, offset: int = 0, timeout: float | None = None) -> int:
-        """Replaces an int64, and returns what it was."""
+    def iget(
+        self, source: Peer, key: Key, buffer: Buffer, *, offset: int = 0, pieces: Pieces | None = None
+    ) -> Handle[None]:
+        """Starts a `get`."""
+
+    def prepare(self, buffers: Buffer, *, page_bytes: int = 0, pieces: Pieces | None = None) -> Plan:
+        """Prepares transfers between a list of buffers or regions, and a peer's regions.
+
+        Each row of `pieces` has a buffer's index, a local offset, a key's index, a remote offset and a length. With
+        none, the plan has one whole page of each buffer, under a key for each.
+        """
+
+    def grant(self, regions: Region | Sequence[Region], rights: str = "w") -> Grant:
+        """New keys to some of our regions, with some of their rights, for one request."""
+
+    def fetch_add(
+        self, at: Peer, key: Key, value: int, *, offset: int = 0, dtype: Word = "int64", timeout: float | None = None
+    ) -> int:
+        """Adds to an integer in a peer's region, wrapping, and returns what it was."""
+
+    def swap(
+        self, at: Peer, key: Key, value: int, *, offset: int = 0, dtype: Word = "int64", timeout: float | None = None
+    ) -> int:
+        """Replaces an integer, and returns what it was."""
 
     def compare_swap(
-        self, at: Peer, key: Key, expected: int, new: int, *, offset: int = 0, timeout: float | None = None
+        self,
+        at: Peer,
+        key: Key,
+        expected: int,
+        new: int,
+        *,
+        offset: int = 0,
+        dtype: Word = "int64",
+        timeout: float | None = None,
     ) -> int:
-        """Replaces an int64 if it is `expected`, and returns what it was."""
+        """Replaces an integer if it is `expected`, and returns what it was."""
 
-    def notification(self, *, timeout: float | None = None) -> Notification:
-        """Waits until a put with `notify` is visible in one of our regions."""
+    def notification(
+        self, data: int | None = None, *, source: Peer | None = None, timeout: float | None = None
+    ) -> Notification:
+        """Waits until a put with `notify` is visible in one of our regions: with this value and from this peer, if given.
+
+        With a peer, it raises PeerFailedError once that has gone.
+        """
+
+    def poll_notification(self, data: int | None = None, *, source: Peer | None = None) -> Notification | None:
+        """As `notification`, without waiting."""
 
     def open_stream(self, to: Peer, port: int, *, timeout: float | None = None) -> Stream:
         """Opens a stream to the listener at a port of a peer."""
@@ -330,6 +451,81 @@ class Region:
 
     def __enter__(self) -> Self: ...
     def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Grant:
+    """Keys to some regions, until this is revoked or collected."""
+
+    @property
+    def keys(self) -> tuple[Key, ...]:
+        """What a peer needs: one key for each region, in their order."""
+
+    @property
+    def key(self) -> Key:
+        """The first of them."""
+
+    def revoke(self) -> None:
+        """Once this returns, no byte is written through its keys, and its notifications that were not taken are gone."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+@final
+class Plan:
+    """Transfers that have been prepared. It keeps its buffers, and can run any number at once, with any peer.
+
+    With page numbers, every piece is moved once for each pair: from `local[i]` pages further in our buffer, and
+    `remote[i]` pages further in the peer's region. Buffers on a GPU wait for the work now queued on `stream`, which is
+    a CUDA or HIP stream's handle.
+    """
+
+    def put(
+        self,
+        to: Peer,
+        keys: Key | Sequence[Key],
+        local: Pages | None = None,
+        remote: Pages | None = None,
+        *,
+        notify: int | None = None,
+        stream: int = 0,
+        timeout: float | None = None,
+    ) -> None:
+        """Writes the pieces, and ends once all are visible. With `notify`, the peer is then told once."""
+
+    def get(
+        self,
+        source: Peer,
+        keys: Key | Sequence[Key],
+        local: Pages | None = None,
+        remote: Pages | None = None,
+        *,
+        stream: int = 0,
+        timeout: float | None = None,
+    ) -> None:
+        """Fills the pieces from a peer's regions."""
+
+    def iput(
+        self,
+        to: Peer,
+        keys: Key | Sequence[Key],
+        local: Pages | None = None,
+        remote: Pages | None = None,
+        *,
+        notify: int | None = None,
+        stream: int = 0,
+    ) -> Handle[None]:
+        """Starts a `put`. It moves no bytes itself, and the page numbers may be reused at once."""
+
+    def iget(
+        self,
+        source: Peer,
+        keys: Key | Sequence[Key],
+        local: Pages | None = None,
+        remote: Pages | None = None,
+        *,
+        stream: int = 0,
+    ) -> Handle[None]:
+        """Starts a `get`."""
 
 @final
 class StreamListener:
@@ -440,14 +636,34 @@ class Bell:
     def turn(self) -> tuple[bool, list[int]]: ...
 
 @final
-class Handle:
-    """A collective, a send or a receive that is under way. A collective goes on if this is dropped."""
+class Handle(Generic[_T_co]):
+    """An operation that is under way.
 
-    def wait(self, timeout: float | None = None) -> int | None:
-        """Waits for its end. A receive returns its sender's rank. After a TimedOutError it is still under way."""
+    If this is dropped, a collective and an endpoint's send or put go on. Anything else is cancelled.
+    """
+
+    def wait(self, timeout: float | None = None) -> _T_co:
+        """Waits for its end, and returns what the call that blocks would. After a TimedOutError it is still under way.
+
+        A group's receive returns its sender's rank.
+        """
 
     def done(self) -> bool:
         """Whether wait() would return or raise at once."""
+
+    def cancel(self) -> bool:
+        """Ends it, unless it is a collective, and returns whether it was cancelled. Its memory is then free.
+
+        A cancelled receive loses nothing. A send or a put that the peer had begun may still take effect.
+        """
+
+    def __class_getitem__(cls, value: object) -> GenericAlias: ...
+
+def wait_any(handles: Iterable[Handle[_T]], timeout: float | None = None) -> Handle[_T]:
+    """Waits until one of them is done, and returns the first that is."""
+
+def wait_all(handles: Iterable[Handle[_T]], timeout: float | None = None) -> list[_T]:
+    """Waits until all are done. Returns what each gives, or raises the first one's error."""
 
 @final
 class Meeting:

@@ -9,9 +9,18 @@ Buffer: TypeAlias = Any
 
 Until: TypeAlias = Literal["buffered", "delivered", "matched"]
 
+Word: TypeAlias = Literal["int32", "uint32", "int64", "uint64"]
+
 
 class Pieces(Protocol):
     """Rows of a local offset, a remote offset and a length, in bytes: best an n x 3 integer array."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
+
+
+class Pages(Protocol):
+    """Page numbers: best a flat array of integers."""
 
     def __len__(self) -> int: ...
     def __iter__(self) -> Iterator[Any]: ...

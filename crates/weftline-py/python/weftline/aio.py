@@ -6,16 +6,16 @@ its buffer, and a cancelled receive loses nothing.
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self, cast, overload
 
 from . import _native
 from ._errors import ClosedError, Error, TimedOutError
 from ._loop import Driver
-from ._native import Address, Departure, Envelope, Key, Notification, PathChange, Peer, Region
-from ._types import Buffer, Pieces, Until
+from ._native import Address, Departure, Envelope, Grant, Key, Notification, PathChange, Peer, Region
+from ._types import Buffer, Pages, Pieces, Until, Word
 
-__all__ = ["Endpoint", "Listener", "Request", "Server", "Stream", "StreamListener"]
+__all__ = ["Endpoint", "Listener", "Plan", "Request", "Server", "Stream", "StreamListener"]
 
 
 class _Handle:
@@ -152,6 +152,35 @@ class Server(_Closable):
         raise StopAsyncIteration
 
 
+class Plan(_Handle):
+    """See `weftline.Plan`."""
+
+    async def put(
+        self,
+        to: Peer,
+        keys: Key | Sequence[Key],
+        local: Pages | None = None,
+        remote: Pages | None = None,
+        *,
+        notify: int | None = None,
+        stream: int = 0,
+    ) -> None:
+        """Writes the pieces, and ends once all are visible. With `notify`, the peer is then told once."""
+        await self._run(self._native.put(to, keys, local, remote, notify=notify, stream=stream))
+
+    async def get(
+        self,
+        source: Peer,
+        keys: Key | Sequence[Key],
+        local: Pages | None = None,
+        remote: Pages | None = None,
+        *,
+        stream: int = 0,
+    ) -> None:
+        """Fills the pieces from a peer's regions."""
+        await self._run(self._native.get(source, keys, local, remote, stream=stream))
+
+
 class Endpoint(_Handle):
     """See `weftline.Endpoint`."""
 
@@ -192,6 +221,14 @@ class Endpoint(_Handle):
     def allocate(self, nbytes: int, rights: str = "rw") -> Region:
         """Allocates zeros and opens them to peers. Those on this host map them, which is quickest."""
         return self.blocking.allocate(nbytes, rights)
+
+    def grant(self, regions: Region | Sequence[Region], rights: str = "w") -> Grant:
+        """New keys to some of our regions, with some of their rights, for one request."""
+        return self.blocking.grant(regions, rights)
+
+    def prepare(self, buffers: Buffer, *, page_bytes: int = 0, pieces: Pieces | None = None) -> Plan:
+        """Prepares transfers between a list of buffers or regions, and a peer's regions."""
+        return Plan(self._native.prepare(buffers, page_bytes=page_bytes, pieces=pieces), self._run)
 
     def listen(self, at: str, *, key: bytes | None = None) -> Listener:
         """Listens at "host:port" for peers that hold `key`, or else the one in WEFTLINE_KEY_FILE."""
@@ -245,6 +282,40 @@ class Endpoint(_Handle):
         """As `recv`, straight into the start of `buffer`."""
         return cast(Envelope, await self._run(self._native.recv_into(buffer, tag, source=source, mask=mask)))
 
+    async def sendrecv(
+        self,
+        to: Peer,
+        tag: int,
+        buffer: Buffer,
+        *,
+        into: Buffer | None = None,
+        source: Peer | None = None,
+        recv_tag: int | None = None,
+        max_len: int = 1 << 30,
+    ) -> Any:
+        """Sends and receives at once. It returns what `recv` does, or with `into` what `recv_into` does."""
+        return await self._run(
+            self._native.sendrecv(to, tag, buffer, into=into, source=source, recv_tag=recv_tag, max_len=max_len)
+        )
+
+    async def send_tensors(self, to: Peer, tag: int, tensors: object) -> None:
+        """Sends a tensor or an array, or nested dicts and lists of them and of numbers and strings."""
+        await self._run(self._native.send_tensors(to, tag, tensors))
+
+    async def recv_tensors(
+        self,
+        tag: int | None = None,
+        *,
+        source: Peer | None = None,
+        mask: int | None = None,
+        into: object = None,
+        device: object = None,
+        max_len: int = 1 << 30,
+    ) -> tuple[Any, Envelope]:
+        """Receives what `send_tensors` sent: into new memory, on PyTorch's `device` if given, or into given tensors."""
+        receiving = self._native.recv_tensors(tag, source=source, mask=mask, into=into, device=device, max_len=max_len)
+        return cast(tuple[Any, Envelope], await self._run(receiving))
+
     async def probe(
         self, tag: int | None = None, *, source: Peer | None = None, mask: int | None = None
     ) -> Envelope:
@@ -270,21 +341,23 @@ class Endpoint(_Handle):
         """Fills `buffer`, or pieces of it, from a peer's region."""
         await self._run(self._native.get(source, key, buffer, offset=offset, pieces=pieces))
 
-    async def fetch_add(self, at: Peer, key: Key, value: int, *, offset: int = 0) -> int:
-        """Adds to an int64 in a peer's region, and returns what it was."""
-        return cast(int, await self._run(self._native.fetch_add(at, key, value, offset=offset)))
+    async def fetch_add(self, at: Peer, key: Key, value: int, *, offset: int = 0, dtype: Word = "int64") -> int:
+        """Adds to an integer in a peer's region, wrapping, and returns what it was."""
+        return cast(int, await self._run(self._native.fetch_add(at, key, value, offset=offset, dtype=dtype)))
 
-    async def swap(self, at: Peer, key: Key, value: int, *, offset: int = 0) -> int:
-        """Replaces an int64, and returns what it was."""
-        return cast(int, await self._run(self._native.swap(at, key, value, offset=offset)))
+    async def swap(self, at: Peer, key: Key, value: int, *, offset: int = 0, dtype: Word = "int64") -> int:
+        """Replaces an integer, and returns what it was."""
+        return cast(int, await self._run(self._native.swap(at, key, value, offset=offset, dtype=dtype)))
 
-    async def compare_swap(self, at: Peer, key: Key, expected: int, new: int, *, offset: int = 0) -> int:
-        """Replaces an int64 if it is `expected`, and returns what it was."""
-        return cast(int, await self._run(self._native.compare_swap(at, key, expected, new, offset=offset)))
+    async def compare_swap(
+        self, at: Peer, key: Key, expected: int, new: int, *, offset: int = 0, dtype: Word = "int64"
+    ) -> int:
+        """Replaces an integer if it is `expected`, and returns what it was."""
+        return cast(int, await self._run(self._native.compare_swap(at, key, expected, new, offset=offset, dtype=dtype)))
 
-    async def notification(self) -> Notification:
-        """Waits until a put with `notify` is visible in one of our regions."""
-        return cast(Notification, await self._run(self._native.notification()))
+    async def notification(self, data: int | None = None, *, source: Peer | None = None) -> Notification:
+        """Waits until a put with `notify` is visible here: with this value and from this peer, if given."""
+        return cast(Notification, await self._run(self._native.notification(data, source=source)))
 
     async def open_stream(self, to: Peer, port: int) -> Stream:
         """Opens a stream to the listener at a port of a peer."""

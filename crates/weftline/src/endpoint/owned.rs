@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 use crate::finished::{Finished, Operation};
 use crate::header::{Claim, Filter, Header};
 use crate::remote::{Atomic, Piece, Remote, Word};
-use crate::traced::end;
+use crate::traced::{calls_for, end};
+use crate::transfer::Transfer;
 use crate::worker::{Access, Core, Topic};
 
 /// The request of an operation of this layer, until its end has been taken.
@@ -155,6 +156,12 @@ impl Endpoint {
     /// Starts a [`get_list`](Endpoint::get_list).
     pub fn start_get_list(&mut self, from: Remote, buffer: impl Into<Buffer>, pieces: &[Piece]) -> Operation {
         self.start_access(from, buffer.into(), Access::Get(Some(pieces)))
+    }
+
+    /// Starts a [`transfer`](Endpoint::transfer). It moves no bytes itself.
+    pub fn start_transfer(&mut self, transfer: Transfer) -> Operation {
+        let _call = self.worker().enter_call(calls_for(transfer.kind).1, transfer.remote().values(0));
+        self.start(|core| core.start_transfer(Lane::Owned, transfer, Buffer::NONE))
     }
 
     /// Starts an atomic. Its buffer comes back holding the old value, in this machine's byte order.

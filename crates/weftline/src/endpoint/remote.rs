@@ -7,13 +7,14 @@ use crate::error::Result;
 use crate::lend;
 use crate::remote::{Atomic, Piece, Remote, Word};
 use crate::traced::{calls_for, end};
+use crate::transfer::Transfer;
 use crate::worker::BLOCKING;
 
 impl Endpoint {
     #[inline(always)]
     pub(crate) fn access(&mut self, remote: Remote, request: Request, place: Place) -> Result<()> {
         let options = remote.options(Level::Delivered, BLOCKING);
-        let call = self.worker().enter_call(calls_for(&request).0, remote.values(request.len()));
+        let call = self.worker().enter_call(calls_for(request.kind()).0, remote.values(request.len()));
         let outcome = self.caller().block(Some(remote.peer), self.timeout, |core| {
             let posted = core.access(remote.peer, request, place, options)?;
             Ok(core.request_of(posted))
@@ -69,6 +70,13 @@ impl Endpoint {
             Request::Get(lend::scatter_pieces(unsafe { lend::span_mut(buffer) }, pieces)),
             place,
         )
+    }
+
+    /// Runs a [plan](crate::Plan), and returns once its bytes are visible.
+    pub fn transfer(&mut self, transfer: Transfer) -> Result<()> {
+        let (remote, request) =
+            (transfer.remote(), self.caller().lock_open()?.state().core.prepare(transfer)?);
+        self.access(remote, request, remote.place())
     }
 
     /// Waits until every access to `peer` that has been started is complete and visible there.

@@ -15,6 +15,8 @@ use std::time::Duration;
 
 #[doc(hidden)]
 pub use weftline_link::{Reach, SharedMemory};
+#[doc(hidden)]
+pub use weftline_proto::Standing;
 pub use weftline_proto::{AtomicOp, ClaimId, Completion, Datatype, Kind, OpId, Posted};
 use weftline_proto::{Fault, Lane, Level, Notification, Peer, Report, RequestId};
 use weftline_trace::Op;
@@ -24,7 +26,7 @@ pub use self::callbacks::{Found, Glance, Mapped, Waiting};
 pub use self::remote::Registration;
 use crate::device::Stream;
 use crate::error::{Error, inherited};
-pub use crate::foreign::{Foreign, List};
+pub use crate::foreign::{Foreign, Keeper, List};
 pub use crate::parts::{Bytes, Location};
 use crate::traced::end;
 use crate::worker::{Caller, Core, Guard, Topic};

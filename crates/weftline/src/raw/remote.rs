@@ -10,6 +10,7 @@ use super::{AtomicOp, Bytes, Datatype, Location, Post, Posted, Raw, posted};
 use crate::parts::{on_gpu, source, target};
 use crate::remote::{Key, Remote};
 use crate::traced::{calls_for, end};
+use crate::transfer::Transfer;
 use crate::worker::Core;
 
 /// How memory is opened to peers.
@@ -27,12 +28,21 @@ pub struct Registration {
     pub native_atomics: bool,
     /// Where the memory is.
     pub location: Location,
+    /// The gets of our own [plans](crate::Plan) may write it.
+    pub is_writable: bool,
 }
 
 impl Registration {
     /// With these rights, a random key, and offsets from 0.
     pub fn new(rights: Rights) -> Self {
-        Self { rights, key: None, base: 0, native_atomics: false, location: Location::Host }
+        Self {
+            rights,
+            key: None,
+            base: 0,
+            native_atomics: false,
+            location: Location::Host,
+            is_writable: rights.contains(Rights::WRITE),
+        }
     }
 
     pub(super) fn spec(self, bytes: SpanMut<'static>, backing: Option<Arc<SharedMemory>>) -> RegionSpec {
@@ -40,6 +50,7 @@ impl Registration {
             bytes,
             base: self.base,
             rights: self.rights,
+            is_writable: self.is_writable,
             native_atomics: self.native_atomics,
             backing,
         }
@@ -68,7 +79,7 @@ impl Raw<'_> {
             ..remote.options(post.level, post.report())
         };
         let what = (request.kind(), remote.peer, request.len());
-        let call = self.0.worker.enter_call(calls_for(&request).1, remote.values(request.len()));
+        let call = self.0.worker.enter_call(calls_for(request.kind()).1, remote.values(request.len()));
         let outcome = self.lock().and_then(|mut guard| {
             let core = &mut guard.state().core;
             let outcome = core.access(remote.peer, request, place, options)?;
@@ -149,6 +160,13 @@ impl Raw<'_> {
         )
     }
 
+    /// Posts a [`transfer`](crate::Endpoint::transfer). Of `post` it heeds the context, the label, `quiet` and `fence`.
+    pub fn transfer(&mut self, transfer: Transfer, post: Post) -> crate::error::Result<Posted> {
+        let (remote, request) = (transfer.remote(), self.0.lock_open()?.state().core.prepare(transfer)?);
+        self.access(remote, request, None, Post { inject: false, ..post })
+            .map_err(|fault| self.explain(Some(remote.peer), fault))
+    }
+
     /// Posts a [`flush`](crate::Endpoint::flush).
     pub fn flush(&mut self, peer: Peer, post: Post) -> Result<Posted, Fault> {
         self.access(Remote::whole(peer), Request::Flush, None, post)
@@ -157,7 +175,7 @@ impl Raw<'_> {
     /// Opens memory to peers, and returns its key.
     ///
     /// # Safety
-    /// The memory stays valid, and writable if the rights need it, until [`Raw::revoke`] or the
+    /// The memory stays valid, and writable if the registration needs it, until [`Raw::revoke`] or the
     /// endpoint's close. It may be touched at any time, by another thread too.
     pub unsafe fn register(&mut self, bytes: Bytes, registration: Registration) -> crate::error::Result<Key> {
         // SAFETY: as the caller says.
@@ -173,7 +191,7 @@ impl Raw<'_> {
         let _call = self.0.worker.enter_call(Op::Revoke, [0; 2]);
         if let Some(mut guard) = self.0.try_lock() {
             let Core { engine, links, .. } = &mut *guard;
-            engine.revoke(links, key.to_bits());
+            engine.revoke(links, [key.to_bits()]);
         }
     }
 }

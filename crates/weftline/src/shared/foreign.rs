@@ -5,7 +5,7 @@ use weftline_proto::{Peer, Traffic};
 use super::SharedEndpoint;
 use crate::device::Stream;
 use crate::error::Result;
-use crate::foreign::Foreign;
+use crate::foreign::{Foreign, Keeper};
 use crate::parts::{Bytes, Location};
 use crate::raw::{Raw, Registration};
 use crate::remote::Key;
@@ -25,6 +25,21 @@ impl Foreign {
     ) -> Self {
         // SAFETY: as the caller says.
         unsafe { Self::with_drivers(endpoint.worker().drivers, bytes, location, after) }
+    }
+
+    /// The same for the parts, end to end.
+    ///
+    /// # Safety
+    /// As for [`Foreign::new`], for which a `keeper` is enough.
+    #[doc(hidden)]
+    pub unsafe fn gathered(
+        endpoint: &SharedEndpoint,
+        parts: &[Bytes],
+        place: (Location, Option<Stream>),
+        keeper: Option<Keeper>,
+    ) -> Self {
+        // SAFETY: as the caller says.
+        unsafe { Self::of_parts(endpoint.worker().drivers, parts, place, keeper) }
     }
 }
 

@@ -14,23 +14,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weftline_link::{Address, Rights};
-use weftline_proto::{PathCounters, Peer, Traffic};
+use weftline_proto::{PathCounters, Peer, Row, Traffic};
 use weftline_trace::Op;
 
 pub use self::foreign::RawEndpoint;
 pub(crate) use self::pending::OnDrop;
 pub use self::pending::Pending;
+pub(crate) use self::returnable::Returnable;
 pub(crate) use self::watch::limit;
 pub use self::watch::{Wait, Watch};
 use crate::config::Config;
 use crate::device::{DeviceBuffer, Gpu, Vendor};
 use crate::endpoint::{Endpoint, Path};
 use crate::error::{Error, Result};
+use crate::grant::Grant;
 use crate::limits::BODY_SPACE;
 use crate::listen::Listener;
 use crate::region::Region;
+use crate::remote::Key;
 use crate::services::Tables;
 use crate::traced::end;
+use crate::transfer::Plan;
 use crate::worker::{Caller, Guard, Owner, Token, Topic, Worker};
 
 /// An endpoint for many threads and tasks at once. A clone is another handle to the same one.
@@ -176,6 +180,21 @@ impl SharedEndpoint {
     /// See [`Endpoint::allocate`].
     pub fn allocate(&self, len: usize, rights: Rights) -> Result<Region> {
         self.view().allocate(len, rights)
+    }
+
+    /// See [`Endpoint::grant`].
+    pub fn grant(&self, regions: &[Key], rights: Rights) -> Result<Grant> {
+        self.view().grant(regions, rights)
+    }
+
+    /// See [`Endpoint::plan`].
+    pub fn plan(&self, regions: &[Key], rows: Vec<Row>, page_bytes: usize) -> Result<Plan> {
+        self.view().plan(regions, rows, page_bytes)
+    }
+
+    /// See [`Endpoint::paged_plan`].
+    pub fn paged_plan(&self, regions: &[Key], page_bytes: usize) -> Result<Plan> {
+        self.view().paged_plan(regions, page_bytes)
     }
 
     /// See [`Endpoint::gpu`].

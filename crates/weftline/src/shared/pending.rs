@@ -2,7 +2,7 @@
 
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use weftline_link::Reach;
@@ -16,7 +16,8 @@ use crate::error::{Result, inherited};
 use crate::finished::{Finished, spent};
 use crate::header::{Claim, Filter, Header};
 use crate::remote::{Atomic, Piece, Remote, Word};
-use crate::traced::end;
+use crate::traced::{calls_for, end};
+use crate::transfer::Transfer;
 use crate::worker::{Access, Core, Guard, Lease, Receiving, Topic};
 
 /// An operation that has started. It owns its buffer until it has [`Finished`].
@@ -335,7 +336,7 @@ impl std::fmt::Debug for Pending {
 
 impl SharedEndpoint {
     #[inline(always)]
-    fn start(
+    pub(crate) fn start(
         &self,
         buffer: Buffer,
         on_drop: OnDrop,
@@ -484,6 +485,26 @@ impl SharedEndpoint {
     /// See [`Endpoint::start_get_list`](crate::Endpoint::start_get_list).
     pub fn get_list(&self, from: Remote, buffer: impl Into<Buffer>, pieces: &[Piece]) -> Pending {
         self.start_access(from, buffer.into(), Access::Get(Some(pieces)))
+    }
+
+    /// See [`Endpoint::start_transfer`](crate::Endpoint::start_transfer).
+    pub fn transfer(&self, transfer: Transfer) -> Pending {
+        self.transfer_keeping(transfer, Buffer::NONE, None)
+    }
+
+    /// The same, which keeps a buffer. With a waker it is also polled, in the same hold of the lock and with no progress.
+    #[doc(hidden)]
+    pub fn transfer_keeping(&self, transfer: Transfer, buffer: Buffer, waker: Option<&Waker>) -> Pending {
+        let _call = self.worker().enter_call(calls_for(transfer.kind).1, transfer.remote().values(0));
+        let mut guard = match self.this_thread().lock_open() {
+            Ok(guard) => guard,
+            Err(error) => return Pending::over(buffer, Err(error)),
+        };
+        let request = guard.state().core.start_transfer(Lane::Caller, transfer, buffer);
+        if let Some(waker) = waker.filter(|_| !guard.state().core.is_complete(request)) {
+            guard.register(Topic::Request(request), waker);
+        }
+        Pending::new(guard, request, OnDrop::Cancel)
     }
 
     /// See [`Endpoint::start_atomic`](crate::Endpoint::start_atomic).

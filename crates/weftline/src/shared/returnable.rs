@@ -12,7 +12,7 @@ use crate::header::Filter;
 
 /// As [`SharedEndpoint::recv_vec`], and it gives what [`SharedEndpoint::put_back`] needs.
 #[doc(hidden)]
-pub struct Returnable(Pending);
+pub struct Returnable(pub(crate) Pending);
 
 #[doc(hidden)]
 impl SharedEndpoint {

@@ -145,7 +145,12 @@ impl SharedEndpoint {
 
     /// See [`Endpoint::notification`](crate::Endpoint::notification).
     pub fn notification(&self) -> Watch<Notification> {
-        self.watch(|core| core.engine.next_notification().map(Ok))
+        self.notification_from(None, None)
+    }
+
+    /// See [`Endpoint::notification_from`](crate::Endpoint::notification_from).
+    pub fn notification_from(&self, source: Option<Peer>, data: Option<u64>) -> Watch<Notification> {
+        self.watch(move |core| core.look_for_notification(source, data))
     }
 
     /// The next of [`Endpoint::next_event`](crate::Endpoint::next_event).

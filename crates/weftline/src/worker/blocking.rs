@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use weftline_link::{Answer, InPlace, InPlaceLink, Links, Reach, Span, SpanMut};
 use weftline_proto::{
-    AccessOptions, Completion, Engine, Envelope, Fault, Kind, Lane, OpId, Pattern, Peer, Place, Posted,
-    Report, Request, RequestId, Room, Source,
+    AccessOptions, Completion, Engine, Envelope, Fault, Kind, Lane, Notification, OpId, Pattern, Peer, Place,
+    Posted, Report, Request, RequestId, Room, Source,
 };
 use weftline_trace::{Op, is_on};
 
@@ -108,6 +108,20 @@ impl Core {
     pub fn look_for_message<T>(&mut self, filter: Filter, find: Finder<T>) -> Option<Result<T>> {
         let found = self.find_message(filter, find);
         found.map_err(|fault| Error::of_fault(&self.engine, filter.source, fault)).transpose()
+    }
+
+    /// The oldest notification from this peer and with this data, as far as those are given.
+    pub fn look_for_notification(
+        &mut self,
+        source: Option<Peer>,
+        data: Option<u64>,
+    ) -> Option<Result<Notification>> {
+        if source.is_some_and(|peer| self.has_lost(peer)) {
+            // It may be about to connect.
+            self.disturb();
+        }
+        let found = self.engine.find_notification(&mut self.links, source, data);
+        found.map_err(|fault| Error::of_fault(&self.engine, source, fault)).transpose()
     }
 
     /// Ends a request now, whatever the peer does.

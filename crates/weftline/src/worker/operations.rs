@@ -20,6 +20,8 @@ use crate::finished::{Finished, Operation};
 use crate::header::{Filter, Header};
 use crate::lend;
 use crate::remote::{Piece, Remote};
+use crate::traced::calls_for;
+use crate::transfer::Transfer;
 
 /// In a request's label: the engine allocates its buffer. The bits above hold a [`Purpose`]'s kind, plus one.
 const ALLOCATES: u32 = 1;
@@ -49,12 +51,7 @@ impl Access<'_> {
 
     /// The traced call that starts it.
     pub fn op(self) -> Op {
-        match self {
-            Self::Put(..) => Op::StartPut,
-            Self::Get(_) => Op::StartGet,
-            Self::Atomic(_) => Op::StartAtomic,
-            Self::Flush => Op::StartFlush,
-        }
+        calls_for(self.kind()).1
     }
 
     /// # Safety
@@ -268,6 +265,23 @@ impl Core {
             let (request, place) = unsafe { access.describe(remote, buffer) }?;
             let options = remote.options(Level::Buffered, report);
             let posted = core.access(remote.peer, request, place, options)?;
+            Ok(core.request_of(posted))
+        })
+    }
+
+    /// Checks a transfer, and makes its request.
+    pub fn prepare(&mut self, transfer: Transfer) -> Result<Request> {
+        let after = transfer.after;
+        Ok(self.engine.prepare(transfer.into_series()?, after)?)
+    }
+
+    /// Starts a transfer, which only keeps `buffer`.
+    pub fn start_transfer(&mut self, lane: Lane, transfer: Transfer, buffer: Buffer) -> RequestId {
+        let remote = transfer.remote();
+        self.start((lane, transfer.kind, Some(remote.peer)), buffer, |core, _, report| {
+            let request = core.prepare(transfer)?;
+            let posted =
+                core.access(remote.peer, request, remote.place(), remote.options(Level::Delivered, report))?;
             Ok(core.request_of(posted))
         })
     }

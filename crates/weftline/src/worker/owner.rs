@@ -172,9 +172,7 @@ impl Guard<'_> {
                 "the close was interrupted before it had taken all that was sent to it",
             );
         }
-        for key in engine.region_keys() {
-            engine.revoke(links, key);
-        }
+        engine.revoke(links, engine.region_keys());
         self.print_stats();
         self.shut_down();
         self.state().dispatch();

@@ -224,8 +224,9 @@ impl Guard<'_> {
         None
     }
 
+    /// Has a task woken when `topic` comes up.
     #[inline(never)]
-    fn register(&mut self, topic: Topic, waker: &Waker) {
+    pub fn register(&mut self, topic: Topic, waker: &Waker) {
         let (worker, core) = (self.worker(), &mut self.state().core);
         let has_loop = worker.alarms.get().is_some();
         if worker.thread.is_absent() && !has_loop {

@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::Result;
 use weftline_testkit::{Host, Network};
 
-use crate::compare::cases::{CLEAR_TCP, real_link};
+use crate::compare::cases::{CLEAR_TCP, KV_TCP, real_link};
 
 /// UCX lists interfaces from /sys, which shows those of whoever mounted it. MPIs tell hosts apart by name.
 const AS_A_HOST: &str = r#"mount -t sysfs sysfs /sys && hostname "$0" && exec "$@""#;
@@ -29,7 +29,7 @@ impl Hosts {
     pub fn for_link(link: &str) -> Self {
         let network = Network::new();
         let second = (real_link(link) == "tcp").then(|| network.host());
-        let hosts = Self { first: network.host(), second, is_clear: link == CLEAR_TCP };
+        let hosts = Self { first: network.host(), second, is_clear: matches!(link, CLEAR_TCP | KV_TCP) };
         if let Some(second) = &hosts.second {
             let [here, there] = [0, 1].map(|side| format!("{}/24", hosts.address(side)));
             hosts.first.cable(hosts.interface(), &here, second, &there);

@@ -27,7 +27,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use ucx::Under;
 use yardstick::{Library, Yardstick};
 
-use super::cases::{COLLECTIVES, Case, PATTERNS, PERFTEST, TORCH, TORCH_TCP};
+use super::cases::{COLLECTIVES, Case, KV, KV_TCP, PATTERNS, PERFTEST, TORCH, TORCH_TCP};
 use super::results::{Role, Sample};
 
 /// Weftline through its safe Rust API.
@@ -85,6 +85,11 @@ pub fn on_link(group: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
     } else if let TORCH | TORCH_TCP = group {
         let back_ends = [Library::Torch("weftline"), Library::Torch("gloo")];
         return back_ends.into_iter().map(|library| Box::new(Yardstick::new(library, setup)) as _).collect();
+    } else if let KV | KV_TCP = group {
+        return [WEFTLINE, "NIXL", "Mooncake"]
+            .into_iter()
+            .map(|name| Box::new(Yardstick::new(Library::Kv(name), setup)) as _)
+            .collect();
     } else if group == COLLECTIVES {
         let libraries =
             [Library::Weftline, Library::Board].into_iter().chain(own_transports().map(Library::Mpi));
@@ -147,7 +152,7 @@ pub fn on_link(group: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
 /// A figure in the unit that every contender uses for the test.
 fn sample(name: &str, role: Role, case: &Case, value: f64) -> Sample {
     let unit = match case.test.as_str() {
-        "latency" | "allreduce" | "burst" | "rpc" => "ns",
+        "latency" | "allreduce" | "burst" | "rpc" | "start" | "poll" => "ns",
         _ if case.is_torch() => "calls/s",
         test if case.ranks().is_some() || test.ends_with("_lat") => "ns",
         "rate" | "threads" => "msg/s",

@@ -13,11 +13,13 @@ use super::{Case, Contender, Role, Sample, Setup, WEFTLINE, sample};
 use crate::shell;
 
 const PEERS: [&str; 2] = ["mpi4py", "pyzmq"];
+/// What these depend on is for GPUs.
+const KV_PEERS: [&str; 2] = ["nixl-cu12", "mooncake-transfer-engine-non-cuda"];
 
 pub struct Python(pub Setup);
 
 /// A program of the peers' virtual environment.
-fn tool(name: &str) -> PathBuf {
+pub fn tool(name: &str) -> PathBuf {
     peers().join("python/bin").join(name)
 }
 
@@ -27,6 +29,7 @@ pub fn build(programs: &Path) -> Result<()> {
         shell::run(Command::new("python3").args(["-m", "venv"]).arg(peers().join("python")))?;
         shell::run(Command::new(tool("pip")).args(["install", "-q", "maturin", "numpy"]).args(PEERS))?;
     }
+    shell::run(Command::new(tool("pip")).args(["install", "-q", "--no-deps"]).args(KV_PEERS))?;
     let (wheels, profile) = (tempfile::tempdir()?, programs.file_name().context("it has a name")?);
     let mut maturin = Command::new(tool("maturin"));
     maturin.current_dir(shell::root()).args(["build", "--compatibility", "linux", "--profile"]).arg(profile);
@@ -52,7 +55,8 @@ pub fn install_torch() -> Result<()> {
 pub fn versions() -> Vec<String> {
     let listed =
         Command::new(tool("pip")).arg("freeze").output().map(|output| output.stdout).unwrap_or_default();
-    let is_peer = |line: &&str| PEERS.iter().any(|peer| line.starts_with(peer));
+    let is_peer =
+        |line: &&str| PEERS.iter().chain(&KV_PEERS).any(|peer| line.replace('_', "-").starts_with(peer));
     String::from_utf8_lossy(&listed).lines().filter(is_peer).map(|line| line.replace("==", " ")).collect()
 }
 

@@ -1,4 +1,4 @@
-//! Runs `yardstick.c` on one library: an MPI, UCX, OpenSSL or Weftline's C API. `torch_bench.py` answers in the same way.
+//! Runs `yardstick.c` on one library: an MPI, UCX, OpenSSL or Weftline's C API. The Python benchmarks answer in the same way.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -36,6 +36,8 @@ pub enum Library {
     Board,
     /// With this back end.
     Torch(&'static str),
+    /// This library, moving a paged cache.
+    Kv(&'static str),
     Weftline,
 }
 
@@ -54,6 +56,8 @@ impl Library {
         let shape = |ranks, threads| Some(Shape { ranks, threads, has_windows: test.starts_with("window") });
         if matches!(self, Self::Board) && case.size > KIB {
             return None;
+        } else if let Self::Kv(name) = *self {
+            return shape(2, 1).filter(|_| test == "pages" || name == WEFTLINE);
         } else if let Some(ranks) = case.ranks() {
             let Self::Mpi(stack) = self else { return shape(ranks, 1) };
             return shape(ranks, 1).filter(|_| runs_pattern(&stack.name, case));
@@ -74,6 +78,7 @@ impl Library {
             let side = 2 * rank / ranks;
             let mut command = match self {
                 Self::Torch(_) => setup.hosts.command(side, super::python::torch_python()),
+                Self::Kv(_) => setup.hosts.command(side, super::python::tool("python")),
                 _ => setup.hosts.command(side, yardstick(&setup.programs, build)),
             };
             command.envs([("YARDSTICK_RANK", rank.to_string()), ("YARDSTICK_RANKS", ranks.to_string())]);
@@ -107,6 +112,23 @@ impl Library {
                     commands[index].env("GLOO_SOCKET_IFNAME", setup.hosts.interface());
                 }
             }
+            Self::Kv(name) => {
+                for index in 0..ranks {
+                    let mut command = rank(name, index);
+                    command.arg(shell::root().join("xtask/src/compare/kv_bench.py")).arg(name.to_lowercase());
+                    command.env("PYTHONPATH", setup.programs.join("python")).env("OPENBLAS_NUM_THREADS", "1");
+                    command
+                        .env("YARDSTICK_IP", setup.hosts.address(index))
+                        .env("WEFTLINE_LINKS", &setup.link);
+                    command.envs([
+                        ("NIXL_LOG_LEVEL", "ERROR"),
+                        ("MC_LOG_LEVEL", "ERROR"),
+                        ("GLOG_minloglevel", "2"),
+                    ]);
+                    command.envs(setup.hosts.are_two().then_some(("UCX_TLS", "self,tcp")));
+                    commands.push(command);
+                }
+            }
             Self::Weftline => {
                 for index in 0..ranks {
                     commands.push(rank(ON_WEFTLINE, index));
@@ -136,7 +158,8 @@ impl Yardstick {
             Library::Tls => (TLS, Role::Peer),
             Library::Board => ("bare", Role::Baseline),
             Library::Torch("gloo") => ("Gloo", Role::Peer),
-            Library::Torch(_) => (WEFTLINE, Role::Ours),
+            Library::Torch(_) | Library::Kv(WEFTLINE) => (WEFTLINE, Role::Ours),
+            Library::Kv(name) => (name, Role::Peer),
             Library::Weftline => (WEFTLINE_FROM_C, Role::Ours),
         }
     }

@@ -46,7 +46,7 @@ fn apply(window: Window<'_>, request: &mut Request, place: &Place) -> Option<()>
                 },
                 Request::Get(target) => _ = target.write(done, remote),
                 Request::Atomic(atomic) => atomic.apply(writable(remote))?,
-                Request::Flush => {}
+                Request::Flush | Request::Series(_) => {}
             }
             done += remote.len();
         }
@@ -151,6 +151,24 @@ impl Channel {
         else {
             return false;
         };
+        if !self.apply_on(links, (path, key), request, place) {
+            return false;
+        }
+        if let Some(frame) = self.notification(request, place, key) {
+            self.emit(common, links, frame, Span::EMPTY, false);
+        }
+        true
+    }
+
+    /// Does a request in a region that is mapped along `path`, if it is. Returns whether it did.
+    #[inline]
+    pub(super) fn apply_on(
+        &mut self,
+        links: &mut impl Link,
+        (path, key): (PathId, u64),
+        request: &mut Request,
+        place: &Place,
+    ) -> bool {
         let Some(window) = links.window(path, key) else { return false };
         if apply(window, request, place).is_none() {
             if window.open.load(Relaxed) == 0 {
@@ -159,9 +177,6 @@ impl Channel {
             return false;
         }
         self.count_direct(path, request);
-        if let Some(frame) = self.notification(request, place, key) {
-            self.emit(common, links, frame, Span::EMPTY, false);
-        }
         true
     }
 
@@ -202,7 +217,7 @@ impl Channel {
             Request::Put(source, _) => source.whole().map(Access::Put),
             Request::Get(target) => target.whole().map(Access::Get),
             Request::Atomic(atomic) => atomic.for_device(),
-            Request::Flush => None,
+            Request::Flush | Request::Series(_) => None,
         };
         let token = common.next_serial();
         // SAFETY: the pending RDMA keeps the memory until the device has finished, or its path is closed.

@@ -6,6 +6,7 @@
 mod direct;
 mod flush;
 mod order;
+mod series;
 mod serve;
 
 use hashbrown::HashMap;
@@ -13,6 +14,7 @@ use weftline_link::{Link, MAX_PAYLOAD, PathId, Span};
 
 use self::flush::Flushes;
 use self::order::{Order, is_ordered};
+use self::series::SeriesTable;
 use self::serve::Served;
 use super::Channel;
 use super::ops::Op;
@@ -39,6 +41,7 @@ pub(super) struct Accesses {
     /// It counts the open accesses, and those that a device has given back.
     flushes: Flushes,
     order: Order,
+    series: SeriesTable,
     /// The peer's regions that a link can reach directly: by which path, and whether the frames sent
     /// before that was so have all been served.
     shared: HashMap<u64, (PathId, bool)>,
@@ -238,6 +241,9 @@ impl Channel {
     }
 
     fn issue_access(&mut self, common: &mut Common, links: &mut impl Link, access: QueuedAccess) {
+        if let Request::Series(series) = access.request {
+            return self.start_series(common, access.id, access.record, series);
+        }
         let Some(access) = self.access_by_device(common, links, access) else { return };
         if is_ordered(&access.request, &access.place) {
             if !self.accesses.order.allows_frames() {
@@ -316,6 +322,7 @@ impl Channel {
                 None
             }
             Request::Flush => Some(Frame::Flush { id }),
+            Request::Series(_) => unreachable!("a series goes as its segments"),
         };
         if let Some(frame) = frame {
             self.emit(common, links, frame, Span::EMPTY, false);

@@ -14,7 +14,7 @@ use crate::channel::{Channel, Violation, checked_ticket};
 use crate::common::Common;
 use crate::completion::{Fault, Kind};
 use crate::frame::{Extent, Frame, SERVED};
-use crate::limits::{MAX_ACCESSES, MAX_ATOMIC_BYTES, MAX_NOTIFICATIONS, MAX_PIECES, access_weight};
+use crate::limits::{MAX_ACCESSES, MAX_ATOMIC_BYTES, MAX_NOTIFICATIONS, MAX_SENT_PIECES, access_weight};
 use crate::memory::{Source, Target};
 use crate::region::{Notification, Region, locate};
 
@@ -34,7 +34,7 @@ pub(super) struct Served {
     get_keys: HashMap<u64, u64>,
     /// The gets that the next pump starts, unless they have ended.
     to_serve: Vec<u64>,
-    /// The list for the peer's next access, within [`MAX_PIECES`].
+    /// The list for the peer's next access, within [`MAX_SENT_PIECES`].
     pieces: Vec<[u64; 2]>,
     /// How many notifications the peer has sent. It stays within [`MAX_NOTIFICATIONS`] of those taken.
     notifications_received: u64,
@@ -119,8 +119,11 @@ impl Channel {
         if !paths.contains(&path) {
             paths.push(path);
             region.peers.insert(self.peer);
-            self.accesses.served.to_offer.push((path, key));
-            self.mark(common);
+            // Only what we serve ourselves can be stopped at once.
+            if region.parent.is_none() {
+                self.accesses.served.to_offer.push((path, key));
+                self.mark(common);
+            }
         }
         common.has_served = true;
         let region = &common.regions[&key];
@@ -256,7 +259,7 @@ impl Channel {
                 let (words, rest) = bytes.as_chunks();
                 if !rest.is_empty()
                     || words.len() % 2 != 0
-                    || self.accesses.served.pieces.len() + words.len() / 2 > MAX_PIECES
+                    || self.accesses.served.pieces.len() + words.len() / 2 > MAX_SENT_PIECES
                 {
                     return Err(Violation("sent a malformed list of pieces, or too long a one"));
                 }
@@ -352,7 +355,7 @@ impl Channel {
         match notify {
             Some(data) if ok => {
                 let Extent { key, offset, len, .. } = extent;
-                common.notifications.push_back(Notification {
+                common.notifications.push(Notification {
                     peer: self.peer,
                     data,
                     offset,

@@ -216,8 +216,8 @@ impl Channel {
             return Ok(Flow::Continue);
         }
         let kind = op.kind;
-        // Its memory is the device's until that has finished.
-        if kind != Kind::Send && self.rdma.has_access(id) {
+        // Its memory is the device's until that has finished, or its segments'.
+        if kind != Kind::Send && (self.rdma.has_access(id) || op.series == id) {
             return Err(Violation("answered an access that it was never sent"));
         }
         if outcome.is_ok() && matches!(kind, Kind::Send | Kind::Put) {

@@ -83,6 +83,7 @@ impl Adoption {
         // SAFETY: the engine keeps the memory for as long as it uses it.
         let bytes = unsafe { SpanMut::from_raw(memory.bytes().as_ptr(), Board::BYTES) };
         let spec = RegionSpec {
+            is_writable: false,
             bytes,
             base: 0,
             rights: Rights::READ,
@@ -107,7 +108,7 @@ impl Adoption {
 
     pub fn close(&mut self, core: &mut Core) {
         if let Some((_, key)) = self.own.take() {
-            core.engine.revoke(&mut core.links, key);
+            core.engine.revoke(&mut core.links, [key]);
         }
     }
 }

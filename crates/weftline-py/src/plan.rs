@@ -1,0 +1,175 @@
+//! Plans: transfers between many buffers, prepared once.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use weftline::Transfer;
+use weftline::device::Stream;
+use weftline::raw::{Foreign, Location};
+
+use crate::errors::invalid;
+use crate::handle::{Endings, Handle, Signal, nothing};
+use crate::indices;
+use crate::operation::Answer;
+use crate::parts::is_list;
+use crate::region::Region;
+use crate::site::Site;
+use crate::values::{Key, Peer};
+
+type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+#[pyclass(frozen, module = "weftline")]
+pub struct Plan {
+    plan: weftline::Plan,
+    /// It keeps them open.
+    _regions: Vec<Py<Region>>,
+    site: Site,
+}
+
+/// What `read` makes of each of a list, or of a thing on its own.
+pub fn one_or_many<T>(
+    given: Object<'_, '_>,
+    read: impl Fn(Object<'_, '_>) -> PyResult<T>,
+) -> PyResult<Vec<T>> {
+    if is_list(given) { given.try_iter()?.map(|item| read(&item?)).collect() } else { Ok(vec![read(given)?]) }
+}
+
+impl Plan {
+    pub fn new(
+        site: &Site,
+        buffers: Object<'_, '_>,
+        page_bytes: usize,
+        pieces: Option<Object<'_, '_>>,
+    ) -> PyResult<Self> {
+        let (py, endpoint, rows) =
+            (buffers.py(), site.endpoint()?, pieces.map(indices::plan_rows).transpose()?);
+        if rows.is_none() && page_bytes == 0 {
+            return Err(invalid("a plan needs page_bytes, pieces or both"));
+        }
+        let regions = one_or_many(buffers, |buffer| match buffer.cast::<Region>() {
+            Ok(region) => Ok(region.clone().unbind()),
+            Err(_) => Py::new(py, Region::register(site, buffer, "")?),
+        })?;
+        let keys = Vec::from_iter(regions.iter().map(|region| region.get().key));
+        let plan = py.detach(|| match rows {
+            Some(rows) => endpoint.plan(&keys, rows, page_bytes),
+            None => endpoint.paged_plan(&keys, page_bytes),
+        });
+        Ok(Self { plan: site.check(plan)?, _regions: regions, site: site.clone() })
+    }
+
+    fn describe(
+        &self,
+        direction: fn(&weftline::Plan, weftline::Peer, &[weftline::Key]) -> Transfer,
+        (peer, keys): (&Peer, Object<'_, '_>),
+        pages: [Option<Object<'_, '_>>; 2],
+        notify: Option<u64>,
+        stream: usize,
+    ) -> PyResult<Transfer> {
+        let keys = one_or_many(keys, |key| Ok(key.cast::<Key>()?.get().0))?;
+        // SAFETY: the program says that it is a stream of the buffers' GPU. Null is the default one.
+        let stream = unsafe { Stream::from_raw(stream as *mut _) };
+        let transfer = direction(&self.plan, self.site.own(peer)?, &keys).after(stream);
+        let transfer = match pages {
+            [Some(local), Some(remote)] => transfer.pages(indices::pages(local)?, indices::pages(remote)?),
+            [None, None] => transfer,
+            _ => return Err(invalid("local and remote page numbers come together")),
+        };
+        Ok(notify.into_iter().fold(transfer, Transfer::notify))
+    }
+
+    fn run(this: &Bound<'_, Self>, transfer: Transfer, timeout: Option<f64>) -> Answer {
+        let ((site, pace), plan) = (this.get().site.pace(timeout)?, this.clone().unbind());
+        pace.run(this.py(), async move {
+            let _kept = plan;
+            nothing(&site, pace.finish(site.opened(), site.shared().transfer(transfer)).await?)
+        })
+    }
+
+    fn start(
+        this: &Bound<'_, Self>,
+        transfer: Transfer,
+        endings: Endings<weftline::Pending>,
+    ) -> PyResult<Handle> {
+        let (site, signal) = (&this.get().site, Arc::<Signal>::default());
+        let (endpoint, keeper) = (site.endpoint()?, Box::new(this.clone().unbind()));
+        // SAFETY: it has no bytes.
+        let kept = unsafe { Foreign::gathered(endpoint, &[], (Location::Host, None), Some(keeper)) };
+        let pending = endpoint.transfer_keeping(transfer, kept.into(), Some(&signal.clone().into()));
+        if pending.is_over() {
+            return Ok(Handle::new(site, pending, endings, nothing));
+        }
+        Ok(Handle::watched(site, signal, pending, endings, nothing))
+    }
+}
+
+#[pymethods]
+impl Plan {
+    #[pyo3(signature = (to, keys, local=None, remote=None, *, notify=None, stream=0, timeout=None))]
+    fn put(
+        this: &Bound<'_, Self>,
+        to: &Peer,
+        keys: &Bound<'_, PyAny>,
+        local: Option<&Bound<'_, PyAny>>,
+        remote: Option<&Bound<'_, PyAny>>,
+        notify: Option<u64>,
+        stream: usize,
+        timeout: Option<f64>,
+    ) -> Answer {
+        Self::run(
+            this,
+            this.get().describe(weftline::Plan::put, (to, keys), [local, remote], notify, stream)?,
+            timeout,
+        )
+    }
+
+    #[pyo3(signature = (source, keys, local=None, remote=None, *, stream=0, timeout=None))]
+    fn get(
+        this: &Bound<'_, Self>,
+        source: &Peer,
+        keys: &Bound<'_, PyAny>,
+        local: Option<&Bound<'_, PyAny>>,
+        remote: Option<&Bound<'_, PyAny>>,
+        stream: usize,
+        timeout: Option<f64>,
+    ) -> Answer {
+        Self::run(
+            this,
+            this.get().describe(weftline::Plan::get, (source, keys), [local, remote], None, stream)?,
+            timeout,
+        )
+    }
+
+    #[pyo3(signature = (to, keys, local=None, remote=None, *, notify=None, stream=0))]
+    fn iput(
+        this: &Bound<'_, Self>,
+        to: &Peer,
+        keys: &Bound<'_, PyAny>,
+        local: Option<&Bound<'_, PyAny>>,
+        remote: Option<&Bound<'_, PyAny>>,
+        notify: Option<u64>,
+        stream: usize,
+    ) -> PyResult<Handle> {
+        Self::start(
+            this,
+            this.get().describe(weftline::Plan::put, (to, keys), [local, remote], notify, stream)?,
+            Endings::KEPT,
+        )
+    }
+
+    #[pyo3(signature = (source, keys, local=None, remote=None, *, stream=0))]
+    fn iget(
+        this: &Bound<'_, Self>,
+        source: &Peer,
+        keys: &Bound<'_, PyAny>,
+        local: Option<&Bound<'_, PyAny>>,
+        remote: Option<&Bound<'_, PyAny>>,
+        stream: usize,
+    ) -> PyResult<Handle> {
+        Self::start(
+            this,
+            this.get().describe(weftline::Plan::get, (source, keys), [local, remote], None, stream)?,
+            Endings::LENT,
+        )
+    }
+}
