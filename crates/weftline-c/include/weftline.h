@@ -100,6 +100,11 @@
 typedef struct weftline_endpoint weftline_endpoint;
 
 /**
+ * Keys to some regions that can be taken back while the regions stay open.
+ */
+typedef struct weftline_grant weftline_grant;
+
+/**
  * Processes that know each other by rank. Every rank calls its collectives in the same order.
  */
 typedef struct weftline_group weftline_group;
@@ -123,6 +128,11 @@ typedef struct weftline_meeting weftline_meeting;
  * A call in flight. One thread at a time may use it.
  */
 typedef struct weftline_pending_call weftline_pending_call;
+
+/**
+ * Pieces of some of our regions, each with its place in one of a peer's.
+ */
+typedef struct weftline_plan weftline_plan;
 
 /**
  * Memory that is open to peers.
@@ -153,6 +163,11 @@ typedef struct weftline_stream weftline_stream;
  * Takes the streams that peers open to one port of an endpoint.
  */
 typedef struct weftline_stream_listener weftline_stream_listener;
+
+/**
+ * Tensors that were received into new memory, which this owns.
+ */
+typedef struct weftline_tensors weftline_tensors;
 
 /**
  * A body that is moving in the background. One thread at a time may use it.
@@ -475,6 +490,51 @@ typedef struct weftline_path_change {
 } weftline_path_change;
 
 /**
+ * One piece of a plan.
+ */
+typedef struct weftline_row {
+    /**
+     * Which of the plan's regions it is in.
+     */
+    uint32_t region;
+    /**
+     * Which of a transfer's keys it is under.
+     */
+    uint32_t key;
+    /**
+     * Where it is in our region.
+     */
+    size_t local;
+    /**
+     * Where it is in the peer's.
+     */
+    uint64_t remote;
+    /**
+     * Its length in bytes.
+     */
+    size_t len;
+} weftline_row;
+
+/**
+ * Pairs of page numbers. Every piece is moved once for each pair: from `local[i]` pages further in our
+ * region, and `remote[i]` pages further in the peer's.
+ */
+typedef struct weftline_pages {
+    /**
+     * Ours.
+     */
+    const uint32_t *local;
+    /**
+     * The peer's.
+     */
+    const uint32_t *remote;
+    /**
+     * How many of each there are.
+     */
+    size_t count;
+} weftline_pages;
+
+/**
  * A put with `WEFTLINE_WITH_DATA` has become visible in one of our regions.
  */
 typedef struct weftline_notification {
@@ -540,6 +600,36 @@ typedef struct weftline_piece {
  * What an atomic does to each element. Integers wrap.
  */
 typedef uint32_t weftline_atomic_op;
+
+/**
+ * A dense tensor.
+ */
+typedef struct weftline_tensor {
+    /**
+     * Its name. A lone tensor's is empty or null.
+     */
+    const char *name;
+    /**
+     * The type of its elements, as NumPy and PyTorch name it: `"bool"`, `"int64"`, `"bfloat16"`.
+     */
+    const char *dtype;
+    /**
+     * How many axes it has, up to 64.
+     */
+    size_t axes;
+    /**
+     * Its extent along each.
+     */
+    const uint64_t *shape;
+    /**
+     * Its axes as they lie in memory, from the outermost. Null is C order.
+     */
+    const uint8_t *order;
+    /**
+     * Its first byte.
+     */
+    void *start;
+} weftline_tensor;
 
 /**
  * Has a receive take a message from anyone.
@@ -1343,6 +1433,47 @@ weftline_status weftline_wait_path_change(struct weftline_endpoint *endpoint,
                                           struct weftline_path_change *change);
 
 /**
+ * Makes a plan of up to 4,194,304 rows in some of the endpoint's regions. With null `rows`, it has one
+ * whole page of each region, under a key for each. `page_bytes` is 0 if it takes no page numbers.
+ */
+weftline_status weftline_plan_new(struct weftline_endpoint *endpoint,
+                                  struct weftline_region *const *regions,
+                                  size_t region_count,
+                                  const struct weftline_row *rows,
+                                  size_t row_count,
+                                  size_t page_bytes,
+                                  struct weftline_plan **plan);
+
+/**
+ * Writes a plan's pieces to the regions that a peer has under `keys`, and completes once all are
+ * visible. `pages` may be null. The lists need last only for the call. With `WEFTLINE_WITH_DATA` the
+ * peer gets one notification. One that fails or is cancelled may have been written in part.
+ */
+weftline_status weftline_plan_put(struct weftline_endpoint *endpoint,
+                                  const struct weftline_plan *plan,
+                                  weftline_peer to,
+                                  const uint64_t *keys,
+                                  size_t key_count,
+                                  const struct weftline_pages *pages,
+                                  const struct weftline_options *options);
+
+/**
+ * Fills a plan's pieces from a peer's regions. Ours must be memory that can be written.
+ */
+weftline_status weftline_plan_get(struct weftline_endpoint *endpoint,
+                                  const struct weftline_plan *plan,
+                                  weftline_peer from,
+                                  const uint64_t *keys,
+                                  size_t key_count,
+                                  const struct weftline_pages *pages,
+                                  const struct weftline_options *options);
+
+/**
+ * Frees a plan. Its transfers go on; freeing one of their regions cancels them.
+ */
+void weftline_plan_free(struct weftline_plan *plan);
+
+/**
  * Opens the program's own memory to peers, who may touch it at any time until `weftline_region_free`.
  * `rights` joins `WEFTLINE_READ`, `WEFTLINE_WRITE` and `WEFTLINE_ATOMIC`. The options say only where
  * the memory is.
@@ -1380,11 +1511,37 @@ void *weftline_region_start(const struct weftline_region *region);
 void weftline_region_free(struct weftline_region *region);
 
 /**
+ * Makes new keys to `count` regions, with some of their rights, for one request. `keys` gets one for each.
+ */
+weftline_status weftline_grant_new(struct weftline_endpoint *endpoint,
+                                   struct weftline_region *const *regions,
+                                   size_t count,
+                                   uint32_t rights,
+                                   uint64_t *keys,
+                                   struct weftline_grant **grant);
+
+/**
+ * Revokes a grant. Once this returns, no byte is written through its keys on any link, and its
+ * notifications that have not been taken are gone.
+ */
+void weftline_grant_free(struct weftline_grant *grant);
+
+/**
  * Waits for the next notification, in any of the endpoint's regions.
  */
 weftline_status weftline_wait_notification(struct weftline_endpoint *endpoint,
                                            int timeout_ms,
                                            struct weftline_notification *notification);
+
+/**
+ * Waits for one from `source`, which may be `WEFTLINE_ANY_PEER`, and with the value at `data`, unless
+ * that is null. Others stay, in their order. It fails once `source` has gone.
+ */
+weftline_status weftline_wait_notification_from(struct weftline_endpoint *endpoint,
+                                                weftline_peer source,
+                                                const uint64_t *data,
+                                                int timeout_ms,
+                                                struct weftline_notification *notification);
 
 /**
  * Writes to a peer's region, and returns once the bytes are visible there. With `WEFTLINE_ASYNC`,
@@ -1406,7 +1563,7 @@ weftline_status weftline_get(struct weftline_endpoint *endpoint,
                              const struct weftline_options *options);
 
 /**
- * Writes up to 100,000 pieces of a buffer as one put, with at most one notification. If any piece
+ * Writes up to 4,194,304 pieces of a buffer as one put, with at most one notification. If any piece
  * is out of bounds, none is written. The list itself need last only for the call.
  */
 weftline_status weftline_put_list(struct weftline_endpoint *endpoint,
@@ -1641,6 +1798,49 @@ weftline_status weftline_stream_shutdown(struct weftline_stream *stream, int how
  * Closes a stream. What was written is still delivered.
  */
 void weftline_stream_free(struct weftline_stream *stream);
+
+/**
+ * Sends `count` tensors as one message, which only a receive of tensors takes. It blocks.
+ */
+weftline_status weftline_send_tensors(struct weftline_endpoint *endpoint,
+                                      weftline_peer to,
+                                      uint64_t tag,
+                                      const struct weftline_tensor *tensors,
+                                      size_t count,
+                                      const struct weftline_options *options);
+
+/**
+ * Receives just these tensors, in this order. Any others are `WEFTLINE_INVALID`, with an error that says
+ * how they differ, and still wait. `envelope` may be null.
+ */
+weftline_status weftline_recv_tensors_into(struct weftline_endpoint *endpoint,
+                                           weftline_peer source,
+                                           uint64_t tag,
+                                           const struct weftline_tensor *tensors,
+                                           size_t count,
+                                           const struct weftline_options *options,
+                                           struct weftline_envelope *envelope);
+
+/**
+ * Receives tensors of up to `max_len` bytes in all, into new memory on the host.
+ */
+weftline_status weftline_recv_tensors(struct weftline_endpoint *endpoint,
+                                      weftline_peer source,
+                                      uint64_t tag,
+                                      size_t max_len,
+                                      const struct weftline_options *options,
+                                      struct weftline_envelope *envelope,
+                                      struct weftline_tensors **tensors);
+
+/**
+ * The tensors, which last until `weftline_tensors_free`. `count` gets how many there are.
+ */
+const struct weftline_tensor *weftline_tensors_list(const struct weftline_tensors *tensors, size_t *count);
+
+/**
+ * Frees tensors and their memory.
+ */
+void weftline_tensors_free(struct weftline_tensors *tensors);
 
 #ifdef __cplusplus
 }  // extern "C"

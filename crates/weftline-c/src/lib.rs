@@ -19,10 +19,12 @@ pub mod listen;
 pub mod message;
 pub mod options;
 pub mod paths;
+pub mod plan;
 pub mod region;
 pub mod remote;
 pub mod server;
 pub mod status;
 pub mod stream;
+pub mod tensor;
 /// cbindgen:ignore
 pub mod trace;

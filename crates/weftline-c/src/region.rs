@@ -3,10 +3,10 @@
 use std::ffi::{c_int, c_void};
 
 use weftline::raw::Registration;
-use weftline::{Error, Key, Notification, Region, Result, Rights, SharedEndpoint};
+use weftline::{Error, Grant, Key, Notification, Region, Result, Rights, SharedEndpoint};
 
-use crate::address::weftline_peer;
-use crate::boundary::{bytes, call, create, free, given, out, timeout, wait};
+use crate::address::{WEFTLINE_ANY_PEER, one_peer, weftline_peer};
+use crate::boundary::{bytes, call, create, free, given, out, slice, timeout, wait};
 use crate::endpoint::weftline_endpoint;
 use crate::options::weftline_options;
 use crate::status::weftline_status;
@@ -30,6 +30,11 @@ impl Drop for weftline_region {
     fn drop(&mut self) {
         self.endpoint.revoke(self.key);
     }
+}
+
+/// Keys to some regions that can be taken back while the regions stay open.
+pub struct weftline_grant {
+    _grant: Grant,
 }
 
 /// A put with `WEFTLINE_WITH_DATA` has become visible in one of our regions.
@@ -56,6 +61,13 @@ fn rights_of(bits: u32) -> Result<Rights> {
     Ok(all.iter().filter(|(bit, _)| bits & bit != 0).fold(Rights::NONE, |sum, &(_, right)| sum | right))
 }
 
+/// # Safety
+/// The contract.
+pub(crate) unsafe fn keys_of(regions: *const *mut weftline_region, count: usize) -> Result<Vec<Key>> {
+    // SAFETY: the contract.
+    unsafe { slice(regions, count, "regions")?.iter().map(|&it| Ok(given(it, "a region")?.key)).collect() }
+}
+
 /// Opens the program's own memory to peers, who may touch it at any time until `weftline_region_free`.
 /// `rights` joins `WEFTLINE_READ`, `WEFTLINE_WRITE` and `WEFTLINE_ATOMIC`. The options say only where
 /// the memory is.
@@ -72,6 +84,7 @@ pub unsafe extern "C" fn weftline_register(
     unsafe {
         create(region, "region", || {
             let mut registration = Registration::new(rights_of(rights)?);
+            registration.is_writable = true;
             registration.location = weftline_options::read(options)?.post().location;
             let endpoint = given(endpoint, "endpoint")?.shared().clone();
             let key = endpoint.register_raw(bytes(start, len, "start")?, registration)?;
@@ -121,6 +134,37 @@ pub unsafe extern "C" fn weftline_region_free(region: *mut weftline_region) {
     unsafe { free(region) }
 }
 
+/// Makes new keys to `count` regions, with some of their rights, for one request. `keys` gets one for each.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_grant_new(
+    endpoint: *mut weftline_endpoint,
+    regions: *const *mut weftline_region,
+    count: usize,
+    rights: u32,
+    keys: *mut u64,
+    grant: *mut *mut weftline_grant,
+) -> weftline_status {
+    // SAFETY: the contract.
+    unsafe {
+        create(grant, "grant", || {
+            let grant =
+                given(endpoint, "endpoint")?.shared().grant(&keys_of(regions, count)?, rights_of(rights)?)?;
+            for (index, key) in grant.keys().iter().enumerate() {
+                out(keys.wrapping_add(index), "keys")?.write(key.to_bits());
+            }
+            Ok(weftline_grant { _grant: grant })
+        })
+    }
+}
+
+/// Revokes a grant. Once this returns, no byte is written through its keys on any link, and its
+/// notifications that have not been taken are gone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_grant_free(grant: *mut weftline_grant) {
+    // SAFETY: the contract.
+    unsafe { free(grant) }
+}
+
 /// Waits for the next notification, in any of the endpoint's regions.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftline_wait_notification(
@@ -128,12 +172,35 @@ pub unsafe extern "C" fn weftline_wait_notification(
     timeout_ms: c_int,
     notification: *mut weftline_notification,
 ) -> weftline_status {
+    // SAFETY: the contract.
+    unsafe {
+        weftline_wait_notification_from(
+            endpoint,
+            WEFTLINE_ANY_PEER,
+            std::ptr::null(),
+            timeout_ms,
+            notification,
+        )
+    }
+}
+
+/// Waits for one from `source`, which may be `WEFTLINE_ANY_PEER`, and with the value at `data`, unless
+/// that is null. Others stay, in their order. It fails once `source` has gone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_wait_notification_from(
+    endpoint: *mut weftline_endpoint,
+    source: weftline_peer,
+    data: *const u64,
+    timeout_ms: c_int,
+    notification: *mut weftline_notification,
+) -> weftline_status {
     call(|| {
         // SAFETY: the contract.
-        let (endpoint, notification) =
-            unsafe { (given(endpoint, "endpoint")?, out(notification, "notification")?) };
+        let (endpoint, data, notification) =
+            unsafe { (given(endpoint, "endpoint")?, data.as_ref(), out(notification, "notification")?) };
+        let source = (source != WEFTLINE_ANY_PEER).then(|| one_peer(source)).transpose()?;
         let Notification { peer, data, offset, len, key, .. } =
-            wait(endpoint.shared().notification(), timeout(timeout_ms))??;
+            wait(endpoint.shared().notification_from(source, data.copied()), timeout(timeout_ms))??;
         notification.write(weftline_notification { data, key, offset, len, peer: peer.index() });
         Ok(())
     })

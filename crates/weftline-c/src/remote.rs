@@ -130,7 +130,7 @@ pub unsafe extern "C" fn weftline_get(
     })
 }
 
-/// Writes up to 100,000 pieces of a buffer as one put, with at most one notification. If any piece
+/// Writes up to 4,194,304 pieces of a buffer as one put, with at most one notification. If any piece
 /// is out of bounds, none is written. The list itself need last only for the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn weftline_put_list(

@@ -212,8 +212,15 @@ def test_stubs_match_the_module(tmp_path: Path) -> None:
     subprocess.run([*command, "weftline._native"], check=True, cwd=tmp_path)
 
 
+OUTPUTS = {
+    "kv_cache": ["^200 requests served", "lost their prefiller", "timed out", "was refused", "^[1-9].* failovers"]
+}
+
+
 @pytest.mark.parametrize(
     "example", sorted(ROOT.glob("crates/weftline-py/examples/*.py")), ids=lambda path: path.stem
 )
 def test_example_runs(example: Path) -> None:
-    subprocess.run([sys.executable, example], check=True, timeout=2 * PATIENCE)
+    output = subprocess.check_output([sys.executable, example], text=True, timeout=2 * PATIENCE)
+    for words in OUTPUTS.get(example.stem, []):
+        assert re.search(words, output, re.MULTILINE), output

@@ -41,11 +41,11 @@ def test_pieces_may_be_any_rows_of_integers(pair: Pair) -> None:
 def test_bad_list_writes_nothing(pair: Pair) -> None:
     wrong: list[tuple[Any, str]] = [
         (np.array([[0, 0, 1], [0, -1, 1]]), "piece 1"),
-        (np.array([[0.5, 0, 1]]), "three integers"),
-        (np.array([0, 0, 1]), "three integers"),
+        (np.array([[0.5, 0, 1]]), "3 integers"),
+        (np.array([0, 0, 1]), "3 integers"),
         ([[0, 0]], "a length"),
         ([[0, 0, 1], [3, 0, 2]], "outside a buffer of 4"),
-        (np.zeros((100_001, 3), int), "limit is 100000"),
+        (np.zeros((2**22 + 1, 3), np.int8), "limit is 4194304"),
     ]
     with pair.b.register(memory := bytearray(4)) as region:
         for pieces, words in wrong:
@@ -82,3 +82,17 @@ def test_region_holds_its_memory_and_its_rights_until_it_is_collected(pair: Pair
         pair.a.get(pair.to_b, key, bytearray(4))
     with pytest.raises(InvalidError, match="letters"):
         pair.b.allocate(8, "x")
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int64", "uint64"])
+def test_atomics_wrap_in_each_type_and_leave_their_neighbours(pair: Pair, dtype: Any) -> None:
+    most, least = int(np.iinfo(dtype).max), int(np.iinfo(dtype).min)
+    words = np.array([7, most, 7], dtype)
+    with pair.b.register(words, "rwa") as region:
+        at: dict[str, Any] = {"offset": words.itemsize, "dtype": dtype}
+        assert pair.a.fetch_add(pair.to_b, region.key, 1, **at) == most
+        assert pair.a.swap(pair.to_b, region.key, most, **at) == least
+        assert pair.a.compare_swap(pair.to_b, region.key, most, 3, **at) == most
+        with pytest.raises(OverflowError):
+            pair.a.swap(pair.to_b, region.key, most + 1, **at)
+    assert words.tolist() == [7, 3, 7]

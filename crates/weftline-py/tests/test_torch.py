@@ -76,3 +76,33 @@ def test_a_group_joins_under_torchrun(tmp_path) -> None:
     command += ["--nproc-per-node=2", "--no-python", sys.executable, "-c", program]
     variables = os.environ | {"WEFTLINE_RENDEZVOUS": str(tmp_path), "WEFTLINE_INTERFACES": "lo"}
     subprocess.run(command, env=variables, check=True, timeout=2 * PATIENCE)
+
+
+def test_model_and_optimizer_pass_whole_in_any_layout() -> None:
+    def build():
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 2), torch.nn.BatchNorm2d(4)).to(torch.bfloat16)
+        return model, torch.optim.Adam(model.parameters())
+
+    (model, optimizer), (copy, copied_optimizer) = build(), build()
+    model.to(memory_format=torch.channels_last)(torch.randn(2, 3, 5, 5, dtype=torch.bfloat16)).sum().backward()
+    optimizer.step()
+    with Endpoint() as a, Endpoint() as b:
+        for tensors in (dict(model.named_parameters()), model.state_dict(), optimizer.state_dict()):
+            a.isend_tensors(a.peer(b.address), 1, tensors)
+        b.recv_tensors(1, into=dict(copy.named_parameters()), timeout=PATIENCE)
+        state, _ = b.recv_tensors(1, timeout=PATIENCE)
+        copied_optimizer.load_state_dict(b.recv_tensors(1, timeout=PATIENCE)[0])
+    assert all(map(torch.equal, model.parameters(), copy.parameters())) and copy[0].weight.requires_grad
+    assert state["0.weight"].stride() == model[0].weight.stride() != copy[0].weight.stride()
+    torch.testing.assert_close(state, model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(copied_optimizer.state_dict()["state"], optimizer.state_dict()["state"])
+
+
+def test_graph_that_saved_a_tensor_refuses_to_go_on_after_a_receive_into_it() -> None:
+    weight = torch.ones(3, requires_grad=True)
+    loss = (weight * weight).sum()
+    with Endpoint() as endpoint:
+        endpoint.isend_tensors(endpoint.peer(endpoint.address), 1, torch.zeros(3))
+        endpoint.recv_tensors(1, into=weight, timeout=PATIENCE)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()

@@ -23,7 +23,7 @@ use weftline_trace::Op;
 
 #[doc(hidden)]
 pub use self::callbacks::{Found, Glance, Mapped, Waiting};
-pub use self::remote::Registration;
+pub use self::remote::{Prepared, Registration};
 use crate::device::Stream;
 use crate::error::{Error, inherited};
 pub use crate::foreign::{Foreign, Keeper, List};

@@ -57,6 +57,10 @@ impl Registration {
     }
 }
 
+/// A transfer that has been checked.
+#[derive(Debug)]
+pub struct Prepared(Remote, Request);
+
 impl Raw<'_> {
     #[inline(always)]
     fn access(
@@ -160,11 +164,14 @@ impl Raw<'_> {
         )
     }
 
+    /// Checks a transfer against this endpoint's regions, for [`Raw::transfer`].
+    pub fn prepare(&mut self, transfer: Transfer) -> crate::error::Result<Prepared> {
+        Ok(Prepared(transfer.remote(), self.0.lock_open()?.state().core.prepare(transfer)?))
+    }
+
     /// Posts a [`transfer`](crate::Endpoint::transfer). Of `post` it heeds the context, the label, `quiet` and `fence`.
-    pub fn transfer(&mut self, transfer: Transfer, post: Post) -> crate::error::Result<Posted> {
-        let (remote, request) = (transfer.remote(), self.0.lock_open()?.state().core.prepare(transfer)?);
+    pub fn transfer(&mut self, Prepared(remote, request): Prepared, post: Post) -> Result<Posted, Fault> {
         self.access(remote, request, None, Post { inject: false, ..post })
-            .map_err(|fault| self.explain(Some(remote.peer), fault))
     }
 
     /// Posts a [`flush`](crate::Endpoint::flush).

@@ -24,3 +24,5 @@ mod soak;
 mod soundness;
 mod streams;
 mod support;
+mod tensors;
+mod transfers;

@@ -210,8 +210,8 @@ fn revoking_mid_get_fails_it_and_shows_nothing_written_later() {
 }
 
 #[test]
-fn list_of_the_most_pieces_is_one_operation_with_one_notification() {
-    const COUNT: usize = limits::MAX_PIECES;
+fn list_that_goes_in_many_segments_is_one_operation_with_one_notification() {
+    const COUNT: usize = 130_000;
     // Three bytes of every five, in reverse order.
     let pieces = |count| {
         Vec::from_iter((0..count).map(|n| Piece { local: 3 * n, remote: 5 * (count - 1 - n) as u64, len: 3 }))
@@ -222,7 +222,8 @@ fn list_of_the_most_pieces_is_one_operation_with_one_notification() {
             for _ in ORIGINS {
                 let remote = offered(job);
                 warm(&mut a, remote);
-                assert_says(a.put_list(remote, &bytes, &pieces(COUNT + 1), Some(0)), "100001 pieces");
+                // Its first piece is the only one outside the region.
+                assert_refused(a.put_list(remote.at(3), &bytes, &list, Some(0)), Fault::OutOfBounds);
                 a.put_list(remote, &bytes, &list, Some(9)).unwrap();
                 let get = a.start_get_list(remote, vec![0; 3 * COUNT], &list);
                 assert_same(&succeed(&mut a, get), &bytes[..3 * COUNT]);
@@ -244,6 +245,16 @@ fn list_of_the_most_pieces_is_one_operation_with_one_notification() {
             }
         },
     );
+}
+
+#[test]
+fn list_past_the_limit_is_refused() {
+    alone(|mut a, _| {
+        let (region, this) = (a.allocate(1, Rights::ALL).unwrap(), a.address());
+        let pieces = vec![Piece { local: 0, remote: 0, len: 0 }; limits::MAX_PIECES + 1];
+        let remote = Remote::new(a.peer(&this), region.key());
+        assert_says(a.put_list(remote, &[], &pieces, None), "4194305 pieces");
+    });
 }
 
 #[test]
