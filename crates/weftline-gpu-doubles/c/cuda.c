@@ -132,7 +132,16 @@ int cuStreamBeginCapture_v2(stream *s, int mode) { CURRENT; return capture_begin
 int cuStreamEndCapture(stream *s, void **graph) { CURRENT; return capture_end(); }
 int cuStreamIsCapturing(stream *s, int *status) { CURRENT; return capture_status(c, s, status); }
 int cuThreadExchangeStreamCaptureMode(int *mode) { STARTED; return capture_exchange_mode(mode); }
-int cuEventCreate(event **made, unsigned flags) { CURRENT; return event_new(c, made); }
+int cuEventCreate(event **made, unsigned flags) {
+    enum { DISABLE_TIMING = 2, INTERPROCESS = 4 };
+    CURRENT;
+    if (!(flags & INTERPROCESS)) return event_new(c, made);
+    return flags & DISABLE_TIMING ? event_new(c, made) ?: event_share(*made) : INVALID_VALUE;
+}
+
+int cuIpcGetEventHandle(ipc_handle *handle, event *e) { CURRENT; return event_export(c, e, handle); }
+int cuIpcOpenEventHandle(event **opened, ipc_handle handle) { CURRENT; return event_open(c, opened, handle); }
+int cuEventDestroy_v2(event *e) { CURRENT; return event_close(c, e); }
 int cuEventRecord(event *e, stream *s) { CURRENT; return event_record(c, e, s); }
 int cuEventQuery(event *e) { CURRENT; return event_ask(c, e, false); }
 int cuEventSynchronize(event *e) { CURRENT; return event_ask(c, e, true); }

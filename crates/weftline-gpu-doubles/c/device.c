@@ -1,6 +1,7 @@
 #include "device.h"
 
 #include <fcntl.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,7 +29,18 @@ struct stream {
 struct event {
     uint64_t context_id, place;
     stream *stream;
+    struct board *board;
+    int index;
 };
+
+// A process's shared events, as others see them.
+enum { SHARED_EVENTS = 2048 };
+typedef struct board {
+    sem_t asked;
+    bool is_pending[SHARED_EVENTS];
+} board;
+
+typedef struct { int pid, fd, index; } exported_event;
 
 typedef struct {
     int pid, fd, gpu;
@@ -39,6 +51,9 @@ pthread_mutex_t device_lock = PTHREAD_MUTEX_INITIALIZER;
 static uintptr_t arena;
 static block *blocks;
 static uint64_t ids;
+static board *our_board;
+static int board_fd, shared_count;
+static event *shared_events[SHARED_EVENTS];
 
 enum { MODE_GLOBAL = 0, MODE_RELAXED = 2 };
 static stream *captured;
@@ -305,6 +320,7 @@ int event_new(context *c, event **made) {
 int event_record(context *c, event *e, stream *s) {
     if (e->context_id != c->id || !(s = in_context(c, s))) return INVALID_HANDLE;
     e->stream = s, e->place = s->queued;
+    if (e->board) __atomic_store_n(&e->board->is_pending[e->index], true, __ATOMIC_RELEASE);
     return OK;
 }
 
@@ -312,5 +328,64 @@ int event_ask(context *c, event *e, bool wait) {
     if (e->context_id != c->id) return INVALID_HANDLE;
     if (capture_check()) return CAPTURE_UNSUPPORTED;
     if (!wait) report_call(QUESTION);
+    while (e->board && e->board != our_board && __atomic_load_n(&e->board->is_pending[e->index], __ATOMIC_ACQUIRE)) {
+        sem_post(&e->board->asked);
+        if (!wait) return NOT_READY;
+        usleep(100);
+    }
     return e->stream ? run_until(e->stream, e->place, wait) : OK;
+}
+
+static void *answer_others(void *unused) {
+    for (;;) {
+        if (sem_wait(&our_board->asked)) continue;
+        LOCKED;
+        for (int n = 0; n < shared_count; n++) {
+            event *e = shared_events[n];
+            if (our_board->is_pending[n] && run_until(e->stream, e->place, false) == OK)
+                __atomic_store_n(&our_board->is_pending[n], false, __ATOMIC_RELEASE);
+        }
+    }
+    return unused;
+}
+
+static board *map_board(int fd) { return mmap(0, sizeof(board), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0); }
+
+int event_share(event *e) {
+    pthread_t thread;
+    if (shared_count == SHARED_EVENTS) return OUT_OF_MEMORY;
+    if (!our_board) {
+        our_board = map_board(board_fd = memory_new(sizeof(board)));
+        sem_init(&our_board->asked, 1, 0);
+        pthread_create(&thread, NULL, answer_others, NULL);
+    }
+    e->board = our_board, e->index = shared_count;
+    shared_events[shared_count++] = e;
+    return OK;
+}
+
+int event_export(context *c, event *e, ipc_handle *handle) {
+    if (e->context_id != c->id || !e->board || e->board != our_board) return INVALID_HANDLE;
+    memcpy(handle, &(exported_event){getpid(), board_fd, e->index}, sizeof(exported_event));
+    return OK;
+}
+
+int event_open(context *c, event **opened, ipc_handle handle) {
+    exported_event theirs;
+    char path[64];
+    memcpy(&theirs, &handle, sizeof theirs);
+    if (theirs.pid == getpid()) return INVALID_CONTEXT;
+    sprintf(path, "/proc/%d/fd/%d", theirs.pid, theirs.fd);
+    int fd = (unsigned)theirs.index < SHARED_EVENTS ? open(path, O_RDWR | O_CLOEXEC) : -1;
+    if (fd < 0) return INVALID_HANDLE;
+    event_new(c, opened);
+    (*opened)->board = map_board(fd), (*opened)->index = theirs.index;
+    return close(fd), OK;
+}
+
+int event_close(context *c, event *e) {
+    if (e->context_id != c->id) return INVALID_HANDLE;
+    if (e->board && e->board == our_board) device_fault("destroying an event that others may have open", 0);
+    if (e->board) munmap(e->board, sizeof(board));
+    return free(e), OK;
 }

@@ -92,6 +92,12 @@ int event_new(context *c, event **made);
 int event_record(context *c, event *e, stream *s);
 int event_ask(context *c, event *e, bool wait);
 
+// Events between processes. A thread of the owner's asks on behalf of whoever has opened one.
+int event_share(event *e);
+int event_export(context *c, event *e, ipc_handle *handle);
+int event_open(context *c, event **opened, ipc_handle handle);
+int event_close(context *c, event *e);
+
 // One graph at a time may be captured, in the global mode. Until it ends, a thread that has not relaxed
 // its own mode spoils it by allocating, freeing, or asking about any stream or event.
 int capture_begin(context *c, stream *s);

@@ -1,4 +1,5 @@
 import multiprocessing
+import re
 import signal
 import subprocess
 import sys

@@ -8,10 +8,11 @@ use std::sync::{Mutex, OnceLock};
 use super::calls::finished;
 use super::closer::Closer;
 use super::driver::{
-    Allocation, CAPTURE_MODE_RELAXED, Driver, ERROR_CAPTURE_IMPLICIT, EVENT_DISABLE_TIMING, Home,
-    PINNED_MAPPED, PINNED_PORTABLE, POINTER_SYNC_MEMOPS, STREAM_NON_BLOCKING, Stream,
+    Allocation, CAPTURE_MODE_RELAXED, Driver, ERROR_CAPTURE_IMPLICIT, Home, PINNED_MAPPED, PINNED_PORTABLE,
+    POINTER_SYNC_MEMOPS, STREAM_NON_BLOCKING, Stream,
 };
 use super::gdrcopy::GdrCopy;
+use super::mark::{Events, Mark};
 use super::{DeviceError, Result, lock};
 
 /// The size of a pinned chunk.
@@ -55,7 +56,6 @@ pub(super) enum Lane {
 
 #[derive(Default)]
 struct Spares {
-    events: Vec<usize>,
     chunks: Vec<usize>,
     chunks_made: usize,
 }
@@ -65,6 +65,7 @@ pub(super) struct Context {
     pub gdrcopy: Option<&'static GdrCopy>,
     pub home: Home,
     pub closer: Closer,
+    pub events: Mutex<Events>,
     streams: [usize; 4],
     list_kernel: OnceLock<Option<usize>>,
     spares: Mutex<Spares>,
@@ -137,6 +138,7 @@ impl Context {
             gdrcopy,
             home,
             closer: Closer::default(),
+            events: Mutex::default(),
             streams,
             list_kernel: OnceLock::new(),
             spares: Mutex::default(),
@@ -170,7 +172,7 @@ impl Context {
         }
         // SAFETY: `Stream`'s constructor vouches for it.
         let idle = finished(unsafe { self.driver.shared.stream_query(stream) })?;
-        if idle { Ok(None) } else { self.mark(stream, &inside).map(Some) }
+        if idle { Ok(None) } else { Mark::shared(self, &inside)?.record(stream).map(Some) }
     }
 
     /// Whether `stream`, or one that it waits for, is being captured. Any other question about it would
@@ -185,17 +187,9 @@ impl Context {
         }
     }
 
-    /// The end of the work now queued on `stream`.
-    pub(super) fn mark(&'static self, stream: usize, _: &Inside) -> Result<Mark> {
-        let mut event = lock(&self.spares).events.pop().unwrap_or(0);
-        if event == 0 {
-            // SAFETY: `event` is ours to write.
-            unsafe { self.driver.shared.event_create(&mut event, EVENT_DISABLE_TIMING)? };
-        }
-        let mark = Mark { context: self, event };
-        // SAFETY: both belong to this context.
-        unsafe { self.driver.shared.event_record(event, stream)? };
-        Ok(mark)
+    /// The end of the work now queued on one of our own streams.
+    pub(super) fn mark(&'static self, stream: usize, inside: &Inside) -> Result<Mark> {
+        Mark::private(self, inside)?.record(stream)
     }
 
     /// A pinned chunk, unless too many are out or the driver has none.
@@ -249,42 +243,6 @@ impl Context {
         sum.staged_bytes += read(Count::Staged);
         sum.gdrcopy_bytes += read(Count::GdrCopy);
         sum.mappings += read(Count::Mappings);
-    }
-}
-
-/// A point in a stream.
-pub struct Mark {
-    context: &'static Context,
-    event: usize,
-}
-
-impl Mark {
-    /// Whether the stream has got this far.
-    ///
-    /// # Errors
-    /// The driver has failed.
-    pub fn is_passed(&self) -> Result<bool> {
-        let _inside = self.context.enter()?;
-        // SAFETY: the event is ours.
-        finished(unsafe { self.context.driver.shared.event_query(self.event) })
-    }
-
-    pub(super) fn wait(&self) -> Result<()> {
-        let _inside = self.context.enter()?;
-        // SAFETY: the event is ours.
-        Ok(unsafe { self.context.driver.shared.event_wait(self.event) }?)
-    }
-}
-
-impl std::fmt::Debug for Mark {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} event {:#x}", self.context.driver.vendor, self.event)
-    }
-}
-
-impl Drop for Mark {
-    fn drop(&mut self) {
-        lock(&self.context.spares).events.push(self.event);
     }
 }
 

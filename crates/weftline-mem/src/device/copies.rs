@@ -2,8 +2,9 @@
 
 use super::Result;
 use super::activity::{Activity, Way};
-use super::context::{CHUNK_BYTES, Chunk, Context, Inside, Lane, Mark};
+use super::context::{CHUNK_BYTES, Chunk, Context, Inside, Lane};
 use super::driver::ListEntry;
+use super::mark::Mark;
 
 /// From this many pieces on, one launch is quicker than a call for each.
 const LIST_FROM: usize = 4;

@@ -9,8 +9,9 @@ use weftline_probe::{Library, LibrarySpec, Unavailable, Wanted};
 
 use super::calls::{Codes, calls};
 use super::driver::{
-    Allocation, Descriptors, Driver, Found, Home, ListEntry, MEMORY_DEVICE, MEMORY_HOST, Origin,
-    POINTER_BUFFER_ID, POINTER_DEVICE_ORDINAL, POINTER_IS_MANAGED, POINTER_MEMORY_TYPE, Shared, Specific,
+    Allocation, Descriptors, Driver, EVENT_DISABLE_TIMING, Found, Home, IpcHandle, ListEntry, MEMORY_DEVICE,
+    MEMORY_HOST, Origin, POINTER_BUFFER_ID, POINTER_DEVICE_ORDINAL, POINTER_IS_MANAGED, POINTER_MEMORY_TYPE,
+    Shared, SharedEvents, Specific,
 };
 use super::{DeviceError, Result, Vendor, lock};
 
@@ -22,6 +23,7 @@ const SPEC: LibrarySpec = LibrarySpec {
 
 const ERROR_NOT_INITIALIZED: c_int = 3;
 const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
+const EVENT_INTERPROCESS: c_uint = 4;
 const POINTER_CONTEXT: c_int = 1;
 const POINTER_IS_IPC_CAPABLE: c_int = 10;
 const POINTER_RANGE_START: c_int = 11;
@@ -68,6 +70,9 @@ calls! {
         fn context_push(context: usize) = "cuCtxPushCurrent_v2";
         fn context_pop(context: *mut usize) = "cuCtxPopCurrent_v2";
         fn copy(to: usize, from: usize, len: usize, stream: usize) = "cuMemcpyAsync";
+        fn event_export(handle: *mut IpcHandle, event: usize) = "cuIpcGetEventHandle";
+        fn event_open(event: *mut usize, handle: IpcHandle) = "cuIpcOpenEventHandle";
+        fn event_destroy(event: usize) = "cuEventDestroy_v2";
         fn module_load(module: *mut usize, image: *const u8) = "cuModuleLoadData";
         fn module_function(function: *mut usize, module: usize, name: *const c_char) = "cuModuleGetFunction";
         fn launch(
@@ -296,6 +301,10 @@ impl Specific for Cuda {
         Some(self)
     }
 
+    fn shared_events(&self) -> Option<&dyn SharedEvents> {
+        Some(self)
+    }
+
     fn dma_buf(&self, start: usize, len: usize) -> Option<OwnedFd> {
         let mut descriptor = -1;
         // SAFETY: the driver checks the range, and on success the descriptor is new and ours.
@@ -303,6 +312,30 @@ impl Specific for Cuda {
             self.calls.range_handle(&mut descriptor, start, len, RANGE_HANDLE_DMA_BUF, 0).ok()?;
             Some(OwnedFd::from_raw_fd(descriptor))
         }
+    }
+}
+
+impl SharedEvents for Cuda {
+    fn create(&self, shared: &Shared) -> Result<(usize, IpcHandle)> {
+        let (mut event, mut handle) = (0, IpcHandle([0; 64]));
+        // SAFETY: both are ours to write, and a failure undoes the first call.
+        unsafe {
+            shared.event_create(&mut event, EVENT_INTERPROCESS | EVENT_DISABLE_TIMING)?;
+            self.calls.event_export(&mut handle, event).inspect_err(|_| self.destroy(event))?;
+        }
+        Ok((event, handle))
+    }
+
+    fn open(&self, handle: IpcHandle) -> Result<usize> {
+        let mut event = 0;
+        // SAFETY: `event` is ours to write, and the driver checks the handle.
+        unsafe { self.calls.event_open(&mut event, handle)? };
+        Ok(event)
+    }
+
+    unsafe fn destroy(&self, event: usize) {
+        // SAFETY: as the caller says.
+        _ = unsafe { self.calls.event_destroy(event) };
     }
 }
 

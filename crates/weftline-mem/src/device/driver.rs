@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use super::calls::calls;
 use super::{Result, Vendor};
 
-/// `CUipcMemHandle` and `hipIpcMemHandle_t`.
+/// `CUipcMemHandle`, `CUipcEventHandle` and `hipIpcMemHandle_t`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct IpcHandle(pub [u8; 64]);
@@ -207,6 +207,11 @@ pub(super) trait Specific: Send + Sync {
         None
     }
 
+    /// Events that other processes can ask about, if this vendor has them.
+    fn shared_events(&self) -> Option<&dyn SharedEvents> {
+        None
+    }
+
     /// The allocation's pages as a dma-buf, if the driver can make one.
     fn dma_buf(&self, start: usize, len: usize) -> Option<OwnedFd>;
 }
@@ -221,6 +226,18 @@ pub(super) trait Descriptors {
     /// # Safety
     /// The range came from `map`, and nothing uses it.
     unsafe fn unmap(&self, address: usize, len: usize);
+}
+
+/// Events between processes.
+pub(super) trait SharedEvents {
+    fn create(&self, shared: &Shared) -> Result<(usize, IpcHandle)>;
+
+    /// Opens another process's.
+    fn open(&self, handle: IpcHandle) -> Result<usize>;
+
+    /// # Safety
+    /// The event is open, and is never used again.
+    unsafe fn destroy(&self, event: usize);
 }
 
 /// One vendor's library.

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::activity::Way;
-use super::context::{Count, Mark};
+use super::context::Count;
 use super::copies::{Copies, Flight};
 use super::driver::{Allocation, ListEntry, Origin, Stream};
 use super::exports::Export;
 use super::gdrcopy::HostEnd;
 use super::layout::Layout;
+use super::mark::Mark;
 use super::pieces::Pieces;
 use super::sharing::Source;
 use super::staging::{Reader, Writer};
@@ -24,8 +25,10 @@ pub struct Memory {
     fetches: Vec<Fetch>,
     exports: Vec<Export>,
     pieces: Pieces,
-    /// The program's work that must end before we touch the bytes.
+    /// The work that must end before we touch the bytes: the program's, or that on the source of a fetch.
     after: Option<Arc<Mark>>,
+    /// The one that our ticket names, which must not be recorded again meanwhile.
+    shown: Option<Arc<Mark>>,
 }
 
 struct Fetch {
@@ -88,7 +91,7 @@ impl Memory {
 
     fn idle(pieces: Pieces, after: Option<Arc<Mark>>) -> Self {
         let (reader, writer) = Default::default();
-        Self { reader, writer, fetches: Vec::new(), exports: Vec::new(), pieces, after }
+        Self { reader, writer, fetches: Vec::new(), exports: Vec::new(), pieces, after, shown: None }
     }
 
     /// Takes up to `len` bytes off the front of a buffer that is not yet in use. Both parts wait for
@@ -209,16 +212,23 @@ impl Memory {
         Ok(self.writer.settle(&self.pieces)? && self.fetches.is_empty())
     }
 
+    /// Whether a [ticket](Self::ticket) can be given now, since it is ready or a peer can see when it is.
+    pub fn can_give_ticket(&self) -> bool {
+        self.after.as_ref().is_none_or(|after| after.handle().is_some())
+    }
+
     /// Appends to `out` what another process on this host needs to [`Self::fetch`] these bytes, which
-    /// it may do once they are ready and until this is dropped. Returns `false` if none could.
+    /// it may do until this is dropped. Returns `false` if none could.
     pub fn ticket(&mut self, out: &mut Vec<u8>) -> Result<bool> {
+        self.is_ready()?;
         let Pieces { context, layout, .. } = &self.pieces;
-        if layout.first_on_host.is_some() {
+        if layout.first_on_host.is_some() || !self.can_give_ticket() {
             return Ok(false);
         }
         let drivers = context.drivers;
         self.exports = layout.allocations.iter().map(|one| drivers.export(one)).collect::<Result<_>>()?;
-        ticket::write(out, layout, &self.exports);
+        self.shown = self.after.clone();
+        ticket::write(out, layout, &self.exports, self.shown.as_deref().and_then(Mark::handle));
         Ok(true)
     }
 
@@ -229,6 +239,13 @@ impl Memory {
         let Some(ticket) = ticket::Ticket::parse(ticket, context.driver.vendor) else { return Ok(false) };
         let Some(source) = Source::open(context, &context.imports, &ticket) else { return Ok(false) };
         let Some(entries) = source.copies(ticket.runs, layout, len) else { return Ok(false) };
+        if let Some(event) = ticket.event {
+            // A receiver asks for bytes only once its own stream is done, so there is one wait at a time.
+            let Some(mark) = Mark::open(context, event).filter(|_| self.after.is_none()) else {
+                return Ok(false);
+            };
+            self.after = Some(mark.into());
+        }
         context.count(Count::Direct, len.min(layout.len));
         self.pieces.reachable &= source.is_reachable;
         self.fetches.push(Fetch { flight: None, entries, _source: source });
@@ -236,6 +253,12 @@ impl Memory {
             self.start_fetches()?;
         }
         Ok(true)
+    }
+
+    /// Ends its fetches, so that it can be filled from elsewhere. One that has not started never does.
+    pub fn end_fetches(&mut self) {
+        self.fetches.clear();
+        self.after.take_if(|after| after.is_a_peers());
     }
 
     fn check_range(&self, start: usize, len: usize) -> Result<()> {

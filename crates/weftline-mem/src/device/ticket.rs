@@ -1,6 +1,6 @@
 //! The ticket: what another process on this host needs to fetch a buffer from the GPU.
 //!
-//! It is a [`Header`], its [`Block`]s, then the [`Stretch`]es of them that make up the buffer.
+//! It is a [`Header`], the handle of any event to wait for, its [`Block`]s, then the [`Stretch`]es of them that make up the buffer.
 
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsRawFd;
@@ -10,10 +10,11 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
 
 use super::Vendor;
+use super::driver::IpcHandle;
 use super::exports::{Export, Handle};
 use super::layout::Layout;
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// Only the process that made the ticket can read this block.
 pub(super) const BY_ADDRESS: u32 = 0;
@@ -46,6 +47,7 @@ struct Header {
     vendor: u8,
     process: Process,
     blocks: U32,
+    has_event: u8,
 }
 
 /// One allocation.
@@ -72,6 +74,8 @@ pub(super) struct Stretch {
 
 pub(super) struct Ticket<'a> {
     pub process: Process,
+    /// The bytes are not there until this has passed.
+    pub event: Option<IpcHandle>,
     pub blocks: &'a [Block],
     pub runs: &'a [Stretch],
 }
@@ -80,22 +84,28 @@ impl<'a> Ticket<'a> {
     /// `None` if it is malformed, or of another version or vendor.
     pub(super) fn parse(bytes: &'a [u8], vendor: Vendor) -> Option<Self> {
         let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
+        let (event, rest) = match header.has_event {
+            0 => (None, rest),
+            _ => rest.split_first_chunk().map(|(&handle, rest)| (Some(IpcHandle(handle)), rest))?,
+        };
         let (blocks, rest) =
             <[Block]>::ref_from_prefix_with_elems(rest, header.blocks.get() as usize).ok()?;
         let runs = <[Stretch]>::ref_from_bytes(rest).ok()?;
         let is_sane = |block: &Block| block.start.get().checked_add(block.len.get()).is_some();
         ((header.version, header.vendor) == (VERSION, vendor as u8) && blocks.iter().all(is_sane))
-            .then_some(Self { process: header.process, blocks, runs })
+            .then_some(Self { process: header.process, event, blocks, runs })
     }
 }
 
 /// `exports` has one for each of the layout's allocations, and the layout has no host pieces.
-pub(super) fn write(out: &mut Vec<u8>, layout: &Layout, exports: &[Export]) {
+pub(super) fn write(out: &mut Vec<u8>, layout: &Layout, exports: &[Export], event: Option<IpcHandle>) {
     let (vendor, blocks) = (layout.allocations[0].vendor as u8, (exports.len() as u32).into());
     out.reserve(
         size_of::<Header>() + exports.len() * size_of::<Block>() + layout.runs.len() * size_of::<Stretch>(),
     );
-    out.extend_from_slice(Header { version: VERSION, vendor, process: Process::this(), blocks }.as_bytes());
+    let (process, has_event) = (Process::this(), event.is_some().into());
+    out.extend_from_slice(Header { version: VERSION, vendor, process, blocks, has_event }.as_bytes());
+    out.extend(event.iter().flat_map(|handle| handle.0));
     for (allocation, export) in layout.allocations.iter().zip(exports) {
         let (way, descriptor, ipc_handle) = match &*export.handle {
             Handle::None => (BY_ADDRESS, 0, [0; 64]),
@@ -127,7 +137,7 @@ mod tests {
     use super::*;
 
     fn literal() -> Vec<u8> {
-        let header = [&[1, 0][..], &[0xaa; 8], &[0xbb; 8], &[7, 0, 0, 0], &[1, 0, 0, 0]];
+        let header = [&[2, 0][..], &[0xaa; 8], &[0xbb; 8], &[7, 0, 0, 0], &[1, 0, 0, 0], &[1], &[0xdd; 64]];
         let block = [
             &9_u64.to_le_bytes()[..],
             &0x7000_u64.to_le_bytes(),
@@ -143,9 +153,10 @@ mod tests {
     #[test]
     fn format_is_pinned() {
         let bytes = literal();
-        let Some(Ticket { process, blocks: [block], runs: [run] }) = Ticket::parse(&bytes, Vendor::Cuda)
+        let Some(Ticket { process, event: Some(IpcHandle([0xdd, .., 0xdd])), blocks: [block], runs: [run] }) =
+            Ticket::parse(&bytes, Vendor::Cuda)
         else {
-            panic!("not one block and one run");
+            panic!("not an event, one block and one run");
         };
         assert_eq!((process.id.get(), process.nonce.get()), (7, u64::from_le_bytes([0xaa; 8])));
         assert_eq!((block.serial.get(), block.start.get(), block.len.get()), (9, 0x7000, 64));
@@ -156,7 +167,7 @@ mod tests {
     #[test]
     fn other_version_or_vendor_and_false_counts_are_refused() {
         assert!(Ticket::parse(&literal(), Vendor::Hip).is_none());
-        for (at, value) in [(0, 2), (22, 2), (25, 0xff)] {
+        for (at, value) in [(0, 1), (22, 2), (25, 0xff)] {
             let mut bytes = literal();
             bytes[at] = value;
             assert!(Ticket::parse(&bytes, Vendor::Cuda).is_none(), "byte {at}");

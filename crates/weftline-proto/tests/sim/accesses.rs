@@ -6,10 +6,10 @@
 
 use std::ops::Range;
 
-use weftline_link::{MAX_PAYLOAD, Rights};
+use weftline_link::{MAX_PAYLOAD, Rights, SpanMut};
 use weftline_proto::{
     AccessOptions, AtomicOp, AtomicRequest, Datatype, Fault, Level, Notification, Place, RegionSpec, Request,
-    Source, Target, limits,
+    Row, Series, Source, Target, limits,
 };
 
 use crate::cluster::{Cluster, peer};
@@ -63,6 +63,10 @@ pub struct Regions {
     awaited: Vec<(usize, usize)>,
 }
 
+fn spec(bytes: SpanMut<'static>, rights: Rights) -> RegionSpec {
+    RegionSpec { bytes, base: 0, rights, is_writable: true, native_atomics: false, backing: None }
+}
+
 impl Regions {
     pub fn new(plan: &Plan, cluster: &mut Cluster) -> Self {
         let (nodes, size) = (plan.nodes, plan.longest);
@@ -72,15 +76,7 @@ impl Regions {
         for (to, buffer) in memory.iter_mut().enumerate() {
             let bytes = buffer.lend(0..buffer.len());
             bytes.copy_from([0; 64][..8 * nodes].into());
-            let spec = RegionSpec {
-                bytes,
-                base: 0,
-                rights: Rights::ALL,
-                is_writable: true,
-                native_atomics: false,
-                backing: None,
-            };
-            cluster.call(to, |engine, _| engine.register(KEY, spec)).unwrap();
+            cluster.call(to, |engine, _| engine.register(KEY, spec(bytes, Rights::ALL))).unwrap();
             let users = (0..nodes).filter(|&from| from != to).flat_map(|from| [from; SLOTS_PER_PAIR]);
             for (from, start) in users.zip((8 * nodes..).step_by(size)) {
                 let range = start..start + size;
@@ -134,6 +130,30 @@ impl Run {
         pieces
     }
 
+    /// The same list as a plan, in which the buffer is several regions, so that it goes as several segments.
+    fn as_series(
+        &mut self,
+        node: usize,
+        (request, buffer): (&Request, &mut Buffer),
+        remote: usize,
+        pieces: &[Range<usize>],
+    ) -> Request {
+        let (own, bytes) = (KEY + 1 + self.ops.len() as u64, buffer.lend(0..buffer.len()));
+        let regions = vec![(own, bytes.len()); 1 + self.random.below(5)];
+        let rows = pieces.iter().enumerate().scan(0, |end, (index, piece)| {
+            let (region, remote) = ((index % regions.len()) as u32, (remote + piece.start) as u64);
+            let local = std::mem::replace(end, *end + piece.len());
+            Some(Row { region, key: 0, local, remote, len: piece.len() })
+        });
+        let plan = weftline_proto::Plan::new(&regions, rows.collect(), 0).unwrap();
+        let notify = if let Request::Put(_, notify) = request { *notify } else { None };
+        let series = Series::of_plan(plan.into(), vec![KEY], None, (request.kind(), notify)).unwrap();
+        self.cluster.call(node, |engine, _| {
+            engine.register(own, spec(bytes, Rights::NONE)).unwrap();
+            engine.prepare(series, None).unwrap()
+        })
+    }
+
     pub fn access(&mut self, node: usize, to: usize, action: Action) {
         let id = self.ops.len();
         let first = self.regions.slots.iter().position(|slot| (slot.from, slot.to) == (node, to)).unwrap();
@@ -157,7 +177,7 @@ impl Run {
             fence = slot.needs_fence && !slot.busy.is_empty();
             slot.busy.push(id);
         }
-        let request = match action {
+        let mut request = match action {
             Action::Put => {
                 buffer = Buffer::holding(content(id, len));
                 pieces.iter().fold(buffer.bytes(), |rest, piece| {
@@ -191,6 +211,10 @@ impl Run {
                 Request::Flush
             }
         };
+        if matches!(place, Place::List(_)) && !inject && self.random.percent(40) {
+            let remote = self.regions.slots[index].range.start;
+            (request, place) = (self.as_series(node, (&request, &mut buffer), remote, &pieces), Place::At(0));
+        }
         let (_, report) = self.enlist(node, Purpose::Access(access), buffer);
         let options = AccessOptions { key: KEY, level, inject, fence, report };
         let posted =

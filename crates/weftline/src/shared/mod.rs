@@ -24,7 +24,7 @@ pub(crate) use self::returnable::Returnable;
 pub(crate) use self::watch::limit;
 pub use self::watch::{Wait, Watch};
 use crate::config::Config;
-use crate::device::{DeviceBuffer, Gpu, Vendor};
+use crate::device::{Counters, DeviceBuffer, Gpu, Vendor};
 use crate::endpoint::{Endpoint, Path};
 use crate::error::{Error, Result};
 use crate::grant::Grant;
@@ -195,6 +195,11 @@ impl SharedEndpoint {
     /// See [`Endpoint::paged_plan`].
     pub fn paged_plan(&self, regions: &[Key], page_bytes: usize) -> Result<Plan> {
         self.view().paged_plan(regions, page_bytes)
+    }
+
+    /// See [`Endpoint::device_counters`].
+    pub fn device_counters(&self) -> Counters {
+        self.view().device_counters()
     }
 
     /// See [`Endpoint::gpu`].

@@ -131,3 +131,43 @@ fn region_that_was_freed_fails_its_accesses_and_nothing_else() {
         side.meet();
     });
 }
+
+#[test]
+fn plan_waits_for_its_stream_and_a_revoked_grant_stops_it() {
+    const PAGE: usize = 64 << 10;
+    between(&Platform::VENDORS, &["shm", "tcp"], |side| {
+        let layers = [(); 2].map(|()| regions(side, 4 * PAGE, true).0);
+        let keys = layers.each_ref().map(Region::key);
+        for (seed, is_revoked) in [(1, false), (2, true)] {
+            let grant = side.endpoint.grant(&keys, Rights::WRITE).unwrap();
+            let theirs =
+                Vec::from_iter(grant.keys().iter().map(|key| Key::from_bits(side.swap(key.to_bits()))));
+            if side.is_first {
+                let (produced, (producer, gate)) =
+                    (side.upload(&pattern(seed, 4 * PAGE)), side.program.gated_stream());
+                for layer in &layers {
+                    side.program.copy(layer.as_ptr().addr(), produced.as_ptr().addr(), 4 * PAGE, producer);
+                }
+                let put = side.endpoint.paged_plan(&keys, PAGE).unwrap().put(side.peer, &theirs);
+                let put =
+                    side.endpoint.start_transfer(put.pages([0, 3], [2, 1]).after(crate::stream(producer)));
+                (0..4).for_each(|_| side.meet());
+                gate.open();
+                assert_eq!(side.endpoint.wait(put).unwrap().result.is_err(), is_revoked);
+                side.program.finish(producer);
+                side.meet();
+                continue;
+            }
+            (0..3).for_each(|_| side.meet());
+            if is_revoked {
+                grant.revoke();
+            }
+            (0..2).for_each(|_| side.meet());
+            let (first, zeros) = (pattern(1, 4 * PAGE), [0; PAGE]);
+            for layer in &layers {
+                let expected = [&zeros, &first[3 * PAGE..], &first[..PAGE], &zeros].concat();
+                assert!(side.program.read(layer.as_ptr().addr(), 4 * PAGE) == expected);
+            }
+        }
+    });
+}

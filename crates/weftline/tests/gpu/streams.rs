@@ -8,7 +8,7 @@ use std::time::Duration;
 use weftline::raw::{Bytes, Location, Post, Posted};
 use weftline::rpc::{Client, Server};
 use weftline::stream::{Listener, Stream};
-use weftline::{Config, Error, Fault, Header, SharedEndpoint, Wait};
+use weftline::{Buffer, Config, Error, Fault, Header, SharedEndpoint, Wait};
 use weftline_gpu_doubles::{Gate, Platform, Program, eventually, on, pattern};
 use weftline_testkit::PATIENCE;
 
@@ -50,6 +50,59 @@ fn send_waits_for_its_producer_and_holds_no_other_message_up() {
             let finished = side.endpoint.wait(operation).unwrap();
             finished.result.unwrap();
             assert!(side.holds(&finished.buffer.into_device().unwrap(), 2));
+        }
+    });
+}
+
+#[test]
+fn receiver_on_this_host_sees_for_itself_when_the_producer_ends() {
+    between(&[Platform::Cuda], &["shm"], |side| {
+        let (mut buffer, produced) = (side.upload(&pattern(1, MIB)), side.upload(&pattern(2, MIB)));
+        if side.is_first {
+            let (producer, gate) = side.program.gated_stream();
+            side.program.copy(buffer.as_ptr().addr(), produced.as_ptr().addr(), MIB, producer);
+            buffer.set_stream(Some(stream(producer)));
+            let send = side.endpoint.start_send(side.peer, 1, buffer);
+            side.meet();
+            gate.open();
+            side.endpoint.wait(send).unwrap().result.unwrap();
+            return;
+        }
+        // The ticket comes while the gate is shut.
+        let receive = side.endpoint.start_recv(1, buffer);
+        eventually(|| {
+            assert!(side.endpoint.test(receive).unwrap().is_none());
+            (side.endpoint.device_counters().direct_bytes > 0).then_some(())
+        });
+        side.meet();
+        let finished = side.endpoint.wait(receive).unwrap();
+        finished.result.unwrap();
+        assert!(side.holds(&finished.buffer.into_device().unwrap(), 2));
+    });
+}
+
+#[test]
+fn receive_that_waits_for_the_senders_stream_can_be_given_up() {
+    on(&[Platform::Cuda], || {
+        let (program, [ours, theirs]) = (Program::start(), shared_endpoints());
+        for gives_up in [false, true] {
+            let [mut from, to, next] =
+                [(); 3].map(|()| ours.gpu(vendor(), 0).unwrap().allocate(MIB).unwrap());
+            let ((producer, gate), before) = (program.gated_stream(), theirs.device_counters().direct_bytes);
+            program.copy(from.as_ptr().addr(), program.upload(&pattern(1, MIB)), MIB, producer);
+            from.set_stream(Some(stream(producer)));
+            let (send, mut receive) = (ours.send(ours.peer(&theirs.address()), 1, from), theirs.recv(1, to));
+            eventually(|| (theirs.device_counters().direct_bytes > before).then_some(()));
+            let mut untouched = None;
+            if gives_up {
+                untouched = Some(receive.abandon().buffer);
+                receive = theirs.recv(1, next);
+            }
+            gate.open();
+            let bytes =
+                |buffer: Buffer| program.read(buffer.into_device().as_ref().unwrap().as_ptr().addr(), MIB);
+            assert!(bytes(receive.wait().buffer) == pattern(1, MIB) && send.wait().result.is_ok());
+            assert!(untouched.map(bytes).is_none_or(|bytes| bytes == [0; MIB]));
         }
     });
 }

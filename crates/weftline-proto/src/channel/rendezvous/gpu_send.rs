@@ -23,13 +23,17 @@ impl Channel {
                 continue;
             };
             let outcome = op.source.device().map_or(Ok(true), Device::is_ready).and_then(|ready| {
-                if ready && !self.offer_ticket(common, links, id, &mut op)? {
+                let is_early = self.is_on_this_host()
+                    && op.source.device().is_some_and(|it| it.memory.can_give_ticket());
+                let has_ticket = (ready || is_early) && self.offer_ticket(common, links, id, &mut op)?;
+                if ready && !has_ticket {
                     moved |= self.stream_staged(links, id, &mut op, |path| shares.of(path), &mut budget)?;
                     active += usize::from(!op.pull.is_empty());
                 }
-                Ok(())
+                Ok(ready)
             });
-            op.streaming = outcome.is_ok() && !op.pull.is_empty();
+            // A stream that fails is noticed only here, so a busy one is watched though its ticket has gone.
+            op.streaming = outcome.is_ok_and(|ready| !ready || !op.pull.is_empty());
             if op.streaming {
                 index += 1;
             } else {
@@ -46,10 +50,14 @@ impl Channel {
                     self.stop_serving(common, id);
                     self.queue(common, Frame::Done { id: id & !SERVED, outcome: Err(fault) }, Span::EMPTY);
                 }
-                Ok(()) => {}
+                Ok(_) => {}
             }
         }
         moved
+    }
+
+    fn is_on_this_host(&self) -> bool {
+        self.paths.active().is_some_and(|active| [LinkId::SHM, LinkId::SELF].contains(&active.link()))
     }
 
     /// Answers an op's first pull with a ticket, if there is one that the peer might use.
@@ -65,7 +73,7 @@ impl Channel {
         let mut ticket = Vec::new();
 
         common.devices.note_use(&device.memory);
-        if self.paths.active().is_some_and(|active| [LinkId::SHM, LinkId::SELF].contains(&active.link())) {
+        if self.is_on_this_host() {
             ticket.push(GPU_TICKET);
             let is_made = to_gpu && device.memory.ticket(&mut ticket).map_err(device_fault)?;
             // Pieces so small that their list rivals them are as well gathered and staged.

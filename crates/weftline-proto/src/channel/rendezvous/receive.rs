@@ -84,8 +84,11 @@ impl Channel {
 
     /// Gives up fetching, and pulls all from the first byte that has not landed.
     pub(super) fn pull_again(&mut self, common: &mut Common, id: u64) {
-        if let Some(receive) = self.rendezvous.receives.get_mut(&id).filter(|receive| receive.fault.is_none())
-        {
+        // A copy between GPUs needs no path.
+        let needs_bytes = |receive: &&mut RendezvousReceive| {
+            receive.fault.is_none() && !matches!(receive.stage, GpuStage::Fetching | GpuStage::Confirming)
+        };
+        if let Some(receive) = self.rendezvous.receives.get_mut(&id).filter(needs_bytes) {
             (receive.asked, receive.ticket) = (receive.landed.prefix(), Vec::new());
             self.ask(common, id);
         }
@@ -355,11 +358,18 @@ impl Channel {
         }
         self.stop_rdma(common, links, id, true);
         let RendezvousReceive {
-            purpose: Purpose::Receive(receive, incoming), target, ticket, is_kept, ..
+            purpose: Purpose::Receive(receive, incoming),
+            mut target,
+            ticket,
+            is_kept,
+            ..
         } = self.rendezvous.receives.remove(&id)?
         else {
             return None;
         };
+        if let Some(device) = target.device() {
+            device.memory.end_fetches();
+        }
         let incoming = Incoming { is_interrupted: true, ..incoming };
         self.place(common, Message { incoming, body: Body::Remote(ticket) });
         if is_kept {
