@@ -42,8 +42,6 @@ pub enum PlanError {
     ReadOnly(usize),
     #[error("region {0} lacks a right that is to be granted")]
     Rights(usize),
-    #[error("GPU memory could not be used; the log gives the driver's reason")]
-    Device,
     #[error("the transfer is longer than any memory")]
     TooLong,
 }

@@ -109,7 +109,7 @@ impl Series {
     }
 
     /// Has those on a GPU left alone until a stream has got this far.
-    pub(crate) fn wait_for(&mut self, mark: Option<Arc<Mark>>) {
+    pub fn wait_for(&mut self, mark: Option<Arc<Mark>>) {
         if let Cursor::Plan(cursor) = &mut self.cursor {
             cursor.after = mark;
         }

@@ -15,7 +15,7 @@ use crate::handle::{Endings, Handle, nothing};
 use crate::indices;
 use crate::memory::{MAX_LEN, Memory};
 use crate::messages::{self, filter};
-use crate::opened::{Opened, close_or_interrupt};
+use crate::opened::Opened;
 use crate::operation::Answer;
 use crate::pace::duration;
 use crate::parts::{Parts, is_list};
@@ -56,8 +56,9 @@ impl Endpoint {
             Config::from_env_and(pairs.iter().map(|(name, value)| (&**name, &**value))).map_err(plain)?;
         config.log.get_or_insert(Log::Warn);
         py.import("weftline._children")?.call_method0("close_at_exit")?;
+        let progress = config.progress;
         let endpoint = py.detach(|| SharedEndpoint::with_config(config)).map_err(plain)?;
-        Ok(Self { site: Site::new(Opened::new(endpoint)) })
+        Ok(Self { site: Site::new(Opened::new(endpoint, progress)) })
     }
 
     /// The same endpoint, whose calls that would wait return an `Operation`. So do its handles'.
@@ -66,7 +67,7 @@ impl Endpoint {
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let (closed, interrupted) = close_or_interrupt(py, self.site.shared());
+        let (closed, interrupted) = self.site.opened().close(py);
         interrupted.and_then(|()| self.site.check(closed))
     }
 

@@ -20,11 +20,12 @@ use crate::errors::{exception_named, invalid, plain};
 use crate::operation::Answer;
 use crate::pace::duration;
 use crate::site::Site;
+use crate::starter::Submitted;
 
 /// How long a wait for any of several makes the progress itself, before it sleeps.
 const SPIN: Duration = Duration::from_micros(100);
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -74,6 +75,13 @@ impl Endings<Pending> {
     /// Its buffer keeps its memory, so it goes on with no handle.
     pub const KEPT: Self = Self { cancel: Some(cancel_pending), forsake: Pending::detach };
     pub const LENT: Self = Self { cancel: Some(cancel_pending), forsake: |pending| drop(pending.abandon()) };
+}
+
+impl Endings<Submitted> {
+    pub const PLANNED_PUT: Self =
+        Self { cancel: Some(|it| cancel_pending(it.into_pending())), forsake: drop };
+    pub const PLANNED_GET: Self =
+        Self { forsake: |it| drop(it.into_pending().abandon()), ..Self::PLANNED_PUT };
 }
 
 /// Each call but `value` is made with the GIL let go, and returns whether the operation has ended.
@@ -271,6 +279,15 @@ impl Handle {
         value: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyGenericAlias>> {
         PyGenericAlias::new(class.py(), class, value)
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // The operation is the parent's, whose threads may have held its locks at the fork.
+        if self.site.is_inherited() {
+            std::mem::forget(self.work.get_mut().map(Option::take));
+        }
     }
 }
 

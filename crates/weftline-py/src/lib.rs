@@ -29,6 +29,7 @@ mod remote;
 mod rpc;
 mod shape;
 mod site;
+mod starter;
 mod stream;
 mod tensors;
 mod values;

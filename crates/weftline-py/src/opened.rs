@@ -5,7 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use pyo3::prelude::*;
-use weftline::{RawEndpoint, SharedEndpoint};
+use weftline::{Progress, RawEndpoint, SharedEndpoint};
+
+use crate::starter::Starter;
 
 /// How many forks lie between the first process and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -22,35 +24,23 @@ pub fn note_fork() {
 pub fn close_all(py: Python<'_>) -> PyResult<()> {
     let all = std::mem::take(&mut *OPENED.lock().unwrap_or_else(PoisonError::into_inner));
     // The engine has logged any peer that failed.
-    all.iter()
-        .filter_map(Weak::upgrade)
-        .try_for_each(|opened| close_or_interrupt(py, opened.endpoint.shared()).1)
-}
-
-/// Closes an endpoint. If a signal's handler raises meanwhile, what is left is given up, and that comes second.
-pub fn close_or_interrupt(py: Python<'_>, endpoint: &SharedEndpoint) -> (weftline::Result<()>, PyResult<()>) {
-    let mut interrupted = Ok(());
-    let closed = py.detach(|| {
-        endpoint.close_unless(|| {
-            interrupted = Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()));
-            interrupted.is_err()
-        })
-    });
-    (closed, interrupted)
+    all.iter().filter_map(Weak::upgrade).try_for_each(|opened| opened.close(py).1)
 }
 
 pub struct Opened {
     pub endpoint: RawEndpoint,
+    pub starter: Arc<Starter>,
     pub serial: u32,
     generation: u32,
 }
 
 impl Opened {
     /// Lists it for [`close_all`].
-    pub fn new(endpoint: SharedEndpoint) -> Arc<Self> {
+    pub fn new(endpoint: SharedEndpoint, progress: Progress) -> Arc<Self> {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         let opened = Arc::new(Self {
             endpoint: RawEndpoint::new(endpoint),
+            starter: Starter::new(progress),
             serial: SERIAL.fetch_add(1, Relaxed),
             generation: GENERATION.load(Relaxed),
         });
@@ -58,6 +48,21 @@ impl Opened {
         all.retain(|opened| opened.strong_count() > 0);
         all.push(Arc::downgrade(&opened));
         opened
+    }
+
+    /// If a signal's handler raises meanwhile, what is left is given up, and that comes second.
+    pub fn close(&self, py: Python<'_>) -> (weftline::Result<()>, PyResult<()>) {
+        let mut interrupted = Ok(());
+        let closed = py.detach(|| {
+            if !self.is_inherited() {
+                self.starter.stop();
+            }
+            self.endpoint.shared().close_unless(|| {
+                interrupted = Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(()));
+                interrupted.is_err()
+            })
+        });
+        (closed, interrupted)
     }
 
     #[inline(always)]
@@ -70,7 +75,7 @@ impl Drop for Opened {
     fn drop(&mut self) {
         // Dropping the endpoint would close it too, but with the GIL.
         Python::try_attach(|py| {
-            if let Err(interruption) = close_or_interrupt(py, self.endpoint.shared()).1 {
+            if let Err(interruption) = self.close(py).1 {
                 interruption.write_unraisable(py, None);
             }
         });

@@ -1,8 +1,10 @@
 //! Plans: transfers between many buffers, prepared once.
 
 use std::sync::Arc;
+use std::task::Waker;
 
 use pyo3::prelude::*;
+use pyo3::types::PySequence;
 use weftline::Transfer;
 use weftline::device::Stream;
 use weftline::raw::{Foreign, Location};
@@ -14,6 +16,7 @@ use crate::operation::Answer;
 use crate::parts::is_list;
 use crate::region::Region;
 use crate::site::Site;
+use crate::starter::Submitted;
 use crate::values::{Key, Peer};
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
@@ -31,7 +34,15 @@ pub fn one_or_many<T>(
     given: Object<'_, '_>,
     read: impl Fn(Object<'_, '_>) -> PyResult<T>,
 ) -> PyResult<Vec<T>> {
-    if is_list(given) { given.try_iter()?.map(|item| read(&item?)).collect() } else { Ok(vec![read(given)?]) }
+    if !is_list(given) {
+        return Ok(vec![read(given)?]);
+    }
+    let items = given.cast::<PySequence>()?.to_tuple()?;
+    let mut all = Vec::with_capacity(items.len());
+    for item in items.iter_borrowed() {
+        all.push(read(&item)?);
+    }
+    Ok(all)
 }
 
 impl Plan {
@@ -55,6 +66,7 @@ impl Plan {
             Some(rows) => endpoint.plan(&keys, rows, page_bytes),
             None => endpoint.paged_plan(&keys, page_bytes),
         });
+        site.opened().starter.launch();
         Ok(Self { plan: site.check(plan)?, _regions: regions, site: site.clone() })
     }
 
@@ -86,20 +98,22 @@ impl Plan {
         })
     }
 
-    fn start(
-        this: &Bound<'_, Self>,
-        transfer: Transfer,
-        endings: Endings<weftline::Pending>,
-    ) -> PyResult<Handle> {
+    fn start(this: &Bound<'_, Self>, transfer: Transfer, endings: Endings<Submitted>) -> PyResult<Handle> {
         let (site, signal) = (&this.get().site, Arc::<Signal>::default());
-        let (endpoint, keeper) = (site.endpoint()?, Box::new(this.clone().unbind()));
-        // SAFETY: it has no bytes.
-        let kept = unsafe { Foreign::gathered(endpoint, &[], (Location::Host, None), Some(keeper)) };
-        let pending = endpoint.transfer_keeping(transfer, kept.into(), Some(&signal.clone().into()));
-        if pending.is_over() {
-            return Ok(Handle::new(site, pending, endings, nothing));
-        }
-        Ok(Handle::watched(site, signal, pending, endings, nothing))
+        site.endpoint()?;
+        let (plan, waker) = (this.clone().unbind(), Waker::from(signal.clone()));
+        let submitted = site.opened().starter.submit(move || {
+            let endpoint = plan.get().site.shared().clone();
+            // SAFETY: it has no bytes.
+            let kept =
+                unsafe { Foreign::gathered(&endpoint, &[], (Location::Host, None), Some(Box::new(plan))) };
+            let pending = endpoint.transfer_keeping(transfer, kept.into(), Some(&waker));
+            if pending.is_over() {
+                waker.wake();
+            }
+            pending
+        });
+        Ok(Handle::watched(site, signal, submitted, endings, nothing))
     }
 }
 
@@ -153,7 +167,7 @@ impl Plan {
         Self::start(
             this,
             this.get().describe(weftline::Plan::put, (to, keys), [local, remote], notify, stream)?,
-            Endings::KEPT,
+            Endings::PLANNED_PUT,
         )
     }
 
@@ -169,7 +183,7 @@ impl Plan {
         Self::start(
             this,
             this.get().describe(weftline::Plan::get, (source, keys), [local, remote], None, stream)?,
-            Endings::LENT,
+            Endings::PLANNED_GET,
         )
     }
 }

@@ -1,10 +1,11 @@
 import asyncio
+import time
 
 import numpy as np
 import pytest
 
 from support import PATIENCE, Pair, pattern
-from weftline import InvalidError, PeerFailedError, RefusedError, TimedOutError, aio
+from weftline import ClosedError, Endpoint, InvalidError, PeerFailedError, RefusedError, TimedOutError, aio
 
 LAYERS, PAGES, PAGE = 3, 16, 3000
 
@@ -96,3 +97,21 @@ def test_plans_and_tensors_can_be_awaited() -> None:
             assert (await b.recv_tensors(1))[0]["x"].tolist() == [0, 1, 2]
 
     asyncio.run(asyncio.wait_for(main(), PATIENCE))
+
+
+@pytest.mark.parametrize("progress", ["thread", "manual"])
+def test_queued_transfers_end_by_polling_by_cancelling_or_at_the_close(progress: str) -> None:
+    with Endpoint(progress=progress) as a, Endpoint() as b, b.register(memory := bytearray(3)) as region:
+        plan, peer = a.prepare(b"abc", page_bytes=1), a.peer(b.address)
+        good, bad = (plan.iput(peer, region.key, [page], [0]) for page in (0, 3))
+        deadline = time.monotonic() + PATIENCE
+        while not (good.done() and bad.done()):
+            assert time.monotonic() < deadline
+        with pytest.raises(InvalidError, match="past the last"):
+            bad.wait()
+        was_cancelled = plan.iput(peer, region.key, [1], [1]).cancel()
+        plan.iput(peer, region.key, [2], [2], notify=1)
+        a.close()
+        assert b.notification(1, timeout=PATIENCE) and (memory == b"abc" or (was_cancelled and memory == b"a\0c"))
+        with pytest.raises(ClosedError):
+            plan.iput(peer, region.key).wait(PATIENCE)

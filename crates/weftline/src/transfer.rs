@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use weftline_mem::device::{DeviceError, Drivers, Mark, Memory};
 use weftline_proto::{Kind, Pages, Peer, PlanError, Row, Series};
 
 use crate::device::Stream;
@@ -35,7 +36,11 @@ impl From<PlanError> for Error {
 /// # }
 /// ```
 #[derive(Clone)]
-pub struct Plan(Arc<weftline_proto::Plan>);
+pub struct Plan {
+    rows: Arc<weftline_proto::Plan>,
+    /// An address in the first of its regions that is on a GPU.
+    gpu: Option<(&'static Drivers, usize)>,
+}
 
 impl Plan {
     /// Writes the pieces to the regions that `to` has under `keys`.
@@ -50,7 +55,7 @@ impl Plan {
 
     fn transfer(&self, kind: Kind, peer: Peer, keys: &[Key]) -> Transfer {
         let keys = keys.iter().map(|key| key.to_bits()).collect();
-        Transfer { plan: self.clone(), kind, peer, keys, pages: None, notify: None, after: None }
+        Transfer { plan: self.clone(), kind, peer, keys, pages: None, notify: None, after: Ok(None) }
     }
 }
 
@@ -70,7 +75,7 @@ pub struct Transfer {
     keys: Vec<u64>,
     pages: Option<(Vec<u32>, Vec<u32>)>,
     notify: Option<u64>,
-    pub(crate) after: Option<Stream>,
+    after: Result<Option<Arc<Mark>>, DeviceError>,
 }
 
 impl Transfer {
@@ -85,9 +90,12 @@ impl Transfer {
         Self { notify: Some(data), ..self }
     }
 
-    /// Regions on a GPU are not touched until the work queued on `stream` at the start has ended.
+    /// Regions on a GPU are not touched until the work that is now queued on `stream` has ended.
     pub fn after(self, stream: Stream) -> Self {
-        Self { after: Some(stream), ..self }
+        let Some((drivers, address)) = self.plan.gpu else { return self };
+        // SAFETY: the byte is never touched, and the driver checks its address.
+        let memory = unsafe { Memory::on_device(drivers, [(address, 1)], Some(stream)) };
+        Self { after: memory.map(|memory| memory?.busy_until()), ..self }
     }
 
     pub(crate) fn remote(&self) -> Remote {
@@ -99,7 +107,9 @@ impl Transfer {
             return Err(Error::Invalid("only a put can notify".into()));
         }
         let pages = self.pages.map(|(local, remote)| Pages::new(local, remote)).transpose()?;
-        Ok(Series::of_plan(self.plan.0, self.keys, pages, (self.kind, self.notify))?)
+        let mut series = Series::of_plan(self.plan.rows, self.keys, pages, (self.kind, self.notify))?;
+        series.wait_for(self.after?);
+        Ok(series)
     }
 }
 
@@ -111,8 +121,11 @@ impl std::fmt::Debug for Transfer {
 
 impl Caller<'_> {
     pub fn plan(self, regions: &[Key], rows: Vec<Row>, page_bytes: usize) -> Result<Plan> {
-        let regions = self.lock_open()?.engine.measure_regions(regions.iter().map(|key| key.to_bits()))?;
-        Ok(Plan(weftline_proto::Plan::new(&regions, rows, page_bytes)?.into()))
+        let (keys, guard) = (regions.iter().map(|key| key.to_bits()), self.lock_open()?);
+        let gpu = keys.clone().find_map(|key| guard.engine.region_on_device(key));
+        let regions = guard.engine.measure_regions(keys)?;
+        drop(guard);
+        Ok(Plan { rows: weftline_proto::Plan::new(&regions, rows, page_bytes)?.into(), gpu })
     }
 
     pub fn paged_plan(self, regions: &[Key], page_bytes: usize) -> Result<Plan> {

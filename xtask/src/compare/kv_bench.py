@@ -70,7 +70,8 @@ class Weftline:
 class Nixl:
     def __init__(self, layers: list[Any], size: int) -> None:
         api = importlib.import_module("nixl_cu12._api")
-        self.agent = api.nixl_agent(f"{RANK}-{size}", api.nixl_agent_config(backends=["UCX"]))
+        # Its progress thread would spin, also through the turns of the others. Both sides poll in its place.
+        self.agent = api.nixl_agent(f"{RANK}-{size}", api.nixl_agent_config(enable_prog_thread=False, backends=["UCX"]))
         self.agent.register_memory([(layer.ctypes.data, layer.nbytes, 0, "") for layer in layers], "DRAM")
         self.size, self.ours = size, [layer.ctypes.data for layer in layers]
         metadata, self.theirs = swap((self.agent.get_agent_metadata(), self.ours))

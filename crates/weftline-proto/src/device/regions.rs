@@ -1,9 +1,7 @@
 //! Regions on a GPU. Their spans only name bytes, and become memory here, one access at a time.
 
-use std::sync::Arc;
-
 use weftline_link::{Link, PathId, Share, Span, SpanMut};
-use weftline_mem::device::{Mark, Memory, Stream};
+use weftline_mem::device::Memory;
 
 use super::Devices;
 use crate::completion::Fault;
@@ -23,17 +21,6 @@ impl Devices {
             Memory::on_device(drivers, parts.iter().map(|part| (part.as_ptr().addr(), part.len())), None)
         };
         Ok(memory.map_err(device_fault)?.inspect(|memory| self.note_use(memory)))
-    }
-
-    /// The end of the work now queued on `stream`, which is of a region's GPU, unless that is over.
-    #[cold]
-    pub fn mark(&self, key: u64, bytes: Span<'_>, stream: Stream) -> Result<Option<Arc<Mark>>, Fault> {
-        let drivers = *self.regions.get(&key).ok_or(Fault::BadKey)?;
-        // SAFETY: as in `memory`.
-        let memory = unsafe {
-            Memory::on_device(drivers, [(bytes.as_ptr().addr(), bytes.len().min(1))], Some(stream))
-        };
-        Ok(memory.map_err(device_fault)?.and_then(|memory| memory.busy_until()))
     }
 
     pub fn source(&mut self, key: u64, parts: &[Span<'_>]) -> Result<Source, Fault> {

@@ -1,11 +1,9 @@
 //! Posting remote memory accesses.
 
 use weftline_link::{Link, Transport, Window};
-use weftline_mem::device::Stream;
 
 use super::Engine;
 use crate::access::{AccessOptions, Place, Plain, Request};
-use crate::common::Common;
 use crate::completion::{Fault, Kind, Posted};
 use crate::limits::{MAX_INJECT, MAX_PIECES, MAX_SENT_PIECES};
 use crate::peer::Peer;
@@ -47,18 +45,12 @@ impl Engine {
         channel.post_access(common, links, request, place, options)
     }
 
-    /// Readies a series of a plan for [`Engine::access`]. Regions on a GPU wait for the work now queued on `after`.
-    pub fn prepare(&mut self, mut series: Series, after: Option<Stream>) -> Result<Request, PlanError> {
+    /// Readies a series of a plan for [`Engine::access`].
+    pub fn prepare(&self, series: Series) -> Result<Request, PlanError> {
         for (index, &key) in series.regions().iter().enumerate() {
             if !self.own_region(index, key)?.is_writable && series.kind == Kind::Get {
                 return Err(PlanError::ReadOnly(index));
             }
-        }
-        let Common { regions, devices, .. } = &self.common;
-        if let Some(stream) = after
-            && let Some(&key) = series.regions().iter().find(|&&key| devices.has_region(key))
-        {
-            series.wait_for(devices.mark(key, regions[&key].bytes, stream).map_err(|_| PlanError::Device)?);
         }
         Ok(Request::Series(series.into()))
     }

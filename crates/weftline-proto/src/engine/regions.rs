@@ -21,6 +21,12 @@ impl Engine {
         keys.enumerate().map(|(index, key)| Ok((key, self.own_region(index, key)?.bytes.len()))).collect()
     }
 
+    /// The drivers and the address of a region, if it is on a GPU and not empty.
+    pub fn region_on_device(&self, key: u64) -> Option<(&'static Drivers, usize)> {
+        let bytes = self.common.regions.get(&key)?.bytes;
+        Some((*self.common.devices.regions.get(&key).filter(|_| !bytes.is_empty())?, bytes.as_ptr().addr()))
+    }
+
     /// Opens a region under `key`, unless that is in use.
     pub fn register(&mut self, key: u64, spec: RegionSpec) -> Result<(), Fault> {
         let region = self.common.regions.try_insert(key, spec.into()).map_err(|_| Fault::Invalid)?;

@@ -150,7 +150,7 @@ impl Run {
         let series = Series::of_plan(plan.into(), vec![KEY], None, (request.kind(), notify)).unwrap();
         self.cluster.call(node, |engine, _| {
             engine.register(own, spec(bytes, Rights::NONE)).unwrap();
-            engine.prepare(series, None).unwrap()
+            engine.prepare(series).unwrap()
         })
     }
 

@@ -271,8 +271,7 @@ impl Core {
 
     /// Checks a transfer, and makes its request.
     pub fn prepare(&mut self, transfer: Transfer) -> Result<Request> {
-        let after = transfer.after;
-        Ok(self.engine.prepare(transfer.into_series()?, after)?)
+        Ok(self.engine.prepare(transfer.into_series()?)?)
     }
 
     /// Starts a transfer, which only keeps `buffer`.
