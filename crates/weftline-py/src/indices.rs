@@ -104,18 +104,19 @@ pub fn plan_rows(list: &Bound<'_, PyAny>) -> PyResult<Vec<Row>> {
     )
 }
 
-pub fn pages(list: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
+/// `room` is an empty vector, which may have the capacity for them.
+pub fn pages(list: &Bound<'_, PyAny>, mut room: Vec<u32>) -> PyResult<Vec<u32>> {
     let count = check_count(list, "pages")?;
     let wrong = || invalid(format!("page numbers are a flat list of integers from 0 to {}", u32::MAX));
     #[allow(clippy::unnecessary_cast, reason = "it is written once for four types")]
     let read = read_array!(list, &[_], |numbers| {
         // With no branch, this is done many at a time.
         let mut seen = 0;
-        let pages = Vec::from_iter(numbers.iter().map(|&number| {
+        room.extend(numbers.iter().map(|&number| {
             seen |= number as u64;
             number as u32
         }));
-        (seen <= u32::MAX.into()).then_some(pages).ok_or_else(wrong)
+        (seen <= u32::MAX.into()).then(|| std::mem::take(&mut room)).ok_or_else(wrong)
     });
     read.unwrap_or_else(|| {
         as_list(list)?.try_iter()?.take(count).map(|page| page?.extract().map_err(|_| wrong())).collect()

@@ -83,7 +83,10 @@ impl Plan {
         let stream = unsafe { Stream::from_raw(stream as *mut _) };
         let transfer = direction(&self.plan, self.site.own(peer)?, &keys).after(stream);
         let transfer = match pages {
-            [Some(local), Some(remote)] => transfer.pages(indices::pages(local)?, indices::pages(remote)?),
+            [Some(local), Some(remote)] => {
+                let [for_local, for_remote] = self.site.opened().starter.take_room(local.len()?);
+                transfer.pages(indices::pages(local, for_local)?, indices::pages(remote, for_remote)?)
+            }
             [None, None] => transfer,
             _ => return Err(invalid("local and remote page numbers come together")),
         };

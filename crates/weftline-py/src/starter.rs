@@ -17,6 +17,7 @@ use crate::handle::locked;
 const NAP: Duration = Duration::from_micros(200);
 /// After so long with no transfer the thread parks, and the next caller has to wake it.
 const VIGIL: Duration = Duration::from_secs(1);
+const MOST_PAGES_AHEAD: usize = 1 << 16;
 
 /// Where a started transfer waits for its handle. One that has none goes on.
 #[derive(Default)]
@@ -35,6 +36,9 @@ type Start = Box<dyn FnOnce() -> Pending + Send>;
 #[derive(Default)]
 struct Queue {
     waiting: Vec<(Start, Arc<Slot>)>,
+    /// For the next caller's page numbers, and how many the last one had.
+    room: [Vec<u32>; 2],
+    pages: usize,
     latest: Option<Instant>,
     is_napping: bool,
     is_stopped: bool,
@@ -70,6 +74,8 @@ impl Starter {
             }
             let naps = !queue.waiting.is_empty() || queue.latest.is_some_and(|at| at.elapsed() < VIGIL);
             queue.is_napping = naps;
+            let pages = queue.pages;
+            queue.room.iter_mut().for_each(|room| room.reserve_exact(pages));
             drop(queue);
             if naps { std::thread::park_timeout(NAP) } else { std::thread::park() }
         }
@@ -88,6 +94,13 @@ impl Starter {
         for (start, slot) in waiting {
             *locked(&slot.0) = Some(start());
         }
+    }
+
+    /// Two empty vectors for page numbers. The thread allocates them, since that takes long with cold caches.
+    pub fn take_room(&self, pages: usize) -> [Vec<u32>; 2] {
+        let mut queue = locked(&self.queue);
+        queue.pages = pages.min(MOST_PAGES_AHEAD);
+        std::mem::take(&mut queue.room)
     }
 
     /// Ends the thread, and starts what is left.

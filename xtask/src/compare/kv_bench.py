@@ -67,6 +67,17 @@ class Weftline:
         return (lambda: start().wait()) if RANK == 0 else (lambda: self.endpoint.notification(1, source=self.peer))
 
 
+class Bare(Weftline):
+    """The floor of a start: it only copies the page numbers, which the caller may change as soon as it returns."""
+
+    def starter(self, local: Pages, remote: Pages) -> Callable[[], Any]:
+        self.start = super().starter(local, remote)
+        return lambda: local.tobytes() and remote.tobytes() and self
+
+    def wait(self) -> None:
+        self.start().wait()
+
+
 class Nixl:
     def __init__(self, layers: list[Any], size: int) -> None:
         api = importlib.import_module("nixl_cu12._api")
@@ -137,7 +148,8 @@ class Cache:
         (self.depth, self.moved), self.size = SHAPES[size], size
         self.pages = self.moved * 5 // 4
         self.layers = [self._content(layer, np.arange(self.pages)) * (1 - RANK) for layer in range(self.depth)]
-        self.library: Any = {"weftline": Weftline, "nixl": Nixl, "mooncake": Mooncake}[LIBRARY](self.layers, size)
+        libraries = {"weftline": Weftline, "bare": Bare, "nixl": Nixl, "mooncake": Mooncake}
+        self.library: Any = libraries[LIBRARY](self.layers, size)
         self.random = np.random.default_rng(0)
         self.measure("pages", 0)
 

@@ -86,7 +86,7 @@ pub fn on_link(group: &str, setup: &Setup) -> Vec<Box<dyn Contender>> {
         let back_ends = [Library::Torch("weftline"), Library::Torch("gloo")];
         return back_ends.into_iter().map(|library| Box::new(Yardstick::new(library, setup)) as _).collect();
     } else if let KV | KV_TCP = group {
-        return [WEFTLINE, "NIXL", "Mooncake"]
+        return [WEFTLINE, "bare", "NIXL", "Mooncake"]
             .into_iter()
             .map(|name| Box::new(Yardstick::new(Library::Kv(name), setup)) as _)
             .collect();

@@ -57,7 +57,8 @@ impl Library {
         if matches!(self, Self::Board) && case.size > KIB {
             return None;
         } else if let Self::Kv(name) = *self {
-            return shape(2, 1).filter(|_| test == "pages" || name == WEFTLINE);
+            return shape(2, 1)
+                .filter(|_| name == WEFTLINE || test == if name == "bare" { "start" } else { "pages" });
         } else if let Some(ranks) = case.ranks() {
             let Self::Mpi(stack) = self else { return shape(ranks, 1) };
             return shape(ranks, 1).filter(|_| runs_pattern(&stack.name, case));
@@ -156,7 +157,7 @@ impl Yardstick {
             Library::Mpi(stack) => (&stack.name, stack.role),
             Library::Ucx(_) => (UCX_SAME_LOOPS, Role::Peer),
             Library::Tls => (TLS, Role::Peer),
-            Library::Board => ("bare", Role::Baseline),
+            Library::Board | Library::Kv("bare") => ("bare", Role::Baseline),
             Library::Torch("gloo") => ("Gloo", Role::Peer),
             Library::Torch(_) | Library::Kv(WEFTLINE) => (WEFTLINE, Role::Ours),
             Library::Kv(name) => (name, Role::Peer),
