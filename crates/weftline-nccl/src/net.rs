@@ -239,9 +239,10 @@ impl Net {
     /// The message's length, once the request is done and freed. A failed request stays, and fails again.
     pub fn test(&mut self, key: usize) -> Result<Option<usize>> {
         let comm = self.requests.get(key).ok_or_else(|| not_open("request"))?.comm;
-        let Comm { port, flow, .. } = self.comms[comm];
-        // A link may hold back a send that is done, and this may be NCCL's last call for a while.
-        if matches!(self.requests[key].state, State::Pending(_)) || self.ports[port].has_sent_since_progress {
+        let Comm { port, flow, requests, .. } = self.comms[comm];
+        // A link may hold back a send that is done, and the test of the last may be NCCL's last call for a while.
+        let must_flush = requests == 1 && self.ports[port].has_sent_since_progress;
+        if must_flush || matches!(self.requests[key].state, State::Pending(_)) {
             self.ports[port].progress();
             self.collect(port);
         }

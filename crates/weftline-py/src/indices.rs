@@ -7,6 +7,7 @@ use weftline::limits::MAX_PIECES;
 use weftline::{Piece, Row};
 
 use crate::errors::invalid;
+use crate::ndarray;
 
 fn check_count(list: &Bound<'_, PyAny>, what: &str) -> PyResult<usize> {
     match list.len()? {
@@ -106,19 +107,33 @@ pub fn plan_rows(list: &Bound<'_, PyAny>) -> PyResult<Vec<Row>> {
 
 /// `room` is an empty vector, which may have the capacity for them.
 pub fn pages(list: &Bound<'_, PyAny>, mut room: Vec<u32>) -> PyResult<Vec<u32>> {
-    let count = check_count(list, "pages")?;
     let wrong = || invalid(format!("page numbers are a flat list of integers from 0 to {}", u32::MAX));
-    #[allow(clippy::unnecessary_cast, reason = "it is written once for four types")]
-    let read = read_array!(list, &[_], |numbers| {
-        // With no branch, this is done many at a time.
-        let mut seen = 0;
-        room.extend(numbers.iter().map(|&number| {
-            seen |= number as u64;
-            number as u32
-        }));
-        (seen <= u32::MAX.into()).then(|| std::mem::take(&mut room)).ok_or_else(wrong)
-    });
-    read.unwrap_or_else(|| {
-        as_list(list)?.try_iter()?.take(count).map(|page| page?.extract().map_err(|_| wrong())).collect()
-    })
+    // SAFETY: the program is told not to change an argument during a call.
+    let Some(numbers) = unsafe { ndarray::integers(list) }.filter(|numbers| numbers.len() <= MAX_PIECES)
+    else {
+        let count = check_count(list, "pages")?;
+        #[allow(clippy::unnecessary_cast, reason = "it is written once for four types")]
+        let read =
+            read_array!(list, &[_], |numbers| narrow(numbers.iter().map(|&number| number as u64), &mut room));
+        return match read {
+            Some(fits) => fits.then_some(room).ok_or_else(wrong),
+            None => as_list(list)?
+                .try_iter()?
+                .take(count)
+                .map(|page| page?.extract().map_err(|_| wrong()))
+                .collect(),
+        };
+    };
+    narrow(numbers.iter().map(|&number| number as u64), &mut room).then_some(room).ok_or_else(wrong)
+}
+
+/// Appends `numbers`, and returns whether all of them fit. With no branch, this is done many at a time.
+#[inline(always)]
+fn narrow(numbers: impl Iterator<Item = u64>, pages: &mut Vec<u32>) -> bool {
+    let mut seen = 0;
+    pages.extend(numbers.map(|number| {
+        seen |= number;
+        number as u32
+    }));
+    seen <= u32::MAX.into()
 }

@@ -18,6 +18,7 @@ mod markers;
 mod meeting;
 mod memory;
 mod messages;
+mod ndarray;
 mod opened;
 mod operation;
 mod pace;

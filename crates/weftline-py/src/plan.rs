@@ -84,7 +84,7 @@ impl Plan {
         let transfer = direction(&self.plan, self.site.own(peer)?, &keys).after(stream);
         let transfer = match pages {
             [Some(local), Some(remote)] => {
-                let [for_local, for_remote] = self.site.opened().starter.take_room(local.len()?);
+                let [for_local, for_remote] = self.site.opened().starter.take_room();
                 transfer.pages(indices::pages(local, for_local)?, indices::pages(remote, for_remote)?)
             }
             [None, None] => transfer,

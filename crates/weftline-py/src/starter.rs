@@ -17,7 +17,8 @@ use crate::handle::locked;
 const NAP: Duration = Duration::from_micros(200);
 /// After so long with no transfer the thread parks, and the next caller has to wake it.
 const VIGIL: Duration = Duration::from_secs(1);
-const MOST_PAGES_AHEAD: usize = 1 << 16;
+/// The pages of 128,000 tokens, at 16 to a page.
+const PAGES_AHEAD: usize = 8192;
 
 /// Where a started transfer waits for its handle. One that has none goes on.
 #[derive(Default)]
@@ -36,9 +37,8 @@ type Start = Box<dyn FnOnce() -> Pending + Send>;
 #[derive(Default)]
 struct Queue {
     waiting: Vec<(Start, Arc<Slot>)>,
-    /// For the next caller's page numbers, and how many the last one had.
+    /// For the next caller's page numbers.
     room: [Vec<u32>; 2],
-    pages: usize,
     latest: Option<Instant>,
     is_napping: bool,
     is_stopped: bool,
@@ -74,9 +74,14 @@ impl Starter {
             }
             let naps = !queue.waiting.is_empty() || queue.latest.is_some_and(|at| at.elapsed() < VIGIL);
             queue.is_napping = naps;
-            let pages = queue.pages;
-            queue.room.iter_mut().for_each(|room| room.reserve_exact(pages));
+            let lacks_room = queue.room[0].capacity() == 0;
             drop(queue);
+            if lacks_room {
+                // Writing them takes the page faults.
+                let mut room = [(); 2].map(|()| vec![1; PAGES_AHEAD]);
+                room.iter_mut().for_each(Vec::clear);
+                locked(&self.queue).room = room;
+            }
             if naps { std::thread::park_timeout(NAP) } else { std::thread::park() }
         }
     }
@@ -97,10 +102,8 @@ impl Starter {
     }
 
     /// Two empty vectors for page numbers. The thread allocates them, since that takes long with cold caches.
-    pub fn take_room(&self, pages: usize) -> [Vec<u32>; 2] {
-        let mut queue = locked(&self.queue);
-        queue.pages = pages.min(MOST_PAGES_AHEAD);
-        std::mem::take(&mut queue.room)
+    pub fn take_room(&self) -> [Vec<u32>; 2] {
+        std::mem::take(&mut locked(&self.queue).room)
     }
 
     /// Ends the thread, and starts what is left.
