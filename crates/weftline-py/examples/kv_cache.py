@@ -90,7 +90,7 @@ def prefill(decoder_address: weftline.Address, mishap: str) -> None:
             ours = take(free, len(theirs))
             for layer, state in zip(cache, attention_state(int(request), len(ours)), strict=True):
                 layer[ours] = state
-            write = plan.iput(decoder, [weftline.Key(int(key)) for key in keys], ours, theirs, notify=int(attempt))
+            write = plan.iput(decoder, weftline.Keys(keys.tolist()), ours, theirs, notify=int(attempt))
             writes[write] = ours
             if jobs == UNLUCKY and mishap == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -105,35 +105,31 @@ pub fn plan_rows(list: &Bound<'_, PyAny>) -> PyResult<Vec<Row>> {
     )
 }
 
-/// `room` is an empty vector, which may have the capacity for them.
-pub fn pages(list: &Bound<'_, PyAny>, mut room: Vec<u32>) -> PyResult<Vec<u32>> {
+pub fn pages(list: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
     let wrong = || invalid(format!("page numbers are a flat list of integers from 0 to {}", u32::MAX));
     // SAFETY: the program is told not to change an argument during a call.
-    let Some(numbers) = unsafe { ndarray::integers(list) }.filter(|numbers| numbers.len() <= MAX_PIECES)
-    else {
-        let count = check_count(list, "pages")?;
-        #[allow(clippy::unnecessary_cast, reason = "it is written once for four types")]
-        let read =
-            read_array!(list, &[_], |numbers| narrow(numbers.iter().map(|&number| number as u64), &mut room));
-        return match read {
-            Some(fits) => fits.then_some(room).ok_or_else(wrong),
-            None => as_list(list)?
-                .try_iter()?
-                .take(count)
-                .map(|page| page?.extract().map_err(|_| wrong()))
-                .collect(),
-        };
-    };
-    narrow(numbers.iter().map(|&number| number as u64), &mut room).then_some(room).ok_or_else(wrong)
+    if let Some(numbers) = unsafe { ndarray::integers(list) }.filter(|numbers| numbers.len() <= MAX_PIECES) {
+        return narrow(numbers, |number| number as u64).ok_or_else(wrong);
+    }
+    let count = check_count(list, "pages")?;
+    #[allow(clippy::unnecessary_cast, reason = "it is written once for four types")]
+    let read = read_array!(list, &[_], |numbers| narrow(numbers, |number| number as u64));
+    match read {
+        Some(pages) => pages.ok_or_else(wrong),
+        None => {
+            as_list(list)?.try_iter()?.take(count).map(|page| page?.extract().map_err(|_| wrong())).collect()
+        }
+    }
 }
 
-/// Appends `numbers`, and returns whether all of them fit. With no branch, this is done many at a time.
+/// `None` if one of them does not fit.
 #[inline(always)]
-fn narrow(numbers: impl Iterator<Item = u64>, pages: &mut Vec<u32>) -> bool {
+fn narrow<N: Copy>(numbers: &[N], widen: impl Fn(N) -> u64) -> Option<Vec<u32>> {
     let mut seen = 0;
-    pages.extend(numbers.map(|number| {
-        seen |= number;
-        number as u32
+    // With no branch, this is done many at a time.
+    let pages = Vec::from_iter(numbers.iter().map(|&number| {
+        seen |= widen(number);
+        widen(number) as u32
     }));
-    seen <= u32::MAX.into()
+    (seen <= u32::MAX.into()).then_some(pages)
 }

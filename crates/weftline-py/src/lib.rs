@@ -43,7 +43,7 @@ mod _native {
     use crate::{
         endpoint::{Endpoint, Listener},
         event_loop::Bell,
-        grant::Grant,
+        grant::{Grant, Keys},
         group::Ranks,
         handle::{Handle, wait_all, wait_any},
         markers::{mark, pop_range, push_range, start_range, stop_range},

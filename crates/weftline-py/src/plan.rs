@@ -1,5 +1,6 @@
 //! Plans: transfers between many buffers, prepared once.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -10,6 +11,7 @@ use weftline::device::Stream;
 use weftline::raw::{Foreign, Location};
 
 use crate::errors::invalid;
+use crate::grant::Keys;
 use crate::handle::{Endings, Handle, Signal, nothing};
 use crate::indices;
 use crate::operation::Answer;
@@ -78,15 +80,15 @@ impl Plan {
         notify: Option<u64>,
         stream: usize,
     ) -> PyResult<Transfer> {
-        let keys = one_or_many(keys, |key| Ok(key.cast::<Key>()?.get().0))?;
+        let keys = match keys.cast_exact::<Keys>() {
+            Ok(keys) => Cow::Borrowed(&*keys.get().0),
+            Err(_) => one_or_many(keys, |key| Ok(key.cast::<Key>()?.get().0))?.into(),
+        };
         // SAFETY: the program says that it is a stream of the buffers' GPU. Null is the default one.
         let stream = unsafe { Stream::from_raw(stream as *mut _) };
         let transfer = direction(&self.plan, self.site.own(peer)?, &keys).after(stream);
         let transfer = match pages {
-            [Some(local), Some(remote)] => {
-                let [for_local, for_remote] = self.site.opened().starter.take_room();
-                transfer.pages(indices::pages(local, for_local)?, indices::pages(remote, for_remote)?)
-            }
+            [Some(local), Some(remote)] => transfer.pages(indices::pages(local)?, indices::pages(remote)?),
             [None, None] => transfer,
             _ => return Err(invalid("local and remote page numbers come together")),
         };

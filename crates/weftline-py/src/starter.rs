@@ -17,8 +17,6 @@ use crate::handle::locked;
 const NAP: Duration = Duration::from_micros(200);
 /// After so long with no transfer the thread parks, and the next caller has to wake it.
 const VIGIL: Duration = Duration::from_secs(1);
-/// The pages of 128,000 tokens, at 16 to a page.
-const PAGES_AHEAD: usize = 8192;
 
 /// Where a started transfer waits for its handle. One that has none goes on.
 #[derive(Default)]
@@ -37,8 +35,6 @@ type Start = Box<dyn FnOnce() -> Pending + Send>;
 #[derive(Default)]
 struct Queue {
     waiting: Vec<(Start, Arc<Slot>)>,
-    /// For the next caller's page numbers.
-    room: [Vec<u32>; 2],
     latest: Option<Instant>,
     is_napping: bool,
     is_stopped: bool,
@@ -74,14 +70,7 @@ impl Starter {
             }
             let naps = !queue.waiting.is_empty() || queue.latest.is_some_and(|at| at.elapsed() < VIGIL);
             queue.is_napping = naps;
-            let lacks_room = queue.room[0].capacity() == 0;
             drop(queue);
-            if lacks_room {
-                // Writing them takes the page faults.
-                let mut room = [(); 2].map(|()| vec![1; PAGES_AHEAD]);
-                room.iter_mut().for_each(Vec::clear);
-                locked(&self.queue).room = room;
-            }
             if naps { std::thread::park_timeout(NAP) } else { std::thread::park() }
         }
     }
@@ -99,11 +88,6 @@ impl Starter {
         for (start, slot) in waiting {
             *locked(&slot.0) = Some(start());
         }
-    }
-
-    /// Two empty vectors for page numbers. The thread allocates them, since that takes long with cold caches.
-    pub fn take_room(&self) -> [Vec<u32>; 2] {
-        std::mem::take(&mut locked(&self.queue).room)
     }
 
     /// Ends the thread, and starts what is left.

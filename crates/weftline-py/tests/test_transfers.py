@@ -115,3 +115,12 @@ def test_queued_transfers_end_by_polling_by_cancelling_or_at_the_close(progress:
         assert b.notification(1, timeout=PATIENCE) and (memory == b"abc" or (was_cancelled and memory == b"a\0c"))
         with pytest.raises(ClosedError):
             plan.iput(peer, region.key).wait(PATIENCE)
+
+
+def test_keys_are_a_sequence_that_pickles():
+    keys = weftline.Keys([5, 2**64 - 1, 7])
+    assert (len(keys), [int(key) for key in keys], keys[-1]) == (3, [5, 2**64 - 1, 7], weftline.Key(7))
+    assert pickle.loads(pickle.dumps(keys)) == keys
+    for outside in (3, -4):
+        with pytest.raises(IndexError):
+            keys[outside]

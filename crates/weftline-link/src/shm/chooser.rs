@@ -91,7 +91,7 @@ impl Chooser {
             ended => {
                 let now = clock();
                 if let Some((_, since, from)) = ended.filter(|_| self.pipelined >= WARM_UP_BYTES) {
-                    self.pipeline.record(next.offset.wrapping_sub(from), now - since);
+                    self.pipeline.average(next.offset.wrapping_sub(from), now - since);
                 }
                 Some((next, now, next.offset))
             }
@@ -102,8 +102,9 @@ impl Chooser {
     pub fn review(&mut self, now: Instant, writer: Cost) {
         let (pipeline, fetch) = (self.pipeline.0.max(writer.0.min(1 << 40)), self.fetch.0);
         if self.pipeline.0 != 0 && fetch != 0 && matches!(self.trial_left, 0 | TRIAL_BYTES) {
-            // The margin keeps a near tie from flapping.
-            self.fetch_is_best = if self.fetch_is_best { pipeline > fetch } else { 7 * pipeline > 8 * fetch };
+            // The gap keeps a near tie from flapping. A tie goes to the fetch, since the pipeline's cost leaves out
+            // the time that each transfer takes to fill it.
+            self.fetch_is_best = pipeline * 16 > fetch * if self.fetch_is_best { 13 } else { 15 };
         }
         let trial_time = Duration::from_nanos((pipeline.max(fetch) * TRIAL_BYTES) >> 20);
         let gap = LEAST_TRIAL_GAP.max(trial_time * TRIAL_SHARE);

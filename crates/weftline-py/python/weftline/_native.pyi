@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import GenericAlias
 from typing import Any, Generic, Self, final, overload
 
@@ -30,6 +30,15 @@ class Key:
 
     def __new__(cls, value: int) -> Self: ...
     def __int__(self) -> int: ...
+
+@final
+class Keys:
+    """A grant's keys. They pickle, and a plan reads them sooner than a list."""
+
+    def __new__(cls, values: Sequence[int]) -> Self: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Key: ...
+    def __iter__(self) -> Iterator[Key]: ...
 
 @final
 class Envelope:
@@ -457,7 +466,7 @@ class Grant:
     """Keys to some regions, until this is revoked or collected."""
 
     @property
-    def keys(self) -> tuple[Key, ...]:
+    def keys(self) -> Keys:
         """What a peer needs: one key for each region, in their order."""
 
     @property
@@ -482,7 +491,7 @@ class Plan:
     def put(
         self,
         to: Peer,
-        keys: Key | Sequence[Key],
+        keys: Key | Keys | Sequence[Key],
         local: Pages | None = None,
         remote: Pages | None = None,
         *,
@@ -495,7 +504,7 @@ class Plan:
     def get(
         self,
         source: Peer,
-        keys: Key | Sequence[Key],
+        keys: Key | Keys | Sequence[Key],
         local: Pages | None = None,
         remote: Pages | None = None,
         *,
@@ -507,7 +516,7 @@ class Plan:
     def iput(
         self,
         to: Peer,
-        keys: Key | Sequence[Key],
+        keys: Key | Keys | Sequence[Key],
         local: Pages | None = None,
         remote: Pages | None = None,
         *,
@@ -519,7 +528,7 @@ class Plan:
     def iget(
         self,
         source: Peer,
-        keys: Key | Sequence[Key],
+        keys: Key | Keys | Sequence[Key],
         local: Pages | None = None,
         remote: Pages | None = None,
         *,

@@ -12,7 +12,7 @@ from typing import Any, Self, cast, overload
 from . import _native
 from ._errors import ClosedError, Error, TimedOutError
 from ._loop import Driver
-from ._native import Address, Departure, Envelope, Grant, Key, Notification, PathChange, Peer, Region
+from ._native import Address, Departure, Envelope, Grant, Key, Keys, Notification, PathChange, Peer, Region
 from ._types import Buffer, Pages, Pieces, Until, Word
 
 __all__ = ["Endpoint", "Listener", "Plan", "Request", "Server", "Stream", "StreamListener"]
@@ -158,7 +158,7 @@ class Plan(_Handle):
     async def put(
         self,
         to: Peer,
-        keys: Key | Sequence[Key],
+        keys: Key | Keys | Sequence[Key],
         local: Pages | None = None,
         remote: Pages | None = None,
         *,
@@ -171,7 +171,7 @@ class Plan(_Handle):
     async def get(
         self,
         source: Peer,
-        keys: Key | Sequence[Key],
+        keys: Key | Keys | Sequence[Key],
         local: Pages | None = None,
         remote: Pages | None = None,
         *,
