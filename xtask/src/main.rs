@@ -7,6 +7,7 @@ mod fuzz;
 mod gpu_kit;
 mod instructions;
 mod mpi;
+mod ofi;
 mod package;
 mod shell;
 mod soak;
@@ -33,13 +34,15 @@ enum Task {
     Instructions(instructions::Args),
     /// Run MPI programs on the libfabric provider.
     Mpi(mpi::Args),
+    /// Measure the ofi link beside a bare program on the same provider.
+    Ofi(ofi::Args),
     /// Build the DEBs, the RPMs, the tarball and the wheel, into target/packages.
     Package(package::Args),
     /// Check that nothing leaks as peers join, leave and are killed.
     Soak(soak::Args),
     /// Measure what tracing costs, switched off and on.
     TraceCost(trace_cost::Args),
-    /// Test the verbs link in a QEMU guest that has Soft-RoCE devices.
+    /// Test the verbs link in a QEMU guest that has Soft-RoCE or Soft-iWARP devices.
     VmTest(vm::Args),
 }
 
@@ -52,6 +55,7 @@ fn main() -> anyhow::Result<()> {
         Task::GpuKit(args) => gpu_kit::run(&args),
         Task::Instructions(args) => instructions::run(&args),
         Task::Mpi(args) => mpi::run(&args),
+        Task::Ofi(args) => ofi::run(&args),
         Task::Package(args) => package::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::TraceCost(args) => trace_cost::run(&args),

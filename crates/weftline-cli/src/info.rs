@@ -54,6 +54,7 @@ impl Protected {
             ("tcp, udp and plug-ins on this host", LinkId::TCP, true),
             ("tcp, udp and plug-ins between hosts", LinkId::TCP, false),
             ("verbs", LinkId::VERBS, false),
+            ("ofi", LinkId::OFI, false),
         ];
         let row = |(path, link, on_host)| {
             let protection = weftline_link::expected_protection(config.encryption, link, on_host);

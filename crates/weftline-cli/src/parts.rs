@@ -86,6 +86,7 @@ pub fn link(name: &str, config: &Config) -> Finding {
     let detail = match name {
         "shm" => "between processes on this host".into(),
         "verbs" => return verbs(config),
+        "ofi" => return ofi(config),
         _ => over_interfaces(config)?,
     };
     // Only this link is on trial, so another part that is required and absent must not fail it.
@@ -103,6 +104,12 @@ pub fn link(name: &str, config: &Config) -> Finding {
 
 fn verbs(config: &Config) -> Finding {
     config.rdma_report().usable.map(|()| "over RDMA".into())
+}
+
+fn ofi(config: &Config) -> Finding {
+    let report = config.fabric_report()?;
+    let gpus = if report.reaches_gpus { ", with GPU memory" } else { "" };
+    Ok(format!("over libfabric's {} on {}{gpus}", report.provider, report.domains.join(", ")))
 }
 
 fn over_interfaces(config: &Config) -> Finding {
@@ -154,6 +161,7 @@ pub fn optional(config: &Config) -> Vec<Part> {
     vec![
         Part::optional("verbs", &config.verbs, verbs(config)),
         library("rdmacm", &config.rdmacm, "WEFTLINE_RDMACM", &["librdmacm.so.1"], "install rdma-core"),
+        Part::optional("libfabric", &config.libfabric, ofi(config)),
         Part::optional("cuda", &config.cuda, drivers.library(Vendor::Cuda)),
         Part::optional("hip", &config.hip, drivers.library(Vendor::Hip)),
         Part::optional(

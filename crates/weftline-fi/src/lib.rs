@@ -5,7 +5,6 @@
 //! libfabric's transfers into those of Weftline's raw layer. The handles that C sees are indices into
 //! that state.
 
-mod abi;
 mod api;
 mod av;
 mod bound;
@@ -29,6 +28,7 @@ use std::ffi::CStr;
 
 // The C API is part of this library, so that a process that uses both has one Weftline.
 use weftline_c as _;
+use weftline_fabric as abi;
 
 /// The name of the provider, of its fabric and of its domain.
 const NAME: &CStr = c"weftline";

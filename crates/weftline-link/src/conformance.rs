@@ -115,9 +115,9 @@ impl PeerSink for Recorder {
 
 /// Two endpoints' links, joined by a path. Index 0 dialled.
 pub struct Joined {
-    links: [Links; 2],
-    sinks: [Recorder; 2],
-    paths: [PathId; 2],
+    pub(crate) links: [Links; 2],
+    pub(crate) sinks: [Recorder; 2],
+    pub(crate) paths: [PathId; 2],
 }
 
 impl Joined {
@@ -131,7 +131,7 @@ impl Joined {
         joined
     }
 
-    fn step(&mut self, side: usize) -> bool {
+    pub(crate) fn step(&mut self, side: usize) -> bool {
         let (links, sink) = (&mut self.links[side], &mut self.sinks[side]);
         let moved = links.poll(sink) | links.look(sink);
         links.tick(Instant::now(), sink);
@@ -139,7 +139,7 @@ impl Joined {
         moved
     }
 
-    fn run_until(&mut self, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
+    pub(crate) fn run_until(&mut self, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
         let start = Instant::now();
         while !done(self) {
             assert!(start.elapsed() < DEADLINE, "{what} did not come");
@@ -204,7 +204,7 @@ impl Joined {
     }
 }
 
-fn pattern(seed: usize, len: usize) -> Vec<u8> {
+pub(crate) fn pattern(seed: usize, len: usize) -> Vec<u8> {
     (0..len).map(|index| ((seed + index).wrapping_mul(2_654_435_761) >> 13) as u8).collect()
 }
 

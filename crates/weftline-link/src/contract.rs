@@ -7,7 +7,7 @@
 //! gave it, except where a method says so.
 
 use std::sync::atomic::AtomicU64;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use weftline_mem::device::Block;
 
@@ -23,6 +23,12 @@ pub const MAX_FILLED: usize = 768 << 10;
 pub const MAX_TICKET: usize = 256;
 /// The most parts in one call that gathers or scatters.
 pub const MAX_PARTS: usize = 256;
+/// How often a device's idle paths are tried, so that a receiver finds out about a dead host.
+pub const IDLE_PULSE: Duration = Duration::from_secs(3);
+/// After so many of those, a path is [idle](PathEvent::Idle).
+pub const IDLE_PULSES: u32 = 4;
+/// Why a path that [rests](Driver::rest) is down.
+pub(crate) const RESTING: &str = "it is idle, and comes back when there is traffic (WEFTLINE_IDLE_PATHS)";
 
 /// Which link, numbered as on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -41,10 +47,16 @@ impl LinkId {
     pub const TCP: Self = Self(3);
     /// Reliable UDP.
     pub const UDP: Self = Self(4);
-    /// The names of those, by index. Plug-ins have the other indices, which differ between processes.
-    pub const BUILT_IN: [&str; 5] = ["self", "shm", "verbs", "tcp", "udp"];
+    /// Another fabric, through libfabric. Stored traces have given the numbers before it to plug-ins.
+    pub const OFI: Self = Self(8);
+    /// The names of the first five, by index.
+    pub const FIRST_NAMES: [&str; 5] = ["self", "shm", "verbs", "tcp", "udp"];
+    /// The indices of plug-ins, which differ between processes.
+    pub const PLUGINS: std::ops::Range<usize> = Self::FIRST_NAMES.len()..Self::OFI.0 as usize;
     /// Every index is below this.
-    pub const COUNT: usize = 8;
+    pub const COUNT: usize = 9;
+    /// The same, as a power of two.
+    const STRIDE: usize = Self::COUNT.next_power_of_two();
 
     /// The link with this index.
     pub fn from_index(index: usize) -> Option<Self> {
@@ -54,16 +66,16 @@ impl LinkId {
     /// For tables by link.
     #[inline]
     pub fn index(self) -> usize {
-        usize::from(self.0) % Self::COUNT
+        usize::from(self.0).min(Self::COUNT - 1)
     }
 
     /// The name in settings and reports.
     pub fn name(self) -> &'static str {
-        Self::BUILT_IN
-            .get(self.index())
-            .copied()
-            .or_else(|| crate::plugin_names::get(self.index() - Self::BUILT_IN.len()))
-            .unwrap_or("unknown")
+        match self.index().checked_sub(Self::PLUGINS.start) {
+            None => Self::FIRST_NAMES[self.index()],
+            Some(_) if self == Self::OFI => "ofi",
+            Some(place) => crate::plugin_names::get(place).unwrap_or("unknown"),
+        }
     }
 }
 
@@ -75,19 +87,19 @@ impl PathId {
     /// The path in `slot` of `link`.
     #[inline]
     pub const fn new(link: LinkId, slot: usize) -> Self {
-        Self((slot * LinkId::COUNT) as u32 + link.0 as u32)
+        Self((slot * LinkId::STRIDE) as u32 + link.0 as u32)
     }
 
     /// The link that carries it.
     #[inline]
     pub fn link(self) -> LinkId {
-        LinkId((self.index() % LinkId::COUNT) as u8)
+        LinkId((self.index() % LinkId::STRIDE) as u8)
     }
 
     /// The link's own number for it.
     #[inline]
     pub fn slot(self) -> usize {
-        self.index() / LinkId::COUNT
+        self.index() / LinkId::STRIDE
     }
 
     /// A small number, distinct across links, for tables by path.
@@ -177,6 +189,10 @@ pub enum PathEvent {
     /// Whether the peer has long left our records without a receipt. It may only be busy, so the path stays in use,
     /// and is given up only if the peer answers calls meanwhile.
     Doubted(bool),
+    /// It has had nothing to carry for [`IDLE_PULSES`], and holds a device's resources.
+    Idle,
+    /// One end is about to close it for that, which is no failure.
+    Resting,
     /// This many more of its records have failed their integrity check, at either end.
     Rejected(u64),
     /// It is dead, for this reason, and says nothing more. May come in place of `Up`.
@@ -471,6 +487,11 @@ pub trait Link {
         Direct::Declined
     }
 
+    /// Whether a peer on this host may map our memory. A mapping cannot be taken back, so another user's may not.
+    fn may_map(&mut self, _path: PathId) -> bool {
+        true
+    }
+
     /// Opens a region to direct access along `path`, if the link can. Called once a path and key.
     ///
     /// # Safety
@@ -555,6 +576,9 @@ pub trait Driver: Link + Send {
 
     /// The sleep is over, or never began.
     fn disarm(&mut self) {}
+
+    /// Ends a path that it has reported idle. Both ends report [`PathEvent::Resting`] first.
+    fn rest(&mut self, _path: PathId) {}
 
     /// The peer's process has ended: delivers all that it left on `path`.
     fn drain(&mut self, _path: PathId, _sink: &mut dyn Sink) {}

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use weftline_sys::net::Socket;
+use weftline_sys::net::{Keepalive, Socket};
 
 use crate::Protection;
 use crate::cipher::{Cipher, Keys, Shared};
@@ -34,6 +34,13 @@ impl Greeted {
         let setup_keys = shared.keys("set-up", Cipher::ChaCha20Poly1305);
         let keys = protection.cipher().map(|cipher| shared.keys("path", cipher));
         Self { socket, dialed, rail, protection, setup_keys, keys }
+    }
+
+    /// For a socket that only sets a path up and watches it: has the kernel notice a peer whose host has gone.
+    pub(crate) fn keep_watch(&self) -> std::io::Result<()> {
+        let second = std::time::Duration::from_secs(1);
+        self.socket.set_no_delay()?;
+        self.socket.set_keepalive(Some(Keepalive { idle: 3 * second, interval: second, probes: Some(3) }))
     }
 
     /// Our end and theirs, unless the socket is local.

@@ -20,6 +20,7 @@ mod links;
 mod loopback;
 mod memmove;
 mod meter;
+pub mod ofi;
 mod options;
 mod plugin;
 mod plugin_names;

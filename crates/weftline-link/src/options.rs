@@ -12,6 +12,7 @@ pub struct Options {
     pub shm: bool,
     pub tcp: bool,
     pub verbs: Option<crate::verbs::Settings>,
+    pub ofi: Option<crate::ofi::Settings>,
     pub udp: bool,
     pub plugins: Vec<crate::Plugin>,
     pub encryption: crate::Encryption,
@@ -20,6 +21,7 @@ pub struct Options {
     pub advertise: Vec<(IpAddr, Option<u16>)>,
     pub socket_dir: Option<PathBuf>,
     pub peer_timeout: Option<Duration>,
+    pub idle_paths: usize,
     /// `None` measures.
     pub cross_copy: Option<bool>,
 }

@@ -29,13 +29,7 @@ pub fn speed_mbps(config: &Config) -> c_int {
 fn rdma_speed_mbps(config: &Config) -> c_int {
     let ports = config.rdma_report().ports;
     let usable = ports.iter().filter(|port| port.problem.is_none());
-    usable.filter_map(|port| parse_rate_mbps(port.rate.as_deref()?)).sum()
-}
-
-/// Reads the kernel's `100 Gb/sec (4X EDR)`.
-fn parse_rate_mbps(rate: &str) -> Option<c_int> {
-    let gigabits: f64 = rate.split_once(" Gb/sec")?.0.parse().ok()?;
-    Some((gigabits * 1000.0) as c_int)
+    usable.filter_map(|port| Some((port.gigabits()? * 1000.0) as c_int)).sum()
 }
 
 /// Adds up the allowed interfaces. Unless the user named them only physical ones count: a bridge or a bond adds no
@@ -114,13 +108,6 @@ mod tests {
     use std::fs;
 
     use super::*;
-
-    #[test]
-    fn the_kernels_rates_are_read() {
-        assert_eq!(parse_rate_mbps("100 Gb/sec (4X EDR)"), Some(100_000));
-        assert_eq!(parse_rate_mbps("2.5 Gb/sec (1X SDR)"), Some(2_500));
-        assert_eq!(parse_rate_mbps("unknown"), None);
-    }
 
     #[test]
     fn only_physical_or_chosen_interfaces_add_speed() {

@@ -7,7 +7,7 @@ use weftline_sys::process::{CopyError, read_memory};
 
 use crate::Unavailable;
 
-/// Whether this process and another of the same user may copy from each other's memory.
+/// Whether this process and another of the same user and launcher may copy from each other's memory.
 ///
 /// # Errors
 /// What forbids it.
@@ -46,9 +46,9 @@ impl CopyRules {
         match self.yama_scope {
             3.. => yama("set it to 0 in /etc/sysctl.d and reboot"),
             _ if self.may_trace_any => Ok(()),
-            1 | 2 => yama("run `sysctl kernel.yama.ptrace_scope=0`, or grant CAP_SYS_PTRACE"),
-            0 if self.dumpable => Ok(()),
-            0 => Err(Unavailable::absent(
+            2 => yama("run `sysctl kernel.yama.ptrace_scope=1`, or grant CAP_SYS_PTRACE"),
+            0 | 1 if self.dumpable => Ok(()),
+            0 | 1 => Err(Unavailable::absent(
                 "this process is not dumpable, as happens after a change of user",
                 "call prctl(PR_SET_DUMPABLE, 1), or grant CAP_SYS_PTRACE",
             )),
@@ -76,7 +76,7 @@ mod tests {
     #[test]
     fn capability_overrides_every_yama_scope_but_the_last() {
         let allowed = |capable| [0, 1, 2, 3].map(|scope| rules(scope, capable).verdict().is_ok());
-        assert_eq!(allowed(false), [true, false, false, false]);
+        assert_eq!(allowed(false), [true, true, false, false]);
         assert_eq!(allowed(true), [true, true, true, false]);
     }
 
@@ -85,7 +85,7 @@ mod tests {
         let reason = |rules: CopyRules| rules.verdict().unwrap_err().reason;
         let refused = Err(io::ErrorKind::PermissionDenied.into());
         assert!(reason(CopyRules { own_copy: refused, ..rules(0, true) }).contains("seccomp"));
-        assert!(reason(rules(1, false)).contains("ptrace_scope is 1"));
+        assert!(reason(rules(2, false)).contains("ptrace_scope is 2"));
         assert!(reason(CopyRules { dumpable: false, ..rules(0, false) }).contains("not dumpable"));
     }
 }

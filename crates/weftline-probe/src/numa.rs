@@ -58,6 +58,20 @@ fn total_bytes(meminfo: &str) -> Option<u64> {
     kib.checked_mul(1024)
 }
 
+/// The node of the processor that this thread is on.
+pub fn own_numa_node() -> Option<u32> {
+    let cpu = weftline_sys::thread::current_cpu() as u32;
+    numa_nodes(Path::new("/sys")).ok()?.iter().find(|node| node.cpus.contains(&cpu)).map(|node| node.id)
+}
+
+/// How far apart two nodes are, where a node is 10 from itself.
+pub fn numa_distance(sysfs: &Path, from: u32, to: u32) -> Option<u8> {
+    // The row has a column for each node that exists, whose numbers may have gaps.
+    let column = numa_nodes(sysfs).ok()?.iter().position(|node| node.id == to)?;
+    let row = fs::read_to_string(sysfs.join(format!("devices/system/node/node{from}/distance"))).ok()?;
+    row.split_whitespace().nth(column)?.parse().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -92,5 +106,18 @@ mod tests {
         let sysfs = tempfile::tempdir().unwrap();
         add_node(sysfs.path(), 0, "all");
         assert!(numa_nodes(sysfs.path()).unwrap_err().to_string().ends_with("node0/cpulist: unknown format"));
+    }
+
+    #[test]
+    fn distance_is_read_across_gaps_in_the_nodes_numbers() {
+        let sysfs = tempfile::tempdir().unwrap();
+        for (node, row) in [(0, "10 32\n"), (8, "32 10\n")] {
+            let folder = sysfs.path().join(format!("devices/system/node/node{node}"));
+            fs::create_dir_all(&folder).unwrap();
+            for (file, text) in [("distance", row), ("cpulist", ""), ("meminfo", "Node MemTotal: 1 kB")] {
+                fs::write(folder.join(file), text).unwrap();
+            }
+        }
+        assert_eq!([0, 8, 1].map(|node| numa_distance(sysfs.path(), 0, node)), [Some(10), Some(32), None]);
     }
 }

@@ -128,5 +128,5 @@ fn faults_and_links_have_their_names_in_traces() {
     {
         assert_eq!(Arg::Error.value(fault as u64).to_string(), name);
     }
-    assert!(Arg::LINKS.starts_with(&LinkId::BUILT_IN) && Arg::LINKS.len() == LinkId::COUNT);
+    assert!(Arg::LINKS.starts_with(&LinkId::FIRST_NAMES) && Arg::LINKS.len() == LinkId::COUNT);
 }

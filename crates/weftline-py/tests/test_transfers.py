@@ -1,11 +1,12 @@
 import asyncio
+import pickle
 import time
 
 import numpy as np
 import pytest
 
 from support import PATIENCE, Pair, pattern
-from weftline import ClosedError, Endpoint, InvalidError, PeerFailedError, RefusedError, TimedOutError, aio
+from weftline import ClosedError, Endpoint, InvalidError, Key, Keys, PeerFailedError, RefusedError, TimedOutError, aio
 
 LAYERS, PAGES, PAGE = 3, 16, 3000
 
@@ -118,8 +119,8 @@ def test_queued_transfers_end_by_polling_by_cancelling_or_at_the_close(progress:
 
 
 def test_keys_are_a_sequence_that_pickles():
-    keys = weftline.Keys([5, 2**64 - 1, 7])
-    assert (len(keys), [int(key) for key in keys], keys[-1]) == (3, [5, 2**64 - 1, 7], weftline.Key(7))
+    keys = Keys([5, 2**64 - 1, 7])
+    assert (len(keys), [int(key) for key in keys], keys[-1]) == (3, [5, 2**64 - 1, 7], Key(7))
     assert pickle.loads(pickle.dumps(keys)) == keys
     for outside in (3, -4):
         with pytest.raises(IndexError):

@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError, Weak};
 
 use crate::event::Event;
@@ -87,6 +87,37 @@ impl<T> Deref for ParentOnly<T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         &self.inner
+    }
+}
+
+/// A value that each process makes for itself, since a forked child could inherit a lock in it shut.
+pub struct PerProcess<T: 'static>(AtomicPtr<(Origin, &'static T)>);
+
+impl<T: Sync> PerProcess<T> {
+    /// None is made yet.
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    /// This process's value. Of threads that race to `make` it, one's is kept.
+    pub fn get_or_try<E>(&self, make: impl Fn() -> Result<&'static T, E>) -> Result<&'static T, E> {
+        loop {
+            // Pairs with the exchange below.
+            let current = self.0.load(Acquire);
+            // SAFETY: only leaked boxes are stored.
+            if let Some((_, value)) = unsafe { current.as_ref() }.filter(|(origin, _)| !origin.is_inherited())
+            {
+                return Ok(value);
+            }
+            let fresh = Box::into_raw(Box::new((Origin::here(), make()?)));
+            let _ = self.0.compare_exchange(current, fresh, AcqRel, Acquire);
+        }
+    }
+}
+
+impl<T: Sync> Default for PerProcess<T> {
+    fn default() -> Self {
+        Self::new()
     }
 }
 

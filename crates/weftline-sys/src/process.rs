@@ -4,8 +4,9 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rustix::process::getuid;
+use rustix::process::{PTracer, Pid, getuid, set_ptracer};
 
 use crate::{IoVec, IoVecMut};
 
@@ -33,13 +34,39 @@ pub fn program_name() -> String {
     crate::host::read_line("/proc/self/comm")
 }
 
-/// The command line of this process's parent, then of that one's, and so on.
-pub fn ancestors_arguments() -> impl Iterator<Item = Vec<String>> {
-    let parent = |pid: &u32| {
+/// A process, then its parent, and so on.
+fn lineage(pid: u32) -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(pid), |pid| {
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
         status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
-    };
-    std::iter::successors(Some(std::os::unix::process::parent_id()), parent).filter_map(|pid| {
+    })
+}
+
+/// Where Yama lets only a process's ancestors copy from it, lets `peer` do so too, if one launcher started both.
+/// That opens this process to all that the launcher has started, and to no other.
+pub fn allow_copies_by(peer: i32) {
+    /// This process, two wrappers and the launcher.
+    const GENERATIONS: usize = 4;
+    /// The kernel remembers one process, so a nearer one must not replace it.
+    static FARTHEST: AtomicUsize = AtomicUsize::new(0);
+    if crate::limits::ptrace_scope() != 1 || crate::limits::may_trace_any_process() {
+        return;
+    }
+    let theirs: Vec<_> = lineage(peer as u32).take(GENERATIONS).collect();
+    let mut ours = lineage(std::process::id()).take(GENERATIONS).enumerate();
+    if let Some((generation, launcher)) = ours.find(|(_, pid)| *pid > 1 && theirs.contains(pid))
+        && launcher != peer as u32
+        && FARTHEST.fetch_max(generation, Ordering::Relaxed) <= generation
+        && let Some(launcher) = Pid::from_raw(launcher as i32)
+    {
+        // Without it, long messages are copied through shared buffers.
+        let _ = set_ptracer(PTracer::ProcessID(launcher));
+    }
+}
+
+/// The command line of this process's parent, then of that one's, and so on.
+pub fn ancestors_arguments() -> impl Iterator<Item = Vec<String>> {
+    lineage(std::os::unix::process::parent_id()).filter_map(|pid| {
         let line = std::fs::read(format!("/proc/{pid}/cmdline")).ok()?;
         Some(String::from_utf8_lossy(&line).split('\0').map(String::from).collect())
     })

@@ -22,6 +22,7 @@
 
 mod actor;
 mod c_facts;
+mod fabric;
 mod harness;
 mod host;
 mod rig;
@@ -29,6 +30,7 @@ mod seccomp;
 
 pub use actor::{Actor, PATIENCE, hear, isolated, role, tell, this_test};
 pub use c_facts::{CFact, check_c_facts};
+pub use fabric::{FABRIC_DOUBLES, libfabric_for};
 pub use host::{Host, Network};
 pub use rig::{Fault, Rig};
 pub use seccomp::{forbid_system_call_with, forbid_system_calls};

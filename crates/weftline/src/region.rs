@@ -3,8 +3,9 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use weftline_link::{SharedMemory, SpanMut};
+use weftline_link::{MAX_PAYLOAD, SharedMemory, SpanMut};
 use weftline_mem::device::Drivers;
+use weftline_mem::registration::Hold;
 use weftline_proto::RegionSpec;
 use weftline_trace::Op;
 
@@ -28,6 +29,7 @@ pub struct Region {
     bytes: SpanMut<'static>,
     /// `None` once revoked.
     storage: Option<Storage>,
+    hold: Option<Hold>,
     endpoint: Arc<Worker>,
 }
 
@@ -37,7 +39,11 @@ unsafe impl Send for Region {}
 impl Region {
     /// For bytes that `storage` keeps, and that have been opened under `key`.
     pub(crate) fn new(endpoint: &Arc<Worker>, key: Key, bytes: SpanMut<'static>, storage: Storage) -> Self {
-        Self { key, bytes, storage: Some(storage), endpoint: endpoint.clone() }
+        let (start, is_on_host) = (bytes.as_ptr().addr(), !matches!(storage, Storage::Device(_)));
+        // SAFETY: `close` ends the hold before it gives up the storage.
+        let hold = (is_on_host && bytes.len() > MAX_PAYLOAD)
+            .then(|| unsafe { Hold::new(start..start + bytes.len()) });
+        Self { key, bytes, storage: Some(storage), hold, endpoint: endpoint.clone() }
     }
 
     /// Runs `work` while no thread of this process serves the endpoint.
@@ -112,6 +118,7 @@ impl Region {
             let Core { engine, links, .. } = &mut *guard;
             engine.revoke(links, [self.key.to_bits()]);
         }
+        self.hold = None;
         self.storage.take()
     }
 }

@@ -1,4 +1,4 @@
-//! Removes Soft-RoCE devices in the middle of traffic. Only `cargo xtask vm-test` runs it, in its guest.
+//! Removes software RDMA devices in the middle of traffic. Only `cargo xtask vm-test` runs it, in its guest.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -59,8 +59,12 @@ impl Sender {
     }
 }
 
+fn driver() -> String {
+    std::env::var("DRIVER").expect("this test is for the guest")
+}
+
 fn add(rail: u8) {
-    let arguments = format!("link add rxe{rail} type rxe netdev net{rail}");
+    let arguments = format!("link add {0}{rail} type {0} netdev net{rail}", driver());
     assert!(Command::new("rdma").args(arguments.split(' ')).status().unwrap().success());
 }
 
@@ -82,7 +86,7 @@ fn channel_moves_to_the_other_device_then_to_tcp_and_back() {
     sender.work_until("verbs", |lead| {
         lead.strip_prefix("verbs ").map(|route| first = route[..4].into()).is_some()
     });
-    let second = if first == "rxe0" { "rxe1" } else { "rxe0" };
+    let second = &format!("{}{}", driver(), u8::from(first.ends_with('0')));
     sender.remove(&first, &format!("verbs {second}"));
     sender.remove(second, "tcp");
     (0..2).for_each(add);

@@ -10,8 +10,17 @@ use anyhow::{Context, Result, bail};
 
 use crate::shell;
 
-const MODULES: [&str; 7] =
-    ["virtio_pci", "9pnet_virtio", "9p", "crc32_generic", "dummy", "rdma_rxe", "rdma_ucm"];
+const MODULES: [&str; 9] = [
+    "virtio_pci",
+    "9pnet_virtio",
+    "9p",
+    "crc32_generic",
+    "crc32c_generic",
+    "libcrc32c",
+    "dummy",
+    "rdma_rxe",
+    "rdma_ucm",
+];
 const NEEDS: &str = "the guest needs Debian 12 with qemu-system-x86, busybox-static, cpio, kmod, iproute2 and ibverbs-providers";
 
 fn only_entry(folder: &Path, prefix: &str) -> Result<PathBuf> {
@@ -23,7 +32,8 @@ fn only_entry(folder: &Path, prefix: &str) -> Result<PathBuf> {
 /// A folder with `vmlinuz` and `modules`, from Debian's kernel package. It is fetched once.
 pub fn kernel(target: &Path) -> Result<PathBuf> {
     let kept = target.join("rdma-guest");
-    if !kept.exists() {
+    if !kept.join("version").exists() {
+        let _ = fs::remove_dir_all(&kept);
         fetch_kernel(target, &kept).context(NEEDS)?;
     }
     Ok(kept)
@@ -53,8 +63,20 @@ fn fetch_kernel(target: &Path, kept: &Path) -> Result<()> {
         }
     }
     fs::write(fresh.join("modules/order"), order)?;
+    fs::write(fresh.join("version"), version)?;
     fs::rename(only_entry(&unpacked.join("boot"), "vmlinuz")?, fresh.join("vmlinuz"))?;
     Ok(fs::rename(fresh, kept)?)
+}
+
+/// Adds Soft-iWARP to a `kernel`, once. Debian leaves it out, so it is built from the kernel's source package.
+pub fn add_soft_iwarp(kernel: &Path, target: &Path) -> Result<()> {
+    if kernel.join("modules/siw.ko").exists() {
+        return Ok(());
+    }
+    let (work, version) = (tempfile::tempdir_in(target)?, fs::read_to_string(kernel.join("version"))?);
+    let mut build = Command::new("bash");
+    build.args(["-c", include_str!("build_siw.sh"), "build_siw", &version]).arg(kernel.join("modules"));
+    shell::run(build.current_dir(&work)).context("cannot build Soft-iWARP")
 }
 
 /// The guest shares this counter. Measuring it for itself on a busy host, it can be out severalfold.
@@ -71,7 +93,7 @@ fn time_stamp_khz() -> u64 {
 }
 
 /// Runs a bash script in the guest, at the root of the workspace, and fails if it does.
-pub fn run(kernel: &Path, script: &str, target: &Path, limit_seconds: u32) -> Result<()> {
+pub fn run(kernel: &Path, driver: &str, script: &str, target: &Path, limit_seconds: u32) -> Result<()> {
     let work = tempfile::tempdir()?;
     let root = work.path().join("root");
     fs::create_dir_all(root.join("bin"))?;
@@ -80,7 +102,10 @@ pub fn run(kernel: &Path, script: &str, target: &Path, limit_seconds: u32) -> Re
     fs::write(root.join("init"), include_str!("init.sh"))?;
     fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
     fs::write(root.join("folders"), format!("{}\n{}\n", shell::root().display(), target.display()))?;
-    fs::write(root.join("job"), format!("{}{script}\n", include_str!("prologue.sh")))?;
+    fs::write(
+        root.join("job"),
+        format!("export DRIVER={driver}\n{}{script}\n", include_str!("prologue.sh")),
+    )?;
     let mut archive = Command::new("sh");
     archive.args(["-c", "find . | cpio -o -H newc --quiet"]).current_dir(&root);
     shell::run(archive.stdout(File::create(work.path().join("initrd"))?)).context(NEEDS)?;

@@ -1,4 +1,4 @@
-//! Tests the verbs link on the kernel's real RDMA stack, in a guest with two Soft-RoCE devices.
+//! Tests the verbs link on the kernel's real RDMA stack, in a guest with two Soft-RoCE or Soft-iWARP devices.
 
 mod guest;
 
@@ -27,6 +27,9 @@ const SUITES: &[(&str, &[Need])] = &[
     ("link", &[Need::UnitTests]),
     ("cache", &[Need::UnitTests]),
     ("selftest", &[Need::Programs]),
+    ("cluster", &[Need::Programs]),
+    ("host", &[Need::Programs]),
+    ("ofi", &[Need::UnitTests, Need::Programs]),
     ("memlock", &[Need::Programs]),
     ("bench", &[Need::Programs]),
     ("calls", &[Need::UnitTests]),
@@ -34,7 +37,7 @@ const SUITES: &[(&str, &[Need])] = &[
     ("mpi", &[Need::Programs, Need::MpiTest]),
     ("nccl", &[Need::NcclHarness]),
     (FIGURES, &[Need::Programs]),
-    ("removal", &[Need::RemovalTest]),
+    ("removal", &[Need::RemovalTest, Need::Programs, Need::MpiTest]),
 ];
 /// It checks nothing, so it runs only when named.
 const FIGURES: &str = "figures";
@@ -44,6 +47,9 @@ pub struct Args {
     /// The suites to run [default: all but figures]
     #[arg(value_parser = PossibleValuesParser::new(SUITES.iter().map(|(name, _)| name)))]
     suites: Vec<String>,
+    /// The kernel's driver: Soft-RoCE, or Soft-iWARP, which takes some minutes to build the first time
+    #[arg(long, default_value = "rxe", value_parser = ["rxe", "siw"])]
+    driver: String,
     /// Build for those suites, but run this bash command in their place
     #[arg(long, value_name = "COMMAND")]
     run: Option<String>,
@@ -129,6 +135,9 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     let kernel = guest::kernel(&target)?;
+    if args.driver == "siw" {
+        guest::add_soft_iwarp(&kernel, &target)?;
+    }
     if args.build_only {
         return Ok(());
     }
@@ -141,5 +150,5 @@ pub fn run(args: &Args) -> Result<()> {
         fs::read_to_string(shell::root().join("xtask/src/vm/suites.sh"))?,
         args.run.clone().unwrap_or_else(every_suite)
     );
-    guest::run(&kernel, &script, &target, args.seconds)
+    guest::run(&kernel, &args.driver, &script, &target, args.seconds)
 }

@@ -3,7 +3,7 @@
 
 # The conformance suite, out of band and by rdmacm, and the counts of work.
 suite_link() {
-    WEFTLINE_TEST_RDMA=1 weftline_link-tests --test-threads 1 verbs::tests --skip fabrics --skip xrc --skip tests::gpu
+    WEFTLINE_TEST_RDMA=1 weftline_link-tests --test-threads 1 verbs::tests --skip fabrics --skip crowds --skip xrc --skip tests::gpu
 }
 
 # The registration cache on this older kernel.
@@ -22,11 +22,57 @@ selftest_pair() {
 
 # The API on the link, with fork and the stale cache: within one port, then between processes on both rails.
 suite_selftest() {
-    weftline info | grep -A1 'rxe0:1 RoCE *active *2.5 Gb/sec' | grep '::ffff:192.0.2.1 (RoCE v2)'
-    WEFTLINE_VERBS_DEVICES=rxe1 WEFTLINE_VERBS_CONNECT=rdmacm weftline selftest
+    if [[ $DRIVER == rxe ]]; then
+        weftline info | grep -A1 'rxe0:1 RoCE *active *2.5 Gb/sec' | grep '::ffff:192.0.2.1 (RoCE v2)'
+    else
+        weftline info | grep 'siw0:1 iWARP *active'
+    fi
+    WEFTLINE_VERBS_DEVICES=${DRIVER}1 WEFTLINE_VERBS_CONNECT=rdmacm weftline selftest
     selftest_pair env
     selftest_pair env WEFTLINE_ENCRYPTION=required
     grep -E 'protection: (aes|chacha)' /tmp/selftest
+}
+
+# Two ranks stand for two hosts. Software devices are far below their ports' rates, so every pair must be named as slow.
+suite_cluster() {
+    local rank=(env WORLD_SIZE=2 WEFTLINE_RENDEZVOUS=/tmp/ranks weftline selftest --link verbs --report /tmp/report)
+    RANK=1 "${rank[@]}" 2>/dev/null &
+    RANK=0 "${rank[@]}" | tee /tmp/selftest || true
+    wait $! || true
+    [[ $(grep -c '"failure": null' /tmp/report) == 2 ]]
+    grep "^localhost rank 0 ${DRIVER}1:1 to localhost rank 1 ${DRIVER}1:1 on verbs is slow" /tmp/selftest
+}
+
+# Runs its arguments as the connecting side of a check of shm, without the right to debug, and keeps its calls.
+shm_pair() {
+    local line limited=(setpriv --bounding-set -sys_ptrace)
+    exec 3< <(exec "${limited[@]}" weftline selftest --link shm --listen 127.0.0.1:0 2>&1)
+    read -r -u 3 line
+    "${limited[@]}" "$@" weftline selftest --link shm --connect "${line##* }" >/tmp/selftest 2>&1
+    cat <&3 >>/tmp/selftest
+}
+
+# What only root can set up on one host: Yama between siblings, and a peer of another user.
+suite_host() (
+    export WEFTLINE_CROSS_COPY=always WEFTLINE_LOG=info WEFTLINE_KEY_FILE=/tmp/key
+    head -c 32 /dev/urandom >/tmp/key
+    chmod 600 /tmp/key
+    local traced=(strace -DfAy --seccomp-bpf --trace=mmap --output)
+    echo 1 >/proc/sys/kernel/yama/ptrace_scope
+    shm_pair env
+    echo 0 >/proc/sys/kernel/yama/ptrace_scope
+    if grep "cannot read the peer's memory" /tmp/selftest; then false; fi
+    shm_pair "${traced[@]}" /tmp/own
+    install -m 600 -o nobody /tmp/key /tmp/other-key
+    shm_pair env WEFTLINE_KEY_FILE=/tmp/other-key setpriv --reuid nobody "${traced[@]}" /tmp/other
+    # Each side allocates one region.
+    [[ $(grep -c weftline-region /tmp/own) == 2 && $(grep -c weftline-region /tmp/other) == 1 ]]
+)
+
+# The ofi link on libfabric's verbs provider.
+suite_ofi() {
+    weftline_link-tests --ignored ofi::tests::verbs
+    WEFTLINE_LIBFABRIC_PROVIDER='verbs;ofi_rxm' weftline selftest --link ofi
 }
 
 # The same with the locked-memory limit of old distributions. Root would be exempt from it.
@@ -101,7 +147,28 @@ suite_figures() {
     done
 }
 
+# Runs a program that checks its own bytes, and removes the device that leads while it does.
+pulled() {
+    local device=
+    WEFTLINE_LINKS=verbs WEFTLINE_LOG=info "$@" >/tmp/pulled 2>&1 &
+    until [[ $device ]]; do
+        kill -0 $!
+        sleep 0.2
+        device=$(sed -nE 's/.* verbs ([a-z]+[01]):1 .* leads$/\1/p' /tmp/pulled | tail -n 1)
+    done
+    sleep 1
+    rdma link delete "$device"
+    wait $! || { cat /tmp/pulled && false; }
+    grep -m 1 'traffic has moved' /tmp/pulled
+    rdma link add "$device" type "$DRIVER" netdev "net${device: -1}"
+}
+
 # Last, since it renumbers the devices.
 suite_removal() {
+    local test
     rdma_removal-tests
+    for test in stream-bandwidth rpc allreduce; do
+        pulled weftline bench "$test" --link verbs --size 64k --time 3s --no-p99
+    done
+    pulled weftline run --via ucx mpiexec.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none mpi_test-openmpi4
 }

@@ -4,6 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use weftline::device::Vendor;
 use weftline::raw::{Bytes, Registration};
 use weftline::{Error, Piece, Rights};
 
@@ -28,6 +29,8 @@ checks![
     puts_and_gets_reach_a_region_until_it_is_revoked,
     accesses_keep_their_order,
     atomics_count_exactly_on_the_processor_and_the_adapter,
+    gpu_memory_crosses_where_both_have_some,
+    pulled_path_loses_nothing,
     reused_addresses_are_never_stale,
     fork_and_system_in_mid_transfer_corrupt_nothing,
 ];
@@ -154,4 +157,48 @@ fn atomics_count_exactly_on_the_processor_and_the_adapter(side: &mut Side) -> Re
         side.endpoint.raw().revoke(key);
     }
     Ok(())
+}
+
+fn gpu_memory_crosses_where_both_have_some(side: &mut Side) -> Result<()> {
+    for vendor in Vendor::ALL {
+        let gpu = side.endpoint.gpu(vendor, 0).ok();
+        let theirs = side.swap(gpu.is_some().into())?;
+        let Some(gpu) = gpu.filter(|_| theirs == 1) else { continue };
+        side.memories.push(vendor.name());
+        for (round, len) in LENGTHS.into_iter().enumerate().skip(1) {
+            let ([ours, theirs], mut buffer, mut got) =
+                (side.patterns(round, len), gpu.allocate(len)?, vec![0; len]);
+            for leader_sends in [true, false] {
+                if side.leads == leader_sends {
+                    buffer.write(0, &ours)?;
+                    side.endpoint.send_device(side.peer, DATA, &buffer)?;
+                } else {
+                    side.endpoint.recv_device(DATA, &mut buffer)?;
+                    buffer.read(0, &mut got)?;
+                    ensure!(got == theirs, "{len} bytes of {} memory came with other bytes", vendor.name());
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn pulled_path_loses_nothing(side: &mut Side) -> Result<()> {
+    // Shared memory has one path, which ends only with its peer.
+    if side.endpoint.paths(side.peer).first().is_some_and(|path| path.link == "shm") {
+        return Ok(());
+    }
+    let before = side.endpoint.path_counters(side.peer).down;
+    let sends = LENGTHS.map(|len| side.endpoint.start_send(side.peer, DATA, pattern(len, len)));
+    for len in LENGTHS {
+        if side.leads && len == 32769 {
+            side.endpoint.pull_path(side.peer);
+            ensure!(side.endpoint.path_counters(side.peer).down > before, "there was no path to pull");
+        }
+        ensure!(
+            side.endpoint.recv_vec(DATA, 1 << 21)?.1 == pattern(len, len),
+            "a message of {len} bytes is another"
+        );
+    }
+    sends.into_iter().try_for_each(|send| Ok(side.endpoint.wait(send)?.result.map(drop)?))
 }

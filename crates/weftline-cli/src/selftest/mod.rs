@@ -1,33 +1,38 @@
-//! `weftline selftest`: checks a link on a site's own adapters.
+//! `weftline selftest`: checks a link on a site's own adapters, or under a launcher every link between its hosts.
 
 mod checks;
+mod cluster;
 mod memory;
 mod side;
+mod speed;
+mod verdict;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use weftline::config::VerbsConnect;
+use weftline::group::Meeting;
 use weftline::{Config, Endpoint, Peer};
 use weftline_link::conformance::{CASES, Joined};
 use weftline_link::{LinkId, Links};
 
 use self::checks::CHECKS;
-use self::side::Side;
+use self::side::{PATIENCE, Side};
 use crate::{output, parts};
 
-/// How long a step may take before it counts as failed.
-const PATIENCE: Duration = Duration::from_secs(60);
 const WAYS: [(&str, VerbsConnect); 3] =
     [("oob", VerbsConnect::OutOfBand), ("rdmacm", VerbsConnect::Rdmacm), ("xrc", VerbsConnect::Xrc)];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The link to check, which may be a plug-in
-    #[arg(long, default_value = "verbs", value_parser = parts::link_name)]
-    link: String,
+    /// The link to check, which may be a plug-in [default: verbs, or under a launcher every one]
+    #[arg(long, value_parser = parts::link_name)]
+    link: Option<String>,
+    /// Under a launcher, where the first rank writes its report
+    #[arg(long, value_name = "FILE", default_value = "weftline-selftest.json")]
+    report: PathBuf,
     /// Wait here for another host's `--connect`, and check the fabric between the two
     #[arg(long, value_name = "HOST:PORT", conflicts_with = "connect")]
     listen: Option<String>,
@@ -38,9 +43,14 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let mut config = Config::from_env()?;
-    config.links = Some(vec![args.link.clone()]);
-    parts::link(&args.link, &config).with_context(|| format!("{} cannot be checked", args.link))?;
-    let rdma = (args.link == "verbs").then(|| config.rdma_report());
+    let meeting = Meeting::from_env()?;
+    if meeting.size() > 1 && args.listen.is_none() && args.connect.is_none() {
+        return cluster::run(meeting, &config, args.link.as_deref(), &args.report);
+    }
+    let link = args.link.as_deref().unwrap_or("verbs");
+    config.links = Some(vec![link.into()]);
+    parts::link(link, &config).with_context(|| format!("{link} cannot be checked"))?;
+    let rdma = (link == "verbs").then(|| config.rdma_report());
     let mut warnings = rdma.iter().flat_map(|report| &report.warnings);
     warnings.try_for_each(|warning| output::print(format!("note: {warning}")))?;
     let failures = match (&args.listen, &args.connect) {
@@ -48,7 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
             Some(report) => {
                 report.ports.iter().map(|port| check_port(&config, &port.name)).sum::<Result<_>>()?
             }
-            None => check_here(&config, &args.link)?,
+            None => check_here(&config, link)?,
         },
         (Some(at), _) => {
             let mut endpoint = Endpoint::with_config(config)?;
@@ -131,9 +141,8 @@ fn check_api(config: &Config) -> Result<usize> {
 }
 
 /// Plays one side of each check, up to the first that fails: the two are out of step after that.
-fn check_peer(mut endpoint: Endpoint, peer: Peer, leads: bool, tells_successes: bool) -> Result<usize> {
-    endpoint.set_timeout(Some(PATIENCE));
-    let mut side = Side { endpoint, peer, leads };
+fn check_peer(endpoint: Endpoint, peer: Peer, leads: bool, tells_successes: bool) -> Result<usize> {
+    let mut side = Side::new(endpoint, peer, leads);
     if let Err(error) = side.agree() {
         return tell("connecting", Err(error));
     }

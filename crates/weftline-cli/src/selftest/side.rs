@@ -1,18 +1,24 @@
 //! One of the two endpoints in a check, and the steps that checks share.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use weftline::{Endpoint, Key, Peer, Remote};
 
 const MEETING: u64 = 1;
 pub const DATA: u64 = 2;
 /// Changes with the checks, which both sides must have alike.
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
+/// How long a step may take before it counts as failed.
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Side {
     pub endpoint: Endpoint,
     pub peer: Peer,
     /// Tells the two sides apart.
     pub leads: bool,
+    /// The kinds of memory that have been checked.
+    pub memories: Vec<&'static str>,
 }
 
 /// Bytes that differ with `seed`, and from page to page.
@@ -26,6 +32,11 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
 }
 
 impl Side {
+    pub fn new(mut endpoint: Endpoint, peer: Peer, leads: bool) -> Self {
+        endpoint.set_timeout(Some(PATIENCE));
+        Self { endpoint, peer, leads, memories: vec!["host"] }
+    }
+
     /// Gives the peer a number, and returns its own.
     pub fn swap(&mut self, number: u64) -> Result<u64> {
         let mut theirs = [0; 8];

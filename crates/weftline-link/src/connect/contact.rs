@@ -133,6 +133,8 @@ pub(super) struct Contact {
     /// A listener was found there after it had had a path, perhaps for the channel that is to follow.
     pub is_found_again: bool,
     pub keeps_rails: bool,
+    /// Since when its idle paths have been closed. They are not replaced.
+    pub resting_since: Option<Instant>,
     /// The listeners that accept it once it has a path.
     pub listeners: Vec<u64>,
     /// Its local call waits for its turn.
@@ -158,6 +160,7 @@ impl Contact {
             is_stale: false,
             is_found_again: false,
             keeps_rails: false,
+            resting_since: None,
             listeners: Vec::new(),
             is_deferred: false,
             ends_at: None,
@@ -193,7 +196,8 @@ impl Contact {
             Some(card) => ways.extend(card.ways.iter().map(|way| way.socket)),
             None => ways.extend(self.address.ways()),
         }
-        let network = [LinkId::TCP, LinkId::VERBS, LinkId::UDP].into_iter().chain(plugin::links());
+        let network =
+            [LinkId::TCP, LinkId::VERBS, LinkId::OFI, LinkId::UDP].into_iter().chain(plugin::links());
         let network = network.filter(|&link| own.card.has(link));
         // Both would ride the same wires, and tcp is the quicker.
         let has_tcp =
@@ -242,6 +246,16 @@ impl Contact {
         self.paths.iter().any(|live| live.stalled.is_none())
     }
 
+    /// Its sound paths that need no device.
+    pub fn sockets(&self) -> impl Iterator<Item = PathId> {
+        let is_socket = |live: &&Live| [LinkId::TCP, LinkId::UDP].contains(&live.target.link);
+        self.paths
+            .iter()
+            .filter(is_socket)
+            .filter(|live| live.up && live.stalled.is_none())
+            .map(|live| live.path)
+    }
+
     pub fn is_setting_up_locally(&self) -> bool {
         (self.is_deferred && !self.has_path())
             || self.paths.iter().any(|live| !live.up && live.target == Target::LOCAL)
@@ -279,7 +293,9 @@ impl Contact {
     }
 
     fn needs(&self, route: &Route) -> bool {
-        let spare = self.keeps_rails && (route.has_worked || route.failures < TRIES_OF_A_NEW_RAIL);
+        let spare = self.keeps_rails
+            && self.resting_since.is_none()
+            && (route.has_worked || route.failures < TRIES_OF_A_NEW_RAIL);
         match (route.target.way, self.local) {
             _ if !self.wanted || self.covers(route.target) => false,
             (None, local) => local != Local::Absent && !self.has_path(),
@@ -394,6 +410,7 @@ impl Contact {
     /// A path died or stalled: if it was the last, every route is tried at once.
     pub fn hurry(&mut self, now: Instant) {
         if !self.has_path() {
+            self.resting_since = None;
             self.routes.iter_mut().for_each(|route| route.due = route.due.map(|due| now.min(due)));
         }
     }

@@ -46,6 +46,9 @@ use crate::{Address, Destination, EndpointId, Greeted, LinkId, Options, PathEven
 /// Two paths on one rail born this close together come from calls that crossed.
 const CROSSING: Duration = Duration::from_millis(200);
 
+/// For this long after a path has gone to rest, frames are taken to be about that.
+const SETTLING: Duration = Duration::from_millis(500);
+
 /// News of listening and of connecting to a listener.
 #[derive(Debug)]
 pub enum Notice {
@@ -65,6 +68,8 @@ pub(crate) enum Order {
     Retire(PathId),
     /// Report this path down, for this reason.
     Cut(PathId, String),
+    /// Close this idle path, if there are too many.
+    Rest(PathId),
     /// Report that this peer is only busy.
     Alive(Address),
     /// Drain these paths, and report the peer lost.
@@ -126,6 +131,8 @@ pub(crate) struct Connector {
     /// The contacts that may have something to do.
     restless: HashSet<EndpointId>,
     peer_of: HashMap<PathId, EndpointId>,
+    /// The paths that are left to peers whose others rest.
+    resting: HashSet<PathId>,
     /// The paths of `shm` that are still being set up.
     starting_locally: HashMap<PathId, Use>,
     /// Opened with the first path that leaves this host.
@@ -177,6 +184,7 @@ impl Connector {
             lost: HashSet::new(),
             restless: HashSet::new(),
             peer_of: HashMap::new(),
+            resting: HashSet::new(),
             starting_locally: HashMap::new(),
             carrier: None,
             introductions: Introductions::default(),
@@ -419,6 +427,12 @@ impl Connector {
             PathEvent::Doubted(is_doubted) => {
                 contact.paths[index].doubt = is_doubted.then_some(Doubt::new(now))
             }
+            // A socket stays, to carry the next message and to tell of the peer's end.
+            PathEvent::Idle if contact.sockets().next().is_some() => self.orders.push_back(Order::Rest(path)),
+            PathEvent::Resting => {
+                contact.resting_since = Some(now);
+                self.resting.extend(contact.sockets());
+            }
             PathEvent::Down(reason) => {
                 let live = contact.paths.remove(index);
                 if !live.up {
@@ -430,7 +444,8 @@ impl Connector {
                     contact.hurry(now);
                 }
             }
-            PathEvent::Rejected(_)
+            PathEvent::Idle
+            | PathEvent::Rejected(_)
             | PathEvent::Finished { .. }
             | PathEvent::Shared(_)
             | PathEvent::Unshared(_) => {}
@@ -467,7 +482,30 @@ impl Connector {
         }
     }
 
+    /// A frame goes on `path`. If its peer's other paths rest, they are dialled again.
+    #[inline]
+    pub fn stir(&mut self, path: PathId) {
+        if !self.resting.is_empty() && self.resting.contains(&path) {
+            self.wake(path);
+        }
+    }
+
+    #[cold]
+    fn wake(&mut self, path: PathId) {
+        let Some((id, contact)) =
+            self.peer_of.get(&path).and_then(|id| Some((*id, self.contacts.get_mut(id)?)))
+        else {
+            return;
+        };
+        contact.resting_since.take_if(|since| since.elapsed() > SETTLING);
+        if contact.resting_since.is_none() {
+            self.resting.remove(&path);
+            self.restless.insert(id);
+        }
+    }
+
     pub fn closed(&mut self, path: PathId) {
+        self.resting.remove(&path);
         self.starting_locally.remove(&path);
         let Some(id) = self.peer_of.remove(&path) else { return };
         if let Some(contact) = self.contacts.get_mut(&id) {
@@ -475,6 +513,6 @@ impl Connector {
             self.restless.insert(id);
         }
         self.orders
-            .retain(|order| !matches!(order, Order::Retire(ended) | Order::Cut(ended, _) if *ended == path));
+            .retain(|order| !matches!(order, Order::Retire(ended) | Order::Cut(ended, _) | Order::Rest(ended) if *ended == path));
     }
 }

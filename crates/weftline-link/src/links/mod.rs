@@ -33,6 +33,8 @@ pub struct Links {
     /// How many paths are on links that [poll memory](Driver::polls_memory), and by link, which those are.
     memory_paths: usize,
     polls_memory: [bool; LinkId::COUNT],
+    /// With more of those than this, idle ones are closed.
+    idle_paths: usize,
     socket_skips: u32,
     socket_skips_left: u32,
     loopback: Loopback,
@@ -72,6 +74,18 @@ impl Links {
                     return Err(io::Error::other(format!("the verbs link is required, but: {why}")));
                 }
                 Err(why) => weftline_trace::log_later!(DEBUG, "no verbs link: {why}"),
+            }
+        }
+        if let Some(settings) = &options.ofi {
+            match crate::ofi::open(poller_of(LinkId::OFI), settings) {
+                Ok((driver, count)) => {
+                    rails[LinkId::OFI.index()] = count;
+                    drivers.push((LinkId::OFI, driver));
+                }
+                Err(why) if settings.is_required() => {
+                    return Err(io::Error::other(format!("the ofi link is required, but: {why}")));
+                }
+                Err(why) => crate::ofi::report_absence(&why),
             }
         }
         if options.tcp {
@@ -118,6 +132,7 @@ impl Links {
             skips_left: 0,
             memory_paths: 0,
             polls_memory,
+            idle_paths: options.idle_paths,
             socket_skips: 0,
             socket_skips_left: 0,
             loopback: Loopback::default(),

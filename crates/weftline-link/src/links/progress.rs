@@ -192,6 +192,10 @@ impl Links {
                     tap!(self, sink).event(path, PathEvent::Down("another path took its place".into()))
                 }
                 Order::Cut(path, reason) => tap!(self, sink).event(path, PathEvent::Down(reason)),
+                Order::Rest(path) if self.memory_paths > self.idle_paths => {
+                    self.driver(path.link()).into_iter().for_each(|driver| driver.rest(path));
+                }
+                Order::Rest(_) => {}
                 Order::Alive(peer) => sink.alive(&peer),
                 Order::Lose(peer, paths, reason) => {
                     for path in paths {

@@ -21,6 +21,7 @@ impl Links {
         (self.skips, self.skips_left) = (0, 0);
         if !self.polls_memory[path.link().index()] {
             (self.socket_skips, self.socket_skips_left) = (0, 0);
+            self.connector.stir(path);
         }
         self.sent_since_flush |= path.link() != LinkId::SELF;
         self.link(path.link()).send(path, head, payload, more)
@@ -100,6 +101,10 @@ impl Link for Links {
     unsafe fn fetch(&mut self, path: PathId, fetch: Fetch<'_>) -> Direct {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.link(path.link()).fetch(path, fetch) }
+    }
+
+    fn may_map(&mut self, path: PathId) -> bool {
+        self.link(path.link()).may_map(path)
     }
 
     unsafe fn share(&mut self, path: PathId, share: Share<'_>) {

@@ -11,8 +11,7 @@ use crate::{LinkId, plugin_names};
 
 pub const NAME_BYTES: usize = 16;
 /// They take the link numbers that no built-in link has, in the order of loading.
-pub(crate) const MAX_PLUGINS: usize = LinkId::COUNT - FIRST_INDEX;
-const FIRST_INDEX: usize = LinkId::BUILT_IN.len();
+pub(crate) const MAX_PLUGINS: usize = LinkId::PLUGINS.end - LinkId::PLUGINS.start;
 const _: () = assert!(MAX_PLUGINS <= plugin_names::CAPACITY);
 
 /// What stands for a plug-in's name in a handshake, since its number differs between processes.
@@ -72,7 +71,11 @@ impl Plugin {
         if !(1..=NAME_BYTES).contains(&self.name.len()) || !self.name.bytes().all(is_plain) {
             let fault = format!("has a link name that is not 1 to {NAME_BYTES} of a-z, 0-9, _ and -");
             return refuse(fault, "rename it");
-        } else if self.name == "all" || LinkId::BUILT_IN.contains(&&*self.name) {
+        } else if ["all", LinkId::OFI.name()]
+            .iter()
+            .chain(&LinkId::FIRST_NAMES)
+            .any(|taken| *taken == self.name)
+        {
             return refuse(format!("has the name {}, which is taken", self.name), "rename it");
         }
         let tag = *blake3::hash(self.name.as_bytes()).as_bytes().first_chunk().expect("a hash is longer");
@@ -83,7 +86,7 @@ impl Plugin {
             };
         }
         let place = loaded().count();
-        let Some(link) = LinkId::from_index(FIRST_INDEX + place) else {
+        let Some(link) = links().nth(place) else {
             let fault = format!("is one more than the {MAX_PLUGINS} plug-ins that a process can load");
             return refuse(fault, "choose among them with WEFTLINE_LINKS");
         };
@@ -99,7 +102,7 @@ fn loaded() -> impl Iterator<Item = &'static Loaded> {
 
 /// The number that each plug-in would have.
 pub(crate) fn links() -> impl Iterator<Item = LinkId> {
-    (FIRST_INDEX..).map_while(LinkId::from_index)
+    LinkId::PLUGINS.map_while(LinkId::from_index)
 }
 
 /// Zeros, for a link that is no plug-in.
@@ -109,8 +112,8 @@ pub(crate) fn tag_of(link: LinkId) -> Tag {
 
 /// Our number for a link that a peer gives this number and tag, unless it is a plug-in that we lack.
 pub(crate) fn translate(theirs: LinkId, tag: Tag) -> Option<LinkId> {
-    match theirs.index() {
-        ..FIRST_INDEX => Some(theirs),
-        _ => loaded().find(|loaded| loaded.tag == tag).map(|loaded| loaded.link),
+    if !LinkId::PLUGINS.contains(&theirs.index()) {
+        return Some(theirs);
     }
+    loaded().find(|loaded| loaded.tag == tag).map(|loaded| loaded.link)
 }

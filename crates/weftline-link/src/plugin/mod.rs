@@ -7,7 +7,6 @@ mod calls;
 mod catalog;
 mod framed;
 mod meeting;
-mod socket;
 
 use std::io;
 use std::sync::Arc;
@@ -165,7 +164,7 @@ impl Driver for Loadable {
         let (slot, latency_ns) = (self.paths.vacant_key(), self.loaded.calls.latency_ns);
         let info =
             PathInfo { durable: false, latency_ns, route: greeted.route(), protection: greeted.protection };
-        socket::configure(&greeted.socket)?;
+        greeted.keep_watch()?;
         let socket = self.poller.watch(greeted.socket, 2 * slot as u32 + SOCKET, Interest::Read)?;
         let mut control = Control::new(socket, greeted.setup_keys);
         let meeting = Meeting::begin(&self.instance, &self.loaded.plugin.name, &mut control, greeted.dialed)?;

@@ -46,11 +46,12 @@ impl DirectAccess {
         })
     }
 
-    /// The process to fetch from, on the kernel's word and never the peer's, and whether we may write to it.
-    pub fn process_of(&self, process: Option<(i32, User)>) -> (Option<i32>, bool) {
-        let process = process.filter(|_| self.cross_copy != Some(false));
-        // Another user could become a program with more rights, and have us write to that.
-        (process.map(|(pid, _)| pid), process.is_some_and(|(_, user)| user == User::current()))
+    /// Meets a peer's process, as the kernel names it. Returns the process to fetch from, and whether it is our user's.
+    pub fn meet(&self, process: Option<(i32, User)>) -> (Option<i32>, bool) {
+        let pid = process.filter(|_| self.cross_copy != Some(false)).map(|(pid, _)| pid);
+        let is_own_user = process.is_some_and(|(_, user)| user == User::current());
+        pid.filter(|_| is_own_user).into_iter().for_each(weftline_sys::process::allow_copies_by);
+        (pid, is_own_user)
     }
 
     /// Whether to fetch from `pid`, if that is not a matter of measuring.

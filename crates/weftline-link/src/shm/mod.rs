@@ -67,6 +67,7 @@ struct Path {
     pid: Option<i32>,
     /// Whether we take up its grants, and our own to it.
     may_write: bool,
+    is_own_user: bool,
     grants: grant::Grants,
     regions: MappedRegions,
 }
@@ -244,7 +245,7 @@ impl Shm {
         let (route, protection) = ("shared memory".into(), crate::Protection::Local);
         let info = PathInfo { durable: true, latency_ns: 100, route, protection };
         sink.event(path_in(slot), PathEvent::Up(info));
-        let (pid, may_write) = self.direct.process_of(process);
+        let (pid, is_own_user) = self.direct.meet(process);
         pair.review(Instant::now(), self.direct.overruled(pid));
         // The peer may have rung already.
         self.rung.push_back(path_in(slot));
@@ -257,7 +258,9 @@ impl Shm {
             swept_position: 0,
             swept_bulk_use: 0,
             pid,
-            may_write,
+            // Another user could become a program with more rights, and have us write to that.
+            may_write: is_own_user && pid.is_some(),
+            is_own_user,
             grants: Default::default(),
             regions: MappedRegions::default(),
             pair,
@@ -401,8 +404,14 @@ impl Link for Shm {
         self.paths.get(path).map_or(Direct::Declined, |path| self.direct.fetch(path, &fetch))
     }
 
+    fn may_map(&mut self, id: PathId) -> bool {
+        self.paths.get(id).is_some_and(|path| path.is_own_user)
+    }
+
     unsafe fn share(&mut self, id: PathId, share: Share<'_>) {
-        if let Some(socket) = self.paths.get(id).and_then(|path| path.pair.line.socket()) {
+        if self.may_map(id)
+            && let Some(socket) = self.paths.get(id).and_then(|path| path.pair.line.socket())
+        {
             self.direct.share(id.slot(), socket, share);
         }
     }

@@ -6,7 +6,7 @@ mod settings;
 use weftline_probe::Unavailable;
 
 pub use self::description::{RdmaPort, RdmaReport};
-pub use self::settings::{OnDemand, ServiceLevel, Settings, VerbsConnect};
+pub use self::settings::{GpuDirect, OnDemand, ServiceLevel, Settings, VerbsConnect};
 use crate::{Driver, Poller};
 
 fn absence() -> Unavailable {

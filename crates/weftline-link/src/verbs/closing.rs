@@ -8,6 +8,7 @@ use super::pending::{PendingRdma, Purpose};
 use super::transmit::Ends;
 use super::wire::{message, method};
 use super::{Verbs, path_id};
+use crate::PathEvent;
 
 /// How long a closed path waits for the peer's adapter to take its last frames.
 pub const LINGER: Duration = Duration::from_millis(500);
@@ -32,11 +33,21 @@ impl Verbs {
         }
         if path.stage == Stage::SettingUp && path.dialled {
             self.failures.note(path.peer_link, &path.route);
+            self.surveyed = None;
         }
         (path.stage, path.deadline) = (Stage::Failed, None);
         let _ = path.tell(message::REFUSAL, &reason.as_bytes()[..reason.floor_char_boundary(600)]);
         self.deaths.push((slot, format!("{}: {reason}", path.description)));
         self.disconnect(slot, reason);
+    }
+
+    /// Ends an idle path, and tells the peer that this is no failure.
+    pub(super) fn rest_path(&mut self, slot: usize) {
+        if let Some(path) = self.paths.get_mut(slot).filter(|path| path.stage == Stage::Up) {
+            let _ = path.tell(message::REST, &[]);
+            self.news.push_back((path_id(slot), PathEvent::Resting));
+            self.fail(slot, crate::RESTING);
+        }
     }
 
     /// Ends a sender, and with it every path that uses it.
@@ -150,6 +161,7 @@ impl Verbs {
                 self.unsettled.retain(|&listed| listed != slot);
                 if let Some(rail) = path.rail {
                     self.rails[rail].receiver.release(&path.credits, path.inbound);
+                    self.rails[rail].binder.iter_mut().for_each(|binder| binder.forget(path.peer_link));
                 }
             }
             _ => self.fail(slot, "the peer did not finish setting up in time"),

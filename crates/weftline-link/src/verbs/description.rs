@@ -39,3 +39,10 @@ pub struct RdmaPort {
     /// Why it cannot be used, if it cannot.
     pub problem: Option<String>,
 }
+
+impl RdmaPort {
+    /// Its [rate](Self::rate), as a number of gigabits a second.
+    pub fn gigabits(&self) -> Option<f64> {
+        self.rate.as_ref()?.split_once(" Gb/sec")?.0.parse().ok()
+    }
+}

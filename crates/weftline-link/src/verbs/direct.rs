@@ -7,15 +7,17 @@ use std::sync::Arc;
 use weftline_mem::device::Block;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::exposures::TABLE_WORDS;
+use super::exposures::{Exposed, Opening, TABLE_WORDS};
 use super::ib::{Registration, sys};
 use super::packets::Lane;
 use super::path::{Path, Stage};
 use super::pending::{PendingRdma, Purpose};
+use super::pinning::WORTH_A_REGISTRATION;
 use super::rail::Rail;
 use super::sizes::BUFFER_BYTES;
 use super::transmit::{Ends, RESULT_WORDS, Request};
-use super::wire::{Extent, Notice, TicketHead};
+use super::windows::Binder;
+use super::wire::{Extent, Notice, RETRACTED, TicketHead};
 use super::{Verbs, Work};
 use crate::{Access, Direct, Exposure, Fetch, LinkId, MAX_TICKET, Rights, Share, Span, SpanMut};
 
@@ -80,24 +82,72 @@ impl Rail {
         }
     }
 
-    /// A registration for a transfer of `range`, which lies in `gpu` if that is given.
-    ///
-    /// # Safety
-    /// As for [`super::pinning::Pinner::for_transfer`].
-    unsafe fn pin(
+    /// A registration of `range`, which lies in `gpu` if that is given, for the device's own use.
+    fn pin(
         &mut self,
         range: Range<usize>,
         gpu: Option<&Block>,
         access: u32,
         work: &mut Work,
     ) -> Option<Arc<Registration>> {
+        match gpu {
+            Some(block) => self.gpu_pins.cached(&self.port.device, block, access, work),
+            None => self.pinner.cached(range, access, work),
+        }
+    }
+
+    /// The same for a peer's use, of exactly these bytes and rights.
+    ///
+    /// # Safety
+    /// As for [`Registration::new`].
+    unsafe fn open_exactly(
+        &mut self,
+        range: Range<usize>,
+        gpu: Option<&Block>,
+        access: u32,
+        work: &mut Work,
+    ) -> Option<Registration> {
         // SAFETY: the caller's promise is the same.
         unsafe {
             match gpu {
-                Some(block) => self.gpu_pins.for_transfer(&self.port.device, block, access, work),
-                None => self.pinner.for_transfer(range, access, work),
+                Some(block) => {
+                    let block = Block { start: range.start, len: range.len(), ..*block };
+                    super::gpu::register(&self.port.device, &block, access, work)
+                }
+                None => self.pinner.exact(range, access, work),
             }
         }
+    }
+
+    fn has_windows(&self) -> bool {
+        self.binder.as_ref().is_some_and(Binder::works)
+    }
+
+    /// Lets `peer` read one part of an exposure of `total` bytes.
+    ///
+    /// # Safety
+    /// The bytes stay readable while the result lasts.
+    unsafe fn open_part(
+        &mut self,
+        peer: u64,
+        (range, total): (Range<usize>, usize),
+        gpu: Option<&Block>,
+        work: &mut Work,
+    ) -> Option<Opening> {
+        // This fails for memory that cannot be written, and for a GPU's that has to come as a dma-buf.
+        if self.has_windows()
+            && (gpu.is_some() || self.pinner.pins())
+            && let Some(over) = self.pin(range.clone(), gpu, sys::ACCESS_MW_BIND, work)
+            // SAFETY: the caller's promise is the same.
+            && let Some(window) = unsafe { self.binder.as_mut()?.open(peer, over, range.clone()) }
+        {
+            return Some(Opening::Window(window));
+        }
+        let access = sys::ACCESS_REMOTE_READ | sys::ACCESS_RELAXED_ORDERING;
+        // SAFETY: as above.
+        (total >= WORTH_A_REGISTRATION)
+            .then(|| unsafe { self.open_exactly(range, gpu, access, work) })?
+            .map(Opening::Whole)
     }
 
     fn has_atomics(&self) -> bool {
@@ -123,9 +173,13 @@ impl Lane<'_> {
     /// A read of one word of the peer's table, into the result word `into`.
     fn table_read(&self, word: u16, into: Option<u16>) -> Request {
         let (transmitter, peer) = (&self.rail.transmitter, &self.path.peer);
-        let into = transmitter.result_word(into.map_or(RESULT_WORDS - 1, usize::from));
+        let into = into.map_or(RESULT_WORDS - 1, usize::from);
         let remote = peer.table.get().wrapping_add(8 * u64::from(word));
-        Request { remote, remote_key: peer.table_key.get(), ..transmitter.request(sys::WR_RDMA_READ, into) }
+        Request {
+            remote,
+            remote_key: peer.table_key.get(),
+            ..transmitter.result_request(sys::WR_RDMA_READ, into)
+        }
     }
 
     /// Queues requests behind the frames sent so far. The last one ends `operation`.
@@ -147,10 +201,13 @@ impl Lane<'_> {
         gpu: Option<&Block>,
         operation: &mut PendingRdma,
     ) -> Option<Request> {
-        let (range, access) =
-            (addresses(bytes), if opcode == sys::WR_RDMA_READ { self.rail.read_sink } else { 0 });
-        // SAFETY: the key is used for this request alone, which writes only where the engine asked for it.
-        let registration = unsafe { self.rail.pin(range.clone(), gpu, access, self.work) }?;
+        let (range, is_read) = (addresses(bytes), opcode == sys::WR_RDMA_READ);
+        let registration = if is_read && self.rail.port.is_iwarp() {
+            // SAFETY: the peer gets the key with this request alone, which writes where the engine asked for it.
+            Arc::new(unsafe { self.rail.open_exactly(range.clone(), gpu, self.rail.read_sink, self.work) }?)
+        } else {
+            self.rail.pin(range.clone(), gpu, if is_read { sys::ACCESS_LOCAL_WRITE } else { 0 }, self.work)?
+        };
         let local_key = registration.local_key;
         operation.registrations.push(registration);
         Some(Request { opcode, local: range.start as u64, local_key, len: range.len(), ..Request::default() })
@@ -160,8 +217,10 @@ impl Lane<'_> {
         let (head, extents) = section(fetch.ticket, self.path.peer.rail.get())?;
         let wanted: usize = fetch.into.iter().map(|part| part.len()).sum();
         let pays = (fetch.into.len() == 1 || suits_rdma(fetch.into.len(), wanted))
-            && (gpu.is_some() || self.rail.pinner.is_worthwhile(fetch.total as usize));
-        if !pays {
+            && (gpu.is_some()
+                || self.rail.pinner.is_worthwhile(fetch.total as usize, !self.rail.port.is_iwarp()));
+        if !pays || self.path.retracted.get(&head.word.get()).is_some_and(|&stamp| stamp >= head.stamp.get())
+        {
             return None;
         }
         let Some(&word) = self.rail.free_result_words.last() else { return Some(Direct::Later) };
@@ -206,13 +265,16 @@ impl Lane<'_> {
         };
         let (is_put, is_atomic) = (opcode == sys::WR_RDMA_WRITE, right == sys::ACCESS_REMOTE_ATOMIC);
         let len = if is_atomic { 8 } else { bytes.len() };
+        // On iWARP the peer writes what we read, so it gets the key, and our buffers and cache are not for it.
+        let is_private = is_put || !self.rail.port.is_iwarp();
         let region = self.path.regions.get(&key).filter(|region| region.access.get() & right != 0)?;
         let start = offset.checked_sub(region.base.get())?;
         let (remote, remote_key) = (region.address.get().checked_add(start)?, region.remote_key.get());
         if len == 0
             || start.checked_add(len as u64)? > region.len.get()
             || (is_atomic && (remote % 8 != 0 || !self.rail.has_atomics()))
-            || (len > BUFFER_BYTES && !self.rail.pinner.is_worthwhile(len))
+            || ((len > BUFFER_BYTES || !(is_private || is_atomic))
+                && !self.rail.pinner.is_worthwhile(len, is_private))
         {
             return None;
         }
@@ -220,7 +282,7 @@ impl Lane<'_> {
         let Some(&word) = self.rail.free_result_words.last() else { return Some(Direct::Later) };
         let transmitter = &mut self.rail.transmitter;
         let local = if is_atomic {
-            transmitter.request(opcode, transmitter.result_word(word.into()))
+            transmitter.result_request(opcode, word.into())
         } else if len > BUFFER_BYTES {
             self.pinned(opcode, bytes, None, &mut operation)?
         } else {
@@ -277,55 +339,73 @@ impl Verbs {
         let bytes_per_rail = size_of::<TicketHead>() + parts.len() * size_of::<Extent>();
         let last_start = ticket.len() + MAX_TICKET.checked_sub(bytes_per_rail)?;
         self.exposures_made += 1;
-        self.expose_on(first, parts, gpu, ticket)?;
+        self.expose_along(slot, parts, gpu, ticket)?;
         for rail in (0..self.rails.capacity()).filter(|&rail| rail != first && gpu.is_none()) {
             let leads_there =
                 |path: &Path| (path.stage, path.rail, path.peer_link) == (Stage::Up, Some(rail), peer);
             if ticket.len() <= last_start
                 && self.rails.contains(rail)
-                && self.paths.iter().any(|(_, path)| leads_there(path))
+                && let Some((other, _)) = self.paths.iter().find(|(_, path)| leads_there(path))
             {
-                self.expose_on(rail, parts, None, ticket);
+                self.expose_along(other, parts, None, ticket);
             }
         }
         Some(Exposure { link: LinkId::VERBS, id: self.exposures_made })
     }
 
-    fn expose_on(
+    fn expose_along(
         &mut self,
-        rail: usize,
+        slot: usize,
         parts: &[Span<'_>],
         gpu: Option<&Block>,
         ticket: &mut Vec<u8>,
     ) -> Option<()> {
-        let (rail, total) = (&mut self.rails[rail], parts.iter().map(|part| part.len()).sum());
-        if !suits_rdma(parts.len(), total) || !(gpu.is_some() || rail.pinner.is_worthwhile(total)) {
+        let (rail, peer) = (&mut self.rails[self.paths[slot].rail?], self.paths[slot].peer_link);
+        let total = parts.iter().map(|part| part.len()).sum();
+        let pays = gpu.is_some() || rail.pinner.is_worthwhile(total, rail.has_windows());
+        if !suits_rdma(parts.len(), total) || !pays || rail.exposures.free_words.is_empty() {
             return None;
         }
         let parts = parts.iter().map(|part| addresses(*part)).filter(|range| !range.is_empty());
-        // SAFETY: the keys only read.
-        let pin = |range| unsafe { rail.pin(range, gpu, sys::ACCESS_REMOTE_READ, &mut self.work) };
-        let registrations = parts.clone().map(pin).collect::<Option<Vec<_>>>()?;
+        // SAFETY: the engine keeps the parts readable until the retraction, which ends these.
+        let open = |range| unsafe { rail.open_part(peer, (range, total), gpu, &mut self.work) };
+        let openings = parts.clone().map(open).collect::<Option<Vec<_>>>()?;
         let (word, stamp) = (rail.exposures.free_words.pop()?, self.exposures_made);
         rail.exposures.stamp(word, stamp);
-        let (link, extents) = (LinkId::VERBS.index() as u8, registrations.len() as u8);
+        let (link, extents) = (LinkId::VERBS.index() as u8, openings.len() as u8);
         ticket.extend(
             TicketHead { link, rail: rail.identity.into(), word: word.into(), stamp: stamp.into(), extents }
                 .as_bytes(),
         );
-        for (range, registration) in parts.zip(&registrations) {
+        for (range, opening) in parts.zip(&openings) {
             let (address, len) = ((range.start as u64).into(), (range.len() as u64).into());
-            ticket.extend(Extent { address, len, remote_key: registration.remote_key.into() }.as_bytes());
+            ticket.extend(Extent { address, len, remote_key: opening.remote_key().into() }.as_bytes());
         }
-        rail.exposures.live.insert(stamp, (word, registrations));
+        rail.exposures.live.insert(stamp, Exposed { word, path: slot, peer, parts: openings });
         Some(())
     }
 
     pub(super) fn retract_exposure(&mut self, stamp: u64) {
-        for (_, Rail { exposures, .. }) in &mut self.rails {
-            if let Some((word, _registrations)) = exposures.live.remove(&stamp) {
-                exposures.stamp(word, 0);
-                exposures.free_words.push(word);
+        for index in 0..self.rails.capacity() {
+            let Some(Rail { exposures, binder, .. }) = self.rails.get_mut(index) else { continue };
+            let Some(Exposed { word, path, peer, parts }) = exposures.live.remove(&stamp) else { continue };
+            exposures.stamp(word, 0);
+            exposures.free_words.push(word);
+            for part in parts {
+                if let (Opening::Window(window), Some(binder)) = (part, &mut *binder) {
+                    binder.shut(peer, window);
+                }
+            }
+            if self.paths.get(path).is_some_and(|path| (path.rail, path.peer_link) == (Some(index), peer))
+                && let Some((lane, _)) = self.sending_lane(path)
+            {
+                let (key, base) = (stamp.into(), u64::from(word).into());
+                lane.path.notices.push_back(Notice {
+                    key,
+                    base,
+                    access: RETRACTED.into(),
+                    ..Notice::default()
+                });
             }
         }
     }
@@ -369,16 +449,11 @@ impl Verbs {
             return;
         }
         if !lane.rail.regions.contains_key(&share.key) {
-            let local = if writes == 0 { 0 } else { sys::ACCESS_LOCAL_WRITE };
+            // Relaxed ordering could show one put before an earlier one.
+            let local = if writes == 0 { sys::ACCESS_RELAXED_ORDERING } else { sys::ACCESS_LOCAL_WRITE };
             // SAFETY: the caller keeps the bytes open to these rights until `unshare`, which drops this.
-            let registration = unsafe {
-                match gpu {
-                    Some(block) => {
-                        super::gpu::register(&lane.rail.port.device, block, access | local, lane.work)
-                    }
-                    None => lane.rail.pinner.for_region(range.clone(), access | local, lane.work),
-                }
-            };
+            let registration =
+                unsafe { lane.rail.open_exactly(range.clone(), gpu, access | local, lane.work) };
             let Some(registration) = registration else { return };
             lane.rail.regions.insert(share.key, registration);
         }

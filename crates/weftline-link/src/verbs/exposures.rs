@@ -1,7 +1,8 @@
 //! The memory that a rail offers for peers to fetch.
 //!
-//! A cached registration outlives its exposure, so its key alone cannot make a late fetch fail. Each
-//! exposure therefore has a stamp in a table, and a fetch ends by reading that: RDMA keeps reads in order.
+//! Each part has a key that opens only its bytes, and dies with the exposure. A read with a dead key breaks the queue
+//! pair, so the peer is told. Keys also come round again, so each exposure has a stamp in a table, and a fetch ends by
+//! reading that: RDMA keeps reads in order.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,14 +10,39 @@ use std::{io, ptr};
 
 use hashbrown::HashMap;
 
-use super::ib::{Device, Pages, Registration, sys};
+use super::ib::{Device, Pages, Registration, Window, sys};
 
 /// The most exposures on a rail: one page of stamps.
 pub const TABLE_WORDS: u16 = 512;
 
+/// What opens one part of an exposure.
+pub enum Opening {
+    Window(Window),
+    Whole(Registration),
+}
+
+impl Opening {
+    pub fn remote_key(&self) -> u32 {
+        match self {
+            Self::Window(window) => window.remote_key(),
+            Self::Whole(registration) => registration.remote_key,
+        }
+    }
+}
+
+/// An exposure on one rail.
+pub struct Exposed {
+    /// Its word of the table.
+    pub word: u16,
+    /// The slot of the path that led to its peer, and that peer's identity.
+    pub path: usize,
+    pub peer: u64,
+    pub parts: Vec<Opening>,
+}
+
 pub struct Exposures {
-    /// By their stamps, each with its word of the table.
-    pub live: HashMap<u64, (u16, Vec<Arc<Registration>>)>,
+    /// By their stamps.
+    pub live: HashMap<u64, Exposed>,
     pub free_words: Vec<u16>,
     pub table: Pages,
 }

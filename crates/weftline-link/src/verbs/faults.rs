@@ -1,6 +1,7 @@
 //! Turns failed completions and a device's asynchronous events into the end of paths, with a likely cause.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::ib::{Device, sys};
 use super::path::Path;
@@ -8,6 +9,9 @@ use super::survey::{self, Port};
 use super::wire::PortAddress;
 use super::{Source, Verbs};
 use crate::Interest;
+
+/// Devices announce their changes, but nothing announces a new IP address, which rdmacm could use.
+const SURVEY_LIFE: Duration = Duration::from_secs(10);
 
 pub fn explain_completion(device: &Device, completion: &sys::Completion) -> String {
     let guess = match completion.status {
@@ -29,16 +33,20 @@ pub fn explain_completion(device: &Device, completion: &sys::Completion) -> Stri
 }
 
 impl Verbs {
-    pub(super) fn survey(&self) -> Vec<Port> {
-        survey::ports(
-            &self.libraries,
-            &self.settings,
-            self.devices.iter().map(|(place, device)| (place, &**device)),
-        )
+    /// The ports. Asking them takes slow commands to the firmware, so one answer serves many new paths.
+    pub(super) fn survey(&mut self) -> Vec<Port> {
+        let now = Instant::now();
+        self.surveyed.take_if(|(at, _)| now - *at > SURVEY_LIFE);
+        let (_, ports) = self.surveyed.get_or_insert_with(|| {
+            let devices = self.devices.iter().map(|(place, device)| (place, &**device));
+            (now, survey::ports(&self.libraries, &self.settings, self.gpu.as_deref(), devices))
+        });
+        ports.clone()
     }
 
     pub(super) fn watch_devices(&mut self, devices: Vec<Arc<Device>>) {
         for device in devices {
+            self.surveyed = None;
             let token = Source::Device.token(self.devices.vacant_key());
             match self.poller.watch(device, token, Interest::Read) {
                 Ok(device) => drop(self.devices.insert(device)),
@@ -94,6 +102,7 @@ impl Verbs {
         for rail in self.rails_of(device) {
             self.lose_rail(rail, reason);
         }
+        self.surveyed = None;
         self.devices.retain(|_, held| !Arc::ptr_eq(held, device));
     }
 
@@ -107,6 +116,9 @@ impl Verbs {
             };
             if event.kind == sys::EVENT_DEVICE_FATAL {
                 return self.lose_device(&device, "the device failed or was removed; see the kernel's log");
+            }
+            if matches!(event.kind, sys::EVENT_PORT_ACTIVE..=sys::EVENT_PKEY_CHANGE | sys::EVENT_GID_CHANGE) {
+                self.surveyed = None;
             }
             for rail in self.rails_of(&device) {
                 let is_our_port = event.subject == self.rails[rail].port.number.into();
@@ -137,14 +149,10 @@ impl Verbs {
     }
 
     fn recheck_addresses(&mut self, rail: usize) {
-        let before = &self.rails[rail].port;
-        let now = self
-            .survey()
-            .into_iter()
-            .find(|port| port.is(before) && port.partition_index() == before.partition_index());
+        let now = self.survey().into_iter().find(|port| port.is(&self.rails[rail].port));
         let port_addresses = now.as_ref().map_or(&[][..], Port::addresses);
         let identity =
-            |port_address: &PortAddress| (port_address.address, port_address.gid_index, port_address.lid);
+            |own: &PortAddress| (own.address, own.gid_index, own.lid, own.partition, own.partition_index);
         let is_gone = |path: &Path| {
             port_addresses.iter().all(|port_address| identity(port_address) != identity(&path.route.own))
         };

@@ -4,12 +4,15 @@ use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use weftline_mem::device::{Block, Vendor};
+use weftline_probe::pci::Way;
 
 use super::ib::{Device, Registration, sys};
+use super::settings::GpuDirect;
+use super::survey::{self, Port};
 use super::{Verbs, Work};
 use crate::{Direct, Exposure, Fetch, GpuLink, PathId, Share, Span};
 
@@ -28,23 +31,26 @@ struct Entry {
 pub struct GpuPins {
     /// The latest used comes last.
     entries: Vec<Entry>,
-    distances: HashMap<(Vendor, usize), usize>,
+    ways: HashMap<(Vendor, usize), Option<Way>>,
 }
 
 impl GpuPins {
-    /// # Safety
-    /// As for [`Registration::new`].
-    pub unsafe fn for_transfer(
+    /// A registration for the device's own use, whose key is no use to a peer.
+    pub fn cached(
         &mut self,
         device: &Arc<Device>,
         block: &Block,
         access: u32,
         work: &mut Work,
     ) -> Option<Arc<Registration>> {
-        let (pages, access) = (pages_of(block), access | sys::ACCESS_LOCAL_WRITE);
+        assert_eq!(access & !(sys::ACCESS_LOCAL_WRITE | sys::ACCESS_MW_BIND), 0);
+        let (pages, access) =
+            (pages_of(block), access | sys::ACCESS_LOCAL_WRITE | sys::ACCESS_RELAXED_ORDERING);
         let serves = |entry: &Entry| {
             let covers = entry.pages.start <= pages.start && pages.end <= entry.pages.end;
-            entry.block.allocation == block.allocation && covers && entry.access & access == access
+            let allows =
+                entry.access == access || (entry.registration.is_some() && entry.access & access == access);
+            entry.block.allocation == block.allocation && covers && allows
         };
         let entry = match self.entries.iter().rposition(serves) {
             Some(index) => self.entries.remove(index),
@@ -53,7 +59,7 @@ impl GpuPins {
                 self.sweep();
                 self.entries.drain(..(self.entries.len() + 1).saturating_sub(MAX_ENTRIES));
                 let whole = Block { start: pages.start, len: pages.len(), ..*block };
-                // SAFETY: the caller vouches for what is done with the keys.
+                // SAFETY: it opens nothing by itself.
                 let registration = unsafe { register(device, &whole, access, work) }.map(Arc::new);
                 Entry { block: *block, pages, access, registration }
             }
@@ -84,7 +90,9 @@ pub unsafe fn register(
 ) -> Option<Registration> {
     work.registrations += 1;
     let (pages, bytes) = (pages_of(block), block.start..block.start + block.len);
-    let dma_buf = block.open_to_card(pages.clone()).ok_or(io::ErrorKind::Unsupported.into());
+    // The kernel binds no window to a dma-buf.
+    let dma_buf = block.open_to_card(pages.clone()).filter(|_| access & sys::ACCESS_MW_BIND == 0);
+    let dma_buf = dma_buf.ok_or(io::ErrorKind::Unsupported.into());
     // SAFETY: the caller vouches for what is done with the keys.
     let outcome = unsafe {
         let offset = bytes.start - pages.start;
@@ -96,58 +104,95 @@ pub unsafe fn register(
     };
     outcome
         .inspect_err(|error| {
-            weftline_trace::log_later!(INFO, "GPU memory is staged, as the adapter cannot reach it: {error}")
+            weftline_trace::log_later!(
+                INFO,
+                "the adapter cannot register GPU memory with access {access:#x}: {error}"
+            )
         })
         .ok()
 }
 
-/// The steps up and down sysfs's tree of buses from one device to another.
-fn steps_between(one: &Path, other: &Path) -> Option<usize> {
-    let (one, other) = (one.canonicalize().ok()?, other.canonicalize().ok()?);
-    let shared = one.iter().zip(&other).take_while(|(one, other)| one == other).count();
-    Some(one.iter().count() + other.iter().count() - 2 * shared)
+impl Verbs {
+    /// The folder in sysfs of the GPU that holds `block`.
+    fn gpu_folder(adapter: &Path, block: &Block) -> Option<PathBuf> {
+        // An adapter's is `class/infiniband/NAME`.
+        Some(adapter.ancestors().nth(3)?.join("bus/pci/devices").join(block.bus()?))
+    }
+
+    /// The way from a path's adapter to the GPU, if it is known.
+    fn way(&mut self, slot: usize, block: &Block) -> Option<Way> {
+        let rail = self.rails.get_mut(self.paths.get(slot)?.rail?)?;
+        let (adapter, gpu) =
+            (&rail.port.device.entry.folder, (block.allocation.vendor, block.allocation.ordinal));
+        let folder = || Self::gpu_folder(adapter, block);
+        let way = *rail
+            .gpu_pins
+            .ways
+            .entry(gpu)
+            .or_insert_with(|| Way::between(&folder()?, &adapter.join("device")));
+        if self.gpu.is_none() && way.is_some() {
+            (self.gpu, self.surveyed) = (folder(), None);
+            self.follow_gpu();
+        }
+        way
+    }
+
+    /// If a port shares a switch with the GPU and no path is on one, ends the paths. Those that replace them will be.
+    fn follow_gpu(&mut self) {
+        let is_near = |port: &Port| {
+            let way =
+                self.gpu.as_ref().and_then(|gpu| Way::between(gpu, &port.device.entry.folder.join("device")));
+            matches!(way, Some(Way::Switched(_))) && port.access.is_ok()
+        };
+        if self.rails.iter().any(|(_, rail)| is_near(&rail.port)) {
+            return;
+        }
+        let ports = survey::ports(
+            &self.libraries,
+            &self.settings,
+            None,
+            self.devices.iter().map(|(place, it)| (place, &**it)),
+        );
+        if ports.iter().any(is_near) {
+            for slot in Vec::from_iter(self.paths.iter().map(|(slot, _)| slot)) {
+                self.fail(slot, "it moves to a port that is nearer to the GPU");
+            }
+        }
+    }
+
+    /// Whether the path's adapter should reach this memory itself.
+    fn reaches(&mut self, slot: usize, block: &Block) -> bool {
+        match self.settings.gpu_direct {
+            GpuDirect::Near => matches!(self.way(slot, block), None | Some(Way::Switched(_))),
+            choice => choice == GpuDirect::Always,
+        }
+    }
 }
 
 impl GpuLink for Verbs {
     fn distance(&mut self, path: PathId, block: &Block) -> usize {
-        let Some(rail) = self.paths.get(path.slot()).and_then(|path| path.rail) else { return usize::MAX };
-        let (rail, gpu) = (&mut self.rails[rail], (block.allocation.vendor, block.allocation.ordinal));
-        let adapter = &rail.port.device.entry.folder;
-        *rail.gpu_pins.distances.entry(gpu).or_insert_with(|| {
-            let gpu = block.bus().map(|bus| Path::new("/sys/bus/pci/devices").join(bus));
-            gpu.and_then(|gpu| steps_between(&gpu, &adapter.join("device"))).unwrap_or(usize::MAX)
-        })
+        self.way(path.slot(), block).map_or(usize::MAX, |way| way.length().into())
     }
 
     unsafe fn expose(&mut self, path: PathId, block: &Block, ticket: &mut Vec<u8>) -> Option<Exposure> {
         // SAFETY: with a block, the span is only an address and a length.
         let part = unsafe { Span::from_raw(block.start as *const u8, block.len) };
-        self.expose_parts(path.slot(), &[part], Some(block), ticket)
+        self.reaches(path.slot(), block)
+            .then(|| self.expose_parts(path.slot(), &[part], Some(block), ticket))?
     }
 
     unsafe fn fetch(&mut self, path: PathId, block: &Block, fetch: Fetch<'_>) -> Direct {
-        self.start_fetch(path.slot(), &fetch, Some(block))
+        if self.reaches(path.slot(), block) {
+            self.start_fetch(path.slot(), &fetch, Some(block))
+        } else {
+            Direct::Declined
+        }
     }
 
     unsafe fn share(&mut self, path: PathId, block: &Block, share: Share<'_>) {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.share_region(path.slot(), &share, Some(block)) };
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn device_behind_the_same_switch_is_nearest() {
-        let sysfs = tempfile::tempdir().unwrap();
-        let places = ["pci0/switch/a/gpu", "pci0/switch/b/near", "pci0/other/c/middle", "pci1/switch/d/far"];
-        let [gpu, rest @ ..] = places.map(|place| sysfs.path().join(place));
-        rest.iter().chain([&gpu]).for_each(|place| std::fs::create_dir_all(place).unwrap());
-        let link = sysfs.path().join("link");
-        std::os::unix::fs::symlink(&gpu, &link).unwrap();
-        assert_eq!(rest.map(|adapter| steps_between(&link, &adapter)), [Some(4), Some(6), Some(8)]);
-        assert_eq!(steps_between(&link, &sysfs.path().join("absent")), None);
+        if self.reaches(path.slot(), block) {
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.share_region(path.slot(), &share, Some(block)) };
+        }
     }
 }

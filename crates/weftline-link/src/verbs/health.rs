@@ -8,14 +8,12 @@ use std::time::{Duration, Instant};
 use super::path::Stage;
 use super::pending::Purpose;
 use super::{Verbs, path_id};
-use crate::{PathEvent, Sink};
+use crate::{IDLE_PULSE, IDLE_PULSES, PathEvent, Sink};
 
 /// How often paths with requests in flight are looked at.
 const CHECK: Duration = Duration::from_millis(50);
-/// So many checks with an unanswered read are a stall. One lost packet takes five to be sent again.
+/// So many checks with an unanswered read are a stall.
 const CHECKS_TO_STALL: u32 = 7;
-/// How often idle paths are tried, so that a receiver finds out about a dead host.
-const IDLE_PULSE: Duration = Duration::from_secs(3);
 
 pub struct Schedule {
     pub next_check: Instant,
@@ -25,6 +23,11 @@ pub struct Schedule {
 impl Schedule {
     pub fn starting(now: Instant) -> Self {
         Self { next_check: now, next_pulse: now + IDLE_PULSE }
+    }
+
+    #[cfg(test)]
+    pub fn pulse_now(&mut self) {
+        (self.next_check, self.next_pulse) = (Instant::now(), Instant::now());
     }
 }
 
@@ -57,6 +60,14 @@ impl Verbs {
         let (health, (completed, in_flight)) =
             (&mut lane.path.health, lane.rail.transmitter.senders[lane.sender].counts());
         let has_moved = std::mem::replace(&mut health.completed, completed) != completed;
+        // The peer's adapter could be using a region without our knowing.
+        health.idle_pulses =
+            if lane.path.shared.is_empty() { health.idle_pulses.saturating_add(is_pulse.into()) } else { 0 };
+        let has_exposures = || lane.rail.exposures.live.values().any(|exposed| exposed.path == slot);
+        if is_pulse && health.idle_pulses > IDLE_PULSES && !has_exposures() {
+            self.news.push_back((path_id(slot), PathEvent::Idle));
+        }
+        let health = &mut self.paths[slot].health;
         match &mut health.unanswered {
             Some(checks) if has_moved => *checks = 0,
             Some(checks) => {

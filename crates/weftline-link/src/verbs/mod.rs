@@ -35,6 +35,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 mod transmit;
+mod windows;
 mod wire;
 mod xrc;
 
@@ -55,7 +56,7 @@ use self::path::{Path, Stage};
 use self::pending::Purpose;
 use self::rail::Rail;
 pub use self::report::report;
-pub use self::settings::{OnDemand, ServiceLevel, Settings, VerbsConnect};
+pub use self::settings::{GpuDirect, OnDemand, ServiceLevel, Settings, VerbsConnect};
 use self::survey::Libraries;
 use crate::{
     Access, Chunk, Direct, Driver, Exposure, Fetch, Greeted, Head, Limits, Link, LinkId, PathEvent, PathId,
@@ -102,7 +103,7 @@ fn path_id(slot: usize) -> PathId {
 
 /// Opens the link, and says how many paths it would like to each peer.
 pub(crate) fn open(poller: Poller, settings: &Settings) -> Result<(Box<dyn Driver>, u8), Unavailable> {
-    let link = Verbs::open(poller, settings.clone())?;
+    let mut link = Verbs::open(poller, settings.clone())?;
     let rails = link.rails();
     Ok((Box::new(link), rails))
 }
@@ -126,6 +127,10 @@ struct Verbs {
     work: Work,
     devices: Slab<Watched<Arc<Device>>>,
     devices_at_start: usize,
+    /// The ports, and when they were looked at.
+    surveyed: Option<(Instant, Vec<survey::Port>)>,
+    /// The folder in sysfs of the first GPU whose memory has come here. Ports are then near or far from that.
+    gpu: Option<std::path::PathBuf>,
     cm_channel: Option<Watched<Arc<CmChannel>>>,
     failures: setup::Failures,
     /// Lets a dialler tell which of its paths lead here.
@@ -156,6 +161,8 @@ impl Verbs {
             work: Work::default(),
             devices: Slab::new(),
             devices_at_start: devices.len(),
+            surveyed: None,
+            gpu: None,
             cm_channel: None,
             failures: setup::Failures::default(),
             identity: getrandom::u64().map_err(no_random)?,
@@ -172,16 +179,18 @@ impl Verbs {
         Ok(link)
     }
 
-    /// One for each port that is named, or else nearest.
-    fn rails(&self) -> u8 {
+    /// One for each port that is named, or else for each of the nearest among the fastest.
+    fn rails(&mut self) -> u8 {
         // Two sides that can each afford one rail might otherwise spend it on different ones.
         if sizes::lockable_bytes().is_some_and(|bytes| bytes < 1 << 20) {
             return 1;
         }
-        let distances: Vec<_> =
-            self.survey().iter().filter_map(|port| Some(port.addresses().first()?.distance)).collect();
-        let counts = |distance| !self.settings.ports.is_empty() || Some(distance) == distances.iter().min();
-        distances.iter().filter(|distance| counts(*distance)).count().clamp(1, MAX_RAILS) as u8
+        let rank =
+            |address: &wire::PortAddress| (std::cmp::Reverse(address.gigabits.get()), address.distance);
+        let ranks: Vec<_> =
+            self.survey().iter().filter_map(|port| port.addresses().first().map(rank)).collect();
+        let counts = |rank| !self.settings.ports.is_empty() || Some(rank) == ranks.iter().min();
+        ranks.iter().filter(|rank| counts(*rank)).count().clamp(1, MAX_RAILS) as u8
     }
 
     /// Takes in a rail's completions, and says whether there were any.
@@ -387,6 +396,10 @@ impl Driver for Verbs {
                 rail.broken.push((None, error.to_string()));
             }
         }
+    }
+
+    fn rest(&mut self, path: PathId) {
+        self.rest_path(path.slot());
     }
 
     fn drain(&mut self, _path: PathId, sink: &mut dyn Sink) {

@@ -4,11 +4,12 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::exposures::TABLE_WORDS;
 use super::path::{OpenPacket, Path, Stage, slot_of};
 use super::rail::Rail;
 use super::sizes::BUFFER_BYTES;
 use super::transmit::{Ends, Request};
-use super::wire::{NOTICES, Notice, PacketHead, STARVED, message, method};
+use super::wire::{NOTICES, Notice, PacketHead, RETRACTED, STARVED, message, method};
 use super::{Verbs, Work, ib::sys, path_id};
 use crate::cipher::TAG_BYTES;
 use crate::records::Rejected;
@@ -211,7 +212,7 @@ impl Verbs {
         for place in (0..self.unsettled.len()).rev() {
             let slot = self.unsettled[place];
             if self.settle(slot) {
-                self.paths[slot].listed = false;
+                (self.paths[slot].listed, self.paths[slot].health.idle_pulses) = (false, 0);
                 self.unsettled.swap_remove(place);
             }
         }
@@ -319,7 +320,9 @@ fn take_notices(
     sink: &mut dyn Sink,
 ) -> Result<(usize, Flow), String> {
     for notice in <[Notice]>::ref_from_bytes(bytes).map_err(|_| "the peer sent part of a notice")? {
-        if notice.access == 0 {
+        if notice.access == RETRACTED {
+            path.retracted.insert(notice.base.get() as u16 % TABLE_WORDS, notice.key.get());
+        } else if notice.access == 0 {
             path.regions.remove(&notice.key.get());
             sink.event(id, PathEvent::Unshared(notice.key.get()));
         } else if path.regions.len() < MAX_REGIONS {

@@ -49,6 +49,8 @@ pub struct Path {
     pub notices: VecDeque<Notice>,
     /// The peer's regions, by key.
     pub regions: HashMap<u64, Notice>,
+    /// The latest stamp that the peer has retracted, by the word of its table.
+    pub retracted: HashMap<u16, u64>,
     /// The keys of our regions that the peer has been told of.
     pub shared: HashSet<u64>,
     pub health: Health,
@@ -114,6 +116,8 @@ pub struct Health {
     /// Checks without progress since it was asked, if it has been.
     pub unanswered: Option<u32>,
     pub stalled: bool,
+    /// Pulses since it last had anything to send.
+    pub idle_pulses: u32,
 }
 
 pub fn slot_of(token: u32) -> usize {

@@ -14,7 +14,7 @@ pub const RAISE_THE_LIMIT: &str = "raise the locked-memory limit: `ulimit -l unl
     /etc/security/limits.conf, LimitMEMLOCK=infinity in a systemd unit, or `docker run --ulimit memlock=-1`";
 const MAX_ENTRIES: usize = 1024;
 /// Below this, two copies cost less than a registration that serves once.
-const WORTH_A_REGISTRATION: usize = 256 << 10;
+pub const WORTH_A_REGISTRATION: usize = 256 << 10;
 
 pub struct Pinner {
     cache: Cache<Registration>,
@@ -26,7 +26,7 @@ struct Policy {
     device: Arc<Device>,
     /// On older kernels a fork would part pinned pages from this process.
     may_pin: bool,
-    on_demand: OnDemand,
+    on_demand: bool,
 }
 
 /// Whether a device can read and write memory that is not pinned.
@@ -41,38 +41,34 @@ impl Pinner {
         // Leaves half the limit for buffers, regions and other libraries.
         let bytes = settings.cache_bytes.min(lockable.map_or(usize::MAX, |limit| (limit / 2) as usize));
         let entries = MAX_ENTRIES.min(device.limits.orig_attr.max_mr as usize / 4);
-        let on_demand = if has_on_demand_paging(device, xrc) { settings.on_demand } else { OnDemand::Never };
+        let on_demand = settings.on_demand == OnDemand::Always && has_on_demand_paging(device, xrc);
         let policy = Policy { device: Arc::clone(device), may_pin: device.survives_fork(), on_demand };
-        Self { cache: Cache::new(Bounds { bytes, entries }), caches: bytes > 0, policy }
+        let may_watch = settings.may_watch;
+        Self {
+            cache: Cache::new(Bounds { bytes, entries, may_watch }),
+            caches: bytes > 0 && may_watch,
+            policy,
+        }
     }
 
-    /// Whether a transfer of this length is better registered than copied.
-    pub fn is_worthwhile(&self, len: usize) -> bool {
-        (self.policy.may_pin || self.policy.on_demand != OnDemand::Never)
-            && (self.caches || len >= WORTH_A_REGISTRATION)
+    /// Whether a transfer of this length is better registered than copied, if a cached registration `would_do`.
+    pub fn is_worthwhile(&self, len: usize, would_do: bool) -> bool {
+        (self.policy.may_pin || self.policy.on_demand)
+            && ((self.caches && would_do) || len >= WORTH_A_REGISTRATION)
     }
 
-    /// A registration for a transfer, which may cover more and allow more.
-    ///
-    /// # Safety
-    /// Keys of `access` that writes are given out only for bytes that may be written.
-    pub unsafe fn for_transfer(
-        &mut self,
-        range: Range<usize>,
-        access: u32,
-        work: &mut Work,
-    ) -> Option<Arc<Registration>> {
+    /// Whether windows can be bound to its registrations.
+    pub fn pins(&self) -> bool {
+        !self.policy.on_demand
+    }
+
+    /// A registration for the device's own use, which may cover more and last longer. Its key is no use to a peer.
+    pub fn cached(&mut self, range: Range<usize>, access: u32, work: &mut Work) -> Option<Arc<Registration>> {
+        assert_eq!(access & !(sys::ACCESS_LOCAL_WRITE | sys::ACCESS_MW_BIND), 0);
         let outcome = self.cache.get(range, access, |pages, access| {
             work.registrations += 1;
-            // SAFETY: the caller vouches for what is done with the keys.
-            let register = |access| unsafe { self.policy.register(pages.clone(), access) };
-            // Pinned for reading only, a page that was never written could be replaced at its first write.
-            register(access | sys::ACCESS_LOCAL_WRITE).or_else(|error| {
-                match access & sys::ACCESS_LOCAL_WRITE {
-                    0 if error.kind() != io::ErrorKind::OutOfMemory => register(access),
-                    _ => Err(error),
-                }
-            })
+            // SAFETY: it opens nothing by itself.
+            unsafe { self.policy.register(pages, access | sys::ACCESS_RELAXED_ORDERING) }
         });
         if self.caches
             && let Some(why) = self.cache.blindness()
@@ -87,7 +83,7 @@ impl Pinner {
     ///
     /// # Safety
     /// As for [`Registration::new`].
-    pub unsafe fn for_region(
+    pub unsafe fn exact(
         &mut self,
         range: Range<usize>,
         access: u32,
@@ -96,8 +92,8 @@ impl Pinner {
         work.registrations += 1;
         // SAFETY: the caller vouches for the range.
         let register = || unsafe { self.policy.register(range.clone(), access) };
-        let outcome = register().or_else(|_| {
-            self.cache.clear();
+        let outcome = register().or_else(|error| {
+            (error.kind() == io::ErrorKind::OutOfMemory).then(|| self.cache.clear()).ok_or(error)?;
             register()
         });
         outcome.inspect_err(report).ok()
@@ -114,15 +110,10 @@ impl Policy {
         // SAFETY: the caller vouches for the range.
         let register = |extra| unsafe { Registration::new(&self.device, range.clone(), access | extra) };
         // A device may page in for reads and writes, and yet not for atomics.
-        let on_demand =
-            if access & sys::ACCESS_REMOTE_ATOMIC == 0 { self.on_demand } else { OnDemand::Never };
-        match (on_demand, self.may_pin) {
-            (OnDemand::Never, false) => {
-                Err(io::Error::other("this kernel does not keep pinned pages across fork"))
-            }
-            (OnDemand::Never, true) => register(0),
-            (OnDemand::Auto, true) => register(0).or_else(|_| register(sys::ACCESS_ON_DEMAND)),
-            _ => register(sys::ACCESS_ON_DEMAND),
+        match (self.on_demand && access & sys::ACCESS_REMOTE_ATOMIC == 0, self.may_pin) {
+            (true, _) => register(sys::ACCESS_ON_DEMAND),
+            (false, true) => register(0),
+            (false, false) => Err(io::Error::other("this kernel does not keep pinned pages across fork")),
         }
     }
 }

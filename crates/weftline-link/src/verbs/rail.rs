@@ -18,6 +18,8 @@ use super::settings::{Settings, VerbsConnect};
 use super::sizes::{Sizes, lockable_bytes};
 use super::survey::Port;
 use super::transmit::{RESULT_WORDS, Transmitter};
+use super::windows::Binder;
+use super::wire::PortAddress;
 use crate::{Interest, Poller, Watched};
 
 const POLL_BATCH: usize = 32;
@@ -36,6 +38,8 @@ pub struct Rail {
     // The queue pairs come first, to be destroyed before the memory that they use.
     pub transmitter: Transmitter,
     pub receiver: Receiver,
+    /// Missing where the device has no memory windows.
+    pub binder: Option<Binder>,
     pub operations: Slab<PendingRdma>,
     pub free_result_words: Vec<u16>,
     pub exposures: Exposures,
@@ -66,7 +70,14 @@ fn xrc_domain(device: &Arc<Device>) -> io::Result<(Arc<XrcDomain>, u64)> {
 }
 
 impl Rail {
-    pub fn open(port: Port, settings: &Settings, poller: &Poller, token: u32) -> io::Result<Self> {
+    /// `own` is the address of its first path.
+    pub fn open(
+        port: Port,
+        own: &PortAddress,
+        settings: &Settings,
+        poller: &Poller,
+        token: u32,
+    ) -> io::Result<Self> {
         let (device, node, lockable) = (&port.device, port.node, lockable_bytes());
         let sizes = Sizes::new(&device.limits.orig_attr, &port.attributes, lockable);
         let completions = CompletionQueue::new(device, sizes.completions())?;
@@ -84,6 +95,11 @@ impl Rail {
             read_sink,
             transmitter: Transmitter::new(device, node, sizes, read_sink)?,
             receiver: Receiver::new(device, node, sizes, shared.transpose()?),
+            binder: Binder::new(&port, own)
+                .inspect_err(|error| {
+                    weftline_trace::log_later!(INFO, "{} has no memory windows: {error}", port.name())
+                })
+                .ok(),
             operations: Slab::new(),
             free_result_words: (0..RESULT_WORDS as u16 - 1).collect(),
             exposures: Exposures::new(device, node)?,

@@ -46,8 +46,7 @@ impl Verbs {
         let route = self.paths[slot].route;
         let known = self.rails[rail].service_levels.get(&route.yours.address).copied();
         if known.is_none() {
-            let (channel, port) = (self.cm_channel()?, &self.rails[rail].port);
-            let partition = port.device.partition_key(port.number, port.partition_index())?;
+            let (channel, partition) = (self.cm_channel()?, route.own.partition.get());
             let (path, ends) = (
                 &mut self.paths[slot],
                 [route.own, route.yours].map(|port_address| sys::Gid(port_address.address)),

@@ -147,7 +147,8 @@ impl Receiver {
         if count == 0 {
             return Err(io::Error::other(format!("the receive queue is full with {} peers", self.paths)));
         }
-        let pages = Pages::new(&self.device, count * BUFFER_BYTES, self.node, sys::ACCESS_LOCAL_WRITE)?;
+        let access = sys::ACCESS_LOCAL_WRITE | sys::ACCESS_RELAXED_ORDERING;
+        let pages = Pages::new(&self.device, count * BUFFER_BYTES, self.node, access)?;
         for place in 0..count {
             let addr = (pages.start() + place * BUFFER_BYTES) as u64;
             self.free.push(self.buffers.len() as u32);

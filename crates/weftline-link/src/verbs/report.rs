@@ -17,7 +17,7 @@ pub fn report(settings: &Settings) -> RdmaReport {
         Err(why) => return RdmaReport { usable: Err(why), ports: Vec::new(), warnings: Vec::new() },
     };
     let devices = libraries.open_devices(settings, &[]);
-    let ports = survey::ports(&libraries, settings, devices.iter().flatten().enumerate());
+    let ports = survey::ports(&libraries, settings, None, devices.iter().flatten().enumerate());
     let usable = devices.and_then(|_| survey::check_usable(&ports));
     let warnings = ports.first().map_or_else(Vec::new, |port| warnings(port, settings));
     RdmaReport { usable, ports: ports.iter().map(describe).collect(), warnings }
@@ -60,15 +60,15 @@ fn warnings(port: &Port, settings: &Settings) -> Vec<String> {
         warnings.push(format!("only {kib} KiB can be locked, so longer messages are copied through a small pool; {RAISE_THE_LIMIT}"));
     }
     if !port.device.survives_fork() {
-        warnings.push("this kernel does not keep pinned pages across fork, so messages are copied; use Linux 5.12 or later, or set RDMAV_FORK_SAFE=1".into());
+        warnings.push("this kernel does not keep pinned pages across fork, so messages are copied; use Linux 5.13 or later, or set RDMAV_FORK_SAFE=1".into());
     }
-    if settings.cache_bytes == 0 {
+    if settings.cache_bytes == 0 || !settings.may_watch {
         warnings.push(
             "registrations are not cached, as WEFTLINE_VERBS_CACHE is 0 or WEFTLINE_PROGRESS is manual"
                 .into(),
         );
     } else if let Err(why) = weftline_mem::registration::check_watchable() {
-        warnings.push(format!("registrations are not cached: {why}; use Linux 5.11 or later, and let the container call userfaultfd"));
+        warnings.push(format!("only regions stay registered: {why}; use Linux 5.11 or later (6.10 on Arm), and let the container call userfaultfd"));
     }
     warnings
 }

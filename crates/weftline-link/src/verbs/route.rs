@@ -1,8 +1,9 @@
 //! Picks the two addresses that a path will join.
 
+use std::cmp::Reverse;
 use std::net::IpAddr;
 
-use super::wire::{Choice, PortAddress, fabric, method};
+use super::wire::{Choice, FULL_MEMBER, PortAddress, fabric, method};
 
 /// How likely two addresses are to reach each other, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,6 +20,10 @@ pub fn same_subnet(own: &PortAddress, theirs: &PortAddress) -> bool {
 
 fn reach(own: &PortAddress, theirs: &PortAddress) -> Option<Reach> {
     if (own.fabric, own.method, own.ip().is_ipv4()) != (theirs.fabric, theirs.method, theirs.ip().is_ipv4()) {
+        return None;
+    }
+    let (ours, other) = (own.partition.get(), theirs.partition.get());
+    if (ours ^ other) & !FULL_MEMBER != 0 || (ours | other) & FULL_MEMBER == 0 {
         return None;
     }
     // InfiniBand's usual subnet prefix is that of link-local addresses, and means no less than another.
@@ -65,7 +70,7 @@ fn choose(
     if fitting.is_empty() {
         return Err(format!(
             "no RDMA port here ({}) matches one of the peer's ({}); both need the same kind of fabric, address \
-             and WEFTLINE_VERBS_CONNECT",
+             and partition, in which one is a full member, and the same WEFTLINE_VERBS_CONNECT",
             kinds(own),
             kinds(theirs)
         ));
@@ -78,7 +83,12 @@ fn choose(
         let distance = u32::from(own.distance) + u32::from(yours.distance);
         // Hosts are mostly cabled alike, so ports in the same place share a switch.
         let displacement = own.port.abs_diff(yours.port);
-        (failures(pair), own.fabric == fabric::ROCE_V1, *reach, distance, displacement, !own.ip().is_ipv4())
+        // A slow port for management is often the one that shares a subnet.
+        let speed = Reverse(own.gigabits.get().min(yours.gigabits.get()));
+        let kind = (own.fabric == fabric::ROCE_V1, *reach == Reach::LinkLocal);
+        let partition =
+            (own.partition.get() & yours.partition.get() & FULL_MEMBER == 0, own.partition_index.get());
+        (failures(pair), kind, speed, *reach, distance, displacement, partition, !own.ip().is_ipv4())
     });
     best.map(|(_, pair)| pair).ok_or_else(|| "every pair of RDMA ports already has a path".into())
 }
@@ -113,7 +123,14 @@ mod tests {
     fn port_address(port: u8, fabric: u8, address: &str) -> PortAddress {
         let address: Ipv6Addr = address.parse().unwrap();
         let prefix_bits = if address.to_ipv4_mapped().is_some() { 120 } else { 64 };
-        PortAddress { address: address.octets(), prefix_bits, fabric, port, ..PortAddress::default() }
+        PortAddress {
+            address: address.octets(),
+            prefix_bits,
+            fabric,
+            port,
+            partition: u16::MAX.into(),
+            ..PortAddress::default()
+        }
     }
 
     fn roce_port(host: u8) -> Vec<PortAddress> {

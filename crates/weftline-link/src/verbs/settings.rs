@@ -1,5 +1,7 @@
 //! What a user can choose about the link.
 
+use std::time::Duration;
+
 use weftline_probe::Wanted;
 
 /// How queue pairs are connected.
@@ -34,7 +36,7 @@ pub enum ServiceLevel {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OnDemand {
-    /// Where the device has it and the memory cannot be pinned.
+    /// As [`OnDemand::Never`], since page faults are slow on an adapter, and can break its queue pairs.
     #[default]
     Auto,
     /// Wherever the device has it.
@@ -43,8 +45,21 @@ pub enum OnDemand {
     Never,
 }
 
+/// When an adapter reads and writes GPU memory itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GpuDirect {
+    /// Unless the way between the two is known to cross the processor, where it is slower than a copy by the host.
+    #[default]
+    Near,
+    /// Wherever it can.
+    Always,
+    /// Never.
+    Never,
+}
+
 /// The link's settings.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Settings {
     /// Where `libibverbs` comes from.
     pub verbs: Wanted,
@@ -58,7 +73,7 @@ pub struct Settings {
     pub gid_index: Option<u8>,
     /// The largest packet, in bytes.
     pub mtu: Option<u32>,
-    /// The partition. `None` takes the port's first.
+    /// The partition. `None` takes one that both ports are in.
     pub partition_key: Option<u16>,
     /// The traffic class in each packet's IP or global routing header.
     pub traffic_class: u8,
@@ -68,4 +83,31 @@ pub struct Settings {
     pub on_demand: OnDemand,
     /// The most user memory that stays registered between transfers, for each port.
     pub cache_bytes: usize,
+    /// Whether the cache may start a thread to watch the address space.
+    pub may_watch: bool,
+    /// How long an adapter waits before it sends a packet again. It gives up after seven more.
+    pub ack_timeout: Duration,
+    /// When GPU memory is not staged.
+    pub gpu_direct: GpuDirect,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            verbs: Wanted::Guess,
+            rdmacm: Wanted::Guess,
+            ports: Vec::new(),
+            connect: VerbsConnect::Auto,
+            gid_index: None,
+            mtu: None,
+            partition_key: None,
+            traffic_class: 0,
+            service_level: ServiceLevel::Auto,
+            on_demand: OnDemand::Auto,
+            cache_bytes: 2 << 30,
+            may_watch: true,
+            ack_timeout: Duration::from_secs(1),
+            gpu_direct: GpuDirect::Near,
+        }
+    }
 }

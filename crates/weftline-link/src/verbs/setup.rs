@@ -87,6 +87,7 @@ impl Verbs {
         self.reopen_devices();
         let ports = self.survey();
         let usable = survey::check_usable(&ports).map_err(io::Error::other);
+        self.surveyed.take_if(|_| usable.is_err());
         let greeting = [self.identity.to_le_bytes().as_slice(), addresses_of(&ports).as_bytes()].concat();
         self.paths_made = self.paths_made.wrapping_add(1);
         let description = greeted.route();
@@ -146,6 +147,10 @@ impl Verbs {
             message::REJECTION if path.stage == Stage::Up => {
                 self.news.push_back((path_id(slot), PathEvent::Rejected(1)));
                 Err(Rejected::There.into())
+            }
+            message::REST if path.stage == Stage::Up => {
+                self.news.push_back((path_id(slot), PathEvent::Resting));
+                Ok(())
             }
             message::GREETING if dialled && !has_route => self.choose_route(slot, body),
             message::CHOICE if !dialled && !has_route => {
@@ -214,7 +219,7 @@ impl Verbs {
         let port =
             ports.into_iter().find(|port| port.addresses().contains(&route.own)).ok_or_else(out_of_turn)?;
         (path.route, path.description) = (route, port.describe(&route.own, &route.yours));
-        let index = self.rail_for(port)?;
+        let index = self.rail_for(port, &route.own)?;
         let (path, rail) = (&mut self.paths[slot], &mut self.rails[index]);
         path.credits.window = rail.receiver.admit()?;
         path.rail = Some(index);
@@ -256,13 +261,13 @@ impl Verbs {
         self.paths[slot].tell(message::TERMS, own.as_bytes())
     }
 
-    fn rail_for(&mut self, port: Port) -> io::Result<usize> {
+    fn rail_for(&mut self, port: Port, own: &PortAddress) -> io::Result<usize> {
         if let Some((index, rail)) = self.rails.iter_mut().find(|(_, rail)| rail.port.is(&port)) {
             rail.port = port;
             return Ok(index);
         }
         let token = Source::Completions.token(self.rails.vacant_key());
-        Ok(self.rails.insert(Rail::open(port, &self.settings, &self.poller, token)?))
+        Ok(self.rails.insert(Rail::open(port, own, &self.settings, &self.poller, token)?))
     }
 
     /// Takes every step of the set-up that has become possible.

@@ -1,16 +1,16 @@
 //! Finds this host's RDMA ports, says how each can be reached, and explains those that cannot.
 
+use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 use std::sync::Arc;
-use std::{fs, io};
 
 use weftline_probe::{Interface, Library, LibrarySpec, Unavailable};
 
 use super::ib::{self, CmChannel, CmId, Device, DeviceEntry, cm_sys, sys};
 use super::route::{fabric_name, method_name};
 use super::settings::{Settings, VerbsConnect};
-use super::wire::{PortAddress, fabric, method};
+use super::wire::{FULL_MEMBER, PortAddress, fabric, method};
 
 const VERBS: LibrarySpec = LibrarySpec {
     variable: "WEFTLINE_VERBS",
@@ -22,6 +22,7 @@ const RDMACM: LibrarySpec = LibrarySpec {
     names: &["librdmacm.so.1"],
     remedy: "install rdma-core 35 or later (Debian: librdmacm1)",
 };
+const MAX_PARTITIONS: usize = 4;
 /// Linux's distance from a NUMA node to itself.
 pub const LOCAL_DISTANCE: u8 = 10;
 
@@ -104,8 +105,8 @@ pub struct Port {
     pub attributes: sys::PortAttr,
     pub node: Option<u32>,
     pub gids: Vec<sys::GidEntry>,
-    /// Its addresses and the index of its partition, or why it cannot be used.
-    pub access: Result<(Vec<PortAddress>, u16), String>,
+    /// Its addresses, or why it cannot be used.
+    pub access: Result<Vec<PortAddress>, String>,
 }
 
 impl Port {
@@ -123,11 +124,7 @@ impl Port {
     }
 
     pub fn addresses(&self) -> &[PortAddress] {
-        self.access.as_ref().map_or(&[], |(port_addresses, _)| port_addresses)
-    }
-
-    pub fn partition_index(&self) -> u16 {
-        self.access.as_ref().map_or(0, |(_, index)| *index)
+        self.access.as_deref().unwrap_or_default()
     }
 
     pub fn state(&self) -> &'static str {
@@ -157,9 +154,11 @@ impl Port {
 }
 
 /// Looks at each port of `devices` that the settings allow. A device keeps the place that comes with it.
+/// Distances are from `gpu`, a folder in sysfs, or else from this thread.
 pub fn ports<'a>(
     libraries: &Libraries,
     settings: &Settings,
+    gpu: Option<&Path>,
     devices: impl Iterator<Item = (usize, &'a Arc<Device>)>,
 ) -> Vec<Port> {
     // Without them, subnets are guessed to be of the usual size.
@@ -167,8 +166,12 @@ pub fn ports<'a>(
     let survey = Survey { libraries, settings, interfaces };
     let mut ports = Vec::new();
     for (place, device) in devices {
-        let node = device_node(&device.entry.folder);
-        let distance = node.and_then(|node| distance(Path::new("/sys"), own_node()?, node));
+        let on_bus = device.entry.folder.join("device");
+        let node = weftline_probe::pci::numa_node(&on_bus);
+        let from_gpu = gpu.and_then(|gpu| weftline_probe::pci::Way::between(gpu, &on_bus));
+        let distance = from_gpu.map(|way| LOCAL_DISTANCE.saturating_add(way.length())).or_else(|| {
+            weftline_probe::numa_distance(Path::new("/sys"), weftline_probe::own_numa_node()?, node?)
+        });
         let gids = device.gids().unwrap_or_default();
         for number in 1..=device.limits.orig_attr.phys_port_cnt {
             let allows = |(name, port): &(String, Option<u8>)| {
@@ -196,11 +199,11 @@ pub fn ports<'a>(
                     .min(attributes.active_mtu) as u8,
                 needs_routing: attributes.flags & sys::QPF_GRH_REQUIRED,
                 lid: attributes.lid.into(),
+                partition: u16::MAX.into(),
+                gigabits: gigabits(&attributes).into(),
                 ..PortAddress::default()
             };
-            port.access = survey
-                .addresses(&port, common)
-                .and_then(|port_addresses| Ok((port_addresses, survey.partition_index(&port)?)));
+            port.access = survey.addresses(&port, common);
             ports.push(port);
         }
     }
@@ -254,7 +257,15 @@ impl Survey<'_> {
             let (address, fabric) = (gid.gid.0, port.fabric_of(gid));
             Some(PortAddress { address, prefix_bits: self.prefix_bits(address), fabric, gid_index, ..common })
         });
-        let port_addresses: Vec<_> = usable.collect();
+        let partitions = self.partitions(port)?;
+        let in_each_partition = |address| {
+            partitions.iter().map(move |&(key, index)| PortAddress {
+                partition: key.into(),
+                partition_index: index.into(),
+                ..address
+            })
+        };
+        let port_addresses: Vec<_> = usable.flat_map(in_each_partition).collect();
         match only {
             _ if !port_addresses.is_empty() => Ok(port_addresses),
             Some(index) => Err(format!("has no GID at index {index}")),
@@ -267,7 +278,10 @@ impl Survey<'_> {
         if ![sys::TRANSPORT_IB, sys::TRANSPORT_IWARP].contains(&device.entry.transport)
             || device.limits.orig_attr.max_qp_rd_atom == 0
         {
-            return Err("has no reliable connections with RDMA read".into());
+            return Err(
+                "has no reliable connections with RDMA read; if it is an EFA device, the ofi link drives it"
+                    .into(),
+            );
         }
         match (self.settings.connect, port.is_iwarp()) {
             (VerbsConnect::Rdmacm, _) | (VerbsConnect::Auto, true) => Ok(method::RDMACM),
@@ -319,56 +333,36 @@ impl Survey<'_> {
         if ip.is_ipv4() { 96 + bits.unwrap_or(24) } else { bits.unwrap_or(64) }
     }
 
-    fn partition_index(&self, port: &Port) -> Result<u16, String> {
-        /// The other bit says whether this port is a full member.
-        const PARTITION: u16 = 0x7fff;
-        let Some(wanted) = self.settings.partition_key.filter(|_| !port.is_iwarp()) else { return Ok(0) };
-        let keys = (0..port.attributes.pkey_tbl_len)
-            .filter_map(|index| Some((port.device.partition_key(port.number, index).ok()?, index)));
-        let best = keys.filter(|(key, _)| key & PARTITION == wanted & PARTITION).max_by_key(|(key, _)| *key);
-        best.map(|(_, index)| index).ok_or_else(|| format!("is not in partition {wanted:#06x}"))
+    /// The key and index of each partition that the port may use, those of which it is a full member first.
+    fn partitions(&self, port: &Port) -> Result<Vec<(u16, u16)>, String> {
+        let wanted = self.settings.partition_key;
+        let mut keys: Vec<_> = (0..port.attributes.pkey_tbl_len)
+            .filter_map(|index| Some((port.device.partition_key(port.number, index).ok()?, index)))
+            .filter(|(key, _)| {
+                key & !FULL_MEMBER != 0 && wanted.is_none_or(|wanted| (key ^ wanted) & !FULL_MEMBER == 0)
+            })
+            .collect();
+        keys.sort_by_key(|(key, _)| key & FULL_MEMBER == 0);
+        keys.truncate(MAX_PARTITIONS);
+        match wanted {
+            _ if !keys.is_empty() => Ok(keys),
+            Some(wanted) => Err(format!("is not in partition {wanted:#06x}")),
+            None => Err("is in no partition".into()),
+        }
     }
+}
+
+/// From the codes for its lanes and their speed, in `ibv_query_port`.
+fn gigabits(port: &sys::PortAttr) -> u16 {
+    const LANES: [u16; 5] = [1, 4, 8, 12, 2];
+    const HALF_GIGABITS: [u16; 8] = [5, 10, 20, 20, 28, 50, 100, 200];
+    let decode = |table: &[u16], code: u8| table.get(code.trailing_zeros() as usize).copied().unwrap_or(0);
+    decode(&LANES, port.active_width) * decode(&HALF_GIGABITS, port.active_speed) / 2
 }
 
 fn as_gid(ip: IpAddr) -> [u8; 16] {
     match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
         IpAddr::V6(ip) => ip.octets(),
-    }
-}
-
-/// A device with no place of its own has -1 here.
-fn device_node(folder: &Path) -> Option<u32> {
-    fs::read_to_string(folder.join("device/numa_node")).ok()?.trim().parse().ok()
-}
-
-fn own_node() -> Option<u32> {
-    let cpu = weftline_sys::thread::current_cpu() as u32;
-    let nodes = weftline_probe::numa_nodes(Path::new("/sys")).ok()?;
-    nodes.iter().find(|node| node.cpus.contains(&cpu)).map(|node| node.id)
-}
-
-fn distance(sysfs: &Path, from: u32, to: u32) -> Option<u8> {
-    // The row has a column for each node that exists, whose numbers may have gaps.
-    let column = weftline_probe::numa_nodes(sysfs).ok()?.iter().position(|node| node.id == to)?;
-    let row = fs::read_to_string(sysfs.join(format!("devices/system/node/node{from}/distance"))).ok()?;
-    row.split_whitespace().nth(column)?.parse().ok()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn distance_is_read_across_gaps_in_the_nodes_numbers() {
-        let sysfs = tempfile::tempdir().unwrap();
-        for (node, row) in [(0, "10 32\n"), (8, "32 10\n")] {
-            let folder = sysfs.path().join(format!("devices/system/node/node{node}"));
-            fs::create_dir_all(&folder).unwrap();
-            for (file, text) in [("distance", row), ("cpulist", ""), ("meminfo", "Node MemTotal: 1 kB")] {
-                fs::write(folder.join(file), text).unwrap();
-            }
-        }
-        assert_eq!([0, 8, 1].map(|node| distance(sysfs.path(), 0, node)), [Some(10), Some(32), None]);
     }
 }

@@ -83,6 +83,8 @@ pub struct Transmitter {
     senders_made: u32,
     chain: Vec<(sys::SendWr, sys::Sge)>,
     pages: Pages,
+    /// Apart from the buffers, since on iWARP peers get this key.
+    results: Pages,
     sizes: Sizes,
 }
 
@@ -96,7 +98,10 @@ impl Transmitter {
         sizes: Sizes,
         read_sink_access: u32,
     ) -> io::Result<Self> {
-        let len = sizes.send_buffers as usize * BUFFER_BYTES + RESULT_WORDS * 8;
+        let (len, access) = (
+            sizes.send_buffers as usize * BUFFER_BYTES,
+            sys::ACCESS_LOCAL_WRITE | sys::ACCESS_RELAXED_ORDERING,
+        );
         Ok(Self {
             senders: Slab::new(),
             blocked: Vec::new(),
@@ -104,7 +109,8 @@ impl Transmitter {
             in_flight: 0,
             senders_made: 0,
             chain: Vec::with_capacity(sizes.pair_requests as usize),
-            pages: Pages::new(device, len, node, read_sink_access)?,
+            pages: Pages::new(device, len, node, access)?,
+            results: Pages::new(device, RESULT_WORDS * 8, node, read_sink_access)?,
             sizes,
         })
     }
@@ -160,22 +166,25 @@ impl Transmitter {
     }
 
     #[inline]
-    fn bytes(&self, offset: usize, len: usize) -> SpanMut<'_> {
-        assert!(offset + len <= self.sizes.send_buffers as usize * BUFFER_BYTES + RESULT_WORDS * 8);
-        // SAFETY: the range lies in our pages, to which there are no references.
-        unsafe { SpanMut::from_raw(ptr::with_exposed_provenance_mut(self.pages.start() + offset), len) }
-    }
-
-    #[inline]
     pub fn buffer(&self, buffer: u32) -> SpanMut<'_> {
-        self.bytes(buffer as usize * BUFFER_BYTES, BUFFER_BYTES)
+        assert!(buffer < self.sizes.send_buffers);
+        let start = self.pages.start() + buffer as usize * BUFFER_BYTES;
+        // SAFETY: the range lies in our pages, to which there are no references.
+        unsafe { SpanMut::from_raw(ptr::with_exposed_provenance_mut(start), BUFFER_BYTES) }
     }
 
     pub fn result_word(&self, word: usize) -> SpanMut<'_> {
-        self.bytes(self.sizes.send_buffers as usize * BUFFER_BYTES + word * 8, 8)
+        assert!(word < RESULT_WORDS);
+        // SAFETY: as for a buffer.
+        unsafe { SpanMut::from_raw(ptr::with_exposed_provenance_mut(self.results.start() + word * 8), 8) }
     }
 
-    /// A request whose local side is `bytes`, which are part of a buffer or a result word.
+    /// A request that fills a result word.
+    pub fn result_request(&self, opcode: u32, word: usize) -> Request {
+        Request { local_key: self.results.local_key(), ..self.request(opcode, self.result_word(word)) }
+    }
+
+    /// A request whose local side is `bytes`, which are part of a buffer.
     #[inline]
     pub fn request(&self, opcode: u32, bytes: SpanMut<'_>) -> Request {
         let (local, local_key) = (bytes.as_ptr().addr() as u64, self.pages.local_key());

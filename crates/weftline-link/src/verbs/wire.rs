@@ -38,6 +38,8 @@ pub mod message {
     pub const REFUSAL: u8 = 8;
     /// A packet has failed its integrity check.
     pub const REJECTION: u8 = 9;
+    /// The sender is about to close the path, because it is idle.
+    pub const REST: u8 = 10;
 }
 
 /// Values of [`PortAddress::fabric`].
@@ -55,10 +57,15 @@ pub mod method {
     pub const RDMACM: u8 = 2;
 }
 
+/// In [`PortAddress::partition`]. Two limited members cannot reach each other.
+pub const FULL_MEMBER: u16 = 0x8000;
 /// In [`PacketHead::flags`]: the sender has run out of credits.
 pub const STARVED: u8 = 1;
 /// In [`PacketHead::flags`]: [`Notice`]s follow, and not frames.
 pub const NOTICES: u8 = 2;
+
+/// As [`Notice::access`]: the exposure whose stamp is the `key`, and whose word is the `base`, has ended.
+pub const RETRACTED: u32 = u32::MAX;
 
 wire_structs! {
     /// One address at which a port can be reached.
@@ -80,6 +87,11 @@ wire_structs! {
         /// This side's index of the GID.
         gid_index: u8,
         lid: U16,
+        /// The partition's key, whose top bit says that this port is a full member, and this side's index of it.
+        partition: U16,
+        partition_index: U16,
+        /// The port's speed, or zero if it does not say.
+        gigabits: U16,
     }
 
     /// The two ends that the dialler picked.
@@ -143,6 +155,6 @@ mod tests {
         assert_eq!(head.as_bytes(), b"\x04\x03\x02\x01\x05\x02\0\0");
         let sizes =
             [size_of::<PortAddress>(), size_of::<Terms>(), size_of::<Notice>(), size_of::<TicketHead>()];
-        assert_eq!(sizes, [26, 59, 40, 20]);
+        assert_eq!(sizes, [32, 59, 40, 20]);
     }
 }

@@ -1,20 +1,26 @@
 //! A bounded cache of memory registrations that never goes stale.
 //!
 //! A registration pins pages, not addresses. Once the program unmaps or discards a range, a kept
-//! registration would send the old pages' bytes. So the [`Cache`] keeps only what the kernel promises
-//! to report on, and takes in those reports before every look-up.
+//! registration would send the old pages' bytes. So the [`Cache`] keeps only what is under a [`Hold`], or what
+//! the kernel promises to report on, and takes in those reports before every look-up.
 
+mod holds;
 #[cfg(test)]
 mod tests;
 mod watcher;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+pub use self::holds::Hold;
 pub use self::watcher::Unwatchable;
 use self::watcher::Watcher;
+
+/// So many ranges that could not be watched are remembered, for so many look-ups. Finding out reads a long file.
+const REFUSALS: usize = 32;
+const REFUSAL_USES: u64 = 4096;
 
 /// The most that a [`Cache`] keeps. Registrations in use do not count once they have left it.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +29,8 @@ pub struct Bounds {
     pub bytes: usize,
     /// Registrations.
     pub entries: usize,
+    /// Whether it may start a thread, without which it keeps only what is under a [`Hold`].
+    pub may_watch: bool,
 }
 
 /// Whether a cache would work in this process. Starts no thread.
@@ -37,6 +45,8 @@ struct Entry<R> {
     end: usize,
     rights: u32,
     last_use: u64,
+    /// What it relies on, if that is not the kernel's reports.
+    hold: Option<Weak<Range<usize>>>,
     registration: Arc<R>,
 }
 
@@ -54,12 +64,16 @@ pub struct Cache<R> {
     bytes: usize,
     uses: u64,
     sight: Sight,
+    holds_ended: u64,
+    /// Each with the use at which it was refused.
+    refused: VecDeque<(Range<usize>, u64)>,
 }
 
 impl<R> Cache<R> {
     /// An empty cache. Its first use starts the process's one watching thread, unless a bound is zero.
     pub fn new(bounds: Bounds) -> Self {
-        Self { bounds, entries: BTreeMap::new(), bytes: 0, uses: 0, sight: Sight::NotNeededYet }
+        let (entries, refused) = Default::default();
+        Self { bounds, entries, bytes: 0, uses: 0, sight: Sight::NotNeededYet, holds_ended: 0, refused }
     }
 
     /// A registration that covers `range` with at least the bits of `rights`.
@@ -75,16 +89,28 @@ impl<R> Cache<R> {
         mut rights: u32,
         mut register: impl FnMut(Range<usize>, u32) -> io::Result<R>,
     ) -> io::Result<Arc<R>> {
-        let page = weftline_sys::memory::page_size();
-        let end = range.end.checked_next_multiple_of(page).ok_or(io::ErrorKind::InvalidInput)?;
-        let mut pages = range.start / page * page..end;
+        let mut pages = pages_of(&range)?;
         let fits = pages.len() <= self.bounds.bytes && self.bounds.entries > 0;
-        let watcher = if fits { self.settled_watcher() } else { None };
+        let hold = holds::around(&range).filter(|_| fits);
+        let watcher =
+            if fits && hold.is_none() && self.bounds.may_watch { self.settled_watcher() } else { None };
         self.sweep();
         self.uses += 1;
-        if watcher.is_some()
-            && let Some((&start, entry)) = self.entries.range_mut(..=pages.start).next_back()
+        if let Some((held, _)) = &hold {
+            // One registration then serves every part.
+            pages =
+                Some(pages_of(held)?).filter(|whole| whole.len() <= self.bounds.bytes / 2).unwrap_or(pages);
+        }
+        let hold = hold.map(|(_, hold)| hold);
+        // The pages at a hold's ends hold other memory too, for which it does not vouch.
+        let is_trusted = |entry: &Entry<R>| match (&entry.hold, &hold) {
+            (Some(then), Some(now)) => then.ptr_eq(now),
+            (None, None) => watcher.is_some(),
+            _ => false,
+        };
+        if let Some((&start, entry)) = self.entries.range_mut(..=pages.start).next_back()
             && entry.end >= pages.end
+            && is_trusted(entry)
         {
             if entry.rights & rights == rights {
                 entry.last_use = self.uses;
@@ -94,7 +120,7 @@ impl<R> Cache<R> {
             (pages, rights) = (start..entry.end, rights | entry.rights);
         }
         // Watch first: a change between the two steps must not go unseen.
-        let watched = watcher.is_some_and(|watcher| watcher.watch(&pages));
+        let is_kept = hold.is_some() || watcher.is_some_and(|watcher| self.watch(watcher, &pages));
         let registration = Arc::new(match register(pages.clone(), rights) {
             Err(error) if error.kind() == io::ErrorKind::OutOfMemory && !self.entries.is_empty() => {
                 self.clear();
@@ -102,15 +128,24 @@ impl<R> Cache<R> {
             }
             outcome => outcome?,
         });
-        if watched {
+        if is_kept {
             let registration = Arc::clone(&registration);
-            self.insert(pages.start, Entry { end: pages.end, rights, last_use: self.uses, registration });
+            self.insert(
+                pages.start,
+                Entry { end: pages.end, rights, last_use: self.uses, hold, registration },
+            );
         }
         Ok(registration)
     }
 
     /// Lets go of memory that the program has given back. Makes no system call when there is none.
     pub fn sweep(&mut self) {
+        if std::mem::replace(&mut self.holds_ended, holds::ended()) != self.holds_ended {
+            let is_released =
+                |entry: &Entry<R>| entry.hold.as_ref().is_some_and(|hold| hold.strong_count() == 0);
+            let released = self.entries.extract_if(.., |_, entry| is_released(entry));
+            self.bytes -= released.map(|(start, entry)| entry.end - start).sum::<usize>();
+        }
         let Sight::Watching { watcher, changes_seen } = &mut self.sight else { return };
         let Some(changes) = watcher.changes_since(changes_seen) else { return };
         for gone in changes.ranges() {
@@ -149,7 +184,25 @@ impl<R> Cache<R> {
         watcher.settle().then_some(watcher)
     }
 
+    fn watch(&mut self, watcher: &Watcher, pages: &Range<usize>) -> bool {
+        self.refused.retain(|(_, at)| self.uses - at < REFUSAL_USES);
+        if self.refused.iter().any(|(refused, _)| refused.contains(&pages.start)) {
+            return false;
+        }
+        let is_watched = watcher.watch(pages);
+        if !is_watched {
+            self.refused.truncate(REFUSALS - 1);
+            self.refused.push_front((pages.clone(), self.uses));
+        }
+        is_watched
+    }
+
     fn insert(&mut self, start: usize, entry: Entry<R>) {
+        while let Some((&outer, held)) = self.entries.range(..=start).next_back()
+            && held.end >= entry.end
+        {
+            self.remove(outer);
+        }
         while let Some((&inner, held)) = self.entries.range(start..).next()
             && held.end <= entry.end
         {
@@ -170,4 +223,10 @@ impl<R> Cache<R> {
             self.bytes -= entry.end - start;
         }
     }
+}
+
+fn pages_of(range: &Range<usize>) -> io::Result<Range<usize>> {
+    let page = weftline_sys::memory::page_size();
+    Ok(range.start / page * page
+        ..range.end.checked_next_multiple_of(page).ok_or(io::ErrorKind::InvalidInput)?)
 }

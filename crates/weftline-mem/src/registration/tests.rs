@@ -10,7 +10,7 @@ use super::*;
 
 type Noted = (Range<usize>, u32);
 
-const ROOMY: Bounds = Bounds { bytes: 1 << 30, entries: 1000 };
+const ROOMY: Bounds = Bounds { bytes: 1 << 30, entries: 1000, may_watch: true };
 const LEN: usize = 1 << 20;
 
 /// One test's changes could overrun the log, and so empty another's cache.
@@ -35,6 +35,15 @@ fn map_at(address: usize, sharing: MapFlags) -> Range<usize> {
 
 fn map() -> Range<usize> {
     map_at(0, MapFlags::PRIVATE)
+}
+
+fn map_file() -> Range<usize> {
+    let file = rustix::fs::memfd_create("cache", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    rustix::fs::ftruncate(&file, LEN as u64).unwrap();
+    let rights = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: a new mapping, at an address that the kernel picks.
+    let start = unsafe { mm::mmap(ptr::null_mut(), LEN, rights, MapFlags::SHARED, &file, 0) }.unwrap();
+    start.expose_provenance()..start.expose_provenance() + LEN
 }
 
 fn discard(range: &Range<usize>) {
@@ -136,10 +145,39 @@ fn watching_part_of_a_mapping_leaves_it_movable() {
 }
 
 #[test]
-fn shared_or_oversized_memory_is_registered_but_not_kept() {
+fn held_memory_is_kept_whole_with_no_watching_until_its_hold_ends() {
+    let _turn = take_turn();
+    let (mut cache, range) = (Cache::new(Bounds { may_watch: false, ..ROOMY }), map_file());
+    for _ in 0..2 {
+        // SAFETY: the mapping is never unmapped.
+        let hold = unsafe { Hold::new(range.start + 1..range.end - 1) };
+        let first = get(&mut cache, &(range.start + 70_000..range.start + 90_000), 1);
+        assert_eq!(*first, (range.clone(), 1));
+        assert!(Arc::ptr_eq(&first, &get(&mut cache, &(range.start + 1..range.start + 9), 1)));
+        let beside = cache.get(range.start..range.start + 9, 1, |pages, rights| Ok((pages, rights)));
+        assert!(!is_kept(&beside.unwrap()));
+        drop(hold);
+        cache.sweep();
+        assert!(!is_kept(&first));
+    }
+}
+
+#[test]
+fn shared_anonymous_memory_is_kept_until_its_pages_are_removed() {
+    let _turn = take_turn();
+    let (mut cache, range) = (Cache::new(ROOMY), map_at(0, MapFlags::SHARED));
+    let registration = get(&mut cache, &range, 1);
+    // SAFETY: nothing refers to the test's mapping.
+    unsafe { mm::madvise(pointer(range.start), LEN, Advice::LinuxRemove) }.unwrap();
+    cache.sweep();
+    assert!(!is_kept(&registration));
+}
+
+#[test]
+fn file_or_oversized_memory_is_registered_but_not_kept() {
     let _turn = take_turn();
     let small = Bounds { bytes: LEN - 1, ..ROOMY };
-    for (bounds, range) in [(ROOMY, map_at(0, MapFlags::SHARED)), (small, map())] {
+    for (bounds, range) in [(ROOMY, map_file()), (small, map())] {
         let mut cache = Cache::new(bounds);
         assert!(!is_kept(&cache.get(range, 1, |pages, rights| Ok((pages, rights))).unwrap()));
     }

@@ -3,14 +3,12 @@
 //! A thread that unmaps watched memory waits, perhaps inside `free`, until its event is read. So the
 //! reader is a thread of its own that never allocates, and lives as long as the process.
 
+use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{io, ptr};
 
-use weftline_sys::fork::Origin;
+use weftline_sys::fork::{Origin, PerProcess};
 use weftline_sys::memory::{StepFailed, UnmapEvents};
 use weftline_sys::{library, poll, thread};
 
@@ -57,20 +55,12 @@ pub struct Watcher {
 impl Watcher {
     /// This process's watcher. There is one, as a mapping can report to only one descriptor.
     pub fn shared() -> Result<&'static Self, Unwatchable> {
-        // No lock, which a forked child could inherit shut.
-        static SHARED: AtomicPtr<Watcher> = AtomicPtr::new(ptr::null_mut());
-        // Pairs with the exchange below.
-        let current = SHARED.load(Acquire);
-        // SAFETY: only leaked watchers are stored.
-        if let Some(watcher) = unsafe { current.as_ref() }.filter(|watcher| !watcher.is_inherited()) {
-            return Ok(watcher);
-        }
-        let fresh: &'static Self = Box::leak(Box::new(Self::open()?));
-        fresh.start().map_err(|source| Unwatchable { step: "starting a thread", source })?;
-        match SHARED.compare_exchange(current, ptr::from_ref(fresh).cast_mut(), AcqRel, Acquire) {
-            Ok(_) => Ok(fresh),
-            Err(_) => Self::shared(),
-        }
+        static SHARED: PerProcess<Watcher> = PerProcess::new();
+        SHARED.get_or_try(|| {
+            let fresh: &'static Self = Box::leak(Box::new(Self::open()?));
+            fresh.start().map_err(|source| Unwatchable { step: "starting a thread", source })?;
+            Ok(fresh)
+        })
     }
 
     pub fn open() -> Result<Self, Unwatchable> {

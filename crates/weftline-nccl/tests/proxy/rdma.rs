@@ -7,7 +7,9 @@ use weftline_testkit::this_test;
 use crate::job::{Job, unless_rank};
 use crate::plugin::LATEST;
 
-fn start(links: &str, devices: &str) -> Job {
+fn start(links: &str, devices: &[u8]) -> Job {
+    let driver = std::env::var("DRIVER").expect("this test is for the guest");
+    let devices = &Vec::from_iter(devices.iter().map(|number| format!("{driver}{number}"))).join(",");
     let mut job = Job::start([(); 2].map(|()| {
         let mut command = this_test();
         command.arg("--ignored").env("WEFTLINE_LINKS", links).env("WEFTLINE_VERBS_DEVICES", devices);
@@ -24,7 +26,7 @@ fn shell(script: &str) {
 #[test]
 #[ignore = "needs the RDMA guest"]
 fn two_rails_carry_everything() {
-    unless_rank(|| assert_eq!(start("verbs", "rxe0,rxe1").finish().links(), "verbs"));
+    unless_rank(|| assert_eq!(start("verbs", &[0, 1]).finish().links(), "verbs"));
 }
 
 #[test]
@@ -32,14 +34,14 @@ fn two_rails_carry_everything() {
 fn traffic_moves_to_tcp_when_its_device_is_removed() {
     unless_rank(|| {
         shell(
-            "rdma link show rxe0/1 | grep -q 'netdev net0'
+            "rdma link show ${DRIVER}0/1 | grep -q 'netdev net0'
              ip link add net2 type dummy
              ip address add 203.0.113.1/24 dev net2
              ip link set net2 up
-             rdma link add rxe2 type rxe netdev net2",
+             rdma link add ${DRIVER}2 type $DRIVER netdev net2",
         );
-        let mut job = start("verbs,tcp", "rxe2");
-        shell("rdma link delete rxe2");
+        let mut job = start("verbs,tcp", &[2]);
+        shell("rdma link delete ${DRIVER}2");
         job.advance();
         let folder = job.finish();
         shell("ip link delete net2");

@@ -67,6 +67,15 @@ impl Engine {
         self.trusts_paths = true;
     }
 
+    /// Closes the path that a peer's frames take. The connector replaces it.
+    pub fn cut_active_path(&mut self, links: &mut impl Transport, peer: Peer) {
+        if let Some(channel) = self.channels.get_mut(peer)
+            && let Some(path) = channel.paths().active()
+        {
+            channel.cut(&mut self.common, links, path);
+        }
+    }
+
     /// From now on it does three things as MPI has them. A peer that closes is merely silent: receives from it stay
     /// posted, and probes find nothing. A receive keeps the message that it has matched, however slow that is. And
     /// closing waits for sends that have not completed as it does for those that have.

@@ -3,7 +3,7 @@
 //! Ranges are registered for write-protection and never protected, so events arrive and faults do not.
 
 use std::fs::File;
-use std::io::{self, BufReader};
+use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -25,6 +25,7 @@ const IOCTL_UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xaa, 1);
 const IOCTL_WRITEPROTECT: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xaa, 6);
 
 const MAPS_FILE: &str = "/proc/self/maps";
+const NO_HMM_FILE: &str = "/sys/module/nvidia_uvm/parameters/uvm_disable_hmm";
 
 /// Which of several calls the kernel refused.
 #[derive(Debug)]
@@ -66,9 +67,13 @@ impl UnmapEvents {
 
     /// Asks for reports on `range`, and says whether they will come.
     pub fn watch(&self, range: &Range<usize>) -> bool {
-        let Ok(maps) = File::open(MAPS_FILE) else { return false };
+        let Ok(maps) = std::fs::read(MAPS_FILE) else { return false };
+        let maps = String::from_utf8_lossy(&maps);
+        // A GPU that follows the host's own pointers faults on a mapping that is watched.
+        let is_left_to_gpu = maps::has_cuda(&maps) && crate::host::read_line(NO_HMM_FILE) == "N";
         // Watching part of a mapping would split it, and the program's `mremap` of it would then fail.
-        maps::private_mappings(BufReader::new(maps), range).is_some_and(|whole| self.register(whole).is_ok())
+        maps::anonymous_mappings(&maps, range, !is_left_to_gpu)
+            .is_some_and(|whole| self.register(whole).is_ok())
     }
 
     /// Whether every change so far has had its report taken.

@@ -1,6 +1,7 @@
 //! Settings: one typed [`Config`], filled from `WEFTLINE_*` variables or by the program.
 
 mod bad_value;
+mod ofi;
 mod plugins;
 mod rendezvous;
 mod site;
@@ -23,12 +24,13 @@ pub use bad_value::BadValue;
 pub use rendezvous::Rendezvous;
 use table::{Entry, TABLE};
 pub use units::{Bytes, Time};
-pub use weftline_link::verbs::{OnDemand, RdmaPort, RdmaReport, ServiceLevel, VerbsConnect};
+pub use weftline_link::ofi::FabricReport;
+pub use weftline_link::verbs::{GpuDirect, OnDemand, RdmaPort, RdmaReport, ServiceLevel, VerbsConnect};
 pub use weftline_link::{Encryption, Plugin};
 pub use weftline_probe::Wanted;
 
 /// The name of every built-in link, as [`Config::links`] takes them.
-pub const LINKS: &[&str] = &["shm", "verbs", "tcp", "udp"];
+pub const LINKS: &[&str] = &["shm", "verbs", "ofi", "tcp", "udp"];
 
 const PREFIX: &str = "WEFTLINE_";
 /// Test programs pass these to their child processes.
@@ -88,7 +90,7 @@ pub struct Config {
     pub verbs_gid_index: Option<u8>,
     /// The largest RDMA packet, in bytes.
     pub verbs_mtu: Option<u32>,
-    /// The InfiniBand partition. `None` takes the port's first.
+    /// The InfiniBand partition. `None` takes one that both ports are in.
     pub verbs_pkey: Option<u16>,
     /// The traffic class of RDMA packets.
     pub verbs_traffic_class: u8,
@@ -98,6 +100,18 @@ pub struct Config {
     pub verbs_on_demand: OnDemand,
     /// Bytes that stay registered between transfers, for each RDMA port.
     pub verbs_cache: usize,
+    /// How long an RDMA adapter waits before it sends a packet again.
+    pub verbs_ack_timeout: Duration,
+    /// When an RDMA adapter reads and writes GPU memory itself.
+    pub verbs_gpu_direct: GpuDirect,
+    /// With more paths than this on RDMA adapters, idle ones are closed until they are needed.
+    pub idle_paths: usize,
+    /// The provider of the `ofi` link. `None` takes the one for an EFA or Slingshot device.
+    pub libfabric_provider: Option<String>,
+    /// Its domains that may be used. Empty allows all.
+    pub libfabric_domains: Vec<String>,
+    /// Whether, and from where, to load `libfabric`.
+    pub libfabric: Wanted,
     /// Whether, and from where, to load `libibverbs`.
     pub verbs: Wanted,
     /// Whether, and from where, to load `librdmacm`.
@@ -192,6 +206,12 @@ impl Default for Config {
             verbs_service_level: ServiceLevel::Auto,
             verbs_on_demand: OnDemand::Auto,
             verbs_cache: 2 << 30,
+            verbs_ack_timeout: Duration::from_secs(1),
+            verbs_gpu_direct: GpuDirect::Near,
+            idle_paths: 256,
+            libfabric_provider: None,
+            libfabric_domains: Vec::new(),
+            libfabric: Wanted::Guess,
             verbs: Wanted::Guess,
             rdmacm: Wanted::Guess,
             cuda: Wanted::Guess,

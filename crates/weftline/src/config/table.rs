@@ -212,7 +212,7 @@ pub const TABLE: &[Entry] = &[
         verbs_pkey,
         |text| values::unless("auto", text, verbs::partition_key),
         |key| values::show_or("auto", key.map(|key| format!("{key:#06x}"))),
-        "The InfiniBand partition, such as `0x8001`. `auto` is the port's first."
+        "The InfiniBand partition, such as `0x8001`. `auto` is one that both ports are in, as full members if they can."
     ),
     entry!(
         "WEFTLINE_VERBS_TRAFFIC_CLASS",
@@ -233,7 +233,7 @@ pub const TABLE: &[Entry] = &[
         verbs_on_demand,
         |text| verbs::ON_DEMAND.parse(text),
         |when| verbs::ON_DEMAND.show(when),
-        "When a device that has on-demand paging uses it: `always`, `never`, or `auto` for memory that cannot be pinned."
+        "Whether a device that has on-demand paging uses it: `always` or `never`. `auto` is `never`."
     ),
     entry!(
         "WEFTLINE_VERBS_CACHE",
@@ -241,6 +241,49 @@ pub const TABLE: &[Entry] = &[
         |text| values::bytes_within(text, 0..=isize::MAX as usize),
         |bytes| Bytes(*bytes),
         "The most memory that stays registered between transfers, for each RDMA port. `0` keeps none."
+    ),
+    entry!(
+        "WEFTLINE_VERBS_ACK_TIMEOUT",
+        verbs_ack_timeout,
+        |text| text.parse().map(|Time(time)| time),
+        |time| Time(*time),
+        "How long an RDMA adapter waits before it sends a packet again. After seven more tries, the path ends."
+    ),
+    entry!(
+        "WEFTLINE_VERBS_GPU_DIRECT",
+        verbs_gpu_direct,
+        |text| verbs::GPU_DIRECT.parse(text),
+        |when| verbs::GPU_DIRECT.show(when),
+        "When an RDMA adapter reaches GPU memory itself: `always`, `never`, or `near` unless the way crosses the processor."
+    ),
+    entry!(
+        "WEFTLINE_IDLE_PATHS",
+        idle_paths,
+        |text| text.parse().map_err(|_| BadValue::new("expected a whole number")),
+        Clone::clone,
+        "With more `verbs` and `ofi` paths than this, those that have been idle for 15 s are closed until there is traffic."
+    ),
+    entry!(
+        "WEFTLINE_LIBFABRIC_PROVIDER",
+        libfabric_provider,
+        |text| values::unless("auto", text, |name| Ok(name.to_ascii_lowercase())),
+        |name| values::show_or("auto", name.as_ref()),
+        "The provider of the `ofi` link, such as `efa`, `efa-direct`, `cxi`, `opx` or `psm3`. `auto` is the one for an EFA or Slingshot device."
+    ),
+    entry!(
+        "WEFTLINE_LIBFABRIC_DOMAINS",
+        libfabric_domains,
+        |text| Ok(values::unless("all", text, |text| values::list(text, |name| Ok(name.to_owned())))?
+            .unwrap_or_default()),
+        |domains| values::show_list_or("all", domains.iter().cloned()),
+        "The devices that the `ofi` link may use, by the names of their domains in `fi_info`."
+    ),
+    entry!(
+        "WEFTLINE_LIBFABRIC",
+        libfabric,
+        values::wanted,
+        Clone::clone,
+        "Optional part: `libfabric`, for the `ofi` link."
     ),
     entry!("WEFTLINE_VERBS", verbs, values::wanted, Clone::clone, "Optional part: `libibverbs`."),
     entry!("WEFTLINE_RDMACM", rdmacm, values::wanted, Clone::clone, "Optional part: `librdmacm`."),

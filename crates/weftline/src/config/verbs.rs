@@ -1,9 +1,9 @@
 //! The settings of the verbs link: how they are read, and what they become.
 
-use weftline_link::verbs::{self, OnDemand, RdmaReport, ServiceLevel, Settings, VerbsConnect};
+use weftline_link::verbs::{self, GpuDirect, OnDemand, RdmaReport, ServiceLevel, Settings, VerbsConnect};
 
 use super::values::{self, Choices};
-use super::{BadValue, Bytes, Config, Progress, Wanted};
+use super::{BadValue, Bytes, Config, Progress};
 
 pub const CONNECT: Choices<VerbsConnect> = Choices(&[
     ("auto", VerbsConnect::Auto),
@@ -13,6 +13,8 @@ pub const CONNECT: Choices<VerbsConnect> = Choices(&[
 ]);
 pub const ON_DEMAND: Choices<OnDemand> =
     Choices(&[("auto", OnDemand::Auto), ("always", OnDemand::Always), ("never", OnDemand::Never)]);
+pub const GPU_DIRECT: Choices<GpuDirect> =
+    Choices(&[("near", GpuDirect::Near), ("always", GpuDirect::Always), ("never", GpuDirect::Never)]);
 
 impl Config {
     /// This host's RDMA ports, as an endpoint with these settings would find them.
@@ -21,10 +23,8 @@ impl Config {
     }
 
     pub(crate) fn verbs_settings(&self) -> Settings {
-        // With no other link to fall back on, the reason for its absence is the error to give.
-        let is_alone = self.links.as_ref().is_some_and(|links| links.len() == 1) && self.allows_link("verbs");
         Settings {
-            verbs: if is_alone && self.verbs == Wanted::Guess { Wanted::Yes } else { self.verbs.clone() },
+            verbs: self.wanted_for("verbs", &self.verbs),
             rdmacm: self.rdmacm.clone(),
             ports: self.verbs_devices.clone(),
             connect: self.verbs_connect,
@@ -34,8 +34,10 @@ impl Config {
             traffic_class: self.verbs_traffic_class,
             service_level: self.verbs_service_level,
             on_demand: self.verbs_on_demand,
-            // The cache needs a thread to watch the address space.
-            cache_bytes: if self.progress == Progress::Manual { 0 } else { self.verbs_cache },
+            cache_bytes: self.verbs_cache,
+            may_watch: self.progress != Progress::Manual,
+            ack_timeout: self.verbs_ack_timeout,
+            gpu_direct: self.verbs_gpu_direct,
         }
     }
 }
@@ -114,6 +116,8 @@ mod tests {
             ("WEFTLINE_VERBS_SERVICE_LEVEL", "Path"),
             ("WEFTLINE_VERBS_ON_DEMAND", "never"),
             ("WEFTLINE_VERBS_CACHE", "1m"),
+            ("WEFTLINE_VERBS_ACK_TIMEOUT", "4 s"),
+            ("WEFTLINE_VERBS_GPU_DIRECT", "Always"),
         ]);
         let config = config.unwrap();
         let link = config.verbs_settings();
@@ -121,10 +125,15 @@ mod tests {
         assert_eq!((link.connect, link.gid_index, link.mtu), (VerbsConnect::Xrc, Some(3), Some(2048)));
         assert_eq!((link.partition_key, link.traffic_class), (Some(0x80ab), 106));
         assert_eq!((link.service_level, link.on_demand), (ServiceLevel::PathRecord, OnDemand::Never));
-        assert_eq!(link.cache_bytes, 1 << 20);
+        assert_eq!(
+            (link.cache_bytes, link.ack_timeout.as_secs(), link.gpu_direct),
+            (1 << 20, 4, GpuDirect::Always)
+        );
         let listed = config.settings().into_iter().map(|setting| (setting.variable, setting.value));
         assert_eq!(Config::from_vars(listed).unwrap(), config);
-        assert_eq!(Config { progress: Progress::Manual, ..config }.verbs_settings().cache_bytes, 0);
+        assert!(
+            link.may_watch && !Config { progress: Progress::Manual, ..config }.verbs_settings().may_watch
+        );
     }
 
     #[test]

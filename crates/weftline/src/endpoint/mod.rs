@@ -196,6 +196,16 @@ impl Endpoint {
         self.ask(Engine::trust_paths);
     }
 
+    /// Closes the path that leads to a peer, as if its cable had been pulled. It is for `weftline selftest`.
+    #[doc(hidden)]
+    pub fn pull_path(&mut self, peer: Peer) {
+        if let Some(mut guard) = self.caller().try_lock() {
+            let core = &mut guard.state().core;
+            core.engine.cut_active_path(&mut core.links, peer);
+            core.disturb();
+        }
+    }
+
     /// Limits each later blocking call. `None`, the default, waits for as long as the peer lives.
     ///
     /// A call that times out is cancelled, and leaves its buffer alone from then on. A receive loses

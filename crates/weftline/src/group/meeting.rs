@@ -117,6 +117,11 @@ impl Meeting {
         })
     }
 
+    /// How many processes are to meet.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     /// At a `host:port` on which rank 0 listens, or in a folder that all share.
     #[must_use]
     pub fn at(mut self, rendezvous: Rendezvous) -> Self {

@@ -35,6 +35,7 @@ pub fn link_options(config: &Config) -> Options {
     Options {
         shm: config.allows_link("shm"),
         verbs: config.allows_link("verbs").then(|| config.verbs_settings()),
+        ofi: config.allows_link("ofi").then(|| config.ofi_settings()),
         tcp: config.allows_link("tcp"),
         udp: config.allows_link("udp"),
         plugins: config.plugins().into_iter().filter(|plugin| config.allows_link(&plugin.name)).collect(),
@@ -44,6 +45,7 @@ pub fn link_options(config: &Config) -> Options {
         advertise: config.advertise.clone(),
         socket_dir: config.socket_dir.clone(),
         peer_timeout: config.peer_timeout,
+        idle_paths: config.idle_paths,
         cross_copy: (config.cross_copy != CrossCopy::Auto).then_some(config.cross_copy == CrossCopy::Always),
     }
 }

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod figures;
+mod ofi;
 mod patience;
 mod relay;
 mod services;

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ffi::{c_char, c_int, c_void};
 
 use super::super::ib::cm_sys::{self, ConnParam, Event, Id};
-use super::{Kind, Mailbox, PARTITIONS, RECORDED_SERVICE_LEVEL, World, get, gid, set, status, sys, world};
+use super::{Kind, Mailbox, RECORDED_SERVICE_LEVEL, World, get, gid, set, status, sys, world};
 
 pub const FUNCTIONS: cm_sys::Functions = cm_sys::Functions {
     rdma_create_event_channel: create_channel,
@@ -139,7 +139,7 @@ extern "C" fn resolve_address(id: *mut Id, from: *const c_void, to: *const c_voi
             let [from, to] = [from, to].map(|address| get(address.cast::<cm_sys::IbAddress>()));
             let is_known = |address: cm_sys::IbAddress| {
                 c_int::from(address.sib_family) == libc::AF_IB
-                    && PARTITIONS.contains(&u16::from_be(address.sib_pkey))
+                    && world.adapters.iter().any(|it| it.partitions.contains(&u16::from_be(address.sib_pkey)))
                     && (0..world.adapters.len())
                         .any(|device| gid(Kind::InfiniBand, device) == address.sib_addr)
             };

@@ -7,6 +7,7 @@
 mod manager;
 mod objects;
 mod traffic;
+mod windows;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
@@ -39,6 +40,10 @@ pub struct Adapter {
     pub island: u8,
     pub has_xrc: bool,
     pub has_on_demand_paging: bool,
+    pub has_windows: bool,
+    /// As `ibv_query_port` gives it, for each of four lanes.
+    pub speed: u8,
+    pub partitions: [u16; 3],
     pub max_inline: u32,
     pub max_requests: c_int,
     pub max_message: u32,
@@ -52,6 +57,9 @@ impl Adapter {
             island: 0,
             has_xrc: kind == Kind::InfiniBand,
             has_on_demand_paging: false,
+            has_windows: kind != Kind::Iwarp,
+            speed: 32,
+            partitions: [0xffff, 0x0123, 0x8123],
             max_inline: if kind == Kind::Iwarp { 0 } else { 128 },
             max_requests: if kind == Kind::Iwarp { 24 } else { 4096 },
             max_message: 1 << 30,
@@ -59,7 +67,6 @@ impl Adapter {
     }
 }
 
-pub const PARTITIONS: [u16; 3] = [0xffff, 0x0123, 0x8123];
 /// What the subnet manager answers.
 pub const RECORDED_SERVICE_LEVEL: u8 = 5;
 
@@ -107,7 +114,7 @@ struct Context {
 
 pub struct Region {
     context: usize,
-    range: Range<usize>,
+    pub range: Range<usize>,
     pub access: u32,
 }
 
@@ -123,6 +130,7 @@ pub struct World {
     pub regions: HashMap<u32, Region>,
     pub pairs: HashMap<u32, traffic::Pair>,
     pub fences: usize,
+    pub port_queries: usize,
     devices: Vec<*mut sys::Device>,
     contexts: HashMap<usize, Context>,
     channels: HashMap<usize, Mailbox<usize>>,
@@ -221,7 +229,7 @@ impl Fabric {
                 if adapter.kind == Kind::Iwarp { sys::TRANSPORT_IWARP } else { sys::TRANSPORT_IB };
             let mut device = sys::Device { transport_type, ..Default::default() };
             let (name, folder) = (format!("dev{place}"), fabric.folder(place));
-            std::fs::create_dir(&folder).unwrap();
+            std::fs::create_dir_all(&folder).unwrap();
             let folder = folder.as_os_str().as_encoded_bytes();
             device.name[..name.len()].copy_from_slice(name.as_bytes());
             device.dev_path[..folder.len()].copy_from_slice(folder);
@@ -233,7 +241,18 @@ impl Fabric {
     }
 
     pub fn folder(&self, device: usize) -> PathBuf {
-        self.0.path().join(device.to_string())
+        self.0.path().join(format!("class/infiniband/dev{device}"))
+    }
+
+    /// Puts an adapter, or else the GPU with this PCI address, at a place in the tree of buses.
+    pub fn place(&self, device: Result<usize, &str>, place: &str) {
+        let folder = self.0.path().join("devices").join(place);
+        let link = match device {
+            Ok(adapter) => self.folder(adapter).join("device"),
+            Err(bus) => self.0.path().join("bus/pci/devices").join(bus),
+        };
+        [&folder, link.parent().unwrap()].map(std::fs::create_dir_all).into_iter().for_each(Result::unwrap);
+        std::os::unix::fs::symlink(folder, link).unwrap();
     }
 
     /// Sends an event about its port to all who have a device open.

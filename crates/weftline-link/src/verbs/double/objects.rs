@@ -6,9 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr;
 
 use super::traffic::{self, Completions, Pair, Receives};
-use super::{
-    Context, Kind, Mailbox, PARTITIONS, Region, World, get, gid, lid, object, set, status, sys, world,
-};
+use super::{Context, Kind, Mailbox, Region, World, get, gid, lid, object, set, status, sys, windows, world};
 
 pub const FUNCTIONS: sys::Functions = sys::Functions {
     ibv_get_device_list: list_devices,
@@ -68,6 +66,9 @@ extern "C" fn open_device(device: *mut sys::Device) -> *mut sys::Context {
         let events = Mailbox::new();
         let context = sys::Context {
             device,
+            alloc_mw: Some(windows::allocate),
+            bind_mw: Some(windows::bind),
+            dealloc_mw: Some(windows::free),
             poll_cq: Some(traffic::poll),
             req_notify_cq: Some(traffic::arm),
             post_srq_recv: Some(traffic::post_shared_receives),
@@ -108,7 +109,8 @@ extern "C" fn query_device(context: *mut sys::Context, limits: *mut sys::DeviceA
     let is_not_iwarp = adapter.kind != Kind::Iwarp;
     let found = sys::DeviceAttr {
         max_qp_wr: adapter.max_requests,
-        device_cap_flags: if adapter.has_xrc { sys::DEVICE_XRC } else { 0 },
+        device_cap_flags: u32::from(adapter.has_xrc) * sys::DEVICE_XRC
+            + u32::from(adapter.has_windows) * sys::DEVICE_MEM_WINDOW,
         max_cqe: 2048,
         max_mr: 4096,
         max_qp_rd_atom: traffic::MAX_READS.into(),
@@ -137,6 +139,7 @@ extern "C" fn query_device_extended(
 
 extern "C" fn query_port(context: *mut sys::Context, _: u8, port: *mut sys::PortAttr) -> c_int {
     status(|world| {
+        world.port_queries += 1;
         let adapter = world.adapter(context.addr());
         let is_infiniband = adapter.kind == Kind::InfiniBand;
         let found = sys::PortAttr {
@@ -144,7 +147,9 @@ extern "C" fn query_port(context: *mut sys::Context, _: u8, port: *mut sys::Port
             active_mtu: sys::MTU_4096,
             gid_tbl_len: 2,
             max_msg_sz: adapter.max_message,
-            pkey_tbl_len: PARTITIONS.len() as u16,
+            pkey_tbl_len: adapter.partitions.len() as u16,
+            active_width: 2,
+            active_speed: adapter.speed,
             lid: if is_infiniband { lid(world.contexts[&context.addr()].device) } else { 0 },
             link_layer: if is_infiniband { 1 } else { sys::LINK_LAYER_ETHERNET },
             ..Default::default()
@@ -178,8 +183,8 @@ extern "C" fn query_gids(
     types.len() as isize
 }
 
-extern "C" fn query_partition(_: *mut sys::Context, _: u8, index: c_int, key: *mut u16) -> c_int {
-    set(key, PARTITIONS[index as usize].to_be());
+extern "C" fn query_partition(context: *mut sys::Context, _: u8, index: c_int, key: *mut u16) -> c_int {
+    set(key, world(|world| world.adapter(context.addr()).partitions[index as usize]).to_be());
     0
 }
 
@@ -201,6 +206,18 @@ extern "C" fn create_domain(context: *mut sys::Context) -> *mut sys::Pd {
     world(|world| world.create(sys::Pd { context }, &[context.addr()]))
 }
 
+fn is_read_only(address: usize) -> bool {
+    let holds = |range: &str| {
+        let bounds = range.split_once('-').unwrap();
+        let [start, end] = [bounds.0, bounds.1].map(|bound| usize::from_str_radix(bound, 16).unwrap());
+        (start..end).contains(&address)
+    };
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines()
+        .filter_map(|line| line.split_once(' '))
+        .any(|(range, rest)| rest.starts_with("r-") && holds(range))
+}
+
 extern "C" fn register(domain: *mut sys::Pd, addr: usize, length: usize, access: u32) -> *mut sys::Mr {
     object(|world| {
         let context = get(domain).context;
@@ -209,8 +226,13 @@ extern "C" fn register(domain: *mut sys::Pd, addr: usize, length: usize, access:
             !is_written || access & sys::ACCESS_LOCAL_WRITE != 0,
             "remote write without local write",
         )?;
+        let needs_writing =
+            access & (sys::ACCESS_LOCAL_WRITE | sys::ACCESS_MW_BIND) != 0 && is_read_only(addr);
         if access & sys::ACCESS_ON_DEMAND != 0 {
+            world.require(!needs_writing, "a page fault would fail, and break its queue pair")?;
             world.require(world.adapter(context.addr()).has_on_demand_paging, "no on-demand paging")?;
+        } else if needs_writing {
+            return Err(libc::EFAULT);
         } else if world.longest_pin.is_some_and(|longest| length > longest) {
             return Err(libc::ENOMEM);
         }
@@ -231,6 +253,7 @@ extern "C" fn register_dma_buf(
     dma_buf: c_int,
     access: u32,
 ) -> *mut sys::Mr {
+    let _ = world(|world| world.require(access & sys::ACCESS_MW_BIND == 0, "a dma-buf takes no window"));
     let congruent = offset % 4096 == address % 4096;
     if world(|world| world.require(congruent, "a dma-buf's offset and address differ within a page")).is_ok()
     {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::{ptr, slice};
 
-use super::{Kind, PARTITIONS, World, get, gid, lid, set, status, sys, world};
+use super::{Kind, World, get, gid, lid, set, status, sys, world};
 
 pub const MAX_READS: u8 = 4;
 
@@ -51,6 +51,13 @@ pub struct Pair {
     pub unsignalled: Vec<Posted>,
     /// Requests whose places are taken until a completion is polled.
     pub occupied: u32,
+}
+
+impl Pair {
+    /// One that only binds windows lets nobody in.
+    pub fn carries_traffic(&self) -> bool {
+        self.attributes.qp_access_flags != 0
+    }
 }
 
 thread_local! {
@@ -122,7 +129,7 @@ pub extern "C" fn modify(handle: *mut sys::Qp, change: *mut sys::QpAttr, mask: c
         }
         take!(QP_STATE qp_state, QP_ACCESS_FLAGS qp_access_flags, QP_PKEY_INDEX pkey_index, QP_AV ah_attr);
         take!(QP_PATH_MTU path_mtu, QP_DEST_QPN dest_qp_num, QP_RQ_PSN rq_psn, QP_SQ_PSN sq_psn);
-        take!(QP_MAX_QP_RD_ATOMIC max_rd_atomic, QP_MAX_DEST_RD_ATOMIC max_dest_rd_atomic);
+        take!(QP_MAX_QP_RD_ATOMIC max_rd_atomic, QP_MAX_DEST_RD_ATOMIC max_dest_rd_atomic, QP_TIMEOUT timeout);
         world
             .require(now.max_rd_atomic.max(now.max_dest_rd_atomic) <= MAX_READS, "too many reads at once")?;
         world.require(
@@ -233,7 +240,7 @@ pub extern "C" fn arm(queue: *mut sys::Cq, _: c_int) -> c_int {
 }
 
 impl World {
-    fn complete(&mut self, address: usize, completion: sys::Completion, freed: Vec<Posted>) {
+    pub(super) fn complete(&mut self, address: usize, completion: sys::Completion, freed: Vec<Posted>) {
         let queue = self.completion_queues.get_mut(&address).unwrap();
         queue.entries.push_back((completion, freed));
         if std::mem::take(&mut queue.armed) {
@@ -286,8 +293,8 @@ impl World {
             }
             Kind::Iwarp => true,
         };
-        let [our_key, their_key] =
-            [ours, theirs].map(|attributes| PARTITIONS[usize::from(attributes.pkey_index)]);
+        let [our_key, their_key] = [(near, ours), (far, theirs)]
+            .map(|(adapter, set)| adapter.partitions[usize::from(set.pkey_index)]);
         is_addressed
             && (near.island, near.port_state, far.port_state)
                 == (far.island, sys::PORT_ACTIVE, sys::PORT_ACTIVE)
@@ -297,7 +304,7 @@ impl World {
             && (our_key | their_key) & 0x8000 != 0
     }
 
-    fn allows(&self, context: usize, key: u32, address: u64, len: u32, access: u32) -> bool {
+    pub(super) fn allows(&self, context: usize, key: u32, address: u64, len: u32, access: u32) -> bool {
         self.regions.get(&key).is_some_and(|region| {
             let is_inside =
                 region.range.start as u64 <= address && address + u64::from(len) <= region.range.end as u64;

@@ -9,7 +9,8 @@ use weftline_sys::memory::DevicePages;
 use weftline_trace::Op;
 use weftline_trace::hook::{self, Origin};
 
-use super::{Device, Handle, created, sys};
+use super::queues::offered;
+use super::{Device, Handle, QueuePair, check, created, sys};
 
 /// A range that a device knows by its keys.
 pub struct Registration {
@@ -84,6 +85,57 @@ impl Drop for Registration {
         if !self.device.origin.is_inherited() {
             // SAFETY: it is ours, and goes once.
             unsafe { (self.device.api.ibv_dereg_mr)(self.region.raw()) };
+        }
+    }
+}
+
+/// A key of its own for some bytes of a registration: a memory window of type 1.
+pub struct Window {
+    window: Handle<sys::Mw>,
+    /// What it may be bound to, which cannot go before it.
+    pub over: Option<Arc<Registration>>,
+    device: Arc<Device>,
+}
+
+impl Window {
+    pub fn new(device: &Arc<Device>) -> io::Result<Self> {
+        let allocate = offered("ibv_alloc_mw", device.operations().alloc_mw)?;
+        // SAFETY: the protection domain is alive.
+        let window = created("ibv_alloc_mw", unsafe { allocate(device.domain(), sys::MW_TYPE_1) })?;
+        Ok(Self { window, over: None, device: Arc::clone(device) })
+    }
+
+    pub fn remote_key(&self) -> u32 {
+        // SAFETY: it is alive, and only `bind` changes it.
+        unsafe { (*self.window.raw()).rkey }
+    }
+
+    /// Posts a request to open `range` of what it is `over` to reads, under a new key. An empty range opens nothing.
+    ///
+    /// # Safety
+    /// Whoever is given the key can read these bytes, until the next request completes or this value is dropped.
+    pub unsafe fn bind(&mut self, pair: &QueuePair, range: Range<usize>) -> io::Result<()> {
+        let bind = offered("ibv_bind_mw", self.device.operations().bind_mw)?;
+        let mut wish = sys::MwBind { send_flags: sys::SEND_SIGNALED, ..Default::default() };
+        if let Some(over) = &self.over {
+            // Soft-RoCE follows the registration even when it is to open nothing.
+            wish.mr = over.region.raw();
+        }
+        if !range.is_empty() {
+            (wish.addr, wish.length, wish.access) =
+                (range.start as u64, range.len() as u64, sys::ACCESS_REMOTE_READ);
+        }
+        // SAFETY: all three objects are alive, and the device checks the range.
+        check("ibv_bind_mw", unsafe { bind(pair.pair.raw(), self.window.raw(), &raw mut wish) })
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        if let Some(free) = self.device.operations().dealloc_mw.filter(|_| !self.device.origin.is_inherited())
+        {
+            // SAFETY: it is ours, and goes once.
+            unsafe { free(self.window.raw()) };
         }
     }
 }

@@ -20,7 +20,7 @@ use std::ptr::NonNull;
 pub use self::memory::map_on_node;
 pub use cm::{CmChannel, CmEvent, CmId};
 pub use device::{Device, DeviceEntry, devices};
-pub use memory::{Pages, Registration};
+pub use memory::{Pages, Registration, Window};
 pub use queues::{CompletionQueue, QueuePair, SharedQueue, XrcDomain};
 
 /// Names the call in an error, and keeps the error's kind.

@@ -8,12 +8,12 @@ use std::{io, ptr};
 use super::{Device, Handle, check, created, sys};
 
 /// An operation from one of a driver's tables.
-fn offered<F>(call: &str, operation: Option<F>) -> io::Result<F> {
+pub(super) fn offered<F>(call: &str, operation: Option<F>) -> io::Result<F> {
     operation.ok_or_else(|| io::Error::new(io::ErrorKind::Unsupported, format!("the driver has no {call}")))
 }
 
 impl Device {
-    fn operations(&self) -> &sys::Context {
+    pub(super) fn operations(&self) -> &sys::Context {
         // SAFETY: the context is open, and we read only the tables, which never change.
         unsafe { &*self.context.raw() }
     }
@@ -154,7 +154,7 @@ pub struct QueuePair {
     pub number: u32,
     /// The sizes that it got.
     pub sizes: sys::QpCap,
-    pair: Handle<sys::Qp>,
+    pub(super) pair: Handle<sys::Qp>,
     completions: Arc<CompletionQueue>,
     _shared: Option<Arc<SharedQueue>>,
 }

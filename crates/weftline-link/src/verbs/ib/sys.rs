@@ -19,7 +19,11 @@ c_structs! {
     }
     whole Context = "ibv_context" {
         device: *mut Device,
-        _ops_0: [usize; 11],
+        _ops_0: [usize; 7],
+        alloc_mw: Option<unsafe extern "C" fn(*mut Pd, u32) -> *mut Mw> = "ops.alloc_mw",
+        bind_mw: Option<unsafe extern "C" fn(*mut Qp, *mut Mw, *mut MwBind) -> c_int> = "ops.bind_mw",
+        dealloc_mw: Option<unsafe extern "C" fn(*mut Mw) -> c_int> = "ops.dealloc_mw",
+        _ops_10: usize,
         poll_cq: Option<unsafe extern "C" fn(*mut Cq, c_int, *mut Completion) -> c_int> = "ops.poll_cq",
         req_notify_cq: Option<unsafe extern "C" fn(*mut Cq, c_int) -> c_int> = "ops.req_notify_cq",
         _ops_13: [usize; 7],
@@ -71,6 +75,11 @@ c_structs! {
     prefix Srq = "ibv_srq" { context: *mut Context }
     prefix CompChannel = "ibv_comp_channel" { context: *mut Context, fd: c_int }
     prefix Mr = "ibv_mr" { context: *mut Context, _pd: usize, addr: usize, length: usize, handle: u32, lkey: u32, rkey: u32 }
+    prefix Mw = "ibv_mw" { context: *mut Context, _pd: usize, rkey: u32 }
+    whole MwBind = "ibv_mw_bind" {
+        wr_id: u64, send_flags: u32, mr: *mut Mr = "bind_info.mr", addr: u64 = "bind_info.addr",
+        length: u64 = "bind_info.length", access: u32 = "bind_info.mw_access_flags",
+    }
     prefix Qp = "ibv_qp" { context: *mut Context, _objects: [usize; 5], handle: u32, qp_num: u32 }
     whole XrcdInitAttr = "ibv_xrcd_init_attr" { comp_mask: u32, fd: c_int, oflags: c_int }
     whole SrqInitAttrEx = "ibv_srq_init_attr_ex" {
@@ -123,17 +132,17 @@ c_constants! { "IBV_"
     u8 { LINK_LAYER_ETHERNET = 2, QPF_GRH_REQUIRED = 1 }
     u64 { ODP_SUPPORT = 1 }
     u32 {
-        DEVICE_XRC = 1 << 20, ATOMIC_NONE = 0, PORT_DOWN = 1, PORT_INIT = 2, PORT_ARMED = 3, PORT_ACTIVE = 4,
+        DEVICE_MEM_WINDOW = 1 << 17, DEVICE_XRC = 1 << 20, ATOMIC_NONE = 0, PORT_DOWN = 1, PORT_INIT = 2, PORT_ARMED = 3, PORT_ACTIVE = 4,
         ODP_SUPPORT_WRITE = 4, ODP_SUPPORT_READ = 8, MTU_256 = 1, MTU_4096 = 5,
         GID_TYPE_ROCE_V1 = 1, GID_TYPE_ROCE_V2 = 2,
     }
     u32 {
         ACCESS_LOCAL_WRITE = 1, ACCESS_REMOTE_WRITE = 2, ACCESS_REMOTE_READ = 4, ACCESS_REMOTE_ATOMIC = 8,
-        ACCESS_ON_DEMAND = 1 << 6,
+        ACCESS_MW_BIND = 1 << 4, ACCESS_ON_DEMAND = 1 << 6, ACCESS_RELAXED_ORDERING = 1 << 20, MW_TYPE_1 = 1,
     }
     u32 {
         EVENT_CQ_ERR = 0, EVENT_QP_FATAL = 1, EVENT_QP_ACCESS_ERR = 3,
-        EVENT_DEVICE_FATAL = 8, EVENT_PORT_ERR = 10, EVENT_LID_CHANGE = 11,
+        EVENT_DEVICE_FATAL = 8, EVENT_PORT_ACTIVE = 9, EVENT_PORT_ERR = 10, EVENT_LID_CHANGE = 11,
         EVENT_PKEY_CHANGE = 12, EVENT_SRQ_ERR = 14, EVENT_QP_LAST_WQE_REACHED = 16, EVENT_GID_CHANGE = 18,
     }
     u32 {

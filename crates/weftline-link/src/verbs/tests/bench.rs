@@ -16,7 +16,7 @@ pub fn any_fabric(kind: Kind) -> Option<Fabric> {
 }
 
 pub fn usual() -> Settings {
-    Settings { cache_bytes: 1 << 30, ..Settings::default() }
+    Settings::default()
 }
 
 pub fn on(device: &str) -> Settings {

@@ -13,11 +13,13 @@ fn two(kind: Kind) -> Fabric {
 }
 
 fn attributes() -> Vec<sys::QpAttr> {
-    world(|world| world.pairs.values().map(|pair| pair.attributes).collect())
+    world(|world| {
+        world.pairs.values().filter(|pair| pair.carries_traffic()).map(|pair| pair.attributes).collect()
+    })
 }
 
 fn pairs_of(kind: u32) -> usize {
-    world(|world| world.pairs.values().filter(|pair| pair.kind == kind).count())
+    world(|world| world.pairs.values().filter(|pair| pair.kind == kind && pair.carries_traffic()).count())
 }
 
 #[test]
@@ -35,6 +37,57 @@ fn settings_reach_the_queue_pairs() {
     assert!(seen.eq([(2, 2, 106, 3); 2]));
     let (mut bench, left, _) = Bench::pair(&Settings { gid_index: Some(0), ..usual() });
     assert!(bench.route(left).contains("RoCE v1"));
+}
+
+#[test]
+fn adapter_waits_at_least_as_long_as_it_is_told() {
+    for (millis, code) in [(None, 18), (Some(0), 1), (Some(268), 16), (Some(4000), 20), (Some(u64::MAX), 31)]
+    {
+        let _fabric = two(Kind::Roce);
+        let ack_timeout = millis.map_or(usual().ack_timeout, std::time::Duration::from_millis);
+        let _bench = Bench::pair(&Settings { ack_timeout, ..usual() });
+        assert!(attributes().iter().map(|set| set.timeout).eq([code; 2]), "{millis:?}");
+    }
+}
+
+#[test]
+fn fastest_ports_are_the_rails() {
+    let port = |speed| Adapter { speed, ..Adapter::of(Kind::Roce) };
+    let _fabric = Fabric::new(vec![port(4), port(128), port(128)]);
+    let (mut bench, left, _) = Bench::pair(&usual());
+    assert!(bench.route(left).starts_with("dev1:1"), "{}", bench.route(left));
+    assert_eq!(bench.link(left).rails(), 2);
+}
+
+#[test]
+fn partition_is_one_that_both_ports_can_use() {
+    let member = |partitions| Adapter { partitions, ..Adapter::of(Kind::InfiniBand) };
+    let _fabric = Fabric::new(vec![
+        member([0x7fff, 0x8001, 0x8002]),
+        member([0x7fff, 0x0002, 0]),
+        member([0x7fff, 0, 0]),
+    ]);
+    let mut bench = Bench::new(["dev0", "dev1", "dev2"].map(on));
+    let ends = bench.join(0, 1);
+    bench.assert_carries(ends);
+    let [limited, _] = bench.dial(0, 2);
+    assert!(bench.death(limited).contains("partition, in which one is a full member"));
+}
+
+#[test]
+fn new_paths_ask_the_ports_again_only_after_an_event() {
+    let fabric = two(Kind::Roce);
+    let (mut bench, ..) = Bench::pair(&usual());
+    // A slow machine must not let the answer grow old.
+    let later = std::time::Instant::now() + std::time::Duration::from_secs(3600);
+    bench.nodes.iter_mut().for_each(|node| node.link.surveyed.as_mut().unwrap().0 = later);
+    let before = world(|world| world.port_queries);
+    (0..5).for_each(|_| _ = bench.join(0, 1));
+    assert_eq!(world(|world| world.port_queries), before);
+    fabric.announce(0, sys::EVENT_PORT_ACTIVE);
+    bench.step();
+    bench.join(0, 1);
+    assert!(world(|world| world.port_queries) > before);
 }
 
 #[test]
@@ -84,17 +137,17 @@ fn long_message_is_paged_on_demand_pinned_or_left_to_frames() {
         (true, OnDemand::Auto, None, false, Some(false)),
         (true, OnDemand::Always, None, false, Some(true)),
         (false, OnDemand::Always, None, false, Some(false)),
-        (true, OnDemand::Auto, Some(4096), false, Some(true)),
-        (true, OnDemand::Never, Some(4096), false, None),
-        (true, OnDemand::Auto, None, true, Some(true)),
-        (false, OnDemand::Auto, None, true, None),
+        (true, OnDemand::Auto, Some(4096), false, None),
+        (true, OnDemand::Always, Some(4096), false, Some(true)),
+        (true, OnDemand::Auto, None, true, None),
+        (true, OnDemand::Always, None, true, Some(true)),
     ];
     for case @ (has_on_demand_paging, on_demand, longest_pin, loses_pages_at_fork, expected) in cases {
         let _fabric = Fabric::new(vec![Adapter { has_on_demand_paging, ..Adapter::of(Kind::InfiniBand) }]);
         world(|world| world.loses_pages_at_fork = loses_pages_at_fork);
         let (mut bench, left, right) = Bench::pair(&Settings { on_demand, ..usual() });
         world(|world| world.longest_pin = longest_pin);
-        let (from, mut ticket) = (pattern(100_000), Vec::new());
+        let (from, mut ticket) = (pattern(300_000), Vec::new());
         // SAFETY: nothing fetches it.
         let exposure = unsafe { bench.link(left).expose(left.1, &[from[..].into()], &mut ticket) };
         let is_paged =
@@ -159,6 +212,7 @@ fn port_that_goes_down_is_named_at_both_ends_and_serves_again_later() {
     let [_, refused] = bench.dial(1, 0);
     assert!(bench.death(refused).contains("dev0:1 is down"));
     world(|world| world.adapters[0].port_state = sys::PORT_ACTIVE);
+    fabric.announce(0, sys::EVENT_PORT_ACTIVE);
     let ends = bench.join(0, 1);
     bench.assert_carries(ends);
 }
@@ -201,7 +255,10 @@ fn fabrics_that_look_alike_and_do_not_touch_are_found_out() {
 fn report_says_why_a_port_cannot_be_used() {
     let unmanaged = Adapter { port_state: sys::PORT_INIT, ..Adapter::of(Kind::InfiniBand) };
     let _fabric = Fabric::new(vec![Adapter::of(Kind::Iwarp), Adapter::of(Kind::Roce), unmanaged]);
+    std::fs::create_dir_all(_fabric.folder(1).join("ports/1")).unwrap();
+    std::fs::write(_fabric.folder(1).join("ports/1/rate"), "2.5 Gb/sec (1X SDR)\n").unwrap();
     let all = report(&usual());
+    assert!(all.ports.iter().map(|port| port.gigabits()).eq([None, Some(2.5), None]));
     assert_eq!(all.usable, Ok(()));
     assert!(all.ports.iter().map(|port| (port.fabric, port.problem.is_some())).eq([
         ("iWARP", false),

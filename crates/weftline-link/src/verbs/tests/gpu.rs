@@ -4,6 +4,7 @@ use weftline_gpu_doubles::{Platform, Program, on, pattern, wanted};
 use weftline_mem::device::{Block, Drivers, Memory, Wishes};
 
 use super::super::double::{Adapter, Fabric, Kind, world};
+use super::super::{GpuDirect, Settings};
 use super::bench::{Bench, End, usual};
 use crate::{Access, Fetch, GpuLink, Link, PathEvent, Rights, Share, Span, SpanMut};
 
@@ -33,13 +34,14 @@ fn transfer(bench: &mut Bench, [sender, receiver]: [End; 2], from: Block, into: 
 #[test]
 fn gpu_memory_is_registered_once_and_again_when_its_address_is_reused() {
     on(&[Platform::Cuda], || {
-        let (program, _fabric) = (Program::start(), Fabric::new(vec![Adapter::of(Kind::Roce)]));
+        let adapter = Adapter { has_windows: false, ..Adapter::of(Kind::Roce) };
+        let (program, _fabric) = (Program::start(), Fabric::new(vec![adapter]));
         let (mut bench, left, right) = Bench::pair(&usual());
         let [from, into] = [program.reserve(LEN), program.reserve(LEN)];
-        program.map(into, LEN, false);
-        let before = bench.link(left).work.registrations;
+        program.map(from, LEN, false);
+        let before = bench.link(right).work.registrations;
         for allocation in 1..=2 {
-            program.map(from, LEN, false);
+            program.map(into, LEN, false);
             for seed in [allocation, allocation + 9] {
                 program.write(from, &pattern(seed, LEN));
                 assert_eq!(
@@ -48,8 +50,8 @@ fn gpu_memory_is_registered_once_and_again_when_its_address_is_reused() {
                 );
                 assert!(program.read(into, LEN) == pattern(seed, LEN));
             }
-            assert_eq!(bench.link(left).work.registrations - before, allocation);
-            program.unmap(from, LEN);
+            assert_eq!(bench.link(right).work.registrations - before, allocation);
+            program.unmap(into, LEN);
         }
     });
 }
@@ -60,14 +62,14 @@ fn without_dma_buf_peer_memory_is_tried_and_a_refusal_is_remembered() {
         let (program, _fabric) = (Program::start(), Fabric::new(vec![Adapter::of(Kind::Roce)]));
         let (mut bench, left, _) = Bench::pair(&usual());
         // The driver's double makes no dma-buf of pooled memory.
-        let [taken, refused] = [0; 2].map(|_| block(program.allocate_pooled(LEN), LEN));
+        let [taken, refused] = [0; 2].map(|_| block(program.allocate_pooled(LEN), 100_000));
         let mut expose = |block| {
             // SAFETY: nothing fetches it.
             let exposure = unsafe { GpuLink::expose(bench.link(left), left.1, &block, &mut Vec::new()) };
             (exposure.is_some(), bench.link(left).work.registrations)
         };
         let (exposed, registrations) = expose(taken);
-        assert!(exposed);
+        assert_eq!((exposed, expose(taken)), (true, (true, registrations)));
         world(|world| world.longest_pin = Some(0));
         assert_eq!([expose(refused), expose(refused)], [(false, registrations + 1); 2]);
     });
@@ -91,5 +93,30 @@ fn gpu_region_is_written_by_the_peers_adapter() {
         bench.event(left, |event| (*event == PathEvent::Shared(7)).then_some(()));
         assert_eq!(bench.access(left, 7, 3, Access::Put(b"weft"[..].into())), Some(true));
         assert_eq!(program.read(start + 103, 4), b"weft");
+    });
+}
+
+#[test]
+fn paths_move_next_to_the_gpu_and_a_far_adapter_leaves_it_alone() {
+    on(&[Platform::Cuda], || {
+        let (program, fabric) = (Program::start(), Fabric::new(vec![Adapter::of(Kind::Roce); 2]));
+        let memory = block(program.allocate_pooled(LEN), LEN);
+        fabric.place(Ok(0), "pci0/port/card");
+        fabric.place(Ok(1), "pci1/port/switch/a/card");
+        fabric.place(Err(&memory.bus().unwrap()), "pci1/port/switch/b/gpu");
+        let is_exposed = |bench: &mut Bench, end: End| {
+            // SAFETY: nothing fetches it.
+            unsafe { GpuLink::expose(bench.link(end), end.1, &memory, &mut Vec::new()) }.is_some()
+        };
+        let (mut bench, left, _) = Bench::pair(&usual());
+        assert!(bench.route(left).starts_with("dev0") && !is_exposed(&mut bench, left));
+        assert!(bench.death(left).contains("nearer to the GPU"));
+        let [left, _] = bench.join(0, 1);
+        assert!(bench.route(left).starts_with("dev1") && is_exposed(&mut bench, left));
+        for (gpu_direct, expected) in [(GpuDirect::Near, false), (GpuDirect::Always, true)] {
+            let (mut bench, left, right) = Bench::pair(&Settings { gpu_direct, ..super::bench::on("dev0") });
+            assert_eq!(is_exposed(&mut bench, left), expected);
+            bench.assert_carries([left, right]);
+        }
     });
 }

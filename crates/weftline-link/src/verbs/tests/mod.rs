@@ -1,8 +1,10 @@
 //! Tests of the link. Those that start with [`any_fabric`] also run on real devices, in `cargo xtask vm-test`.
 
 mod bench;
+mod crowds;
 mod fabrics;
 mod gpu;
+mod keys;
 mod sealed;
 mod traffic;
 
@@ -13,7 +15,7 @@ use crate::conformance::{CASES, Joined};
 use crate::{Encryption, LinkId, Links, Options};
 
 fn conforms(connect: VerbsConnect, encryption: Encryption) {
-    let verbs = Some(Settings { connect, cache_bytes: 1 << 30, ..Settings::default() });
+    let verbs = Some(Settings { connect, ..Settings::default() });
     let options = Options { verbs, encryption, interfaces: vec!["lo".into()], ..Options::default() };
     for (name, case) in CASES {
         println!("{name}");

@@ -36,6 +36,8 @@ struct Rail {
     stalled: bool,
     /// The peer finds it stalled. It is used only if there is no other.
     doubted: bool,
+    /// It is about to be closed for being idle.
+    is_resting: bool,
     /// Why it died. It is closed at the next pump.
     down: Option<String>,
 }
@@ -170,6 +172,7 @@ impl Channel {
                     peer_name: None,
                     stalled: false,
                     doubted: false,
+                    is_resting: false,
                     down: None,
                 };
                 self.paths.rails.push(rail);
@@ -178,9 +181,12 @@ impl Channel {
             (PathEvent::Stalled, Some(index)) => self.set_stalled(common, index, true),
             (PathEvent::Healed, Some(index)) => self.set_stalled(common, index, false),
             (PathEvent::Down(reason), Some(index)) => {
-                self.tell_peer(common, index, Health::Down);
+                if !self.paths.rails[index].is_resting {
+                    self.tell_peer(common, index, Health::Down);
+                }
                 self.set_down(common, index, reason);
             }
+            (PathEvent::Resting, Some(index)) => self.paths.rails[index].is_resting = true,
             (PathEvent::Rejected(count), Some(index)) => self.count_rejected(index, count),
             (PathEvent::Finished { token, ok }, _) => self.on_rdma_end(common, token, ok),
             (PathEvent::Shared(key), _) => self.accesses.on_shared(key, path),
@@ -261,7 +267,7 @@ impl Channel {
     }
 
     /// Closes a path now, so that no device touches memory by way of it. The connector replaces it.
-    pub(super) fn cut(&mut self, common: &mut Common, links: &mut impl Link, path: PathId) {
+    pub fn cut(&mut self, common: &mut Common, links: &mut impl Link, path: PathId) {
         self.on_path_event(common, path, PathEvent::Down("an operation on it was given up".into()));
         self.review_rails(common, links);
     }
@@ -269,10 +275,11 @@ impl Channel {
     /// Closes the paths that died, and makes the best that is left active.
     pub(super) fn review_rails(&mut self, common: &mut Common, links: &mut impl Link) {
         if let Some(active) = self.paths.rails.iter().find(|rail| Some(rail.path) == self.paths.active) {
-            if !active.is_sound() && self.paths.failed_active.is_none() {
+            let has_failed = !active.is_sound() && !active.is_resting;
+            if has_failed && self.paths.failed_active.is_none() {
                 self.trace_lost_active_path(common, active.name);
             }
-            self.paths.failed_active = (!active.is_sound()).then_some(active.name);
+            self.paths.failed_active = has_failed.then_some(active.name);
         }
         // What a device has in hand can move to another path only once its own is closed.
         if self.paths.rails.iter().any(Rail::is_usable) {

@@ -75,7 +75,8 @@ impl Channel {
         common.devices.note_use(&device.memory);
         if self.is_on_this_host() {
             ticket.push(GPU_TICKET);
-            let is_made = to_gpu && device.memory.ticket(&mut ticket).map_err(device_fault)?;
+            let may_map = self.paths.active().is_some_and(|active| links.may_map(active));
+            let is_made = to_gpu && may_map && device.memory.ticket(&mut ticket).map_err(device_fault)?;
             // Pieces so small that their list rivals them are as well gathered and staged.
             if !is_made || ticket.len() > MAX_TICKET_BYTES.min(op.len / 4 + 256) {
                 return Ok(false);

@@ -89,7 +89,32 @@ c_structs! {
         ep_attr: *mut fi_ep_attr,
         domain_attr: *mut fi_domain_attr,
         fabric_attr: *mut fi_fabric_attr,
-        nic: *mut c_void,
+        nic: *mut fid_nic,
+    }
+
+    struct fid_nic {
+        fid: fid,
+        device_attr: *mut c_void,
+        bus_attr: *mut fi_bus_attr,
+        link_attr: *mut fi_link_attr,
+    }
+
+    struct fi_pci_attr {
+        domain_id: u16,
+        bus_id: u8,
+        device_id: u8,
+        function_id: u8,
+    }
+
+    struct fi_bus_attr {
+        bus_type: u32,
+        attr: fi_pci_attr,
+    }
+
+    struct fi_link_attr {
+        address: *mut c_char,
+        mtu: usize,
+        speed: usize,
     }
 
     struct fi_tx_attr {
@@ -248,6 +273,12 @@ c_structs! {
         signaling_vector: c_int,
         wait_cond: u32,
         wait_set: *mut fid_wait,
+    }
+
+    struct fi_cq_msg_entry {
+        op_context: *mut c_void,
+        flags: u64,
+        len: usize,
     }
 
     struct fi_cq_tagged_entry {

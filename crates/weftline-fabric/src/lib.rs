@@ -1,7 +1,7 @@
 //! libfabric's binary interface as of 1.17, declared here so that building needs no libfabric.
 //!
 //! Later versions only append fields. Names are libfabric's own, so that its manual applies.
-#![allow(non_camel_case_types)]
+#![allow(non_camel_case_types, missing_docs)]
 
 /// Declares C structs, and for the layout test a list of C expressions with the values they must have.
 macro_rules! c_structs {

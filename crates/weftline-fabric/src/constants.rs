@@ -61,6 +61,10 @@ c_constants! {
         FI_ORDER_SAR = 1 << 6,
     }
     u64 {
+        FI_CONTEXT = 1 << 59,
+        FI_CONTEXT2 = 1 << 52,
+        FI_RX_CQ_DATA = 1 << 56,
+        FI_ASYNC_IOV = 1 << 57,
         FI_ADDR_UNSPEC = u64::MAX,
         FI_ADDR_NOTAVAIL = u64::MAX,
     }
@@ -84,6 +88,7 @@ c_constants! {
         FI_EP_RDM = 3,
         FI_PROTO_UDP = 5,
         FI_PROV_SPECIFIC = 1 << 31,
+        FI_BUS_PCI = 1,
         FI_WAIT_NONE = 0,
         FI_WAIT_UNSPEC = 1,
         FI_WAIT_SET = 2,
@@ -154,7 +159,10 @@ c_constants! {
     c_int {
         FI_MR_BASIC = 1 << 0,
         FI_MR_SCALABLE = 1 << 1,
+        FI_MR_LOCAL = 1 << 2,
         FI_MR_VIRT_ADDR = 1 << 4,
+        FI_MR_ALLOCATED = 1 << 5,
+        FI_MR_ENDPOINT = 1 << 9,
         FI_MR_PROV_KEY = 1 << 6,
         FI_MR_HMEM = 1 << 10,
         FI_GETOPSFLAG = 2,

@@ -1,0 +1,136 @@
+//! The link on libfabric's software providers, and on the doubles of those that need hardware.
+
+use weftline_testkit::{FABRIC_DOUBLES, libfabric_for};
+
+use super::{Settings, report};
+use crate::conformance::{CASES, Joined, pattern};
+use crate::{Direct, Encryption, Exposure, Fetch, Link, LinkId, Links, Options, PathEvent};
+
+const LEN: usize = 32 << 20;
+
+fn settings(provider: &str) -> Settings {
+    let libfabric = libfabric_for(provider).parse().unwrap();
+    Settings {
+        libfabric,
+        provider: Some(provider.into()),
+        cache_bytes: 1 << 30,
+        may_watch: true,
+        ..Settings::default()
+    }
+}
+
+fn join(provider: &str, encryption: Encryption) -> Joined {
+    let options = Options {
+        ofi: Some(settings(provider)),
+        encryption,
+        interfaces: vec!["lo".into()],
+        ..Options::default()
+    };
+    Joined::new([0, 1].map(|_| Links::open(&options).unwrap()), LinkId::OFI)
+}
+
+fn conforms(provider: &str, encryption: Encryption) {
+    for (name, case) in CASES {
+        println!("{provider}: {name}");
+        case(&mut join(provider, encryption));
+    }
+}
+
+#[test]
+fn tcp_conforms() {
+    conforms("tcp", Encryption::On);
+}
+
+#[test]
+fn udp_conforms() {
+    conforms("udp;ofi_rxd", Encryption::On);
+}
+
+#[test]
+#[ignore = "it needs an RDMA device, which `cargo xtask vm-test` has"]
+fn verbs_conforms() {
+    conforms("verbs;ofi_rxm", Encryption::On);
+}
+
+#[test]
+fn each_double_conforms() {
+    FABRIC_DOUBLES.into_iter().for_each(|provider| conforms(provider, Encryption::On));
+}
+
+#[test]
+fn encrypted_path_conforms_in_any_order() {
+    conforms("efa-direct", Encryption::Required);
+}
+
+/// Exposes `from` on side 0, and starts to fetch it on side 1.
+fn start(joined: &mut Joined, from: &[u8], into: &mut [u8]) -> Exposure {
+    let ([sender, receiver], mut ticket) = (&mut joined.links, Vec::new());
+    // SAFETY: each test ends both before it lets the memory go.
+    unsafe {
+        let exposure = sender.expose(joined.paths[0], &[from.into()], &mut ticket).unwrap();
+        let (first, second) = into.split_at_mut(70_001);
+        let fetch = Fetch {
+            ticket: &ticket,
+            offset: 0,
+            total: LEN as u64,
+            into: &[first.into(), second.into()],
+            token: 7,
+        };
+        assert_eq!(receiver.fetch(joined.paths[1], fetch), Direct::Started);
+        exposure
+    }
+}
+
+fn has_heard(joined: &Joined, side: usize, is_it: impl Fn(&PathEvent) -> bool) -> bool {
+    joined.sinks[side].events.iter().any(|(_, event)| is_it(event))
+}
+
+#[test]
+fn long_message_is_read_and_its_path_goes_on() {
+    for provider in FABRIC_DOUBLES.into_iter().chain(["udp;ofi_rxd"]) {
+        let (from, mut into, mut joined) =
+            (pattern(1, 2_000_000), vec![0; 2_000_000], join(provider, Encryption::On));
+        let exposure = start(&mut joined, &from, &mut into);
+        joined.run_until("the fetch", |joined| {
+            has_heard(joined, 1, |it| *it == PathEvent::Finished { token: 7, ok: true })
+        });
+        // The double may have put the end of the lease off.
+        (0..3).for_each(|_| _ = joined.step(1));
+        joined.links[0].retract(exposure);
+        joined.step(0);
+        assert!(into == from && !has_heard(&joined, 0, |it| matches!(it, PathEvent::Down(_))), "{provider}");
+    }
+}
+
+#[test]
+fn memory_that_is_taken_back_in_mid_read_is_not_touched_again() {
+    for is_senders in [true, false] {
+        let (from, into) = (vec![1_u8; LEN].leak(), vec![0; LEN].leak());
+        let mut joined = join("efa", Encryption::On);
+        let exposure = start(&mut joined, from, into);
+        // SAFETY: the provider writes only inside this thread's calls.
+        joined.run_until("the first bytes", |_| unsafe { into.as_ptr().add(70_001).read_volatile() } == 1);
+        if is_senders {
+            joined.links[0].retract(exposure);
+            from.fill(2);
+        } else {
+            joined.links[1].close(joined.paths[1]);
+            into.fill(0);
+        }
+        let other = usize::from(is_senders);
+        joined
+            .run_until("the news", |joined| has_heard(joined, other, |it| matches!(it, PathEvent::Down(_))));
+        assert!(!has_heard(&joined, 1, |it| matches!(it, PathEvent::Finished { ok: true, .. })));
+        assert!(if is_senders { !into.contains(&2) } else { !into.contains(&1) });
+    }
+}
+
+#[test]
+fn without_its_hardware_the_link_is_there_only_when_asked_for() {
+    assert_eq!(report(&Settings::default()).unwrap_err().reason, "no EFA or Slingshot device");
+    assert!(report(&settings("tcp")).unwrap().provider.starts_with("tcp"));
+    assert_eq!(report(&settings("efa-direct")).unwrap().provider, "efa-direct");
+    for absent in ["weftline", "nonesuch"] {
+        assert!(report(&settings(absent)).unwrap_err().reason.contains(&format!("no provider {absent:?}")));
+    }
+}
