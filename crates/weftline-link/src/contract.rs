@@ -244,6 +244,33 @@ pub trait Sink {
     fn event(&mut self, path: PathId, event: PathEvent);
 }
 
+/// For paths that are closed, and so have nothing to report.
+pub(crate) struct Nobody;
+
+impl Sink for Nobody {
+    fn frame(&mut self, _: PathId, _: Head<'_>, _: Span<'_>) -> Flow {
+        Flow::Continue
+    }
+
+    fn bulk(&mut self, _: PathId, _: Chunk, _: Span<'_>) -> Flow {
+        Flow::Continue
+    }
+
+    fn event(&mut self, _: PathId, _: PathEvent) {}
+}
+
+/// How many paths to one peer a link can use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Rails {
+    /// The link is off.
+    #[default]
+    None,
+    /// One for each of the peer's network interfaces.
+    PerInterface,
+    /// This many, below 255, whichever interface carries the handshake.
+    Fixed(u8),
+}
+
 /// Where a path leads.
 #[derive(Clone, Copy, Debug)]
 pub struct Destination {

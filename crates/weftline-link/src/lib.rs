@@ -41,7 +41,7 @@ pub use address::{Address, AddressError, EndpointId};
 pub use memmove::overwrites_blindly;
 
 pub use burst::Burst;
-pub use connect::{Notice, Rails, Secret, WIRE_VERSION, expected_protection};
+pub use connect::{Notice, Secret, WIRE_VERSION, expected_protection};
 pub use contract::*;
 pub use copy::scatter as scatter_past_cache;
 pub use greeted::Greeted;

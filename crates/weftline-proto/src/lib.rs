@@ -30,12 +30,11 @@ mod ranges;
 mod region;
 mod request;
 mod send;
-mod series;
 #[cfg(test)]
 mod steps;
 mod tracer;
 
-pub use access::{AccessOptions, Place, Plain, Request};
+pub use access::{AccessOptions, Place, Plain, Request, Series};
 pub use atomic::{AtomicOp, AtomicRequest, Datatype};
 pub use changes::{Change, PathChange, PathCounters};
 pub use common::Settings;
@@ -51,4 +50,3 @@ pub use plan::{Pages, Plan, PlanError, Row};
 pub use region::{Notification, RegionSpec};
 pub use request::{Record, RequestId, Requests};
 pub use send::{Expectation, SendOptions};
-pub use series::Series;

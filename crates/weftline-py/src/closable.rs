@@ -1,11 +1,15 @@
 //! The part of a handle that Python can close.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 use weftline::Error;
 
 use crate::errors::plain;
+
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Something that `close()` drops, whoever else is using it.
 pub struct Closable<T>(Mutex<Option<T>>);
@@ -17,11 +21,11 @@ impl<T> Closable<T> {
 
     /// `work` keeps the GIL.
     pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> PyResult<R> {
-        let done = self.0.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map(work);
+        let done = locked(&self.0).as_mut().map(work);
         done.ok_or_else(|| plain(Error::Closed))
     }
 
     pub fn take(&self) -> Option<T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+        locked(&self.0).take()
     }
 }

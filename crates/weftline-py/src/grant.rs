@@ -4,7 +4,7 @@ use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use pyo3::types::{PyIterator, PyTuple, PyType};
 
-use crate::plan::one_or_many;
+use crate::parts::one_or_many;
 use crate::region::{Region, rights_of};
 use crate::site::Site;
 use crate::values::Key;

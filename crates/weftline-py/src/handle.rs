@@ -5,7 +5,7 @@
 use std::pin::Pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, OnceLock, TryLockError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
@@ -16,6 +16,7 @@ use pyo3::types::{PyGenericAlias, PyType};
 use weftline::raw::{CANCEL_GRACE, INTERRUPT_GAP};
 use weftline::{Error, Finished, Pending, Wait};
 
+use crate::closable::locked;
 use crate::errors::{exception_named, invalid, plain};
 use crate::operation::Answer;
 use crate::pace::duration;
@@ -24,10 +25,6 @@ use crate::starter::Submitted;
 
 /// How long a wait for any of several makes the progress itself, before it sleeps.
 const SPIN: Duration = Duration::from_micros(100);
-
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Says that an operation is worth polling.
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! The memory of a message: one buffer, or a list of them end to end.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
+use pyo3::types::{PyList, PySequence, PyTuple};
 use weftline::raw::{Foreign, Keeper, Location};
 use weftline::{Buffer, SharedEndpoint};
 
@@ -16,6 +16,22 @@ pub enum Parts {
 /// Any thread may drop a Python object: without the GIL, that waits for the next call.
 #[pyclass(frozen)]
 struct Kept(Parts);
+
+/// What `read` makes of each of a list, or of a thing on its own.
+pub fn one_or_many<T>(
+    given: &Bound<'_, PyAny>,
+    read: impl Fn(&Bound<'_, PyAny>) -> PyResult<T>,
+) -> PyResult<Vec<T>> {
+    if !is_list(given) {
+        return Ok(vec![read(given)?]);
+    }
+    let items = given.cast::<PySequence>()?.to_tuple()?;
+    let mut all = Vec::with_capacity(items.len());
+    for item in items.iter_borrowed() {
+        all.push(read(&item)?);
+    }
+    Ok(all)
+}
 
 #[inline(always)]
 pub fn is_list(object: &Bound<'_, PyAny>) -> bool {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use pyo3::prelude::*;
-use pyo3::types::PySequence;
 use weftline::Transfer;
 use weftline::device::Stream;
 use weftline::raw::{Foreign, Location};
@@ -15,7 +14,7 @@ use crate::grant::Keys;
 use crate::handle::{Endings, Handle, Signal, nothing};
 use crate::indices;
 use crate::operation::Answer;
-use crate::parts::is_list;
+use crate::parts::one_or_many;
 use crate::region::Region;
 use crate::site::Site;
 use crate::starter::Submitted;
@@ -29,22 +28,6 @@ pub struct Plan {
     /// It keeps them open.
     _regions: Vec<Py<Region>>,
     site: Site,
-}
-
-/// What `read` makes of each of a list, or of a thing on its own.
-pub fn one_or_many<T>(
-    given: Object<'_, '_>,
-    read: impl Fn(Object<'_, '_>) -> PyResult<T>,
-) -> PyResult<Vec<T>> {
-    if !is_list(given) {
-        return Ok(vec![read(given)?]);
-    }
-    let items = given.cast::<PySequence>()?.to_tuple()?;
-    let mut all = Vec::with_capacity(items.len());
-    for item in items.iter_borrowed() {
-        all.push(read(&item)?);
-    }
-    Ok(all)
 }
 
 impl Plan {

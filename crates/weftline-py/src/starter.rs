@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use weftline::{Finished, Pending, Progress, Wait};
 
-use crate::handle::locked;
+use crate::closable::locked;
 
 const NAP: Duration = Duration::from_micros(200);
 /// After so long with no transfer the thread parks, and the next caller has to wake it.

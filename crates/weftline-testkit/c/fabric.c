@@ -143,12 +143,13 @@ static char *behind_gpu(uintptr_t start, size_t len) {
     REQUIRE(cuda);
     int (*retain)(void **, int) = dlsym(cuda, "cuDevicePrimaryCtxRetain"), (*push)(void *) = dlsym(cuda, "cuCtxPushCurrent_v2");
     int (*pop)(void **) = dlsym(cuda, "cuCtxPopCurrent_v2");
-    int (*range)(uintptr_t *, size_t *, uintptr_t) = dlsym(cuda, "cuMemGetAddressRange_v2");
+    int (*ask)(unsigned, int *, void **, uintptr_t) = dlsym(cuda, "cuPointerGetAttributes");
     int (*handle)(int *, uintptr_t, size_t, int, uint64_t) = dlsym(cuda, "cuMemGetHandleForAddressRange");
     uintptr_t base;
     size_t whole, page = getpagesize();
-    int file;
-    REQUIRE(!retain(&context, 0) && !push(context) && !range(&base, &whole, start) && start + len <= base + whole);
+    int file, start_and_size[] = {11, 12};
+    REQUIRE(!retain(&context, 0) && !push(context) && !ask(2, start_and_size, (void *[]){&base, &whole}, start));
+    REQUIRE(start + len <= base + whole);
     whole = (whole + page - 1) / page * page;
     REQUIRE(!handle(&file, base, whole, 1, 0) && !pop(&context));
     char *mapping = mmap(NULL, whole, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use weftline_mem::device::{DeviceError, Drivers, Mark, Memory};
-use weftline_proto::{Kind, Pages, Peer, PlanError, Row, Series};
+use weftline_proto::{Kind, Pages, Peer, PlanError, Series};
 
 use crate::device::Stream;
 use crate::error::{Error, Result};
 use crate::remote::{Key, Remote};
-use crate::worker::Caller;
 
 impl From<PlanError> for Error {
     fn from(error: PlanError) -> Self {
@@ -37,9 +36,9 @@ impl From<PlanError> for Error {
 /// ```
 #[derive(Clone)]
 pub struct Plan {
-    rows: Arc<weftline_proto::Plan>,
+    pub(crate) rows: Arc<weftline_proto::Plan>,
     /// An address in the first of its regions that is on a GPU.
-    gpu: Option<(&'static Drivers, usize)>,
+    pub(crate) gpu: Option<(&'static Drivers, usize)>,
 }
 
 impl Plan {
@@ -116,23 +115,5 @@ impl Transfer {
 impl std::fmt::Debug for Transfer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Transfer").field("kind", &self.kind).field("peer", &self.peer).finish_non_exhaustive()
-    }
-}
-
-impl Caller<'_> {
-    pub fn plan(self, regions: &[Key], rows: Vec<Row>, page_bytes: usize) -> Result<Plan> {
-        let (keys, guard) = (regions.iter().map(|key| key.to_bits()), self.lock_open()?);
-        let gpu = keys.clone().find_map(|key| guard.engine.region_on_device(key));
-        let regions = guard.engine.measure_regions(keys)?;
-        drop(guard);
-        Ok(Plan { rows: weftline_proto::Plan::new(&regions, rows, page_bytes)?.into(), gpu })
-    }
-
-    pub fn paged_plan(self, regions: &[Key], page_bytes: usize) -> Result<Plan> {
-        let row = |index| Row { region: index, key: index, local: 0, remote: 0, len: page_bytes };
-        if page_bytes == 0 {
-            return Err(Error::Invalid("a page cannot be empty".into()));
-        }
-        self.plan(regions, (0..).take(regions.len()).map(row).collect(), page_bytes)
     }
 }

@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # What `cargo xtask vm-test` runs in the guest. The programs that it built are on the PATH.
 
+TWO_RANKS=(mpiexec.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none)
+
 # The conformance suite, out of band and by rdmacm, and the counts of work.
 suite_link() {
     WEFTLINE_TEST_RDMA=1 weftline_link-tests --test-threads 1 verbs::tests --skip fabrics --skip crowds --skip xrc --skip tests::gpu
@@ -71,6 +73,8 @@ suite_host() (
 
 # The ofi link on libfabric's verbs provider.
 suite_ofi() {
+    # Its queues are sized for this many peers, and Soft-RoCE's are short.
+    local -x FI_UNIVERSE_SIZE=8
     weftline_link-tests --ignored ofi::tests::verbs
     WEFTLINE_LIBFABRIC_PROVIDER='verbs;ofi_rxm' weftline selftest --link ofi
 }
@@ -109,7 +113,7 @@ suite_provider() {
 suite_mpi() {
     local way
     for way in ucx libfabric; do
-        on_verbs --via $way mpiexec.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none mpi_test-openmpi4
+        on_verbs --via $way "${TWO_RANKS[@]}" mpi_test-openmpi4
     done
 }
 
@@ -167,8 +171,9 @@ pulled() {
 suite_removal() {
     local test
     rdma_removal-tests
-    for test in stream-bandwidth rpc allreduce; do
+    for test in stream-bandwidth rpc; do
         pulled weftline bench "$test" --link verbs --size 64k --time 3s --no-p99
     done
-    pulled weftline run --via ucx mpiexec.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to none mpi_test-openmpi4
+    pulled "${TWO_RANKS[@]}" weftline bench all-reduce --size 64k --time 3s
+    pulled weftline run --via ucx "${TWO_RANKS[@]}" mpi_test-openmpi4
 }

@@ -6,21 +6,9 @@ use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, Unaligned};
 
 use crate::plugin::{self, MAX_PLUGINS, Tag};
-use crate::{Address, LinkId};
+use crate::{Address, LinkId, Rails};
 
 const MAX_WAYS: usize = 32;
-
-/// How many paths to one peer a link can use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Rails {
-    /// The link is off.
-    #[default]
-    None,
-    /// One for each of the peer's network interfaces.
-    PerInterface,
-    /// This many, below 255, whichever interface carries the handshake.
-    Fixed(u8),
-}
 
 /// One way in, and the number of the interface that it belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

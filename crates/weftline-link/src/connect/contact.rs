@@ -8,10 +8,11 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use super::card::{Card, Rails};
+use super::card::Card;
 use super::handshake::Epochs;
 use super::narrowing::Narrowing;
 use super::own::Own;
+use crate::Rails;
 use crate::{Address, LinkId, PathId, plugin};
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);

@@ -6,12 +6,13 @@ use weftline_sys::net::Socket;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::attempt::{Attempt, Failure, Step};
-use super::card::{Card, Rails, WireCard};
+use super::card::{Card, WireCard};
 use super::contact::Contact;
 use super::features::Features;
 use super::handshake::{Purpose, Stance};
 use super::noise::Secret;
 use super::own::{Interfaces, Own};
+use crate::Rails;
 use crate::fuzz::edited;
 use crate::{Interest, LinkId, Options, Poller};
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use weftline_sys::net::Socket;
 
 use super::attempt::{Attempt, Failure, Step};
-use super::card::{Card, Rails};
+use super::card::Card;
 use super::contact::{Contact, Local, Target};
 use super::epochs::Admission;
 use super::features::Features;
@@ -15,6 +15,7 @@ use super::handshake::{Epochs, Purpose, Refusal, Stance};
 use super::narrowing::Narrowing;
 use super::noise::Secret;
 use super::{Candidate, Connector, Notice, Order, Token, sockets};
+use crate::Rails;
 use crate::cipher::Shared;
 use crate::descriptors::Use;
 use crate::greeted::ends;

@@ -187,9 +187,10 @@ impl Statement {
 
 #[cfg(test)]
 mod tests {
-    use super::super::card::{Rails, Way};
+    use super::super::card::Way;
     use super::*;
     use crate::Address;
+    use crate::Rails;
 
     fn card() -> Card {
         let ways =

@@ -30,7 +30,6 @@ use std::time::{Duration, Instant};
 use hashbrown::{HashMap, HashSet};
 use weftline_sys::net::SocketFile;
 
-pub use self::card::Rails;
 use self::carrier::CarrierWatch;
 use self::contact::{Contact, Doubt, Live, Local, Target};
 pub use self::features::expected_protection;
@@ -41,7 +40,7 @@ pub use self::noise::Secret;
 use self::own::{Interfaces, Own};
 use self::{introductions::Introductions, listeners::Listeners};
 use crate::descriptors::Use;
-use crate::{Address, Destination, EndpointId, Greeted, LinkId, Options, PathEvent, PathId, Poller};
+use crate::{Address, Destination, EndpointId, Greeted, LinkId, Options, PathEvent, PathId, Poller, Rails};
 
 /// Two paths on one rail born this close together come from calls that crossed.
 const CROSSING: Duration = Duration::from_millis(200);

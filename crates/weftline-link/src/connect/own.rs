@@ -7,10 +7,11 @@ use std::path::PathBuf;
 
 use weftline_probe::Interface;
 
-use super::card::{Card, Rails, Way};
+use super::card::{Card, Way};
 use super::features::Features;
 use super::noise::{Identity, Secret};
 use super::sockets;
+use crate::Rails;
 use crate::cipher::Cipher;
 use crate::{Address, Encryption, EndpointId, LinkId, Options};
 

@@ -32,10 +32,9 @@ use self::fi::{Completion, Offer};
 use self::life::{CHECK, LINGER};
 use self::path::{Path, Stage};
 use self::rail::Rail;
-use crate::conformance::Recorder;
 use crate::{
     Chunk, Direct, Driver, Exposure, Fetch, GpuLink, Greeted, Head, IDLE_PULSE, Interest, Limits, Link,
-    LinkId, PathEvent, PathId, Poller, Rails, Sink, Span, Watched,
+    LinkId, Nobody, PathEvent, PathId, Poller, Rails, Sink, Span, Watched,
 };
 
 const EAGER_BYTES: usize = 32 << 10;
@@ -322,8 +321,7 @@ impl Drop for Ofi {
                 let outcome = self.read_socket(slot);
                 self.check(slot, outcome);
             }
-            // Every path is closed, so nothing is recorded.
-            if !self.run(true, &mut Recorder::default()) {
+            if !self.run(true, &mut Nobody) {
                 std::thread::sleep(Duration::from_micros(50));
             }
             self.check_paths(Instant::now(), false);

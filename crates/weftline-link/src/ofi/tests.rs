@@ -1,10 +1,12 @@
 //! The link on libfabric's software providers, and on the doubles of those that need hardware.
 
+use weftline_gpu_doubles::{Platform, Program, on, wanted};
+use weftline_mem::device::{Drivers, Memory, Wishes};
 use weftline_testkit::{FABRIC_DOUBLES, libfabric_for};
 
 use super::{Settings, report};
 use crate::conformance::{CASES, Joined, pattern};
-use crate::{Direct, Encryption, Exposure, Fetch, Link, LinkId, Links, Options, PathEvent};
+use crate::{Direct, Encryption, Exposure, Fetch, Link, LinkId, Links, Options, PathEvent, SpanMut};
 
 const LEN: usize = 32 << 20;
 
@@ -15,6 +17,7 @@ fn settings(provider: &str) -> Settings {
         provider: Some(provider.into()),
         cache_bytes: 1 << 30,
         may_watch: true,
+        expects_gpus: FABRIC_DOUBLES.contains(&provider),
         ..Settings::default()
     }
 }
@@ -123,6 +126,37 @@ fn memory_that_is_taken_back_in_mid_read_is_not_touched_again() {
         assert!(!has_heard(&joined, 1, |it| matches!(it, PathEvent::Finished { ok: true, .. })));
         assert!(if is_senders { !into.contains(&2) } else { !into.contains(&1) });
     }
+}
+
+#[test]
+fn gpu_memory_is_read_into_gpu_memory() {
+    on(&[Platform::Cuda], || {
+        let (program, len) = (Program::start(), 2 << 20);
+        let drivers = Drivers::get(Wishes { cuda: wanted("WEFTLINE_CUDA"), ..Wishes::default() });
+        for provider in FABRIC_DOUBLES {
+            let [from, into] = [0; 2].map(|_| {
+                let start = program.reserve(len);
+                program.map(start, len, false);
+                // SAFETY: nothing is copied through it.
+                unsafe { Memory::new(drivers, [(start, len)], None) }.unwrap().unwrap().as_block().unwrap()
+            });
+            program.write(from.start, &pattern(3, len));
+            let (mut joined, mut ticket) = (join(provider, Encryption::On), Vec::new());
+            let [sender, receiver] =
+                joined.links.each_mut().map(|links| links.for_gpus(LinkId::OFI).unwrap());
+            // SAFETY: the memory is never freed, and the link does not follow the span.
+            unsafe {
+                sender.expose(joined.paths[0], &from, &mut ticket).unwrap();
+                let parts = [SpanMut::from_raw(into.start as *mut u8, len)];
+                let fetch = Fetch { ticket: &ticket, offset: 0, total: len as u64, into: &parts, token: 7 };
+                assert_eq!(receiver.fetch(joined.paths[1], &into, fetch), Direct::Started);
+            }
+            joined.run_until("the fetch", |joined| {
+                has_heard(joined, 1, |it| matches!(it, PathEvent::Finished { .. }))
+            });
+            assert!(program.read(into.start, len) == pattern(3, len), "{provider}");
+        }
+    });
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::guard::Guarded;
 use super::{Path, Stage, Udp, open_path};
-use crate::{Chunk, Driver, Flow, Head, PathEvent, PathId, Sink, Span};
+use crate::{Driver, Nobody};
 
 /// The pause between polls of a link that is being dropped.
 const NAP: Duration = Duration::from_micros(100);
@@ -55,19 +55,4 @@ impl Drop for Udp {
             self.tick(Instant::now(), &mut Nobody);
         }
     }
-}
-
-/// Lingering paths have nothing to report.
-struct Nobody;
-
-impl Sink for Nobody {
-    fn frame(&mut self, _: PathId, _: Head<'_>, _: Span<'_>) -> Flow {
-        Flow::Continue
-    }
-
-    fn bulk(&mut self, _: PathId, _: Chunk, _: Span<'_>) -> Flow {
-        Flow::Continue
-    }
-
-    fn event(&mut self, _: PathId, _: PathEvent) {}
 }

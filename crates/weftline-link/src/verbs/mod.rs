@@ -7,6 +7,7 @@
 //! Set-up runs `survey`, `route`, `setup`, then one of `pairs`, `xrc` and `rdmacm`. Frames go through
 //! `packets` and RDMA through `direct`, both down to `transmit` and `receive`. Only `ib` calls C.
 
+mod attributes;
 mod closing;
 mod credits;
 mod description;

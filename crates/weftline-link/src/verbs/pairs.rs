@@ -1,13 +1,9 @@
 //! Takes a queue pair through its states, when the addresses were exchanged out of band.
 
 use std::io;
-use std::time::Duration;
 
 use super::ib::{QueuePair, sys};
-use super::path::Path;
-use super::rail::Rail;
 use super::route::same_subnet;
-use super::settings::Settings;
 use super::survey::Port;
 use super::wire::{PairEnd, PortAddress, fabric};
 
@@ -19,29 +15,10 @@ pub const NOT_READY_RETRIES: u8 = 7;
 const NOT_READY_DELAY: u8 = 12;
 const HOP_LIMIT: u8 = 64;
 
-/// A device waits 4.096 µs times two to this power, which is at least `timeout`. Zero would be for ever.
-fn timeout_code(timeout: Duration) -> u8 {
-    timeout.as_nanos().div_ceil(4096).next_power_of_two().ilog2().clamp(1, 31) as u8
-}
-
 /// The attributes that a route gives its queue pairs.
 pub struct Way(pub sys::QpAttr);
 
 impl Way {
-    pub fn of(path: &mut Path, rail: &Rail, settings: &Settings) -> io::Result<Self> {
-        let Self(mut attributes) = Self::between(&rail.port, &path.route.own, &path.route.yours);
-        let has_atomics = rail.port.device.limits.orig_attr.atomic_cap != sys::ATOMIC_NONE;
-        (attributes.ah_attr.sl, attributes.ah_attr.traffic_class) =
-            (path.setup()?.service_level.unwrap_or(0), settings.traffic_class);
-        Ok(Self(sys::QpAttr {
-            qp_access_flags: REMOTE_ACCESS | if has_atomics { sys::ACCESS_REMOTE_ATOMIC } else { 0 },
-            max_dest_rd_atomic: rail.sizes.reads_served,
-            max_rd_atomic: rail.sizes.reads_issued.min(path.peer.reads).max(1),
-            timeout: timeout_code(settings.ack_timeout),
-            ..attributes
-        }))
-    }
-
     /// For a pair that sends no packet. An address of rdmacm's may not be a GID, and then any will do.
     pub fn to_itself(port: &Port, own: &PortAddress) -> Self {
         let gid = port.gids.iter().rfind(|gid| gid.gid.0 == own.address).or(port.gids.first());
@@ -53,7 +30,7 @@ impl Way {
         Self::between(port, &own, &own)
     }
 
-    fn between(port: &Port, own: &PortAddress, theirs: &PortAddress) -> Self {
+    pub fn between(port: &Port, own: &PortAddress, theirs: &PortAddress) -> Self {
         let mut address = sys::AhAttr { dlid: theirs.lid.get(), port_num: port.number, ..Default::default() };
         if own.fabric != fabric::INFINIBAND
             || own.needs_routing | theirs.needs_routing != 0

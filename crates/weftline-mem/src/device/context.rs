@@ -5,15 +5,21 @@ use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
-use super::calls::finished;
 use super::closer::Closer;
 use super::driver::{
-    Allocation, CAPTURE_MODE_RELAXED, Driver, ERROR_CAPTURE_IMPLICIT, Home, PINNED_MAPPED, PINNED_PORTABLE,
-    POINTER_SYNC_MEMOPS, STREAM_NON_BLOCKING, Stream,
+    Allocation, CAPTURE_MODE_RELAXED, Driver, Home, IpcHandle, PINNED_MAPPED, PINNED_PORTABLE,
+    POINTER_SYNC_MEMOPS, STREAM_NON_BLOCKING,
 };
 use super::gdrcopy::GdrCopy;
-use super::mark::{Events, Mark};
-use super::{DeviceError, Result, lock};
+use super::{Result, lock};
+
+/// A context's spare events. None is ever destroyed, as a peer may still have it open.
+#[derive(Default)]
+pub(super) struct Events {
+    pub private: Vec<usize>,
+    pub shared: Vec<(usize, IpcHandle)>,
+    pub shared_made: usize,
+}
 
 /// The size of a pinned chunk.
 pub(super) const CHUNK_BYTES: usize = 1 << 20;
@@ -162,34 +168,6 @@ impl Context {
 
     pub(super) fn list_kernel(&self, _: &Inside) -> Option<usize> {
         *self.list_kernel.get_or_init(|| self.driver.specific.load_list_kernel())
-    }
-
-    /// The end of the work now queued on one of the program's streams, unless it is idle.
-    pub(super) fn mark_if_busy(&'static self, Stream(stream): Stream) -> Result<Option<Mark>> {
-        let inside = self.enter()?;
-        if self.is_captured(stream, &inside)? {
-            return Err(DeviceError::Captured);
-        }
-        // SAFETY: `Stream`'s constructor vouches for it.
-        let idle = finished(unsafe { self.driver.shared.stream_query(stream) })?;
-        if idle { Ok(None) } else { Mark::shared(self, &inside)?.record(stream).map(Some) }
-    }
-
-    /// Whether `stream`, or one that it waits for, is being captured. Any other question about it would
-    /// then spoil the graph, in every mode.
-    fn is_captured(&self, stream: usize, _: &Inside) -> Result<bool> {
-        let mut status = 0;
-        // SAFETY: `status` is ours to write, and `Stream`'s constructor vouches for the stream.
-        match unsafe { self.driver.shared.stream_capture(stream, &mut status) }.map_err(DeviceError::from) {
-            Ok(()) => Ok(status != 0),
-            Err(DeviceError::Driver { code: ERROR_CAPTURE_IMPLICIT, .. }) => Ok(true),
-            Err(error) => Err(error),
-        }
-    }
-
-    /// The end of the work now queued on one of our own streams.
-    pub(super) fn mark(&'static self, stream: usize, inside: &Inside) -> Result<Mark> {
-        Mark::private(self, inside)?.record(stream)
     }
 
     /// A pinned chunk, unless too many are out or the driver has none.

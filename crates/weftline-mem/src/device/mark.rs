@@ -8,22 +8,14 @@ use std::sync::Mutex;
 
 use super::calls::finished;
 use super::context::{Context, Inside};
-use super::driver::{EVENT_DISABLE_TIMING, IpcHandle};
-use super::{Result, lock};
+use super::driver::{ERROR_CAPTURE_IMPLICIT, EVENT_DISABLE_TIMING, IpcHandle, Stream};
+use super::{DeviceError, Result, lock};
 
 /// Drivers have only some thousands. Past this many in one context, a sender waits for its stream itself.
 const MOST_SHARED: usize = 1000;
 
 /// Our shared events by handle, since a process cannot open its own.
 static OURS: Mutex<BTreeMap<[u8; 64], (&'static Context, usize)>> = Mutex::new(BTreeMap::new());
-
-/// A context's spare events. None is ever destroyed, as a peer may still have it open.
-#[derive(Default)]
-pub(super) struct Events {
-    private: Vec<usize>,
-    shared: Vec<(usize, IpcHandle)>,
-    shared_made: usize,
-}
 
 enum Kind {
     Private,
@@ -121,6 +113,36 @@ impl Mark {
         let _inside = self.context.enter()?;
         // SAFETY: the event is open in this context.
         Ok(unsafe { self.context.driver.shared.event_wait(self.event) }?)
+    }
+}
+
+impl Context {
+    /// The end of the work now queued on one of the program's streams, unless it is idle.
+    pub(super) fn mark_if_busy(&'static self, Stream(stream): Stream) -> Result<Option<Mark>> {
+        let inside = self.enter()?;
+        if self.is_captured(stream, &inside)? {
+            return Err(DeviceError::Captured);
+        }
+        // SAFETY: `Stream`'s constructor vouches for it.
+        let idle = finished(unsafe { self.driver.shared.stream_query(stream) })?;
+        if idle { Ok(None) } else { Mark::shared(self, &inside)?.record(stream).map(Some) }
+    }
+
+    /// Whether `stream`, or one that it waits for, is being captured. Any other question about it would
+    /// then spoil the graph, in every mode.
+    fn is_captured(&self, stream: usize, _: &Inside) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: `status` is ours to write, and `Stream`'s constructor vouches for the stream.
+        match unsafe { self.driver.shared.stream_capture(stream, &mut status) }.map_err(DeviceError::from) {
+            Ok(()) => Ok(status != 0),
+            Err(DeviceError::Driver { code: ERROR_CAPTURE_IMPLICIT, .. }) => Ok(true),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The end of the work now queued on one of our own streams.
+    pub(super) fn mark(&'static self, stream: usize, inside: &Inside) -> Result<Mark> {
+        Mark::private(self, inside)?.record(stream)
     }
 }
 

@@ -3,12 +3,11 @@
 use weftline_link::{Link, Transport, Window};
 
 use super::Engine;
-use crate::access::{AccessOptions, Place, Plain, Request};
+use crate::access::{AccessOptions, Place, Plain, Request, Series};
 use crate::completion::{Fault, Kind, Posted};
 use crate::limits::{MAX_INJECT, MAX_PIECES, MAX_SENT_PIECES};
 use crate::peer::Peer;
 use crate::plan::PlanError;
-use crate::series::Series;
 
 impl Engine {
     /// Posts an access. If it is done at once, a get's or an atomic's result is in place on return.

@@ -15,6 +15,7 @@ mod operations;
 mod owner;
 mod pace;
 mod paired;
+mod plans;
 mod progress;
 mod reentrant;
 mod state;

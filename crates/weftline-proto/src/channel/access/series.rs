@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use weftline_link::{Link, Span};
 
-use crate::access::{AccessOptions, Place, QueuedAccess};
+use crate::access::{AccessOptions, Place, QueuedAccess, Segment, Series};
 use crate::channel::Channel;
 use crate::channel::ops::Op;
 use crate::common::Common;
@@ -14,7 +14,6 @@ use crate::completion::{Fault, Lane, Level, Report};
 use crate::frame::Frame;
 use crate::limits::MAX_ACCESSES;
 use crate::request::RequestId;
-use crate::series::{Segment, Series};
 
 /// No segment is issued while this many bytes of others are open.
 const WINDOW_BYTES: usize = 32 << 20;

@@ -1,13 +1,16 @@
 //! What a user says of a remote memory access.
 
+mod series;
+
 use weftline_link::{Span, SpanMut};
 
+pub(crate) use self::series::Segment;
+pub use self::series::Series;
 use crate::atomic::AtomicRequest;
 use crate::completion::{Kind, Level, Report};
 use crate::frame::Extent;
 use crate::memory::{Source, Target};
 use crate::request::RequestId;
-use crate::series::Series;
 
 /// Where in a region an access goes.
 #[derive(Debug)]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use weftline_link::{Span, SpanMut};
 use weftline_mem::device::Mark;
 
-use crate::access::Request;
+use super::Request;
 use crate::common::Common;
 use crate::completion::{Fault, Kind};
 use crate::frame::Extent;
