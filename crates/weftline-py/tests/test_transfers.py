@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 from support import PATIENCE, Pair, pattern
-from weftline import ClosedError, Endpoint, InvalidError, Key, Keys, PeerFailedError, RefusedError, TimedOutError, aio
+from weftline import (
+    ClosedError,
+    Endpoint,
+    InvalidError,
+    Key,
+    Keys,
+    PeerFailedError,
+    RefusedError,
+    TimedOutError,
+    aio,
+)
 
 LAYERS, PAGES, PAGE = 3, 16, 3000
 

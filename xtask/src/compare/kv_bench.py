@@ -47,7 +47,7 @@ def swap(value: object) -> Any:
 
 
 def addresses(starts: list[int], pages: Pages, size: int) -> Pages:
-    return (np.array(starts)[:, None] + pages * size).ravel()
+    return np.ravel(np.array(starts)[:, None] + pages * size)
 
 
 class Weftline:

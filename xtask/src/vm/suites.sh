@@ -75,8 +75,13 @@ suite_host() (
 suite_ofi() {
     # Its queues are sized for this many peers, and Soft-RoCE's are short.
     local -x FI_UNIVERSE_SIZE=8
+    # Without this, libfabric 1.17 posts a receive on a connection that it has just closed.
+    local -x FI_OFI_RXM_USE_SRX=1
     weftline_link-tests --ignored ofi::tests::verbs
-    WEFTLINE_LIBFABRIC_PROVIDER='verbs;ofi_rxm' weftline selftest --link ofi
+    local -x WEFTLINE_LIBFABRIC_PROVIDER='verbs;ofi_rxm'
+    # With libfabric's cache, which copies, and without, which reads.
+    weftline selftest --link ofi
+    FI_MR_CACHE_MAX_COUNT=0 weftline selftest --link ofi
 }
 
 # The same with the locked-memory limit of old distributions. Root would be exempt from it.

@@ -28,6 +28,8 @@ pub struct Settings {
     pub cache_bytes: usize,
     /// Whether that cache may start a thread to watch the address space.
     pub may_watch: bool,
+    /// libfabric's own cache of registrations may be on, and hear only of pages that go through the C library.
+    pub has_blind_cache: bool,
 }
 
 impl Settings {
@@ -73,6 +75,22 @@ fn foreign_device(sysfs: &Path) -> Option<(&'static str, String)> {
     let found = devices("infiniband").find(is_efa).map(|device| ("efa", device));
     let (provider, device) = found.or_else(|| devices("cxi").next().map(|device| ("cxi", device)))?;
     Some((provider, device.file_name().to_string_lossy().into()))
+}
+
+/// Whether long messages may be read. It tells once of a reason that the user can mend.
+pub(super) fn reads(offer: &Offer, settings: &Settings) -> bool {
+    static WARNED: Once = Once::new();
+    let may_be_stale = settings.has_blind_cache && offer.caches_registrations();
+    if may_be_stale {
+        WARNED.call_once(|| {
+            weftline_trace::log_later!(
+                WARN,
+                "{} copies long messages, since libfabric's cache can hand out stale pages: set FI_MR_CACHE_MAX_COUNT=0",
+                offer.label()
+            )
+        });
+    }
+    offer.survives_reads() && !may_be_stale
 }
 
 /// Tells of hardware that goes unused, once.

@@ -110,7 +110,7 @@ impl Ofi {
         Ok(Self {
             paths: Slab::new(),
             rails: offers.iter().map(|_| None).collect(),
-            reads: offers[0].survives_reads(),
+            reads: choice::reads(&offers[0], settings),
             offers,
             unsettled: Vec::new(),
             exposures: HashMap::new(),

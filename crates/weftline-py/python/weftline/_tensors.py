@@ -164,7 +164,12 @@ class Room:
         self._given: dict[str, list[Any]] | None = None
         if into is not None:
             given = self._given = {}
-            _walk(into, "", lambda name, tensor: given.setdefault(name, []).append(tensor) or 0)
+
+            def note(name: str, tensor: Any) -> int:
+                given.setdefault(name, []).append(tensor)
+                return 0
+
+            _walk(into, "", note)
 
     def _match(self, specs: list[Spec], given: dict[str, list[Any]]) -> list[Any]:
         left = {name: iter(tensors) for name, tensors in given.items()}

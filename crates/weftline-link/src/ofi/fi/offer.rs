@@ -157,6 +157,11 @@ impl Offer {
         self.libfabric.version >= version(1, 18) || self.label() != "tcp;ofi_rxm"
     }
 
+    /// Whether libfabric's cache stands behind the registrations that we ask for. On EFA it does not.
+    pub fn caches_registrations(&self) -> bool {
+        matches!(self.label().split(';').next(), Some("cxi" | "verbs"))
+    }
+
     /// Whether a registration pins pages, and so takes time.
     pub fn pins(&self) -> bool {
         self.parts().3.mr_mode & FI_MR_ALLOCATED != 0
