@@ -44,7 +44,7 @@ fn message_is_open_byte_for_byte_and_only_while_it_is_exposed() {
         bench.link(left).retract(exposure.unwrap());
         assert_eq!(bench.transfer([left, right], &[message], 0, &[into[..].as_mut().into()]), Some(true));
         assert!(into == message);
-        assert_eq!(open_to_peers(), [], "{adapter:?}");
+        assert!(open_to_peers().is_empty(), "{adapter:?}");
     }
 }
 
