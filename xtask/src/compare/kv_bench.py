@@ -4,6 +4,7 @@ kv_bench.py LIBRARY FOLDER CORE CORE THREADS, with YARDSTICK_RANK and YARDSTICK_
 layer to rank 1, which checks them all. The peers list their descriptors before the clock starts.
 """
 
+import ctypes
 import importlib
 import os
 import socket
@@ -68,7 +69,37 @@ class Weftline:
 
 
 class Bare(Weftline):
-    """The floor of a start: it only copies the page numbers, which the caller may change as soon as it returns."""
+    """The floors. A start only copies the page numbers, which the caller may change as soon as it returns.
+
+    Pages cross in one copy, of which each rank makes half on a core of its own, from lists that are ready.
+    """
+
+    IOV_MAX = 1024
+
+    def __init__(self, layers: list[Any], size: int) -> None:
+        super().__init__(layers, size)
+        self.size, self.ours = size, [layer.ctypes.data for layer in layers]
+        self.pid, self.theirs = swap((os.getpid(), self.ours))
+        self.copy = ctypes.CDLL(None)[["process_vm_writev", "process_vm_readv"][RANK]]
+        self.copy.argtypes = [ctypes.c_int, *[ctypes.c_size_t] * 5]
+
+    def _half(self, starts: list[int], pages: Pages) -> Any:
+        places = np.split(addresses(starts, pages, self.size), 2)[RANK]
+        return np.column_stack([places, np.full_like(places, self.size)]).reshape(-1, self.IOV_MAX, 2)
+
+    def step(self, local: Pages, remote: Pages) -> Step:
+        own, other = (remote, local) if RANK else (local, remote)
+        batches = list(zip(self._half(self.ours, own), self._half(self.theirs, other), strict=True))
+        os.sched_setaffinity(0, [int(CORES[RANK])])
+
+        def step() -> None:
+            for here, there in batches:
+                if self.copy(self.pid, here.ctypes.data, self.IOV_MAX, there.ctypes.data, self.IOV_MAX, 0) < 0:
+                    sys.exit("the bare copy failed")
+            swap(None)
+            os.sched_setaffinity(0, map(int, CORES))
+
+        return step
 
     def starter(self, local: Pages, remote: Pages) -> Callable[[], Any]:
         self.start = super().starter(local, remote)

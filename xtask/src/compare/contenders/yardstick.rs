@@ -13,7 +13,7 @@ use super::{
     Case, Contender, PATIENCE, Process, Role, Sample, Setup, TLS, UCX_SAME_LOOPS, WEFTLINE, WEFTLINE_FROM_C,
     runs_pattern, sample, ucx,
 };
-use crate::compare::cases::{COLLECTIVES, KIB};
+use crate::compare::cases::{COLLECTIVES, KIB, KV};
 use crate::shell;
 
 /// The builds of it that have no MPI, by the names of their headers.
@@ -57,8 +57,12 @@ impl Library {
         if matches!(self, Self::Board) && case.size > KIB {
             return None;
         } else if let Self::Kv(name) = *self {
-            return shape(2, 1)
-                .filter(|_| name == WEFTLINE || test == if name == "bare" { "start" } else { "pages" });
+            return shape(2, 1).filter(|_| match name {
+                WEFTLINE => true,
+                // The kernel's copy is no floor for short pages.
+                "bare" => test == "start" || (test == "pages" && case.link == KV && case.size > KIB),
+                _ => test == "pages",
+            });
         } else if let Some(ranks) = case.ranks() {
             let Self::Mpi(stack) = self else { return shape(ranks, 1) };
             return shape(ranks, 1).filter(|_| runs_pattern(&stack.name, case));
