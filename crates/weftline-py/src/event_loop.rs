@@ -1,12 +1,13 @@
 //! What `weftline.aio` needs: a way to poll operations, and word of which are worth polling.
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::Wake;
 
 use pyo3::prelude::*;
 use weftline_sys::event::Event;
 
+use crate::closable::locked;
 use crate::endpoint::Endpoint;
 use crate::operation::Operation;
 use crate::site::Site;
@@ -29,7 +30,7 @@ struct Ringer(Arc<Rung>, usize);
 
 impl Wake for Ringer {
     fn wake(self: Arc<Self>) {
-        let mut ids = self.0.ids.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut ids = locked(&self.0.ids);
         ids.due.push(self.1);
         if !std::mem::replace(&mut ids.alert, true) {
             self.0.signal.raise();
@@ -67,8 +68,7 @@ impl Bell {
 
     /// Makes progress. Returns whether the loop may sleep, and the operations to poll.
     fn turn(&self) -> PyResult<(bool, Vec<usize>)> {
-        let (endpoint, ids) =
-            (self.site.endpoint()?, || self.rung.ids.lock().unwrap_or_else(PoisonError::into_inner));
+        let (endpoint, ids) = (self.site.endpoint()?, || locked(&self.rung.ids));
         ids().alert = true;
         // The first try usually only reports what it has just done.
         let armed = endpoint.arm() || endpoint.arm();

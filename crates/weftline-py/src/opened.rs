@@ -2,11 +2,12 @@
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use pyo3::prelude::*;
 use weftline::{Progress, RawEndpoint, SharedEndpoint};
 
+use crate::closable::locked;
 use crate::starter::Starter;
 
 /// How many forks lie between the first process and this one.
@@ -17,12 +18,12 @@ static OPENED: Mutex<Vec<Weak<Opened>>> = Mutex::new(Vec::new());
 #[pyfunction]
 pub fn note_fork() {
     GENERATION.fetch_add(1, Relaxed);
-    OPENED.lock().unwrap_or_else(PoisonError::into_inner).clear();
+    locked(&OPENED).clear();
 }
 
 #[pyfunction]
 pub fn close_all(py: Python<'_>) -> PyResult<()> {
-    let all = std::mem::take(&mut *OPENED.lock().unwrap_or_else(PoisonError::into_inner));
+    let all = std::mem::take(&mut *locked(&OPENED));
     // The engine has logged any peer that failed.
     all.iter().filter_map(Weak::upgrade).try_for_each(|opened| opened.close(py).1)
 }
@@ -44,7 +45,7 @@ impl Opened {
             serial: SERIAL.fetch_add(1, Relaxed),
             generation: GENERATION.load(Relaxed),
         });
-        let mut all = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = locked(&OPENED);
         all.retain(|opened| opened.strong_count() > 0);
         all.push(Arc::downgrade(&opened));
         opened

@@ -1,9 +1,10 @@
 //! Carrying a Python exception through Rust code that knows of none.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 
+use crate::closable::locked;
 use crate::errors::plain;
 
 /// What a signal's handler or a store has raised while the GIL was let go.
@@ -12,7 +13,7 @@ pub struct Raised(Arc<Mutex<Option<PyErr>>>);
 
 impl Raised {
     pub fn catch<T>(&self, work: impl FnOnce(Python<'_>) -> PyResult<T>) -> Option<T> {
-        let keep = |error| *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+        let keep = |error| *locked(&self.0) = Some(error);
         Python::try_attach(work)?.map_err(keep).ok()
     }
 
@@ -21,7 +22,7 @@ impl Raised {
     }
 
     pub fn take(&self) -> Option<PyErr> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+        locked(&self.0).take()
     }
 
     /// The exception that is behind a failure, or else the failure's own.
