@@ -42,24 +42,43 @@ mod x86 {
     use super::Step;
     use crate::memmove::{AHEAD_BYTES, prefetch};
 
+    /// This much is loaded before any of it is stored. A load waits for a streaming store to the same place in another
+    /// page, and `malloc` puts large buffers 16 bytes into theirs: vector by vector, Zen 2 is then seven times as slow.
+    const RUN_BYTES: usize = 256;
+
+    /// # Safety
+    /// Both hold `VECTORS` times 16 bytes, `to` is aligned to 16, and a fence follows.
+    #[inline(always)]
+    unsafe fn stream_run<const VECTORS: usize>(from: *const u8, to: *mut u8) {
+        // SAFETY: as the caller says.
+        unsafe {
+            let run: [_; VECTORS] = std::array::from_fn(|at| _mm_loadu_si128(from.add(16 * at).cast()));
+            for (at, vector) in run.into_iter().enumerate() {
+                _mm_stream_si128(to.add(16 * at).cast(), vector);
+            }
+        }
+    }
+
     pub fn stream<'a, 'b>(steps: impl Iterator<Item = Step<'a, 'b>>) {
         for (to, from, next) in steps {
             let to = to.take(from.len());
             let head = to.take(to.as_ptr().align_offset(64)).copy_from(from);
             let end = head + (to.len() - head) / 64 * 64;
-            for line in (head..end).step_by(64) {
+            let ask_ahead = |line: usize| {
                 let past_end = next.filter(|_| line + AHEAD_BYTES >= to.len());
                 let start = past_end.map_or(from.as_ptr(), |next| next.wrapping_sub(to.len()));
                 prefetch(start.wrapping_add(line + AHEAD_BYTES));
-                for at in [0, 16, 32, 48].map(|quarter| line + quarter) {
-                    // SAFETY: these 16 bytes lie in both spans, are aligned in `to`, and are fenced below.
-                    unsafe {
-                        _mm_stream_si128(
-                            to.as_ptr().add(at).cast(),
-                            _mm_loadu_si128(from.as_ptr().add(at).cast()),
-                        )
-                    };
-                }
+            };
+            let runs_end = end - (end - head) % RUN_BYTES;
+            for run in (head..runs_end).step_by(RUN_BYTES) {
+                (0..RUN_BYTES).step_by(64).for_each(|line| ask_ahead(run + line));
+                // SAFETY: this run lies in both spans, is aligned in `to`, and is fenced below.
+                unsafe { stream_run::<{ RUN_BYTES / 16 }>(from.as_ptr().add(run), to.as_ptr().add(run)) };
+            }
+            for line in (runs_end..end).step_by(64) {
+                ask_ahead(line);
+                // SAFETY: the same.
+                unsafe { stream_run::<4>(from.as_ptr().add(line), to.as_ptr().add(line)) };
             }
             to.skip(end).copy_from(from.skip(end));
         }
@@ -75,10 +94,10 @@ mod tests {
 
     #[test]
     fn streaming_copies_exactly_the_parts_at_any_alignment() {
-        let source = pattern(400);
-        for (start, cut, len) in (0..70).flat_map(|start| [(start, 0, 3), (start, 5, 200), (start, 130, 400)])
+        let source = pattern(900);
+        for (start, cut, len) in (0..70).flat_map(|start| [(start, 0, 3), (start, 5, 200), (start, 130, 900)])
         {
-            let mut out = [0; 480];
+            let mut out = [0; 980];
             stream(SpanMut::from(&mut out[start..]), &[source[..cut].into(), source[cut..len].into()]);
             assert_holds_only(&out, start, &source[..len]);
         }

@@ -152,6 +152,8 @@ pub(crate) enum Frame {
         id: u64,
         notify: Option<u64>,
         pushed: u64,
+        /// The length of the series that it is a segment of, or else its own.
+        total: u64,
     },
     Get {
         extent: Extent,
@@ -256,9 +258,9 @@ impl Frame {
             Self::Notify { extent: Extent { key, offset, len, .. }, data } => {
                 frame(control(8), &[key, offset, len, data])
             }
-            Self::PutHeader { extent: Extent { key, offset, len, listed }, id, notify, pushed } => {
+            Self::PutHeader { extent: Extent { key, offset, len, listed }, id, notify, pushed, total } => {
                 let code = control(9) | flag(notify.is_some(), DATA) | flag(listed, OTHER);
-                frame(code, &[key, offset, len, id, notify.unwrap_or(0), pushed])
+                frame(code, &[key, offset, len, id, notify.unwrap_or(0), pushed, total])
             }
             Self::Get { extent: Extent { key, offset, len, listed }, id } => {
                 frame(control(10) | flag(listed, OTHER), &[key, offset, len, id])
@@ -312,8 +314,8 @@ impl Frame {
             (8, &[key, offset, len, data]) if !other => {
                 Self::Notify { extent: extent(key, offset, len), data }
             }
-            (9, &[key, offset, len, id, value, pushed]) => {
-                Self::PutHeader { extent: extent(key, offset, len), id, notify: data(value), pushed }
+            (9, &[key, offset, len, id, value, pushed, total]) => {
+                Self::PutHeader { extent: extent(key, offset, len), id, notify: data(value), pushed, total }
             }
             (10, &[key, offset, len, id]) => Self::Get { extent: extent(key, offset, len), id },
             (11, &[id]) => Self::Offer { id },
@@ -355,7 +357,11 @@ mod tests {
             (Frame::Eager { label, len: 5, id: 6, level: Level::Matched }, 0x321d, &[7, 9, 5, 6]),
             (Frame::Header { label, len: 5, id: 6, pushed: 4 }, 0x3216, &[7, 9, 5, 6, 4]),
             (Frame::Done { id: 6, outcome: Err(Fault::BadKey) }, 0x0053, &[6, 7]),
-            (Frame::PutHeader { extent, id: 6, notify: Some(8), pushed: 0 }, 0x009f, &[1, 2, 3, 6, 8, 0]),
+            (
+                Frame::PutHeader { extent, id: 6, notify: Some(8), pushed: 0, total: 4 },
+                0x009f,
+                &[1, 2, 3, 6, 8, 0, 4],
+            ),
             (Frame::Ack { received: 1, eager_limit: 2, notifications: 3 }, 0x01f3, &[1, 2, 3]),
         ];
         for (frame, code, words) in pinned {

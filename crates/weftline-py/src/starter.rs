@@ -2,7 +2,8 @@
 //!
 //! Starting one takes the endpoint's lock, which another transfer holds for a slice of copying, and wakes the progress
 //! thread, which is a system call. So a caller only queues it. While transfers keep coming, a thread looks at the queue
-//! after each nap, and whoever waits for a handle empties it at once.
+//! after each nap, and whoever waits for a handle empties it at once. The naps pause for that wait, since each one's end
+//! takes a core from the copying.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -36,6 +37,8 @@ type Start = Box<dyn FnOnce() -> Pending + Send>;
 struct Queue {
     waiting: Vec<(Start, Arc<Slot>)>,
     latest: Option<Instant>,
+    /// How many threads are waiting for a handle.
+    waiters: usize,
     is_napping: bool,
     is_stopped: bool,
 }
@@ -68,7 +71,8 @@ impl Starter {
             if queue.is_stopped {
                 return;
             }
-            let naps = !queue.waiting.is_empty() || queue.latest.is_some_and(|at| at.elapsed() < VIGIL);
+            let expects_more = queue.waiters == 0 && queue.latest.is_some_and(|at| at.elapsed() < VIGIL);
+            let naps = expects_more || !queue.waiting.is_empty();
             queue.is_napping = naps;
             drop(queue);
             if naps { std::thread::park_timeout(NAP) } else { std::thread::park() }
@@ -90,10 +94,25 @@ impl Starter {
         }
     }
 
+    fn wake(&self) {
+        self.thread.get().into_iter().flatten().for_each(Thread::unpark);
+    }
+
+    fn without_naps<T>(&self, wait: impl FnOnce() -> T) -> T {
+        locked(&self.queue).waiters += 1;
+        let outcome = wait();
+        let mut queue = locked(&self.queue);
+        queue.waiters -= 1;
+        if !std::mem::replace(&mut queue.is_napping, true) {
+            self.wake();
+        }
+        outcome
+    }
+
     /// Ends the thread, and starts what is left.
     pub fn stop(&self) {
         locked(&self.queue).is_stopped = true;
-        self.thread.get().into_iter().flatten().for_each(Thread::unpark);
+        self.wake();
         self.flush();
     }
 
@@ -141,6 +160,7 @@ impl Future for Submitted {
 
 impl Wait for Submitted {
     fn wait_for(&mut self, timeout: Duration) -> Option<Finished> {
-        self.started(|pending| pending.as_mut()?.wait_for(timeout))
+        let wait = || self.started(|pending| pending.as_mut()?.wait_for(timeout));
+        if timeout.is_zero() { wait() } else { self.starter.without_naps(wait) }
     }
 }

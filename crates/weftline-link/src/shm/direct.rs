@@ -13,7 +13,7 @@ use super::grant::Grant;
 use super::notice::Notice;
 use crate::{Direct, Exposure, Fetch, LinkId, PathId, Rights, Share, Span, SpanMut};
 
-/// From this length, the sender is granted half of a fetch.
+/// From this length, the sender is granted about half of a fetch.
 const LEAST_HALVED: usize = 128 << 10;
 
 pub(super) struct DirectAccess {
@@ -109,10 +109,11 @@ impl DirectAccess {
     ) -> Result<bool, CopyError> {
         let Path { pair, grants, may_write, .. } = path;
         if len >= LEAST_HALVED && *may_write {
-            let [first, second] = split(fetch.into, len / 2);
+            let own = grants.own_share(len);
+            let [first, second] = split(fetch.into, own);
             let room =
                 Vec::from_iter(second.iter().map(|part| [part.as_ptr().expose_provenance(), part.len()]));
-            let wanted = ticket.wanted(fetch.offset + len as u64 / 2, &room);
+            let wanted = ticket.wanted(fetch.offset + own as u64, &room);
             if let Some(grant) = grants.open(pair.grant_words().incoming, wanted) {
                 pair.send_grant(grant);
                 let fetched = self.fetcher.fetch(pid, ticket, fetch.offset, &first);

@@ -1,4 +1,4 @@
-//! Both ends copying at once: a receiver fetches the first half of some bytes, and grants the sender the second.
+//! Both ends copying at once: a receiver fetches the first part of some bytes, and grants the sender the rest.
 //!
 //! A frame tells the sender of the grant, and a shared word says how it stands. The receiver takes back one that
 //! the sender has not taken up, and otherwise waits for it. So no write outlasts a fetch, and the engine can
@@ -14,10 +14,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::sync::AtomicU64;
 
-/// The sender's half takes about as long as ours did. Past this, it has lost its core.
+/// The sender's part takes about as long as ours did. Past this, it has lost its core.
 const SPIN: Duration = Duration::from_micros(200);
 /// Past this, it may have been stopped.
 const PATIENCE: Duration = Duration::from_millis(2);
+
+/// The receiver's share moves in steps of one part in this many, and by up to a quarter from the middle.
+const STEPS: usize = 64;
 
 /// The shared word is the grant's number, times four, plus one of these.
 const OVER: u64 = 0;
@@ -92,9 +95,16 @@ pub(super) fn read_list(
 pub(super) struct Grants {
     latch: Option<Latch>,
     last_number: u64,
+    /// The steps by which our share is over a half. The sender starts later, and may be on a slower core.
+    lead: isize,
 }
 
 impl Grants {
+    /// How many of `len` bytes to fetch ourselves, so that both ends finish together.
+    pub fn own_share(&self, len: usize) -> usize {
+        len / STEPS * (STEPS / 2).saturating_add_signed(self.lead)
+    }
+
     /// Makes a grant, which must be [settled](Self::settle), unless the sender has yet to find the last one gone.
     pub fn open(&mut self, word: &AtomicU64, wanted: Wanted) -> Option<Grant> {
         if word.load(Acquire) & 3 == WRITING {
@@ -114,7 +124,8 @@ impl Grants {
     pub fn settle(&mut self, word: &AtomicU64, grant: Grant, sender_is_gone: impl Fn() -> bool) -> bool {
         let taken_back = word.compare_exchange(grant.state(GRANTED), grant.state(OVER), Relaxed, Acquire);
         let (Err(mut state), Some(latch)) = (taken_back, &mut self.latch) else { return false };
-        let began = Instant::now();
+        let (began, most) = (Instant::now(), STEPS as isize / 4);
+        self.lead = (self.lead + if state == grant.state(WRITING) { 1 } else { -1 }).clamp(-most, most);
         while state == grant.state(WRITING) {
             let waited = began.elapsed();
             if waited < SPIN {
@@ -169,6 +180,18 @@ mod tests {
         grant.take_up(&word, pid(), &[BYTES[..].into()]).unwrap();
         assert!(grants.settle(&word, grant, || false));
         assert_eq!(room.load(SeqCst).to_ne_bytes(), BYTES);
+    }
+
+    #[test]
+    fn receiver_takes_less_beside_a_quicker_sender_but_never_nothing() {
+        let (mut grants, word, room) = (Grants::default(), AtomicU64::new(0), AtomicU64::new(0));
+        assert_eq!(grants.own_share(6400), 3200);
+        for _ in 0..STEPS {
+            let grant = open(&mut grants, &word, &room).unwrap();
+            grant.take_up(&word, pid(), &[BYTES[..].into()]).unwrap();
+            assert!(grants.settle(&word, grant, || false));
+        }
+        assert_eq!(grants.own_share(6400), 1600);
     }
 
     #[test]

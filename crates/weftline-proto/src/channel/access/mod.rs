@@ -253,10 +253,17 @@ impl Channel {
             }
             self.accesses.order.last_framed = Some(access.id);
         }
-        self.access_by_frames(common, links, access);
+        let total = access.request.len();
+        self.access_by_frames(common, links, access, total);
     }
 
-    fn access_by_frames(&mut self, common: &mut Common, links: &mut impl Link, access: QueuedAccess) {
+    fn access_by_frames(
+        &mut self,
+        common: &mut Common,
+        links: &mut impl Link,
+        access: QueuedAccess,
+        total: usize,
+    ) {
         let unanswered = self.leaves_unanswered(&access);
         let QueuedAccess { id, request, place, options, record, held, framed } = access;
         let (len, extent) = (request.len(), place.extent(options.key, request.len()));
@@ -270,60 +277,60 @@ impl Channel {
                 self.emit(common, links, Frame::Pieces, words.as_flattened().into(), true);
             }
         }
-        let frame = match request {
-            Request::Put(source, notify) if len <= MAX_PAYLOAD && !extent.listed && !source.is_device() => {
-                let frame = Frame::Put {
-                    key: extent.key,
-                    offset: extent.offset,
-                    id: if unanswered { 0 } else { id },
-                    notify,
-                };
-                let mut scratch = std::mem::take(&mut common.scratch);
-                self.emit(common, links, frame, source.piece(0, len, &mut scratch), false);
-                common.scratch = scratch;
-                self.active_traffic().bytes_sent += len as u64;
-                self.outbound.unhold(held, len);
-                if unanswered || record.is_none() {
-                    self.replay.owe();
+        let frame =
+            match request {
+                Request::Put(source, notify)
+                    if len <= MAX_PAYLOAD && !extent.listed && !source.is_device() =>
+                {
+                    let frame = Frame::Put {
+                        key: extent.key,
+                        offset: extent.offset,
+                        id: if unanswered { 0 } else { id },
+                        notify,
+                    };
+                    let mut scratch = std::mem::take(&mut common.scratch);
+                    self.emit(common, links, frame, source.piece(0, len, &mut scratch), false);
+                    common.scratch = scratch;
+                    self.active_traffic().bytes_sent += len as u64;
+                    self.outbound.unhold(held, len);
+                    if unanswered || record.is_none() {
+                        self.replay.owe();
+                    }
+                    if unanswered {
+                        self.accesses.unanswered = true;
+                        self.trace_end(common, id, Ok(()));
+                        return common.requests.end(record, Ok(len));
+                    }
+                    op.streamed = len;
+                    None
                 }
-                if unanswered {
-                    self.accesses.unanswered = true;
-                    self.trace_end(common, id, Ok(()));
-                    return common.requests.end(record, Ok(len));
+                Request::Put(source, notify) => {
+                    (op.source, op.held) = (source, held);
+                    self.accesses.opened(&mut op, place.pieces(), framed);
+                    self.accesses.unanswered = false;
+                    let push_bytes = self.paths.active().map_or(0, |active| links.limits(active).push_bytes);
+                    return self.start_transfer(common, links, id, op, push_bytes, |pushed| {
+                        Frame::PutHeader { extent, id, notify, pushed, total: total as u64 }
+                    });
                 }
-                op.streamed = len;
-                None
-            }
-            Request::Put(source, notify) => {
-                (op.source, op.held) = (source, held);
-                self.accesses.opened(&mut op, place.pieces(), framed);
-                self.accesses.unanswered = false;
-                let push_bytes = self.paths.active().map_or(0, |active| links.limits(active).push_bytes);
-                return self.start_transfer(common, links, id, op, push_bytes, |pushed| Frame::PutHeader {
-                    extent,
-                    id,
-                    notify,
-                    pushed,
-                });
-            }
-            Request::Get(target) => {
-                self.rendezvous.expect_get(id, target, len);
-                Some(Frame::Get { extent, id })
-            }
-            Request::Atomic(atomic) => {
-                let AtomicRequest { operands, old, .. } = &atomic;
-                let frame =
-                    Frame::Atomic { extent, id, operation: atomic.operation().to_wire(old.is_some()) };
-                self.emit(common, links, frame, operands[..].into(), false);
-                self.active_traffic().bytes_sent += operands.len() as u64;
-                if let Some(old) = atomic.old {
-                    self.rendezvous.expect_get(id, old, len);
+                Request::Get(target) => {
+                    self.rendezvous.expect_get(id, target, len, total);
+                    Some(Frame::Get { extent, id })
                 }
-                None
-            }
-            Request::Flush => Some(Frame::Flush { id }),
-            Request::Series(_) => unreachable!("a series goes as its segments"),
-        };
+                Request::Atomic(atomic) => {
+                    let AtomicRequest { operands, old, .. } = &atomic;
+                    let frame =
+                        Frame::Atomic { extent, id, operation: atomic.operation().to_wire(old.is_some()) };
+                    self.emit(common, links, frame, operands[..].into(), false);
+                    self.active_traffic().bytes_sent += operands.len() as u64;
+                    if let Some(old) = atomic.old {
+                        self.rendezvous.expect_get(id, old, len, total);
+                    }
+                    None
+                }
+                Request::Flush => Some(Frame::Flush { id }),
+                Request::Series(_) => unreachable!("a series goes as its segments"),
+            };
         if let Some(frame) = frame {
             self.emit(common, links, frame, Span::EMPTY, false);
         }

@@ -109,11 +109,13 @@ impl Channel {
         }
         let (id, table) = (common.next_serial(), &mut self.accesses.series);
         table.open_bytes += request.len();
-        table.running.get_mut(&series).expect("it is running").open.insert(id);
+        let running = table.running.get_mut(&series).expect("it is running");
+        running.open.insert(id);
+        let total = running.series.len;
         let report = Report::new(Lane::Nobody, 0);
         let options = AccessOptions { key, level: Level::Delivered, inject: false, fence: false, report };
         let access = QueuedAccess { id, request, place, options, record: None, held: false, framed: true };
-        self.access_by_frames(common, links, access);
+        self.access_by_frames(common, links, access, total);
         self.ops.get_mut(id).expect("a list awaits its answer").series = series;
         false
     }

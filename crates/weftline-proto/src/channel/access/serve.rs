@@ -221,7 +221,7 @@ impl Channel {
                 let open = self.region(common, path, extent.key, Rights::WRITE).is_ok();
                 self.end_put(common, extent, Some(data), open);
             }
-            Frame::PutHeader { extent, id, notify, pushed } => {
+            Frame::PutHeader { extent, id, notify, pushed, total } => {
                 let (ticket, id) = (checked_ticket(payload)?, self.check_new(id)?);
                 let (parts, weight) = self.parts(common, path, extent, Rights::WRITE)?;
                 let target = parts.and_then(|parts| match common.devices.has_region(extent.key) {
@@ -235,7 +235,8 @@ impl Channel {
                             Purpose::Put { extent, notify, weight },
                             target,
                             extent.len as usize,
-                        );
+                        )
+                        .part_of(total as usize);
                         self.start_rendezvous_receive(common, id, receive, ticket, pushed as usize);
                     }
                     Err(fault) => {

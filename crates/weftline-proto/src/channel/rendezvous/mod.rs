@@ -29,6 +29,8 @@ use crate::tracer;
 
 /// The most that one pump fetches or stages for a channel, so that short messages get their turn.
 const SLICE_BYTES: usize = 1 << 20;
+/// A transfer of this length would not stay in the cache, and so lands past it.
+const UNCACHED_BYTES: usize = 8 << 20;
 
 /// Starts a ticket of GPU memory on this host, where a link's has the link's index.
 const GPU_TICKET: u8 = u8::MAX;
@@ -72,6 +74,8 @@ pub(super) struct RendezvousReceive {
     target: Target,
     /// How many bytes are wanted. The target has room for them.
     len: usize,
+    /// It lands past the cache.
+    is_vast: bool,
     landed: Ranges,
     /// Empty if the rest must be pulled.
     ticket: Vec<u8>,
@@ -94,6 +98,7 @@ impl RendezvousReceive {
             purpose,
             target,
             len,
+            is_vast: len >= UNCACHED_BYTES,
             landed: Ranges::default(),
             ticket: Vec::new(),
             asked: len,
@@ -103,6 +108,11 @@ impl RendezvousReceive {
             is_kept: false,
             began: tracer::begin(),
         }
+    }
+
+    /// As one segment of `total` bytes.
+    pub fn part_of(self, total: usize) -> Self {
+        Self { is_vast: total >= UNCACHED_BYTES, ..self }
     }
 }
 
@@ -159,8 +169,8 @@ impl Rendezvous {
     }
 
     /// Readies the room for what our get or atomic `id` reads.
-    pub fn expect_get(&mut self, id: u64, target: Target, len: usize) {
-        self.receives.insert(id | SERVED, RendezvousReceive::new(Purpose::Get, target, len));
+    pub fn expect_get(&mut self, id: u64, target: Target, len: usize, total: usize) {
+        self.receives.insert(id | SERVED, RendezvousReceive::new(Purpose::Get, target, len).part_of(total));
     }
 
     /// Lets go of that room, which no device is writing. Returns whether there was any.

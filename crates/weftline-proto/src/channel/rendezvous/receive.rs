@@ -17,8 +17,6 @@ use crate::tracer;
 
 /// The most fetches that a device may have in hand for one transfer.
 const MAX_FETCHES_PER_RECEIVE: u32 = 4;
-/// A message of this length would not stay in the cache, and so lands past it.
-const UNCACHED_BYTES: usize = 8 << 20;
 
 impl Channel {
     /// Starts to land a message whose first `pushed` bytes are on their way.
@@ -194,11 +192,7 @@ impl Channel {
         let receive =
             self.rendezvous.receives.get_mut(&chunk.transfer).filter(|receive| receive.fault.is_none())?;
         let start = usize::try_from(chunk.offset).ok().filter(|&start| start < receive.len)?;
-        Some((
-            &mut receive.target,
-            start..start + len.min(receive.len - start),
-            receive.len >= UNCACHED_BYTES,
-        ))
+        Some((&mut receive.target, start..start + len.min(receive.len - start), receive.is_vast))
     }
 
     /// Bulk for a transfer that has ended, or was never matched, is dropped.
