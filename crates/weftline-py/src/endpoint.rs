@@ -312,6 +312,23 @@ impl Endpoint {
         })
     }
 
+    #[pyo3(signature = (tag=None, *, source=None, mask=None, into=None, device=None, max_len=MAX_LEN))]
+    fn irecv_tensors(
+        &self,
+        py: Python<'_>,
+        tag: Option<u64>,
+        source: Option<&Peer>,
+        mask: Option<u64>,
+        into: Option<&Bound<'_, PyAny>>,
+        device: Option<&Bound<'_, PyAny>>,
+        max_len: usize,
+    ) -> PyResult<Handle> {
+        let (filter, incoming) = (filter(&self.site, tag, source, mask)?, Incoming::new(py, into, device, max_len)?);
+        self.site.endpoint()?;
+        let receiving = incoming.receive(&self.site, filter);
+        Ok(Handle::new(&self.site, receiving, Endings::RECEIVE, |site, received| incoming.value(site, received)))
+    }
+
     #[pyo3(signature = (tag=None, *, source=None, mask=None, timeout=None))]
     fn probe(
         &self,

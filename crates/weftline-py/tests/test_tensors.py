@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 
@@ -67,3 +69,16 @@ def test_mismatch_says_how_and_leaves_the_message_first_in_line(pair: Pair) -> N
 def test_cancelled_send_is_skipped(pair: Pair) -> None:
     assert pair.a.isend_tensors(pair.to_b, 1, pattern(LONG)).cancel()
     assert np.array_equal(passed(pair, CUBE), CUBE)
+
+
+def test_polled_receive_fills_given_tensors_and_a_cancelled_one_takes_nothing(pair: Pair) -> None:
+    assert pair.b.irecv_tensors(1).cancel()
+    room = {"long": np.zeros_like(ARRAYS["long"])}
+    receive = pair.b.irecv_tensors(1, into=room)
+    assert not receive.done()
+    send = pair.a.isend_tensors(pair.to_b, 1, {"long": ARRAYS["long"]})
+    deadline = time.monotonic() + PATIENCE
+    while not (receive.done() and send.done()):
+        assert time.monotonic() < deadline
+    assert receive.wait()[1].tag == 1
+    assert np.array_equal(room["long"], ARRAYS["long"])

@@ -277,6 +277,18 @@ class Endpoint:
     def isend_tensors(self, to: Peer, tag: int, tensors: object) -> Handle[None]:
         """Starts a `send_tensors`."""
 
+    def irecv_tensors(
+        self,
+        tag: int | None = None,
+        *,
+        source: Peer | None = None,
+        mask: int | None = None,
+        into: object = None,
+        device: object = None,
+        max_len: int = 1 << 30,
+    ) -> Handle[tuple[Any, Envelope]]:
+        """Starts a `recv_tensors`. It asks for the bytes at the first `done()` or wait after the message has come."""
+
     def recv_tensors(
         self,
         tag: int | None = None,
