@@ -323,10 +323,13 @@ impl Endpoint {
         device: Option<&Bound<'_, PyAny>>,
         max_len: usize,
     ) -> PyResult<Handle> {
-        let (filter, incoming) = (filter(&self.site, tag, source, mask)?, Incoming::new(py, into, device, max_len)?);
+        let (filter, incoming) =
+            (filter(&self.site, tag, source, mask)?, Incoming::new(py, into, device, max_len)?);
         self.site.endpoint()?;
         let receiving = incoming.receive(&self.site, filter);
-        Ok(Handle::new(&self.site, receiving, Endings::RECEIVE, |site, received| incoming.value(site, received)))
+        Ok(Handle::new(&self.site, receiving, Endings::RECEIVE, |site, received| {
+            incoming.value(site, received)
+        }))
     }
 
     #[pyo3(signature = (tag=None, *, source=None, mask=None, timeout=None))]

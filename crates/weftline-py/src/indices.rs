@@ -8,6 +8,7 @@ use weftline::{Piece, Row};
 
 use crate::errors::invalid;
 use crate::ndarray;
+use crate::page_numbers::PageNumbers;
 
 fn check_count(list: &Bound<'_, PyAny>, what: &str) -> PyResult<usize> {
     match list.len()? {
@@ -105,31 +106,22 @@ pub fn plan_rows(list: &Bound<'_, PyAny>) -> PyResult<Vec<Row>> {
     )
 }
 
-pub fn pages(list: &Bound<'_, PyAny>) -> PyResult<Vec<u32>> {
+pub fn pages(list: &Bound<'_, PyAny>) -> PyResult<PageNumbers> {
     let wrong = || invalid(format!("page numbers are a flat list of integers from 0 to {}", u32::MAX));
     // SAFETY: the program is told not to change an argument during a call.
     if let Some(numbers) = unsafe { ndarray::integers(list) }.filter(|numbers| numbers.len() <= MAX_PIECES) {
-        return narrow(numbers, |number| number as u64).ok_or_else(wrong);
+        return PageNumbers::new(numbers, |number| number as u64).ok_or_else(wrong);
     }
     let count = check_count(list, "pages")?;
     #[allow(clippy::unnecessary_cast, reason = "it is written once for four types")]
-    let read = read_array!(list, &[_], |numbers| narrow(numbers, |number| number as u64));
-    match read {
-        Some(pages) => pages.ok_or_else(wrong),
+    let read = read_array!(list, &[_], |numbers| PageNumbers::new(numbers, |number| number as u64));
+    let read = match read {
+        Some(pages) => pages,
         None => {
-            as_list(list)?.try_iter()?.take(count).map(|page| page?.extract().map_err(|_| wrong())).collect()
+            let numbers =
+                as_list(list)?.try_iter()?.take(count).map(|page| page?.extract().map_err(|_| wrong()));
+            PageNumbers::new(&numbers.collect::<PyResult<Vec<u64>>>()?, |number| number)
         }
-    }
-}
-
-/// `None` if one of them does not fit.
-#[inline(always)]
-fn narrow<N: Copy>(numbers: &[N], widen: impl Fn(N) -> u64) -> Option<Vec<u32>> {
-    let mut seen = 0;
-    // With no branch, this is done many at a time.
-    let pages = Vec::from_iter(numbers.iter().map(|&number| {
-        seen |= widen(number);
-        widen(number) as u32
-    }));
-    (seen <= u32::MAX.into()).then_some(pages)
+    };
+    read.ok_or_else(wrong)
 }

@@ -22,6 +22,7 @@ mod ndarray;
 mod opened;
 mod operation;
 mod pace;
+mod page_numbers;
 mod parts;
 mod plan;
 mod raised;

@@ -14,6 +14,7 @@ use crate::grant::Keys;
 use crate::handle::{Endings, Handle, Signal, nothing};
 use crate::indices;
 use crate::operation::Answer;
+use crate::page_numbers::PageNumbers;
 use crate::parts::one_or_many;
 use crate::region::Region;
 use crate::site::Site;
@@ -21,6 +22,15 @@ use crate::starter::Submitted;
 use crate::values::{Key, Peer};
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// A transfer as its caller gave it. Whoever starts it spells out its pages.
+struct Described(Transfer, Option<[PageNumbers; 2]>);
+
+impl Described {
+    fn into_transfer(self) -> Transfer {
+        self.1.into_iter().fold(self.0, |transfer, [local, remote]| transfer.pages(local, remote))
+    }
+}
 
 #[pyclass(frozen, module = "weftline")]
 pub struct Plan {
@@ -62,7 +72,7 @@ impl Plan {
         pages: [Option<Object<'_, '_>>; 2],
         notify: Option<u64>,
         stream: usize,
-    ) -> PyResult<Transfer> {
+    ) -> PyResult<Described> {
         let keys = match keys.cast_exact::<Keys>() {
             Ok(keys) => Cow::Borrowed(&*keys.get().0),
             Err(_) => one_or_many(keys, |key| Ok(key.cast::<Key>()?.get().0))?.into(),
@@ -70,23 +80,26 @@ impl Plan {
         // SAFETY: the program says that it is a stream of the buffers' GPU. Null is the default one.
         let stream = unsafe { Stream::from_raw(stream as *mut _) };
         let transfer = direction(&self.plan, self.site.own(peer)?, &keys).after(stream);
-        let transfer = match pages {
-            [Some(local), Some(remote)] => transfer.pages(indices::pages(local)?, indices::pages(remote)?),
-            [None, None] => transfer,
+        let pages = match pages {
+            [Some(local), Some(remote)] => Some([indices::pages(local)?, indices::pages(remote)?]),
+            [None, None] => None,
             _ => return Err(invalid("local and remote page numbers come together")),
         };
-        Ok(notify.into_iter().fold(transfer, Transfer::notify))
+        Ok(Described(notify.into_iter().fold(transfer, Transfer::notify), pages))
     }
 
-    fn run(this: &Bound<'_, Self>, transfer: Transfer, timeout: Option<f64>) -> Answer {
+    fn run(this: &Bound<'_, Self>, described: Described, timeout: Option<f64>) -> Answer {
         let ((site, pace), plan) = (this.get().site.pace(timeout)?, this.clone().unbind());
         pace.run(this.py(), async move {
             let _kept = plan;
-            nothing(&site, pace.finish(site.opened(), site.shared().transfer(transfer)).await?)
+            nothing(
+                &site,
+                pace.finish(site.opened(), site.shared().transfer(described.into_transfer())).await?,
+            )
         })
     }
 
-    fn start(this: &Bound<'_, Self>, transfer: Transfer, endings: Endings<Submitted>) -> PyResult<Handle> {
+    fn start(this: &Bound<'_, Self>, described: Described, endings: Endings<Submitted>) -> PyResult<Handle> {
         let (site, signal) = (&this.get().site, Arc::<Signal>::default());
         site.endpoint()?;
         let (plan, waker) = (this.clone().unbind(), Waker::from(signal.clone()));
@@ -95,7 +108,7 @@ impl Plan {
             // SAFETY: it has no bytes.
             let kept =
                 unsafe { Foreign::gathered(&endpoint, &[], (Location::Host, None), Some(Box::new(plan))) };
-            let pending = endpoint.transfer_keeping(transfer, kept.into(), Some(&waker));
+            let pending = endpoint.transfer_keeping(described.into_transfer(), kept.into(), Some(&waker));
             if pending.is_over() {
                 waker.wake();
             }

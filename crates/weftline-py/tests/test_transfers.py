@@ -39,6 +39,19 @@ def test_one_plan_runs_with_new_page_numbers_of_any_integer_type(pair: Pair) -> 
     assert np.array_equal(np.array(ours)[:, 1], expected[:, 11])
 
 
+@pytest.mark.parametrize("pages", [100, 2**16, 2**18])
+def test_lists_of_any_length_keep_every_bit_of_their_page_numbers(pair: Pair, pages: int) -> None:
+    ours, theirs = np.arange(1, pages + 1), np.zeros(pages, int)
+    plan, region = pair.a.prepare([ours], page_bytes=8), pair.b.register(theirs)
+    random = np.random.default_rng(pages)
+    for count in [*range(1, 10), 99]:
+        local, remote = (random.permutation(pages)[:count] for _ in range(2))
+        theirs[:] = 0
+        plan.iput(pair.to_b, [region.key], local, remote).wait(PATIENCE)
+        assert np.array_equal(theirs[remote], ours[local])
+        assert np.count_nonzero(theirs) == count
+
+
 def test_four_million_pieces_are_one_transfer(pair: Pair) -> None:
     count = 2**22
     ours, theirs = pattern(count).reshape(2, -1), np.zeros((2, count // 2), np.uint8)

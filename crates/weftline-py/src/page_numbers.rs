@@ -1,0 +1,56 @@
+//! A copy of a caller's page numbers, in as few bytes as hold them: writing to cold memory is most of what a start costs.
+//!
+//! Each word has 16 bits of one number from each quarter of the list. So vectors pack them with no shuffling.
+
+pub struct PageNumbers {
+    len: usize,
+    low: Vec<u64>,
+    /// Empty if all would be zero.
+    high: Vec<u64>,
+}
+
+/// Four stretches of one length that cover a list. The last ones may overlap.
+fn quarters(len: usize) -> [std::ops::Range<usize>; 4] {
+    let quarter = len.div_ceil(4);
+    [0, 1, 2, 3].map(|index| (index * quarter).min(len - quarter)).map(|start| start..start + quarter)
+}
+
+/// The lowest 16 bits of what `widen` makes of each number, and every bit that any of those has.
+#[inline(always)]
+fn pack<N: Copy>(numbers: &[N], widen: impl Fn(N) -> u64) -> (Vec<u64>, u64) {
+    let [a, b, c, d] = quarters(numbers.len()).map(|range| &numbers[range]);
+    let mut seen = 0;
+    let words = Vec::from_iter(a.iter().zip(b).zip(c).zip(d).map(|(((&a, &b), &c), &d)| {
+        let (a, b, c, d) = (widen(a), widen(b), widen(c), widen(d));
+        seen |= a | b | c | d;
+        a & 0xffff | (b & 0xffff) << 16 | (c & 0xffff) << 32 | d << 48
+    }));
+    (words, seen)
+}
+
+impl PageNumbers {
+    /// `None` if one of them does not fit in 32 bits.
+    #[inline(always)]
+    pub fn new<N: Copy>(numbers: &[N], widen: impl Fn(N) -> u64) -> Option<Self> {
+        let (low, seen) = pack(numbers, &widen);
+        let high = match u32::try_from(seen).ok()? {
+            ..=0xffff => Vec::new(),
+            _ => pack(numbers, |number| widen(number) >> 16).0,
+        };
+        Some(Self { len: numbers.len(), low, high })
+    }
+}
+
+impl From<PageNumbers> for Vec<u32> {
+    fn from(PageNumbers { len, low, high }: PageNumbers) -> Self {
+        let mut pages = vec![0; len];
+        for (words, shift) in [(low, 0), (high, 16)] {
+            for (index, range) in quarters(len).into_iter().enumerate() {
+                for (page, word) in pages[range].iter_mut().zip(&words) {
+                    *page |= u32::from((word >> (16 * index)) as u16) << shift;
+                }
+            }
+        }
+        pages
+    }
+}
