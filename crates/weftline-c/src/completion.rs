@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
-use weftline::raw::{Completion, Post, Posted, Raw};
+use weftline::raw::{Ahead, Completion, Post, Posted, Raw};
 use weftline::{Envelope, Error, Fault, Peer, Result};
 
 use crate::address::{WEFTLINE_ANY_PEER, weftline_peer};
@@ -115,7 +115,8 @@ pub unsafe extern "C" fn weftline_wait(
         let (Some(this), Some(room)) = (endpoint.as_ref(), NonNull::new(completion)) else {
             return wait_any(endpoint, timeout_ms, completion);
         };
-        attempt(|| pop(this, false, room)).unwrap_or_else(|| wait_in_place(this, timeout_ms, room))
+        attempt(|| pop(this, Ahead::Nowhere, room))
+            .unwrap_or_else(|| wait_in_place::<false>(this, timeout_ms, room))
     }
 }
 
@@ -124,24 +125,26 @@ type Room = NonNull<weftline_completion>;
 /// # Safety
 /// The room is valid. So for those below.
 #[inline(always)]
-unsafe fn pop(endpoint: &weftline_endpoint, look_ahead: bool, room: Room) -> Option<()> {
+unsafe fn pop(endpoint: &weftline_endpoint, ahead: Ahead, room: Room) -> Option<()> {
     endpoint.raw().pop_in_place(
-        look_ahead,
+        ahead,
         // SAFETY: as the caller says.
         #[inline(always)]
-        |done| unsafe { room.write(weftline_completion::of(done, WEFTLINE_OK)) },
+        move |done| unsafe { room.write(weftline_completion::of(done, WEFTLINE_OK)) },
     )
 }
 
-/// Apart from `weftline_wait`, which then needs few registers.
+/// Apart from `weftline_wait`, which then needs few registers. A look at an adapter needs yet more, so it comes second.
 #[inline(never)]
-unsafe extern "C" fn wait_in_place(
+unsafe extern "C" fn wait_in_place<const AT_ADAPTER: bool>(
     endpoint: &weftline_endpoint,
     timeout_ms: c_int,
     room: Room,
 ) -> weftline_status {
+    let ahead = if AT_ADAPTER { Ahead::Anywhere } else { Ahead::InRing };
+    let next = if AT_ADAPTER { wait_soon } else { wait_in_place::<true> };
     // SAFETY: as the caller says.
-    unsafe { attempt(|| pop(endpoint, true, room)).unwrap_or_else(|| wait_soon(endpoint, timeout_ms, room)) }
+    unsafe { attempt(|| pop(endpoint, ahead, room)).unwrap_or_else(|| next(endpoint, timeout_ms, room)) }
 }
 
 #[inline(never)]
@@ -153,7 +156,7 @@ unsafe extern "C" fn wait_soon(
     // SAFETY: as the caller says.
     let taken = attempt(|| unsafe {
         endpoint.raw().match_soon(timeout(timeout_ms));
-        pop(endpoint, false, room)
+        pop(endpoint, Ahead::Anywhere, room)
     });
     // SAFETY: as the caller says.
     taken.unwrap_or_else(|| unsafe {

@@ -125,16 +125,13 @@ unsafe fn send_now(
     context: Option<u64>,
 ) -> Option<()> {
     NonNull::new(bytes.start)?;
+    let Some(to) = peer_or_any(to) else {
+        std::hint::cold_path();
+        return None;
+    };
     // SAFETY: the contract. A length that cannot be is too long to be read in place.
-    unsafe {
-        endpoint.as_ref()?.raw().send_now(
-            reach,
-            (peer_or_any(to)?, Header::tag(tag)),
-            bytes,
-            context.map(Post::new),
-        )
-    }
-    .then_some(())
+    unsafe { endpoint.as_ref()?.raw().send_now(reach, (to, Header::tag(tag)), bytes, context.map(Post::new)) }
+        .then_some(())
 }
 
 #[inline(never)]
@@ -242,11 +239,12 @@ unsafe extern "C" fn recv_plainly(
         endpoint.as_ref()?.raw().recv_in_place(filter, room).map(|message| offer(envelope, message.into()))
     });
     // SAFETY: the contract.
-    received.unwrap_or_else(|| unsafe { recv_frame(endpoint, from, tag, buffer, len, null(), envelope) })
+    received
+        .unwrap_or_else(|| unsafe { recv_frame::<true>(endpoint, from, tag, buffer, len, null(), envelope) })
 }
 
 #[inline(never)]
-unsafe extern "C" fn recv_frame(
+unsafe extern "C" fn recv_frame<const IN_PACKET: bool>(
     endpoint: *mut weftline_endpoint,
     from: weftline_peer,
     tag: u64,
@@ -258,10 +256,15 @@ unsafe extern "C" fn recv_frame(
     // SAFETY: the contract.
     let received = attempt(|| unsafe {
         let (this, filter, room) = (endpoint.as_ref()?, filter(from, tag, 0), plain_bytes(buffer, len)?);
-        this.raw().recv_now(filter, room, this.timeout()).map(|message| offer(envelope, message.into()))
+        let received = match IN_PACKET {
+            true => this.raw().recv_packet(filter, room, this.timeout()),
+            false => this.raw().recv_now(filter, room, this.timeout()),
+        };
+        received.map(|message| offer(envelope, message.into()))
     });
+    let next = if IN_PACKET { recv_frame::<false> } else { recv_any };
     // SAFETY: the contract.
-    received.unwrap_or_else(|| unsafe { recv_any(endpoint, from, tag, buffer, len, null(), envelope) })
+    received.unwrap_or_else(|| unsafe { next(endpoint, from, tag, buffer, len, null(), envelope) })
 }
 
 #[inline(never)]

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use weftline_link::{Head, MAX_HEAD_WORDS, MAX_PAYLOAD, Span};
+use weftline_link::{Head, MAX_HEAD_WORDS, MAX_PAYLOAD, Span, SpanMut};
 use zerocopy::IntoBytes;
 
 /// Eight of the longest frames.
@@ -82,9 +82,15 @@ impl Log {
         if self.open.capacity() - self.open.len() < words {
             self.make_room(pool, words);
         }
-        self.open.push(u64::from(head.code) | (head.words.len() as u64) << 16 | (payload.len() as u64) << 32);
-        self.open.extend_from_slice(head.words);
-        payload.append_to_words(&mut self.open);
+        let (room, len) = (self.open.spare_capacity_mut().as_mut_ptr().cast::<u64>(), payload.len());
+        // SAFETY: there is room for that many words. The last is zeroed first, so all of them are filled.
+        unsafe {
+            room.add(words - 1).write(0);
+            room.write(u64::from(head.code) | (head.words.len() as u64) << 16 | (len as u64) << 32);
+            room.add(1).copy_from_nonoverlapping(head.words.as_ptr(), head.words.len());
+            SpanMut::from_raw(room.add(1 + head.words.len()).cast(), len).copy_from(payload);
+            self.open.set_len(self.open.len() + words);
+        }
         self.next += 1;
         words
     }

@@ -105,6 +105,7 @@ fn parse(profile: &str, messages: u64) -> Result<Counts> {
         Ok(field("totals:")?.nth(column).map_or(Ok(0), str::parse)?)
     };
     let (mut allocations, mut callee) = (0, "");
+    let of_device = count_within(profile, "device_")?;
     for line in profile.lines() {
         if let Some(name) = line.strip_prefix("cfn=") {
             // A symbol's version, or the depth of a recursion, may follow.
@@ -115,9 +116,25 @@ fn parse(profile: &str, messages: u64) -> Result<Counts> {
             allocations += call.split(' ').next().unwrap_or(call).parse::<u64>()?;
         }
     }
-    let instructions = total("Ir")?;
+    let instructions = total("Ir")? - of_device;
     ensure!(instructions > messages, "callgrind counted next to nothing");
     Ok(Counts { messages, instructions, allocations, locked: total("Ge")?, ..Counts::default() })
+}
+
+/// The instructions of the functions whose names start so, but for their calls.
+fn count_within(profile: &str, start: &str) -> Result<u64> {
+    let (mut count, mut is_within, mut lines) = (0, false, profile.lines());
+    while let Some(line) = lines.next() {
+        if let Some(name) = line.strip_prefix("fn=") {
+            is_within = name.starts_with(start);
+        } else if line.starts_with("calls=") {
+            lines.next();
+        } else if is_within && !line.starts_with(char::is_alphabetic) {
+            // After the address and the line.
+            count += line.split(' ').nth(2).map_or(Ok(0), str::parse)?;
+        }
+    }
+    Ok(count)
 }
 
 #[cfg(test)]
@@ -133,6 +150,8 @@ mod tests {
         assert_eq!(parse(profile, 2).unwrap(), counts);
         assert_eq!(parse(&profile.replace("900 7", "900"), 2).unwrap().locked, 0);
         assert!(parse(&profile.replace(" Ge", ""), 2).is_err());
+        let device = "fn=device_poll\n0x5 1 30\n+2 * 10\ncalls=1 0x9 0\n+1 * 500\nfn=main";
+        assert_eq!(parse(&profile.replace("fn=main", device), 2).unwrap().instructions, 860);
     }
 
     #[test]

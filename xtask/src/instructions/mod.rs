@@ -1,4 +1,4 @@
-//! `cargo xtask instructions`: counts what one 8-byte message on shm costs in each API, and checks the gates.
+//! `cargo xtask instructions`: counts what one 8-byte message costs in each API, and checks the gates.
 //!
 //! Both ends are in one thread, and the count includes the loop that drives them and checks the bytes.
 
@@ -54,10 +54,16 @@ pub fn run(args: &Args) -> Result<()> {
         let most = match case.gate() {
             Gate::Fixed(most) => most,
             Gate::Times(factor, other) => factor * counted[&other],
+            Gate::Plus(more, other) => more + counted[&other],
         };
         let misses = gates::misses(&counts, most);
         let mut verdict =
             if misses.is_empty() { "met".into() } else { format!("missed: {}", misses.join(", ")) };
+        if let Gate::Plus(_, other) = case.gate() {
+            let (ratio, target) = (counts.each() / counted[&other], gates::SITUATION_FACTOR);
+            verdict +=
+                &format!("; that is only a ceiling: it takes {ratio:.2}× shm, and the target is {target}×");
+        }
         missed += usize::from(!misses.is_empty());
         for (name, count) in &counts.system_calls {
             verdict += &format!("; {count} {name}");
@@ -90,7 +96,7 @@ fn cases(args: &Args) -> BTreeSet<Case> {
         for &situation in situations {
             let mut case = Case { api, situation };
             cases.insert(case);
-            while let Gate::Times(_, other) = case.gate() {
+            while let Gate::Times(_, other) | Gate::Plus(_, other) = case.gate() {
                 case = other;
                 cases.insert(case);
             }
@@ -112,6 +118,12 @@ fn build(profile: &str) -> Result<PathBuf> {
     };
     shell::run(shell::link_weftline(&mut compiler("c_loops"), &folder))?;
     shell::run(compiler("provider_loop").arg("-lfabric"))?;
+    fs::create_dir_all(folder.join("idle_device"))?;
+    let mut device = Command::new("cc");
+    device
+        .args(["-O2", "-std=gnu2x", "-shared", "-fPIC", "-o"])
+        .arg(folder.join("idle_device/libibverbs.so.1"));
+    shell::run(device.arg(shell::root().join("xtask/src/instructions/idle_device.c")))?;
     Ok(folder)
 }
 
@@ -128,7 +140,12 @@ fn count(case: Case, programs: &Path, keep: Option<&Path>) -> Result<Counts> {
     let host = Network::new().host();
     let mut command = host.command("env");
     command.args(callgrind::LAUNCHER.split_whitespace());
-    command.arg(programs.join(program)).args(calls).arg(name(case.situation));
+    let is_verbs = case.situation == Situation::Verbs;
+    command.arg(programs.join(program)).args(calls).arg(name(if is_verbs {
+        Situation::Plain
+    } else {
+        case.situation
+    }));
     for (variable, _) in std::env::vars_os() {
         if variable.to_string_lossy().starts_with("WEFTLINE_") {
             command.env_remove(variable);
@@ -141,6 +158,9 @@ fn count(case: Case, programs: &Path, keep: Option<&Path>) -> Result<Counts> {
         .env("WEFTLINE_TEST_SLOWDOWN", callgrind::SLOWDOWN)
         .env("FI_PROVIDER", "weftline")
         .env("FI_PROVIDER_PATH", programs);
+    if is_verbs {
+        command.env("WEFTLINE_LINKS", "verbs").env("WEFTLINE_VERBS", programs.join("idle_device"));
+    }
     let file = keep.map(|folder| folder.join(format!("{}.{}", name(case.api), name(case.situation))));
     callgrind::count(&mut command, file.as_deref())
 }

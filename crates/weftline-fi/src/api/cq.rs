@@ -10,6 +10,7 @@ use crate::cq::{Entry, Failed, Queue, Reader};
 use crate::domain::{Domain, Member};
 use crate::failure;
 use crate::wait::Waiter;
+use weftline::raw::Ahead;
 
 pub struct Cq {
     pub member: Member,
@@ -61,7 +62,7 @@ impl Cq {
     /// # Safety
     /// As for [`Self::reader`].
     #[inline(always)]
-    unsafe fn read_plainly(&self, buffer: *mut c_void, room: usize) -> Option<usize> {
+    unsafe fn read_plainly(&self, ahead: Ahead, buffer: *mut c_void, room: usize) -> Option<usize> {
         self.member.domain.state.try_unlocked(
             #[inline(always)]
             |state| {
@@ -72,7 +73,7 @@ impl Cq {
                 }
                 // SAFETY: promised by the caller.
                 let mut reader = unsafe { Reader::new(self.member.index, FI_CQ_FORMAT_TAGGED, buffer, room) };
-                state.endpoints.get_mut(endpoint)?.reliable()?.read_plainly(&mut reader);
+                state.endpoints.get_mut(endpoint)?.reliable()?.read_plainly(ahead, &mut reader);
                 Some(reader.written()).filter(|&written| written > 0)
             },
         )
@@ -136,7 +137,16 @@ unsafe extern "C" fn control(cq: *mut fid, command: c_int, argument: *mut c_void
 
 unsafe extern "C" fn read_tagged(cq: *mut fid_cq, buffer: *mut c_void, room: usize) -> isize {
     // SAFETY: the caller's contract.
-    let entries = attempt(|| unsafe { Cq::of(cq).read_plainly(buffer, room) });
+    let entries = attempt(|| unsafe { Cq::of(cq).read_plainly(Ahead::InRing, buffer, room) });
+    // SAFETY: the caller's contract.
+    entries.unwrap_or_else(|| unsafe { read_packet(cq, buffer, room) })
+}
+
+/// Apart, since it makes calls.
+#[inline(never)]
+unsafe extern "C" fn read_packet(cq: *mut fid_cq, buffer: *mut c_void, room: usize) -> isize {
+    // SAFETY: the caller's contract.
+    let entries = attempt(|| unsafe { Cq::of(cq).read_plainly(Ahead::Anywhere, buffer, room) });
     // SAFETY: the caller's contract.
     entries.unwrap_or_else(|| unsafe { read_any(cq, buffer, room) })
 }

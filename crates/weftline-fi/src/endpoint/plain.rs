@@ -3,7 +3,7 @@
 //!
 //! Each function tries its work with no call, and has changed nothing if it declines.
 
-use weftline::raw::{Bytes, Reach};
+use weftline::raw::{Ahead, Bytes, Reach};
 use weftline::{Filter, Header};
 
 use super::{Endpoint, Flags, Message, entry_of, post};
@@ -71,16 +71,16 @@ impl Endpoint {
 
     /// Gives the reader, which has room, the completions that are there, or else one that the next frame brings.
     #[inline(always)]
-    pub fn read_plainly(&mut self, reader: &mut Reader) {
-        if self.is_plain && self.read_one(true, reader) {
-            while !reader.is_full() && self.read_one(false, reader) {}
+    pub fn read_plainly(&mut self, ahead: Ahead, reader: &mut Reader) {
+        if self.is_plain && self.read_one(ahead, reader) {
+            while !reader.is_full() && self.read_one(Ahead::Nowhere, reader) {}
         }
     }
 
     #[inline(always)]
-    fn read_one(&mut self, look_ahead: bool, reader: &mut Reader) -> bool {
+    fn read_one(&mut self, ahead: Ahead, reader: &mut Reader) -> bool {
         let read = self.port.inner.raw().pop_labelled(
-            look_ahead,
+            ahead,
             |label| u64::from(label) & (FI_COMPLETION | FI_RMA | FI_ATOMIC) == FI_COMPLETION,
             #[inline(always)]
             |completion| reader.write(entry_of(completion)),

@@ -43,7 +43,9 @@ impl Links {
     /// What [`Links::poll`] would find. It counts as one, so that the slower links get their turns.
     #[inline(always)]
     pub fn glance(&mut self) -> Glance {
-        let Some(skips_left) = self.skips_left.checked_sub(1) else { return Glance::Unsure };
+        let Some(skips_left) = self.skips_left.checked_sub(1) else {
+            return if self.memory_paths > 0 { Glance::MaybePacket } else { Glance::Unsure };
+        };
         self.skips_left = skips_left;
         self.shm.glance()
     }
@@ -79,7 +81,10 @@ impl Links {
         if !self.slow_work {
             return false;
         }
-        self.flush();
+        // A link that polls memory flushes as it does so.
+        if self.sent_since_flush || self.socket_skips_left == 0 {
+            self.flush();
+        }
         let mut moved = self.loopback.poll_into(sink);
         if self.memory_paths > 0 {
             moved |= self.poll_drivers(true, sink);

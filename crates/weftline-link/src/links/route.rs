@@ -1,6 +1,8 @@
 //! Passes each of the engine's calls to the link that carries its path.
 
 use super::{Links, find};
+#[cfg(feature = "verbs")]
+use crate::verbs::Verbs;
 use crate::{
     Access, Address, Chunk, Direct, Exposure, Fetch, Head, InPlace, InPlaceLink, Limits, Link, LinkId, Pace,
     PathId, Share, Span, SpanMut, Transport, Window,
@@ -162,6 +164,37 @@ impl InPlaceLink for Links {
             return None;
         }
         self.shm.in_place()
+    }
+
+    #[cfg(feature = "verbs")]
+    #[inline(always)]
+    fn send_packet(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> bool {
+        let verbs = Verbs::among(&mut self.drivers).filter(|_| path.link() == LinkId::VERBS);
+        let sent = verbs.is_some_and(
+            #[inline(always)]
+            |verbs| verbs.send_brief(path.slot(), head, payload),
+        );
+        if sent {
+            (self.skips, self.skips_left) = (0, 0);
+        }
+        sent
+    }
+
+    #[inline(always)]
+    fn has_packets(&self) -> bool {
+        self.memory_paths > 0
+    }
+
+    #[cfg(feature = "verbs")]
+    #[inline(never)]
+    fn await_packet(&mut self, spins: u32) -> bool {
+        !self.shm.is_busy() && Verbs::among(&mut self.drivers).is_some_and(|verbs| verbs.await_brief(spins))
+    }
+
+    #[cfg(feature = "verbs")]
+    #[inline(always)]
+    fn take_packet<T>(&mut self, take: impl FnOnce(PathId, Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
+        Verbs::among(&mut self.drivers)?.take_brief(take)
     }
 }
 

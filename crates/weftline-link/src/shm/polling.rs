@@ -51,6 +51,8 @@ pub enum Glance {
     Frame,
     /// The same, and it can be [borrowed](InPlace::borrow).
     LongFrame,
+    /// It takes a poll to tell, or perhaps only a look [at an adapter](InPlaceLink::take_packet).
+    MaybePacket,
     /// It takes a poll to tell.
     Unsure,
 }
@@ -77,6 +79,27 @@ pub trait InPlaceLink: Link {
 
     /// The frames that the next poll would deliver first, if that poll would have nothing else to do.
     fn in_place(&mut self) -> Option<InPlace<'_>>;
+
+    /// Whether some path is an adapter's. If not, the calls below do nothing.
+    fn has_packets(&self) -> bool {
+        false
+    }
+
+    /// As [`Link::send`], if an adapter takes the frame at once, with its work request, and needs no flush.
+    fn send_packet(&mut self, _path: PathId, _head: Head<'_>, _payload: Span<'_>) -> bool {
+        false
+    }
+
+    /// Looks up to `spins` times for a packet, unless a ring is busy. Returns whether one has come.
+    fn await_packet(&mut self, _spins: u32) -> bool {
+        false
+    }
+
+    /// Shows `take` the next frame of an adapter's, if it is short and alone in its packet. Unless that makes something
+    /// of it, the next poll delivers it.
+    fn take_packet<T>(&mut self, _take: impl FnOnce(PathId, Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
+        None
+    }
 }
 
 impl InPlaceLink for Shm {

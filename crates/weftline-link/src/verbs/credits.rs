@@ -37,6 +37,12 @@ impl Credits {
         self.held > 0 && self.owed() * 2 >= self.window
     }
 
+    /// Whether a packet can be taken in with no more ado: it had a credit of the window's, and calls for no grant.
+    #[inline(always)]
+    pub fn has_many_lent(&self) -> bool {
+        self.lent <= self.window && self.lent > self.window / 2 + 1
+    }
+
     #[inline]
     pub fn spend(&mut self) {
         self.held -= 1;

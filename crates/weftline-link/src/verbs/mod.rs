@@ -5,9 +5,10 @@
 //! verbs peer pins nothing and polls nothing.
 //!
 //! Set-up runs `survey`, `route`, `setup`, then one of `pairs`, `xrc` and `rdmacm`. Frames go through
-//! `packets` and RDMA through `direct`, both down to `transmit` and `receive`. Only `ib` calls C.
+//! `brief` or `packets`, and RDMA through `direct`, all down to `transmit` and `receive`. Only `ib` calls C.
 
 mod attributes;
+mod brief;
 mod closing;
 mod credits;
 mod description;
@@ -110,11 +111,15 @@ pub(crate) fn open(poller: Poller, settings: &Settings) -> Result<(Box<dyn Drive
 }
 
 /// The `verbs` link of one endpoint.
-struct Verbs {
+pub(crate) struct Verbs {
     paths: Slab<Path>,
     rails: Slab<Rail>,
-    /// Paths that have sent since the last flush, or have something to send.
+    /// Paths that have something to send.
     unsettled: Vec<usize>,
+    /// Counts the polls and flushes. A path's frames between two of them are a burst.
+    turn: u32,
+    /// The rail that last delivered.
+    busy_rail: usize,
     /// Those of the paths, and some that they had before.
     deadlines: BTreeSet<(Instant, usize)>,
     /// The paths at [`Stage::Lingering`].
@@ -154,6 +159,8 @@ impl Verbs {
             paths: Slab::new(),
             rails: Slab::new(),
             unsettled: Vec::new(),
+            turn: 1,
+            busy_rail: usize::MAX,
             deadlines: BTreeSet::new(),
             lingering: HashSet::new(),
             shared: HashMap::new(),
@@ -178,6 +185,14 @@ impl Verbs {
         link.watch_devices(devices);
         survey::check_usable(&link.survey())?;
         Ok(link)
+    }
+
+    /// This link, if it is the first of an endpoint's. Its briefest calls are then not virtual.
+    #[inline(always)]
+    pub fn among(drivers: &mut [(LinkId, Box<dyn Driver>)]) -> Option<&mut Self> {
+        let (_, driver) = drivers.first_mut().filter(|(link, _)| *link == LinkId::VERBS)?;
+        // SAFETY: only `open` makes a driver for that link.
+        Some(unsafe { &mut *std::ptr::from_mut(&mut **driver).cast() })
     }
 
     /// One for each port that is named, or else for each of the nearest among the fastest.

@@ -152,7 +152,11 @@ impl Verbs {
 
     #[inline]
     pub(super) fn send_frame(&mut self, slot: usize, head: Head<'_>, payload: Span<'_>, more: bool) -> bool {
-        let Some((mut lane, in_burst)) = self.sending_lane(slot) else { return false };
+        if !more && self.send_brief(slot, head, payload) {
+            return true;
+        }
+        let turn = self.turn;
+        let Some((mut lane, _)) = self.sending_lane(slot) else { return false };
         let Some(room) = lane.reserve_frame(head, payload.len()) else {
             // Other paths' open packets may hold the buffers, and only a posted one wakes anybody.
             self.flush_all();
@@ -160,9 +164,8 @@ impl Verbs {
             return lane.reserve_frame(head, payload.len()).map(|room| room.copy_from(payload)).is_some();
         };
         room.copy_from(payload);
-        if !more && !in_burst {
-            lane.seal();
-            lane.post();
+        if !more && std::mem::replace(&mut lane.path.sent_in, turn) != turn {
+            self.flush_last(slot);
         }
         true
     }
@@ -209,17 +212,29 @@ impl Verbs {
 
     #[inline]
     pub(super) fn flush_all(&mut self) {
+        self.turn = self.turn.wrapping_add(1);
         for place in (0..self.unsettled.len()).rev() {
-            let slot = self.unsettled[place];
-            if self.settle(slot) {
-                (self.paths[slot].listed, self.paths[slot].health.idle_pulses) = (false, 0);
-                self.unsettled.swap_remove(place);
+            if self.settle(self.unsettled[place]) {
+                self.unlist(place);
             }
         }
     }
 
+    /// Sends all that one path can. It has mostly just been listed, and then leaves nothing for a flush.
+    fn flush_last(&mut self, slot: usize) {
+        if self.settle(slot) && self.unsettled.last() == Some(&slot) {
+            self.unlist(self.unsettled.len() - 1);
+        }
+    }
+
+    fn unlist(&mut self, place: usize) {
+        let path = &mut self.paths[self.unsettled.swap_remove(place)];
+        (path.listed, path.health.idle_pulses) = (false, 0);
+    }
+
     /// Delivers a rail's arrivals: all of them if `thorough`, or else until the sink asks for a pause.
     pub(super) fn deliver(&mut self, rail: usize, thorough: bool, sink: &mut dyn Sink) {
+        self.busy_rail = rail;
         loop {
             let receiver = &mut self.rails[rail].receiver;
             let Some((arrival, bytes)) = receiver.oldest() else { return };

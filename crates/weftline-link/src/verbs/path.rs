@@ -43,6 +43,8 @@ pub struct Path {
     pub open: Option<OpenPacket>,
     /// It is in `Verbs::unsettled`.
     pub listed: bool,
+    /// The link's turn in which it last sent a frame.
+    pub sent_in: u32,
     /// The number of the queue pair that its packets come in on.
     pub inbound: u32,
     pub peer: Terms,

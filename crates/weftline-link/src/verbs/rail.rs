@@ -57,7 +57,9 @@ pub struct Rail {
     pub broken: Vec<(Option<usize>, String)>,
     pub completions: Watched<Arc<CompletionQueue>>,
     pub armed: bool,
-    batch: Box<[sys::Completion; POLL_BATCH]>,
+    batch: [sys::Completion; POLL_BATCH],
+    /// How many of `batch` have yet to be taken in. It is negative if the poll failed.
+    pub polled: i32,
     unblocked: Vec<usize>,
     inline_sizes: &'static [u32],
 }
@@ -112,7 +114,8 @@ impl Rail {
             broken: Vec::new(),
             completions: poller.watch(completions, token, Interest::Read)?,
             armed: false,
-            batch: Box::default(),
+            batch: Default::default(),
+            polled: 0,
             unblocked: Vec::new(),
             inline_sizes: &INLINE_SIZES,
             port,
@@ -145,45 +148,74 @@ impl Rail {
     #[inline]
     pub fn post(&mut self, sender: usize, work: &mut Work) {
         if let Err(error) = self.transmitter.post(sender, work) {
-            self.broken.push((Some(sender), error.to_string()));
+            self.fail_sender(sender, error);
         }
+    }
+
+    #[cold]
+    pub fn fail_sender(&mut self, sender: usize, error: io::Error) {
+        self.broken.push((Some(sender), error.to_string()));
     }
 
     /// Empties the completion queue, and says whether it held anything.
     #[inline]
     pub fn collect(&mut self, work: &mut Work) -> bool {
-        let (mut any, mut sends) = (false, false);
+        let mut any = self.polled != 0 && self.take_in(work);
         loop {
-            let Some(count) = self.completions.poll(&mut self.batch[..]) else {
-                self.broken
-                    .push((None, "its completion queue cannot be read; the adapter may have failed".into()));
-                return true;
-            };
-            for place in 0..count {
-                let completion = self.batch[place];
-                if completion.status != sys::WC_SUCCESS {
-                    self.note_failure(&completion);
-                }
-                if completion.wr_id & RECEIVE_MARK != 0 {
-                    self.receiver.complete(&completion);
-                } else if completion.status == sys::WC_SUCCESS
-                    && let Some(sender) = self.transmitter.sender_of(completion.wr_id)
-                {
-                    sends = true;
-                    if let Some(operation) = self.transmitter.complete(sender, completion.wr_id) {
-                        self.finish(operation);
-                    }
-                }
-            }
-            any |= count > 0;
-            if count < POLL_BATCH {
-                break;
+            self.polled = self.completions.poll(&mut self.batch[..]);
+            let is_full = self.polled == POLL_BATCH as i32;
+            any |= self.polled != 0 && self.take_in(work);
+            if !is_full {
+                return any;
             }
         }
-        if sends {
+    }
+
+    /// Whether the next thing to deliver is a packet whose completion is [held](Self::held_packet). It polls for one
+    /// completion if need be, which must then be [taken in](Self::take_in).
+    #[inline(always)]
+    pub fn holds_packet(&mut self) -> bool {
+        if self.polled == 0 && self.receiver.arrivals.is_empty() {
+            self.polled = self.completions.poll(&mut self.batch[..1]);
+        }
+        let first = &self.batch[0];
+        self.polled == 1 && first.status == sys::WC_SUCCESS && first.wr_id & RECEIVE_MARK != 0
+    }
+
+    #[inline(always)]
+    pub fn held_packet(&self) -> &sys::Completion {
+        &self.batch[0]
+    }
+
+    /// Takes in what the last poll has brought, and says whether that was anything.
+    #[inline]
+    pub fn take_in(&mut self, work: &mut Work) -> bool {
+        let Ok(count) = usize::try_from(std::mem::take(&mut self.polled)) else {
+            self.broken
+                .push((None, "its completion queue cannot be read; the adapter may have failed".into()));
+            return true;
+        };
+        let mut sends = false;
+        for place in 0..count {
+            let completion = self.batch[place];
+            if completion.status != sys::WC_SUCCESS {
+                self.note_failure(&completion);
+            }
+            if completion.wr_id & RECEIVE_MARK != 0 {
+                self.receiver.complete(&completion);
+            } else if completion.status == sys::WC_SUCCESS
+                && let Some(sender) = self.transmitter.sender_of(completion.wr_id)
+            {
+                sends = true;
+                if let Some(operation) = self.transmitter.complete(sender, completion.wr_id) {
+                    self.finish(operation);
+                }
+            }
+        }
+        if sends && self.transmitter.has_blocked() {
             self.retry_blocked(work);
         }
-        any
+        count > 0
     }
 
     fn retry_blocked(&mut self, work: &mut Work) {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::{io, ptr, slice};
 
+use super::brief::BRIEF_WORDS;
 use super::credits::{Credits, MAX_WINDOW, MIN_WINDOW};
 use super::ib::{Device, Pages, QueuePair, SharedQueue, sys};
 use super::sizes::{BUFFER_BYTES, Sizes};
@@ -26,9 +27,9 @@ pub struct Arrival {
 }
 
 struct Buffer {
+    /// Its `wr_id` tells a completion from one that a destroyed queue pair left behind.
+    request: sys::RecvWr,
     sge: sys::Sge,
-    /// Tells a completion from one that a destroyed queue pair left behind.
-    uses: u16,
     /// The queue pair that it is posted on, where there is no shared queue.
     pair: Option<u32>,
 }
@@ -39,20 +40,19 @@ pub struct Receiver {
     pub arrivals: VecDeque<Arrival>,
     buffers: Vec<Buffer>,
     free: Vec<u32>,
-    /// Posted on the shared queue, with no credit given for them.
+    /// Posted on the shared queue, with no credit given for them. Without that queue it is zero between calls.
     spare: u32,
     /// Buffers that paths may ask for: for each, the greater of its window and what it has been lent.
     committed: u32,
     paths: u32,
     written_off: u32,
-    chain: Vec<sys::RecvWr>,
     pages: Vec<Pages>,
     device: Arc<Device>,
     node: Option<u32>,
     sizes: Sizes,
 }
 
-// SAFETY: the pointers in `chain` are set afresh for each use, and point into this value.
+// SAFETY: the pointers in the buffers' requests are set afresh for each use, and point into this value.
 unsafe impl Send for Receiver {}
 
 impl Receiver {
@@ -71,7 +71,6 @@ impl Receiver {
             committed: 0,
             paths: 0,
             written_off: 0,
-            chain: Vec::new(),
             pages: Vec::new(),
             device: Arc::clone(device),
             node,
@@ -95,7 +94,8 @@ impl Receiver {
             for (index, buffer) in
                 self.buffers.iter_mut().enumerate().filter(|(_, buffer)| buffer.pair == Some(pair))
             {
-                (buffer.pair, buffer.uses) = (None, buffer.uses.wrapping_add(1));
+                buffer.pair = None;
+                buffer.request.wr_id = buffer.request.wr_id.wrapping_add(1 << 32) | RECEIVE_MARK;
                 self.free.push(index as u32);
             }
             return;
@@ -151,50 +151,47 @@ impl Receiver {
         let pages = Pages::new(&self.device, count * BUFFER_BYTES, self.node, access)?;
         for place in 0..count {
             let addr = (pages.start() + place * BUFFER_BYTES) as u64;
-            self.free.push(self.buffers.len() as u32);
+            let wr_id = RECEIVE_MARK | self.buffers.len() as u64;
+            self.free.push(wr_id as u32);
+            let request = sys::RecvWr { wr_id, num_sge: 1, ..Default::default() };
             let sge = sys::Sge { addr, length: BUFFER_BYTES as u32, lkey: pages.local_key() };
-            self.buffers.push(Buffer { sge, uses: 0, pair: None });
+            self.buffers.push(Buffer { request, sge, pair: None });
         }
         self.pages.push(pages);
         Ok(())
     }
 
     /// Lends a path what it is owed, as posted receives, and returns the credits to send it.
-    #[inline]
+    #[inline(always)]
     pub fn lend(&mut self, credits: &mut Credits, pair: &QueuePair) -> io::Result<u8> {
         let mut count = credits.owed();
-        if self.shared.is_some() {
-            if self.spare < count {
-                self.spare += self.post(self.free.len(), pair)?;
-            }
-            count = count.min(self.spare);
-            self.spare -= count;
-        } else if count > 0 {
-            count = self.post(self.free.len().min(count as usize), pair)?;
+        if self.spare < count {
+            count = self.post_spares(count, pair)?;
         }
+        self.spare -= count;
         credits.lent += count;
         Ok(count as u8)
     }
 
-    fn post(&mut self, count: usize, pair: &QueuePair) -> io::Result<u32> {
-        self.chain.clear();
-        self.chain.reserve(count);
-        let (links, buffers) = (self.chain.as_mut_ptr(), self.buffers.as_mut_ptr());
-        for (place, index) in self.free.drain(self.free.len() - count..).enumerate() {
-            let next = if place + 1 < count { links.wrapping_add(place + 1) } else { ptr::null_mut() };
-            // SAFETY: `free` holds indices of buffers, and room for `count` links was reserved.
+    /// Returns how many of those `wanted` there are now. A pair's own queue gets no more than that.
+    #[inline(never)]
+    fn post_spares(&mut self, wanted: u32, pair: &QueuePair) -> io::Result<u32> {
+        let mut kept = 0;
+        if self.shared.is_none() {
+            kept = self.free.len().saturating_sub(wanted as usize);
+            self.free[kept..].iter().for_each(|&index| self.buffers[index as usize].pair = Some(pair.number));
+        }
+        let (count, buffers, mut links) =
+            (self.free.len() - kept, self.buffers.as_mut_ptr(), ptr::null_mut());
+        for &index in &self.free[kept..] {
+            // SAFETY: `free` holds indices of buffers.
             unsafe {
                 let buffer = buffers.add(index as usize);
-                (*buffer).pair = self.shared.is_none().then_some(pair.number);
-                let wr_id = RECEIVE_MARK | u64::from((*buffer).uses) << 32 | u64::from(index);
-                links.add(place).write(sys::RecvWr {
-                    wr_id,
-                    next,
-                    sg_list: &raw mut (*buffer).sge,
-                    num_sge: 1,
-                });
+                ((*buffer).request.next, (*buffer).request.sg_list) = (links, &raw mut (*buffer).sge);
+                links = &raw mut (*buffer).request;
             }
         }
+        self.free.truncate(kept);
         // SAFETY: the chain is whole, and its buffers were free. They are read only after their completions.
         unsafe {
             match &self.shared {
@@ -203,14 +200,33 @@ impl Receiver {
                 None => pair.post_receives(links)?,
             }
         }
-        Ok(count as u32)
+        self.spare += count as u32;
+        Ok(wanted.min(self.spare))
+    }
+
+    /// Shows `take` the start of the buffer that a receive has filled, and frees it if that makes something of it.
+    #[inline(always)]
+    pub fn take_at_once<T>(
+        &mut self,
+        wr_id: u64,
+        take: impl FnOnce(&[u64; BRIEF_WORDS]) -> Option<T>,
+    ) -> Option<T> {
+        let buffer =
+            self.buffers.get_mut(wr_id as u32 as usize).filter(|buffer| buffer.request.wr_id == wr_id)?;
+        // SAFETY: a buffer is aligned and longer than that, and the device is done with it until it is posted again.
+        let taken = take(unsafe { &*ptr::with_exposed_provenance(buffer.sge.addr as usize) })?;
+        buffer.pair = None;
+        self.free.push(wr_id as u32);
+        Some(taken)
     }
 
     /// Takes in a receive's completion. A failed one is an arrival of no bytes.
     #[inline]
     pub fn complete(&mut self, completion: &sys::Completion) {
-        let (index, uses) = (completion.wr_id as u32, (completion.wr_id >> 32) as u16);
-        if let Some(buffer) = self.buffers.get_mut(index as usize).filter(|buffer| buffer.uses == uses) {
+        let (wr_id, index) = (completion.wr_id, completion.wr_id as u32);
+        if let Some(buffer) =
+            self.buffers.get_mut(index as usize).filter(|buffer| buffer.request.wr_id == wr_id)
+        {
             buffer.pair = None;
             let len = if completion.status == sys::WC_SUCCESS {
                 completion.byte_len.min(BUFFER_BYTES as u32)

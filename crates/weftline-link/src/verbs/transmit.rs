@@ -7,6 +7,7 @@ use std::{io, ptr};
 use slab::Slab;
 
 use super::Work;
+use super::brief::BRIEF_WORDS;
 use super::ib::{Device, Pages, QueuePair, sys};
 use super::sizes::{BUFFER_BYTES, Sizes};
 use crate::SpanMut;
@@ -65,10 +66,12 @@ pub struct Sender {
     /// The opcode of the last get or atomic, which later requests could overtake at the target.
     pub unfenced: Option<u32>,
     key: u32,
-    /// With whether it is a long piece.
-    in_flight: VecDeque<(Ends, bool)>,
+    /// The requests in flight that end something or are long pieces: the number, and both of those.
+    holding: VecDeque<(u32, Ends, bool)>,
+    /// The numbers of the last request that has been posted, that has asked for a completion, and that has had it.
+    posted: u32,
+    signalled: u32,
     completed: u32,
-    unsignalled: u32,
     pieces: u32,
     /// It is on the list of the blocked, which may also name senders that have gone.
     is_blocked: bool,
@@ -82,13 +85,24 @@ pub struct Transmitter {
     in_flight: u32,
     senders_made: u32,
     chain: Vec<(sys::SendWr, sys::Sge)>,
+    /// The request of every [`Brief`], and its bytes.
+    brief: (sys::SendWr, sys::Sge, [u64; BRIEF_WORDS]),
+    signal_every: u32,
     pages: Pages,
     /// Apart from the buffers, since on iWARP peers get this key.
     results: Pages,
     sizes: Sizes,
 }
 
-// SAFETY: the pointers in `chain` are set afresh for each use, and point into this value.
+/// The room for a packet that the device copies as it is posted.
+pub struct Brief<'a> {
+    sender: &'a mut Sender,
+    request: &'a mut (sys::SendWr, sys::Sge, [u64; BRIEF_WORDS]),
+    in_flight: &'a mut u32,
+    signal_every: u32,
+}
+
+// SAFETY: the pointers in `chain` and `brief` are set afresh for each use, and point into this value.
 unsafe impl Send for Transmitter {}
 
 impl Transmitter {
@@ -109,6 +123,12 @@ impl Transmitter {
             in_flight: 0,
             senders_made: 0,
             chain: Vec::with_capacity(sizes.pair_requests as usize),
+            brief: (
+                sys::SendWr { num_sge: 1, opcode: sys::WR_SEND, ..Default::default() },
+                sys::Sge::default(),
+                [0; BRIEF_WORDS],
+            ),
+            signal_every: SIGNAL_EVERY.min(sizes.pair_requests),
             pages: Pages::new(device, len, node, access)?,
             results: Pages::new(device, RESULT_WORDS * 8, node, read_sink_access)?,
             sizes,
@@ -118,7 +138,7 @@ impl Transmitter {
     pub fn add(&mut self, pair: QueuePair, host: Option<Host>) -> usize {
         self.senders_made = self.senders_made.wrapping_add(1);
         let key = (self.senders_made << INDEX_BITS | self.senders.vacant_key() as u32) & (u32::MAX >> 1);
-        let (packets, transfers, in_flight) = Default::default();
+        let (packets, transfers, holding) = Default::default();
         let sender = Sender {
             pair,
             host,
@@ -126,9 +146,10 @@ impl Transmitter {
             transfers,
             unfenced: None,
             key,
-            in_flight,
+            holding,
+            posted: 0,
+            signalled: 0,
             completed: 0,
-            unsignalled: 0,
             pieces: 0,
             is_blocked: false,
         };
@@ -137,10 +158,10 @@ impl Transmitter {
 
     /// Destroys a queue pair, after which the device touches nothing that was given to it.
     pub fn remove(&mut self, index: usize) {
-        let Sender { pair, packets, in_flight, .. } = self.senders.remove(index);
+        self.in_flight -= self.senders[index].in_flight();
+        let Sender { pair, packets, holding, .. } = self.senders.remove(index);
         drop(pair);
-        self.in_flight -= in_flight.len() as u32;
-        for ends in packets.iter().map(|packet| packet.ends).chain(in_flight.iter().map(|(ends, _)| *ends)) {
+        for ends in packets.iter().map(|packet| packet.ends).chain(holding.iter().map(|(_, ends, _)| *ends)) {
             if let Ends::Buffer(buffer) = ends {
                 self.free.push(buffer);
             }
@@ -195,8 +216,7 @@ impl Transmitter {
     pub fn post(&mut self, index: usize, work: &mut Work) -> io::Result<()> {
         let Self { sizes, chain, .. } = self;
         let sender = &mut self.senders[index];
-        let room =
-            (sizes.pair_requests - sender.in_flight.len() as u32).min(sizes.port_requests - self.in_flight);
+        let room = (sizes.pair_requests - sender.in_flight()).min(sizes.port_requests - self.in_flight);
         // Only a later completion frees what an unsignalled request holds, and an idle pair has none.
         let buffers_are_short = self.free.len() as u32 <= sizes.send_buffers / 4;
         chain.clear();
@@ -214,21 +234,22 @@ impl Transmitter {
                 }
             }
             let is_long = request.len > BUFFER_BYTES;
-            sender.unsignalled += 1;
+            sender.posted = sender.posted.wrapping_add(1);
             if is_long
                 || matches!(ends, Ends::Operation(_))
                 || (buffers_are_short && ends != Ends::Nothing)
-                || sender.unsignalled >= SIGNAL_EVERY.min(sizes.pair_requests)
+                || sender.unsignalled() >= self.signal_every
                 || self.in_flight >= sizes.port_requests / 2
             {
-                (flags, sender.unsignalled) = (flags | sys::SEND_SIGNALED, 0);
+                (flags, sender.signalled) = (flags | sys::SEND_SIGNALED, sender.posted);
                 work.signalled += 1;
             }
-            sender.in_flight.push_back((ends, is_long));
+            if is_long || ends != Ends::Nothing {
+                sender.holding.push_back((sender.posted, ends, is_long));
+            }
             sender.pieces += u32::from(is_long);
             self.in_flight += 1;
-            let number = sender.completed.wrapping_add(sender.in_flight.len() as u32);
-            chain.push(request.for_device(u64::from(sender.key) << 32 | u64::from(number), flags));
+            chain.push(request.for_device(sender.last_id(), flags));
         }
         if !sender.is_idle() && !std::mem::replace(&mut sender.is_blocked, true) {
             self.blocked.push(index);
@@ -252,6 +273,28 @@ impl Transmitter {
         }
     }
 
+    /// The room for a packet of `len` bytes, if the sender can post that at once and needs no early completion.
+    #[inline(always)]
+    pub fn brief(&mut self, index: usize, len: usize) -> Option<Brief<'_>> {
+        let sender = self.senders.get_mut(index)?;
+        let has_room =
+            sender.in_flight() < self.sizes.pair_requests && self.in_flight < self.sizes.port_requests / 2;
+        if !has_room || !sender.packets.is_empty() || len > sender.pair.sizes.max_inline_data as usize {
+            return None;
+        }
+        self.brief.1.length = len as u32;
+        Some(Brief {
+            sender,
+            request: &mut self.brief,
+            in_flight: &mut self.in_flight,
+            signal_every: self.signal_every,
+        })
+    }
+
+    pub fn has_blocked(&self) -> bool {
+        !self.blocked.is_empty()
+    }
+
     /// Moves the senders that may have room by now to `into`.
     #[inline]
     pub fn take_blocked(&mut self, into: &mut Vec<usize>) {
@@ -273,11 +316,14 @@ impl Transmitter {
     /// Takes in the success of a request, and so of all before it. Returns the operation that it ends.
     pub fn complete(&mut self, index: usize, wr_id: u64) -> Option<u32> {
         let sender = &mut self.senders[index];
-        let count = ((wr_id as u32).wrapping_sub(sender.completed) as usize).min(sender.in_flight.len());
-        sender.completed = wr_id as u32;
-        self.in_flight -= count as u32;
+        let before = sender.completed;
+        let count = (wr_id as u32).wrapping_sub(before).min(sender.in_flight());
+        sender.completed = before.wrapping_add(count);
+        self.in_flight -= count;
         let mut operation = None;
-        for (ends, is_long) in sender.in_flight.drain(..count) {
+        while let Some((_, ends, is_long)) =
+            sender.holding.pop_front_if(|held| held.0.wrapping_sub(before) <= count)
+        {
             sender.pieces -= u32::from(is_long);
             match ends {
                 Ends::Nothing => {}
@@ -289,10 +335,60 @@ impl Transmitter {
     }
 }
 
+impl Brief<'_> {
+    #[inline(always)]
+    pub fn pair(&self) -> &QueuePair {
+        &self.sender.pair
+    }
+
+    /// Posts what `fill` writes. Under XRC it is for that receive `queue`.
+    #[inline(always)]
+    pub fn post(
+        self,
+        queue: u32,
+        work: &mut Work,
+        fill: impl FnOnce(&mut [u64; BRIEF_WORDS]),
+    ) -> io::Result<()> {
+        let (sender, (request, bytes, words)) = (self.sender, self.request);
+        fill(words);
+        sender.posted = sender.posted.wrapping_add(1);
+        *self.in_flight += 1;
+        work.requests += 1;
+        work.doorbells += 1;
+        (request.wr_id, request.remote_srqn, request.send_flags) =
+            (sender.last_id(), queue, sys::SEND_INLINE);
+        if sender.unsignalled() >= self.signal_every {
+            std::hint::cold_path();
+            (request.send_flags, sender.signalled) = (sys::SEND_INLINE | sys::SEND_SIGNALED, sender.posted);
+            work.signalled += 1;
+        }
+        bytes.addr = words.as_ptr().expose_provenance() as u64;
+        request.sg_list = bytes;
+        // SAFETY: it is one request, whose bytes are inline.
+        unsafe { sender.pair.post_sends(request) }
+    }
+}
+
 impl Sender {
+    #[inline(always)]
+    fn in_flight(&self) -> u32 {
+        self.posted.wrapping_sub(self.completed)
+    }
+
+    #[inline(always)]
+    fn unsignalled(&self) -> u32 {
+        self.posted.wrapping_sub(self.signalled)
+    }
+
+    /// The `wr_id` of the last request.
+    #[inline(always)]
+    fn last_id(&self) -> u64 {
+        u64::from(self.key) << 32 | u64::from(self.posted)
+    }
+
     /// How many of its requests have completed, and how many are in flight.
     pub fn counts(&self) -> (u32, usize) {
-        (self.completed, self.in_flight.len())
+        (self.completed, self.in_flight() as usize)
     }
 
     /// Whether nothing waits to be posted.

@@ -84,13 +84,13 @@ impl Binder {
             return false;
         }
         let (start, mut completion) = (Instant::now(), [sys::Completion::default()]);
-        let mut count = Some(0);
-        while count == Some(0) && start.elapsed() < PATIENCE {
+        let mut count = 0;
+        while count == 0 && start.elapsed() < PATIENCE {
             count = self.completions.poll(&mut completion);
         }
         // This thread may have been stopped for all of that time.
-        let count = if count == Some(0) { self.completions.poll(&mut completion) } else { count };
-        if count != Some(1) || completion[0].status != sys::WC_SUCCESS {
+        let count = if count == 0 { self.completions.poll(&mut completion) } else { count };
+        if count != 1 || completion[0].status != sys::WC_SUCCESS {
             let (port, status) = (self.port.name(), completion[0].status);
             weftline_trace::log_later!(
                 WARN,

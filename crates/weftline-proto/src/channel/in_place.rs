@@ -25,7 +25,7 @@ impl Channel {
         &mut self,
         common: &mut Common,
         (request, queue): (RequestId, List),
-        label: Label,
+        (link, label): (LinkId, Label),
         payload: Span<'_>,
     ) -> Option<()> {
         let Common { inbox, requests, .. } = common;
@@ -34,7 +34,7 @@ impl Channel {
         if self.is_mid_message() || self.credit.is_due_after(eager_cost(payload.len())) {
             return None;
         }
-        self.count_whole(payload.len());
+        self.count_whole(link, payload.len());
         inbox.posted.remove_only(requests, queue);
         room.copy_from(payload);
         Some(())
@@ -105,13 +105,13 @@ impl Channel {
         &mut self,
         common: &mut Common,
         (context, pattern, room): (u16, Pattern, SpanMut<'_>),
-        head: Head<'_>,
+        frame: (LinkId, Head<'_>),
         payload: Span<'_>,
     ) -> Option<Envelope> {
         let receives = self.receives;
         let envelope = self.offer(
             context,
-            head,
+            frame,
             payload,
             #[inline(always)]
             |envelope @ Envelope { peer, tag, len, .. }, _| {
@@ -146,7 +146,7 @@ impl Channel {
     pub fn offer<T>(
         &mut self,
         context: u16,
-        head: Head<'_>,
+        (link, head): (LinkId, Head<'_>),
         payload: Span<'_>,
         take: impl FnOnce(Envelope, Span<'_>) -> Option<T>,
     ) -> Option<T> {
@@ -155,7 +155,7 @@ impl Channel {
             return None;
         }
         let taken = take(envelope, payload)?;
-        self.count_whole(envelope.len);
+        self.count_whole(link, envelope.len);
         Some(taken)
     }
 
@@ -168,8 +168,8 @@ impl Channel {
 
     /// Counts one that has been taken in place. Credit may then be [due](Self::grant_if_due).
     #[inline(always)]
-    pub fn count_whole(&mut self, len: usize) {
+    pub fn count_whole(&mut self, link: LinkId, len: usize) {
         self.credit.count_arrived(eager_cost(len));
-        self.count_received(LinkId::IN_PLACE, len);
+        self.count_received(link, len);
     }
 }

@@ -220,6 +220,7 @@ impl Channel {
     }
 
     /// Has the next tick run its timers.
+    #[inline(always)]
     pub fn start_timers(&mut self, common: &mut Common) {
         if !std::mem::replace(&mut self.is_timed, true) {
             common.timed.push(self.peer);

@@ -5,7 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use weftline_link::{Head, Link, PathId, Span};
+use weftline_link::{Head, InPlaceLink, Link, LinkId, PathId, Span};
+use weftline_trace::is_on;
 
 use super::{Channel, Phase, Violation};
 use crate::common::Common;
@@ -167,6 +168,51 @@ impl Channel {
             self.replay.log.push_sent(&mut common.logs, head, payload);
         }
         sent
+    }
+
+    /// The same for a whole message that is [alone in a packet](InPlaceLink::send_packet), whose send is then complete.
+    /// It takes the path for short messages, and declines while calls are traced.
+    #[inline(never)]
+    pub fn write_packet<const WORDS: usize>(
+        &mut self,
+        logs: &mut LogPool,
+        links: &mut impl InPlaceLink,
+        (code, words): (u16, [u64; WORDS]),
+        payload: Span<'_>,
+    ) -> bool {
+        let head = Head { code, words: &words };
+        if is_on() || !(self.may_log_more() && links.send_packet(self.inline_path, head, payload)) {
+            return false;
+        } else if !self.replay.needs_no_replay {
+            self.replay.log.push_sent(logs, head, payload);
+        }
+        self.replay.owe();
+        self.count_short(LinkId::VERBS, payload.len());
+        true
+    }
+
+    /// Has `take` make something of a frame from such a packet, if that is new and calls for no acknowledgement.
+    #[inline(always)]
+    pub fn take_packet<T>(
+        &mut self,
+        common: &mut Common,
+        (path, len): (PathId, usize),
+        take: impl FnOnce(&mut Self, &mut Common) -> Option<T>,
+    ) -> Option<T> {
+        let (state, replay) = (common.paths[path.index()], &self.replay);
+        let owed = replay.ack_owed + len + ACK_BYTES_PER_FRAME;
+        let is_numbered = !state.needs_no_replay;
+        let is_next = match is_numbered {
+            true => state.next == replay.received && !replay.is_unnumbered && owed < 8 * ACK_BYTES,
+            false => state.unnumbered_peer.is_some(),
+        };
+        let taken = if is_next { take(self, common)? } else { return None };
+        if is_numbered {
+            self.replay.received += 1;
+            (common.paths[path.index()].next, self.replay.ack_owed) = (self.replay.received, owed);
+            self.start_timers(common);
+        }
+        Some(taken)
     }
 
     /// That was a message, whose send has completed.

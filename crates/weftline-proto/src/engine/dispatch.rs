@@ -2,8 +2,8 @@
 //! after they have completed.
 
 use weftline_link::{
-    Address, Answer, Chunk, Destination, Flow, Head, InPlaceLink, PathEvent, PathId, PeerSink, Reach, Sink,
-    Span, SpanMut, Transport,
+    Address, Answer, Chunk, Destination, Flow, Head, InPlaceLink, LinkId, PathEvent, PathId, PeerSink, Reach,
+    Sink, Span, SpanMut, Transport,
 };
 use weftline_trace::{hook, is_on};
 
@@ -125,7 +125,7 @@ impl Engine {
         frames.take(
             Reach::Line,
             #[inline(always)]
-            |head, payload| channel.offer(context, head, payload, take),
+            |head, payload| channel.offer(context, (LinkId::IN_PLACE, head), payload, take),
         )
     }
 
@@ -145,7 +145,7 @@ impl Engine {
             #[inline(always)]
             |head, payload| {
                 let envelope = channel.whole(context, head, room.get(0, payload.len())?.len())?;
-                channel.count_whole(room.copy_from(payload));
+                channel.count_whole(LinkId::IN_PLACE, room.copy_from(payload));
                 Some(envelope)
             },
         )?;
@@ -167,7 +167,7 @@ impl Engine {
             #[inline(always)]
             |head, payload| {
                 let envelope = channel.whole(context, head, payload.len())?;
-                channel.count_whole(payload.len());
+                channel.count_whole(LinkId::IN_PLACE, payload.len());
                 Some((envelope, payload.as_ptr()))
             },
         )?;

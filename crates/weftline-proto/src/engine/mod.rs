@@ -22,7 +22,7 @@ use weftline_trace::{Op, hook, is_on};
 use self::channels::Channels;
 pub use self::dispatch::{Intercept, Standing};
 pub use self::pending::Pending;
-pub use self::receive::Borrowed;
+pub use self::receive::{Ahead, Borrowed};
 use crate::channel::Channel;
 use crate::common::{Common, Settings};
 use crate::completion::{Completion, Fault, Lane};

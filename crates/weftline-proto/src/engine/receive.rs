@@ -1,9 +1,10 @@
 //! Posting receives, probing and claiming.
 
-use weftline_link::{InPlace, InPlaceLink, Link, Reach, SpanMut, Transport};
+use weftline_link::{Head, InPlace, InPlaceLink, Link, LinkId, Reach, Span, SpanMut, Transport};
 use weftline_trace::is_on;
 
 use super::{Engine, Standing};
+use crate::channel::Channel;
 use crate::common::Common;
 use crate::completion::{Completion, Fault, Kind, Lane, OpId, Report};
 use crate::frame::Label;
@@ -13,7 +14,18 @@ use crate::matching::Pattern;
 use crate::memory::Target;
 use crate::message::{ClaimId, Envelope, Incoming, Message, Mode, Receive, Room, describe};
 use crate::peer::Peer;
-use crate::request::{Record, RequestId, Stage};
+use crate::request::{List, Record, RequestId, Stage};
+
+/// Where a caller looks for a frame that would complete a receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ahead {
+    /// It does not look.
+    Nowhere,
+    /// In shared memory, which takes no call.
+    InRing,
+    /// At an adapter too.
+    Anywhere,
+}
 
 /// A message that is still in its link, and the receive that it has ended.
 #[derive(Debug)]
@@ -28,6 +40,25 @@ pub struct Borrowed {
     pub bytes: *const u8,
     /// Where they are wanted.
     pub room: SpanMut<'static>,
+}
+
+/// Completes the `only` receive of a channel with a frame, shows `take` its end, and releases it.
+#[inline(always)]
+fn finish<T>(
+    (channel, common): (&mut Channel, &mut Common),
+    only @ (request, _): (RequestId, List),
+    (link, head, payload): (LinkId, Head<'_>, Span<'_>),
+    take: impl FnOnce(OpId, &Completion, &mut Option<Vec<u8>>) -> T,
+) -> Option<T> {
+    let label = Label::of_short(head)?;
+    channel.match_only(common, only, (link, label), payload)?;
+    let record = &mut common.requests[request];
+    // A copy, of which only what `take` reads is made. Kind and fault are as they were.
+    let mut completion = Completion { kind: Kind::Receive, fault: None, ..record.completion };
+    describe(&mut completion, channel.peer(), label, payload.len());
+    let taken = take(record.id(), &completion, &mut record.vector);
+    common.requests.recycle(request);
+    Some(taken)
 }
 
 impl Engine {
@@ -82,7 +113,7 @@ impl Engine {
             #[inline(always)]
             |head, payload| {
                 let envelope = channel.unwanted(common, (context, pattern), head, payload.len())?;
-                (envelope.len == len).then(|| channel.count_whole(len))?;
+                (envelope.len == len).then(|| channel.count_whole(LinkId::IN_PLACE, len))?;
                 Some((envelope, payload.as_ptr()))
             },
         )?;
@@ -150,7 +181,9 @@ impl Engine {
         frames.take(
             reach,
             #[inline(always)]
-            |head, payload| channel.take_unwanted(common, (context, pattern, room), head, payload),
+            |head, payload| {
+                channel.take_unwanted(common, (context, pattern, room), (LinkId::IN_PLACE, head), payload)
+            },
         )
     }
 
@@ -166,30 +199,84 @@ impl Engine {
     #[inline(always)]
     pub fn finish_next<T>(
         &mut self,
+        ahead: Ahead,
         links: &mut impl InPlaceLink,
         wanted: impl FnOnce(RequestId, &Record) -> bool,
         take: impl FnOnce(OpId, &Completion, &mut Option<Vec<u8>>) -> T,
     ) -> Option<T> {
-        let mut frames = links.in_place()?;
+        let Some(mut frames) = links.in_place() else {
+            std::hint::cold_path();
+            return (ahead == Ahead::Anywhere && links.has_packets())
+                .then(|| self.finish_packet(links, wanted, take))?;
+        };
         let (channel, common) = self.unnumbered_channel(frames.path())?;
         // A look at the ring can take a line from its writer, so it comes last.
-        let only @ (request, _) = channel.only_receive(common)?;
-        if !wanted(request, &common.requests[request]) {
-            return None;
-        }
+        let only = channel.only_receive(common).filter(|only| wanted(only.0, &common.requests[only.0]))?;
         frames.take(
             Reach::Line,
             #[inline(always)]
-            |head, payload| {
-                let label = Label::of_short(head)?;
-                channel.match_only(common, only, label, payload)?;
-                let record = &mut common.requests[request];
-                // A copy, of which only what `take` reads is made. Kind and fault are as they were.
-                let mut completion = Completion { kind: Kind::Receive, fault: None, ..record.completion };
-                describe(&mut completion, channel.peer(), label, payload.len());
-                let taken = take(record.id(), &completion, &mut record.vector);
-                common.requests.recycle(request);
-                Some(taken)
+            |head, payload| finish((channel, common), only, (LinkId::IN_PLACE, head, payload), take),
+        )
+    }
+
+    /// As [`Engine::finish_next`], for a frame that is [alone in a packet](InPlaceLink::take_packet).
+    #[inline(never)]
+    fn finish_packet<T>(
+        &mut self,
+        links: &mut impl InPlaceLink,
+        wanted: impl FnOnce(RequestId, &Record) -> bool,
+        take: impl FnOnce(OpId, &Completion, &mut Option<Vec<u8>>) -> T,
+    ) -> Option<T> {
+        self.on_packet(
+            links,
+            #[inline(always)]
+            |channel, common, head, payload| {
+                let only =
+                    channel.only_receive(common).filter(|only| wanted(only.0, &common.requests[only.0]))?;
+                finish((channel, common), only, (LinkId::VERBS, head, payload), take)
+            },
+        )
+    }
+
+    /// As [`Engine::take_next`], for such a frame.
+    #[inline(always)]
+    pub fn take_packet(
+        &mut self,
+        links: &mut impl InPlaceLink,
+        wanted @ (context, ..): (u16, Pattern, SpanMut<'_>),
+    ) -> Option<Envelope> {
+        if !links.has_packets() || self.has_waiting(context) {
+            return None;
+        }
+        self.on_packet(
+            links,
+            #[inline(always)]
+            |channel, common, head, payload| {
+                channel.take_unwanted(common, wanted, (LinkId::VERBS, head), payload)
+            },
+        )
+    }
+
+    /// It declines while calls are traced.
+    #[inline(always)]
+    fn on_packet<T>(
+        &mut self,
+        links: &mut impl InPlaceLink,
+        take: impl FnOnce(&mut Channel, &mut Common, Head<'_>, Span<'_>) -> Option<T>,
+    ) -> Option<T> {
+        if is_on() {
+            return None;
+        }
+        links.take_packet(
+            #[inline(always)]
+            |path, head, payload| {
+                let peer = self.common.paths.get(path.index())?.peer?;
+                self.channels.get_mut(peer)?.take_packet(
+                    &mut self.common,
+                    (path, payload.len()),
+                    #[inline(always)]
+                    |channel, common| take(channel, common, head, payload),
+                )
             },
         )
     }
@@ -211,7 +298,7 @@ impl Engine {
                 let (room, Completion { context: name, label, .. }) =
                     (record.room_for(payload.len())?, record.completion);
                 let envelope = channel.whole(context, head, payload.len())?;
-                channel.count_whole(payload.len());
+                channel.count_whole(LinkId::IN_PLACE, payload.len());
                 inbox.posted.remove(requests, request);
                 requests.recycle(request);
                 Some(Borrowed { context: name, label, envelope, bytes: payload.as_ptr(), room })

@@ -16,8 +16,8 @@ use crate::request::{Record, Requests, Stage};
 use crate::send::SendOptions;
 
 impl Engine {
-    /// Completes a send at [`Level::Buffered`] as [`Engine::send`] would, if the link can take it with no
-    /// call. Returns whether it did. The caller sees to tracing.
+    /// Completes a send at [`Level::Buffered`] as [`Engine::send`] would, if a ring or an adapter can take it at
+    /// once. Returns whether it did. The caller sees to tracing.
     #[inline(always)]
     pub fn send_in_place(
         &mut self,
@@ -38,7 +38,7 @@ impl Engine {
         links: &mut impl InPlaceLink,
         (peer, label, bytes): (Peer, Label, Span<'_>),
         report: Report,
-        then: impl FnOnce(&mut Record) -> T,
+        mut then: impl FnMut(&mut Record) -> T,
     ) -> Option<T> {
         if !self.common.requests.has_spare() {
             return None;
@@ -65,14 +65,14 @@ impl Engine {
         links: &mut impl InPlaceLink,
         (peer, label): (Peer, Label),
         bytes: Span<'_>,
-        then: impl FnOnce(&mut Requests) -> T,
+        mut then: impl FnMut(&mut Requests) -> T,
     ) -> Option<T> {
         if bytes.len() > reach as usize || label.context >= CONTEXTS {
             return None;
         }
         let (channel, requests) = (self.channels.get_mut(peer)?, &mut self.common.requests);
         let path = channel.path_for_short(bytes.len())?;
-        label.with_short_head(
+        let sent = label.with_short_head(
             #[inline(always)]
             |head| {
                 links.send_in_place(
@@ -85,7 +85,18 @@ impl Engine {
                     },
                 )
             },
-        )
+        );
+        if sent.is_some() {
+            return sent;
+        }
+        std::hint::cold_path();
+        let (logs, code) = (&mut self.common.logs, label.with_short_head(|head| head.code));
+        let sent = links.has_packets()
+            && match label.data {
+                None => channel.write_packet(logs, links, (code, [label.tag]), bytes),
+                Some(data) => channel.write_packet(logs, links, (code, [label.tag, data]), bytes),
+            };
+        sent.then(|| then(&mut self.common.requests))
     }
 
     /// Completes such a send of `len` bytes, which `fill` writes into the link, if that has room and `fill` succeeds.

@@ -21,7 +21,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Weak;
 use std::sync::Arc;
 
-use weftline::raw::{Completion, Glance, Location, Raw, ReentrantLock, Waiting};
+use weftline::raw::{Ahead, Completion, Glance, Location, Raw, ReentrantLock, Waiting};
 use weftline::report::Report;
 use weftline::{Envelope, Fault, Filter, Peer, RawEndpoint, SharedEndpoint};
 
@@ -227,8 +227,18 @@ impl Worker {
             Glance::Still if !(self.has_chores.get() | self.is_dialling.get()) => 0,
             Glance::Frame => self.take_frame::<false>(),
             Glance::LongFrame => self.take_frame::<true>(),
+            Glance::MaybePacket => self.take_packet(),
             _ => self.step(),
         }
+    }
+
+    #[inline(never)]
+    fn take_packet(&self) -> u32 {
+        if self.open_requests.get() == 0 || !self.finish_brief() {
+            return self.step();
+        }
+        self.blocked.set(None);
+        1 + if self.has_chores.get() { self.do_chores() } else { 0 }
     }
 
     #[inline(always)]
@@ -284,7 +294,9 @@ impl Worker {
     /// Ends the receive that the next frame is for, if that takes no step. Returns whether it did.
     #[inline(always)]
     fn finish_brief(&self) -> bool {
-        let Some((context, ending)) = self.raw().pop_in_place(true, ending_of) else { return false };
+        let Some((context, ending)) = self.raw().pop_in_place(Ahead::Anywhere, ending_of) else {
+            return false;
+        };
         // SAFETY: every post that has a completion has a request.
         self.finish(unsafe { Request::of_context(context) }, ending);
         true
@@ -335,7 +347,7 @@ impl Worker {
         let mut count = 0;
         while count < BATCH
             && self.open_requests.get() > 0
-            && let Some((context, ending)) = self.raw().pop_in_place(false, ending_of)
+            && let Some((context, ending)) = self.raw().pop_in_place(Ahead::Nowhere, ending_of)
         {
             // SAFETY: as in `finish_brief`.
             self.finish(unsafe { Request::of_context(context) }, ending);

@@ -81,6 +81,13 @@ impl Endpoint {
 
     #[inline(never)]
     fn receive_now(&mut self, filter: Filter, room: &mut [u8]) -> Option<Envelope> {
+        self.caller()
+            .receive_packet(filter, room.into(), self.timeout)
+            .or_else(|| self.receive_frame(filter, room))
+    }
+
+    #[inline(never)]
+    fn receive_frame(&mut self, filter: Filter, room: &mut [u8]) -> Option<Envelope> {
         self.caller().receive_now(filter, room.into(), self.timeout)
     }
 

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use weftline_link::Reach;
-use weftline_proto::{Completion, Envelope, Fault, Lane, Peer, Posted};
+use weftline_proto::{Ahead, Completion, Envelope, Fault, Lane, Peer, Posted};
 use weftline_trace::Op;
 
 use super::{Ending, Post, Raw};
@@ -74,6 +74,21 @@ impl Raw<'_> {
         self.0.receive_in_place(filter, unsafe { room.span_mut() })
     }
 
+    /// The same from an adapter, within a moment.
+    ///
+    /// # Safety
+    /// As for [`Raw::recv_in_place`].
+    #[inline(always)]
+    pub unsafe fn recv_packet(
+        &mut self,
+        filter: Filter,
+        room: Bytes,
+        timeout: Option<Duration>,
+    ) -> Option<Envelope> {
+        // SAFETY: as the caller says.
+        self.0.receive_packet(filter, unsafe { room.span_mut() }, timeout)
+    }
+
     /// The same for any message of one frame that waits, or comes next and within a moment.
     ///
     /// # Safety
@@ -89,22 +104,22 @@ impl Raw<'_> {
         self.0.receive_now(filter, unsafe { room.span_mut() }, timeout)
     }
 
-    /// Shows `take` the next completion and takes it, if it is a success. With `look_ahead`, it may be one that
+    /// Shows `take` the next completion and takes it, if it is a success. With `ahead`, it may be one that
     /// the next frame brings with no call.
     #[inline(always)]
-    pub fn pop_in_place<T>(&mut self, look_ahead: bool, take: impl FnMut(&Completion) -> T) -> Option<T> {
-        self.0.pop_in_place(look_ahead, None::<fn(u32) -> bool>, take)
+    pub fn pop_in_place<T>(&mut self, ahead: Ahead, take: impl FnMut(&Completion) -> T) -> Option<T> {
+        self.0.pop_in_place(ahead, (|_| true, false), take)
     }
 
     /// The same, if its label is `wanted` and no notification waits.
     #[inline(always)]
     pub fn pop_labelled<T>(
         &mut self,
-        look_ahead: bool,
-        wanted: impl Fn(u32) -> bool,
+        ahead: Ahead,
+        wanted: impl Fn(u32) -> bool + Copy,
         take: impl FnMut(&Completion) -> T,
     ) -> Option<T> {
-        self.0.pop_in_place(look_ahead, Some(wanted), take)
+        self.0.pop_in_place(ahead, (wanted, true), take)
     }
 
     /// Unless there is a completion, completes the receives whose messages are in place or come within a moment.

@@ -16,7 +16,7 @@ use std::time::Duration;
 #[doc(hidden)]
 pub use weftline_link::{Reach, SharedMemory};
 #[doc(hidden)]
-pub use weftline_proto::Standing;
+pub use weftline_proto::{Ahead, Standing};
 pub use weftline_proto::{AtomicOp, ClaimId, Completion, Datatype, Kind, OpId, Posted};
 use weftline_proto::{Fault, Lane, Level, Notification, Peer, Report, RequestId};
 use weftline_trace::Op;
@@ -202,7 +202,7 @@ impl<'a> Raw<'a> {
     /// core that others need.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        if let completion @ Some(_) = self.pop_in_place(true, |completion| *completion) {
+        if let completion @ Some(_) = self.pop_in_place(Ahead::Anywhere, |completion| *completion) {
             return completion;
         }
         self.progress().then(|| self.take())?
@@ -221,7 +221,7 @@ impl<'a> Raw<'a> {
     /// Waits for the next completion: spinning, and then asleep.
     #[inline(always)]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Option<Completion> {
-        if let completion @ Some(_) = self.pop_in_place(true, |completion| *completion) {
+        if let completion @ Some(_) = self.pop_in_place(Ahead::Anywhere, |completion| *completion) {
             return completion;
         }
         self.wait_briefly(timeout).or_else(|| self.wait_in_loop(timeout))
@@ -230,7 +230,7 @@ impl<'a> Raw<'a> {
     #[inline(never)]
     fn wait_briefly(&mut self, timeout: Option<Duration>) -> Option<Completion> {
         self.match_soon(timeout);
-        self.pop_in_place(false, |completion| *completion)
+        self.pop_in_place(Ahead::Anywhere, |completion| *completion)
     }
 
     #[doc(hidden)]

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use weftline_link::{Answer, InPlace, InPlaceLink, Links, Reach, Span, SpanMut};
 use weftline_proto::{
-    AccessOptions, Completion, Engine, Envelope, Fault, Kind, Lane, Notification, OpId, Pattern, Peer, Place,
-    Posted, Report, Request, RequestId, Room, Source,
+    AccessOptions, Ahead, Completion, Engine, Envelope, Fault, Kind, Lane, Notification, OpId, Pattern, Peer,
+    Place, Posted, Report, Request, RequestId, Room, Source,
 };
 use weftline_trace::{Op, is_on};
 
@@ -58,6 +58,10 @@ impl Core {
         if !header.suits(Reach::Frame, bytes.len()) {
             return false;
         } else if !is_on() && engine.send_in_place(Reach::Frame, links, to, label, bytes) {
+            // A sleeper has to watch over a packet.
+            if self.flags != 0 && !self.engine.sends_in_place(to) {
+                self.disturb();
+            }
             return true;
         }
         let sent = engine.send_now(links, to, label, bytes);
@@ -211,6 +215,29 @@ impl<'a> Caller<'a> {
         taken
     }
 
+    /// The same from an adapter, within a moment.
+    #[inline(always)]
+    pub fn receive_packet(
+        self,
+        filter: Filter,
+        room: SpanMut<'_>,
+        timeout: Option<Duration>,
+    ) -> Option<Envelope> {
+        let (mut entered, mut taken) = (self.enter_untraced()?, None);
+        let mut may_wait = true;
+        while self.worker.signals.get() == 0 {
+            let Core { engine, links, .. } = entered.core();
+            taken = engine.take_packet(links, (filter.context, filter.pattern(), room));
+            let waits =
+                taken.is_none() && std::mem::take(&mut may_wait) && !engine.has_waiting(filter.context);
+            if !(waits && entered.0.await_packet(timeout)) {
+                break;
+            }
+        }
+        entered.leave();
+        taken
+    }
+
     /// The same for any message of one frame that waits, or comes next and within a moment.
     #[inline(always)]
     pub fn receive_now(
@@ -239,25 +266,27 @@ impl<'a> Caller<'a> {
             if let Some(mut frames) = links.in_place() {
                 frames.wait(spins, Answer::PLAIN, || ());
             }
-            engine.match_in_place(links);
+            if !engine.match_in_place(links) {
+                entered.0.await_packet(timeout);
+            }
         }
         entered.leave();
     }
 
-    /// Shows `take` the oldest raw completion and takes it, if it is a success. With `look_ahead`, it may be one
-    /// that the next frame brings in place. A caller that says which labels are `wanted` gets none ahead of a
-    /// notification.
+    /// Shows `take` the oldest raw completion and takes it, if it is a success. If it looks `ahead`, it may be one
+    /// that the next frame brings in place. Its label must be wanted. A caller that `minds_notifications` gets none
+    /// ahead of one.
     #[inline(always)]
     pub fn pop_in_place<T>(
         self,
-        look_ahead: bool,
-        wanted: Option<impl Fn(u32) -> bool>,
+        ahead: Ahead,
+        (is_wanted, minds_notifications): (impl Fn(u32) -> bool + Copy, bool),
         mut take: impl FnMut(&Completion) -> T,
     ) -> Option<T> {
         let mut entered = self.enter_untraced()?;
         let Core { engine, links, .. } = entered.core();
-        let (mut taken, is_wanted) = (None, |label| wanted.as_ref().is_none_or(|wanted| wanted(label)));
-        if wanted.is_some() && engine.has_notification() {
+        let mut taken = None;
+        if minds_notifications && engine.has_notification() {
             std::hint::cold_path();
         } else if engine.has_completion(Lane::Raw) {
             taken = engine.requests().pop(
@@ -271,12 +300,13 @@ impl<'a> Caller<'a> {
                     Some(take(done))
                 },
             );
-        } else if look_ahead && self.worker.signals.get() == 0 {
+        } else if ahead != Ahead::Nowhere && self.worker.signals.get() == 0 {
             taken = engine.finish_next(
+                ahead,
                 links,
-                |_, record| record.lane() == Lane::Raw && is_wanted(record.label()),
+                move |_, record| record.lane() == Lane::Raw && is_wanted(record.label()),
                 #[inline(always)]
-                |_, done, _| take(done),
+                move |_, done, _| take(done),
             );
         }
         entered.leave();
@@ -315,6 +345,15 @@ impl Guard<'_> {
         let is_idle =
             self.flags == 0 && timeout != Some(Duration::ZERO) && !self.worker().needs_more_than_poll(self);
         if is_idle && self.state().core.links.may_wait_in_place() { self.spins() } else { 0 }
+    }
+
+    /// Spins for a moment at an adapter, if there is one and nothing else is to be done. Returns whether a packet has come.
+    #[inline(always)]
+    fn await_packet(&mut self, timeout: Option<Duration>) -> bool {
+        self.links.has_packets() && self.may_spin(timeout) && !self.worker().needs_more_than_poll(self) && {
+            let spins = self.spins();
+            self.state().core.links.await_packet(spins)
+        }
     }
 
     /// As [`Self::receive_now`], where a reply may hang on it. It first has `wait` spend some looks.

@@ -40,7 +40,7 @@ impl<'a> Caller<'a> {
                 pacer.reset();
                 false
             }
-            (Glance::Unsure, _) | (_, Waiting::No) => false,
+            (Glance::MaybePacket | Glance::Unsure, _) | (_, Waiting::No) => false,
             (_, Waiting::Polled) => pacer.count_idle(),
             (_, Waiting::Blocked | Waiting::Flushing) => pacer.count_idle() || pacer.yields_at_once(),
         };

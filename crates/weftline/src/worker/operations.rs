@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use weftline_link::Reach;
 use weftline_proto::{
-    ClaimId, Completion, Envelope, Fault, Kind, Label, Lane, Level, Peer, Place, Record, Report, Request,
-    RequestId, Room, Source, Standing, Target,
+    Ahead, ClaimId, Completion, Envelope, Fault, Kind, Label, Lane, Level, Peer, Place, Record, Report,
+    Request, RequestId, Room, Source, Standing, Target,
 };
 
 use weftline_trace::Op;
@@ -340,6 +340,7 @@ impl Core {
     fn finish_next(&mut self, wanted: impl FnOnce(RequestId, &Record) -> bool) -> Option<Success> {
         let Self { engine, links, buffers, .. } = self;
         engine.finish_next(
+            Ahead::Anywhere,
             links,
             #[inline(always)]
             |request, record| record.vector.is_some() && wanted(request, record),

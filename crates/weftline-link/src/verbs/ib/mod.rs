@@ -29,12 +29,20 @@ fn in_call(call: &str, error: io::Error) -> io::Error {
 }
 
 /// Checks a call that returns 0, or else an error number, or else -1 with `errno` set.
+#[inline(always)]
 fn check(call: &str, status: c_int) -> io::Result<()> {
-    match status {
-        0 => Ok(()),
-        -1 => Err(in_call(call, io::Error::last_os_error())),
-        _ => Err(in_call(call, io::Error::from_raw_os_error(status.abs()))),
+    #[cold]
+    fn failure(call: &str, status: c_int) -> io::Error {
+        in_call(
+            call,
+            if status == -1 {
+                io::Error::last_os_error()
+            } else {
+                io::Error::from_raw_os_error(status.abs())
+            },
+        )
     }
+    if status == 0 { Ok(()) } else { Err(failure(call, status)) }
 }
 
 /// Checks a call that returns an object, or else null with `errno` set.

@@ -23,10 +23,14 @@ impl Device {
     }
 }
 
+type PostSend = unsafe extern "C" fn(*mut sys::Qp, *mut sys::SendWr, *mut *mut sys::SendWr) -> c_int;
+
 /// A completion queue with a channel to sleep on.
 pub struct CompletionQueue {
     queue: Handle<sys::Cq>,
     poll: unsafe extern "C" fn(*mut sys::Cq, c_int, *mut sys::Completion) -> c_int,
+    /// For its queue pairs.
+    post_send: PostSend,
     channel: CompletionChannel,
 }
 
@@ -36,6 +40,7 @@ impl CompletionQueue {
     pub fn new(device: &Arc<Device>, entries: u32) -> io::Result<Arc<Self>> {
         let (api, context) = (&device.api, device.context.raw());
         let poll = offered("ibv_poll_cq", device.operations().poll_cq)?;
+        let post_send = offered("ibv_post_send", device.operations().post_send)?;
         // SAFETY: the context is open.
         let channel = created("ibv_create_comp_channel", unsafe { (api.ibv_create_comp_channel)(context) })?;
         let channel = CompletionChannel(channel, Arc::clone(device));
@@ -43,7 +48,7 @@ impl CompletionQueue {
         let vector = std::process::id() as c_int % device.operations().num_comp_vectors.max(1);
         // SAFETY: the context and the channel are open.
         let queue = unsafe { (api.ibv_create_cq)(context, entries as c_int, 0, channel.0.raw(), vector) };
-        let queue = Self { queue: created("ibv_create_cq", queue)?, poll, channel };
+        let queue = Self { queue: created("ibv_create_cq", queue)?, poll, post_send, channel };
         weftline_sys::descriptor::set_non_blocking(&queue)?;
         Ok(Arc::new(queue))
     }
@@ -52,13 +57,11 @@ impl CompletionQueue {
         &self.channel.1
     }
 
-    /// Fills the start of `completions`, and says how many there were. `None` if the queue is broken.
-    #[inline]
-    pub fn poll(&self, completions: &mut [sys::Completion]) -> Option<usize> {
+    /// Fills the start of `completions`, and says how many there were. That is negative if the queue is broken.
+    #[inline(always)]
+    pub fn poll(&self, completions: &mut [sys::Completion]) -> c_int {
         // SAFETY: the call fills no more entries than it is told.
-        let count =
-            unsafe { (self.poll)(self.queue.raw(), completions.len() as c_int, completions.as_mut_ptr()) };
-        usize::try_from(count).ok()
+        unsafe { (self.poll)(self.queue.raw(), completions.len() as c_int, completions.as_mut_ptr()) }
     }
 
     /// Makes the descriptor readable at the next completion. Those already queued do not count.
@@ -155,6 +158,7 @@ pub struct QueuePair {
     /// The sizes that it got.
     pub sizes: sys::QpCap,
     pub(super) pair: Handle<sys::Qp>,
+    post_send: PostSend,
     completions: Arc<CompletionQueue>,
     _shared: Option<Arc<SharedQueue>>,
 }
@@ -209,7 +213,8 @@ impl QueuePair {
     ) -> Self {
         // SAFETY: the library has just filled it.
         let number = unsafe { (*pair.raw()).qp_num };
-        Self { number, sizes, pair, completions: Arc::clone(completions), _shared: shared.cloned() }
+        let (post_send, completions) = (completions.post_send, Arc::clone(completions));
+        Self { number, sizes, pair, post_send, completions, _shared: shared.cloned() }
     }
 
     /// Moves it to `change.qp_state`, and sets the attributes in `mask`.
@@ -234,11 +239,10 @@ impl QueuePair {
 
     /// # Safety
     /// `chain` must be a valid list, whose buffers are the device's until they complete, unless inline.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_sends(&self, chain: *mut sys::SendWr) -> io::Result<()> {
-        let post = offered("ibv_post_send", self.completions.device().operations().post_send)?;
         // SAFETY: the caller vouches for the chain.
-        check("ibv_post_send", unsafe { post(self.pair.raw(), chain, &mut ptr::null_mut()) })
+        check("ibv_post_send", unsafe { (self.post_send)(self.pair.raw(), chain, &mut ptr::null_mut()) })
     }
 
     /// # Safety
