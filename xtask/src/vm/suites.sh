@@ -142,18 +142,24 @@ ours() {
         grep -oP '"value": *\K[\d.]+'
 }
 
-# One round of latency (µs) and bandwidth (MB/s), each beside its peers.
+# One round of latency (µs) and bandwidth (MB/s), as lines of a name and a figure.
+round() {
+    local perftest=(--ib-dev rxe0 --gid-index 1 --CPU-freq)
+    peer 18515 ib_send_lat "${perftest[@]}" --size 8 --iters 3000 | awk '$1 == 8 { print "send", $6 }'
+    FI_PROVIDER=verbs peer 47592 fi_pingpong -p verbs -e msg -d rxe0 -S 8 -I 3000 | awk '$1 == 8 { print "ping", $7 }'
+    ours latency --size 8 | awk '{ print "latency", $1 / 1000 }'
+    echo "put $(ours put --size 1m)"
+    peer 18515 ib_write_bw "${perftest[@]}" --size 1048576 --iters 64 --noPeak | awk '$1 == 1048576 { print "write", $4 * 1.048576 }'
+    echo "bandwidth $(ours bandwidth --size 1m)"
+}
+
+# The medians of five rounds, each beside its peers.
 suite_figures() {
-    local perftest=(--ib-dev rxe0 --gid-index 1 --CPU-freq) send ping write
-    send=$(peer 18515 ib_send_lat "${perftest[@]}" --size 8 --iters 3000 | awk '$1 == 8 { print $6 }')
-    ping=$(FI_PROVIDER=verbs peer 47592 fi_pingpong -p verbs -e msg -d rxe0 -S 8 -I 3000 | awk '$1 == 8 { print $7 }')
-    ours latency --size 8 | awk -v send="$send" -v ping="$ping" '{ us = $1 / 1000
-        printf "latency, 8 B: %.1f us; ib_send_lat %.1f (%.2fx); fi_pingpong %.1f (%.2fx)\n", us, send, us / send, ping, us / ping }'
-    write=$(peer 18515 ib_write_bw "${perftest[@]}" --size 1048576 --iters 32 --noPeak | awk '$1 == 1048576 { print $4 * 1.048576 }')
-    for test in put bandwidth; do
-        ours "$test" --size 1m | awk -v test="$test" -v write="$write" \
-            '{ printf "%s, 1 MiB: %.1f MB/s; ib_write_bw %.1f (%.2fx)\n", test, $1, write, $1 / write }'
-    done
+    for _ in 1 2 3 4 5; do round; done | sort -k 2g | awk '++seen[$1] == 3 { m[$1] = $2 } END {
+        printf "latency, 8 B: %.1f us; ib_send_lat %.1f (%.2fx); fi_pingpong %.1f (%.2fx)\n",
+            m["latency"], m["send"], m["latency"] / m["send"], m["ping"], m["latency"] / m["ping"]
+        printf "1 MiB: ib_write_bw %.1f MB/s; puts %.1f (%.2fx); messages %.1f (%.2fx)\n",
+            m["write"], m["put"], m["put"] / m["write"], m["bandwidth"], m["bandwidth"] / m["write"] }'
 }
 
 # Runs a program that checks its own bytes, and removes the device that leads while it does.

@@ -13,7 +13,7 @@ use crate::Interest;
 /// Devices announce their changes, but nothing announces a new IP address, which rdmacm could use.
 const SURVEY_LIFE: Duration = Duration::from_secs(10);
 
-pub fn explain_completion(device: &Device, completion: &sys::Completion) -> String {
+pub fn explain_completion(port: &Port, completion: &sys::Completion) -> String {
     let guess = match completion.status {
         sys::WC_RETRY_EXC_ERR => {
             "the peer has ended, a cable or switch is down, or the two sides differ in GID, MTU or partition"
@@ -25,10 +25,14 @@ pub fn explain_completion(device: &Device, completion: &sys::Completion) -> Stri
         }
         sys::WC_LOC_PROT_ERR => "a buffer was unmapped while it was in use",
         sys::WC_LOC_LEN_ERR => "the peer sent more than a packet holds, or the two sides differ in MTU",
+        // Its errors come as the end of the connection.
+        sys::WC_WR_FLUSH_ERR if port.is_iwarp() => {
+            "the peer has ended, a port is down, or the peer revoked the memory while it was being accessed"
+        }
         sys::WC_WR_FLUSH_ERR => "the queue pair had failed before, as when its port goes down",
         _ => "the adapter or its driver is at fault; see the kernel's log",
     };
-    let status = device.status_text(completion.status);
+    let status = port.device.status_text(completion.status);
     format!("{status} (vendor code {:#x}); likely {guess}", completion.vendor_err)
 }
 

@@ -242,7 +242,7 @@ impl Rail {
             _ => self.sender_with_pair(completion.qp_num),
         };
         if sender.is_some() && self.broken.iter().all(|(broken, _)| *broken != sender) {
-            self.broken.push((sender, faults::explain_completion(&self.port.device, completion)));
+            self.broken.push((sender, faults::explain_completion(&self.port, completion)));
         }
     }
 

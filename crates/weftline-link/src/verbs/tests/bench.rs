@@ -142,6 +142,11 @@ impl Bench {
         self.event(end, |event| if let PathEvent::Up(info) = event { Some(info.route.clone()) } else { None })
     }
 
+    /// There a device has no memory windows and no atomics, and the target of each read is registered for it.
+    pub fn is_iwarp(&mut self, end: End) -> bool {
+        self.route(end).contains("iWARP")
+    }
+
     #[track_caller]
     pub fn death(&mut self, end: End) -> String {
         self.event(end, |event| if let PathEvent::Down(reason) = event { Some(reason.clone()) } else { None })

@@ -83,10 +83,11 @@ fn burst_shares_packets_and_doorbells() {
 }
 
 #[test]
-fn repeated_long_message_needs_no_registration() {
+fn repeated_long_message_needs_no_registration_but_on_iwarp() {
     let _fabric = any_fabric(Kind::Roce);
     let (mut bench, left, right) = Bench::pair(&usual());
     bench.stop_health_checks();
+    let again = u64::from(bench.is_iwarp(left));
     let (from, mut into) = (pattern(300_000), vec![0; 300_000]);
     // A change to the address space by another test's thread makes a look-up pass the cache by.
     let mut rounds = (0..20).map(|_| {
@@ -104,7 +105,7 @@ fn repeated_long_message_needs_no_registration() {
         })
     });
     assert_eq!(rounds.next(), Some([(1, 1), (1, 2)]));
-    assert!(rounds.any(|work| work == [(0, 1), (0, 2)]));
+    assert!(rounds.any(|work| work == [(again, 1), (again, 2)]));
 }
 
 #[test]
@@ -128,7 +129,7 @@ fn second_rail_takes_the_other_port_and_fetches_what_the_first_exposed() {
     bench.rail = 1;
     let [second_left, second_right] = bench.join(0, 1);
     assert_ne!(bench.route(left).split(' ').next(), bench.route(second_left).split(' ').next());
-    let (from, mut into) = (pattern(100_000), vec![0; 100_000]);
+    let (from, mut into) = (pattern(300_000), vec![0; 300_000]);
     assert_eq!(bench.transfer([left, second_right], &[&from], 0, &[into[..].as_mut().into()]), Some(true));
     assert!(into == from);
 }
@@ -139,11 +140,11 @@ fn long_list_is_exposed_on_fewer_rails_or_left_to_frames() {
     let (mut bench, left, right) = Bench::pair(&usual());
     bench.rail = 1;
     let [_, second_right] = bench.join(0, 1);
-    let from = pattern(12 * 20_000);
+    let from = pattern(12 * 60_000);
     for (parts, fetcher, is_fetched) in
         [(5, second_right, true), (6, second_right, false), (11, right, true), (12, right, false)]
     {
-        let (list, mut into) = (Vec::from_iter(from.chunks(20_000).take(parts)), vec![0; parts * 20_000]);
+        let (list, mut into) = (Vec::from_iter(from.chunks(60_000).take(parts)), vec![0; parts * 60_000]);
         let outcome = bench.transfer([left, fetcher], &list, 0, &[into[..].as_mut().into()]);
         assert_eq!((outcome, from.starts_with(&into)), (is_fetched.then_some(true), is_fetched), "{parts}");
     }
@@ -170,7 +171,7 @@ fn puts_and_gets_of_each_size_are_native() {
             assert_eq!(bench.access(left, 7, 1003, Access::Put(from[..].into())), Some(true));
             assert!(region.span().get(3, len).unwrap().to_vec() == from, "{len}");
             // On iWARP a get needs a registration of its own, and frames are quicker for a short one.
-            let is_native = len > 1 << 18 || !bench.route(left).contains("iWARP");
+            let is_native = len > 1 << 18 || !bench.is_iwarp(left);
             assert_eq!(
                 bench.access(left, 7, 1003, Access::Get(into[..].as_mut().into())),
                 is_native.then_some(true)
@@ -185,7 +186,9 @@ fn atomics_are_native_only_where_the_region_opts_in() {
     let _fabric = any_fabric(Kind::Roce);
     let (mut bench, left, right) = Bench::pair(&usual());
     bench.share([right, left], 1, 64, Rights::ALL, false);
-    let region = bench.share([right, left], 2, 64, Rights::ATOMIC, true);
+    let is_iwarp = bench.is_iwarp(left);
+    let rights = if is_iwarp { Rights::ALL } else { Rights::ATOMIC };
+    let region = bench.share([right, left], 2, 64, rights, true);
     let mut atomic = |key, offset, operands: &[u64]| {
         let mut seen = [0xff; 8];
         let what = match (operands, seen[..].as_mut().into()) {
@@ -196,8 +199,8 @@ fn atomics_are_native_only_where_the_region_opts_in() {
     };
     assert_eq!([atomic(1, 1008, &[5]), atomic(2, 1004, &[5])], [None; 2]);
     let outcomes = [&[5][..], &[4, 77], &[5, 99], &[1]].map(|operands| atomic(2, 1008, operands));
-    assert_eq!(outcomes, [0, 5, 5, 99].map(|old| Some((true, old))));
-    assert_eq!(region.span().get(8, 8).unwrap().to_vec(), 100_u64.to_ne_bytes());
+    assert_eq!(outcomes, [0, 5, 5, 99].map(|old| (!is_iwarp).then_some((true, old))));
+    assert_eq!(region.span().get(8, 8).unwrap().to_vec(), if is_iwarp { 0 } else { 100_u64 }.to_ne_bytes());
 }
 
 #[test]
@@ -226,10 +229,8 @@ fn put_that_races_a_revocation_writes_nothing_and_says_why() {
     assert_eq!(bench.access(left, 1, 1000, Access::Put(b"12345678"[..].into())), Some(false));
     assert_eq!(region.span().to_vec(), [0; 8]);
     let reason = bench.death(left);
-    assert!(
-        reason.contains(":1 ") && reason.contains("remote access error") && reason.contains("revoked"),
-        "{reason}"
-    );
+    let status = if reason.contains("iWARP") { "Flushed" } else { "remote access error" };
+    assert!([":1 ", status, "revoked"].iter().all(|words| reason.contains(words)), "{reason}");
     bench.death(right);
 }
 
