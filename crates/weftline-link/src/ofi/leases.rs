@@ -214,6 +214,7 @@ impl Ofi {
         fetch.reads -= 1;
         if let Fetching { reads: 0, has_failed, .. } = *fetch {
             self.notify(slot, Notice { kind: notice::END, fetch: number.into(), ..Notice::default() });
+            self.has_ended_read = true;
             self.end_fetch(slot, number, !has_failed);
         }
     }

@@ -65,9 +65,7 @@ impl Ofi {
     fn open_rail(&mut self, index: usize) -> io::Result<&mut Rail> {
         let rail = match self.rails[index].take() {
             Some(rail) => rail,
-            None => {
-                Rail::open(&self.offers[index], &self.settings, &self.poller, Source::Queue.token(index))?
-            }
+            None => Rail::open(&self.offers[index], &self.settings)?,
         };
         Ok(self.rails[index].insert(rail))
     }

@@ -18,6 +18,7 @@ mod wire;
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
@@ -42,6 +43,11 @@ const EAGER_BYTES: usize = 32 << 10;
 /// longer than the first while it has some in hand or no descriptor, or than the second at any time.
 const SHORT_SLEEP: Duration = Duration::from_millis(1);
 const LONG_SLEEP: Duration = Duration::from_millis(100);
+/// A software provider moves a read's bytes only inside our calls, and drops what comes between them. So polls count as
+/// work until nothing has completed for this long.
+const READ_VIGIL: Duration = Duration::from_millis(20);
+/// After this long they offer the core, which the other end may need.
+const READ_PATIENCE: Duration = Duration::from_micros(500);
 
 /// The kinds of descriptor that the link watches.
 #[derive(Clone, Copy)]
@@ -92,6 +98,10 @@ struct Ofi {
     deaths: Vec<(usize, String)>,
     /// Something has happened that the next check must look at.
     is_stirred: bool,
+    /// Since when a software provider has been reading with nothing else to show.
+    quiet_since: Option<Instant>,
+    /// A read has ended in this poll.
+    has_ended_read: bool,
     next_check: Instant,
     next_pulse: Instant,
     /// While it is armed, what the timer was set to.
@@ -118,6 +128,8 @@ impl Ofi {
             news: VecDeque::new(),
             deaths: Vec::new(),
             is_stirred: false,
+            has_ended_read: false,
+            quiet_since: None,
             next_check: Instant::now(),
             next_pulse: Instant::now() + IDLE_PULSE,
             sleep: None,
@@ -155,8 +167,27 @@ impl Ofi {
                 sink.event(path_id(slot), PathEvent::Down(reason));
             }
         }
-        self.flush_all();
+        // The end of a read goes with the frame that tells of it.
+        if thorough || !std::mem::take(&mut self.has_ended_read) {
+            self.flush_all();
+        }
         any || dead > 0 || !self.deaths.is_empty()
+    }
+
+    /// Whether a poll has worked for a read, given whether it has `moved` anything else.
+    fn is_driving_reads(&mut self, moved: bool) -> bool {
+        if self.offers[0].pins() || !self.rails.iter().flatten().any(Rail::is_reading) {
+            self.quiet_since = None;
+            return false;
+        } else if moved {
+            self.quiet_since = None;
+            return true;
+        }
+        let quiet = self.quiet_since.get_or_insert_with(Instant::now).elapsed();
+        if (READ_PATIENCE..READ_VIGIL).contains(&quiet) {
+            std::thread::yield_now();
+        }
+        quiet < READ_VIGIL
     }
 
     #[inline]
@@ -169,7 +200,7 @@ impl Ofi {
     }
 
     fn longest_sleep(&self) -> Duration {
-        let needs_calls = |rail: &Rail| rail.waker.is_none() || rail.has_requests_in_flight();
+        let needs_calls = |rail: &Rail| rail.watch.is_none() || rail.has_requests_in_flight();
         if !self.unsettled.is_empty() || self.rails.iter().flatten().any(needs_calls) {
             return SHORT_SLEEP;
         }
@@ -242,7 +273,8 @@ impl Driver for Ofi {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
-        !self.paths.is_empty() && self.run(false, sink)
+        let moved = !self.paths.is_empty() && self.run(false, sink);
+        self.is_driving_reads(moved) || moved
     }
 
     fn ready(&mut self, token: u32, sink: &mut dyn Sink) -> bool {
@@ -283,6 +315,12 @@ impl Driver for Ofi {
     }
 
     fn arm(&mut self) {
+        for (index, rail) in self.rails.iter_mut().enumerate() {
+            if let Some(Rail { waker: Some(waker), watch: watch @ None, .. }) = rail {
+                *watch =
+                    self.poller.watch(Arc::clone(waker), Source::Queue.token(index), Interest::Read).ok();
+            }
+        }
         let is_awake = |rail: &Rail| rail.waker.is_some() && !rail.port.may_sleep();
         let sleep = match self.rails.iter().flatten().filter(|rail| is_awake(rail)).count() {
             0 if self.paths.is_empty() => None,
@@ -297,6 +335,7 @@ impl Driver for Ofi {
 
     fn disarm(&mut self) {
         self.sleep = None;
+        self.rails.iter_mut().flatten().for_each(|rail| rail.watch = None);
     }
 
     fn rest(&mut self, path: PathId) {

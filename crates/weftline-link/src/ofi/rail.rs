@@ -14,7 +14,7 @@ use weftline_sys::memory::DevicePages;
 
 use super::Settings;
 use super::fi::{Context, Local, Offer, Port, Posted, Registration, Remote};
-use crate::{Interest, Poller, SpanMut, Watched};
+use crate::{SpanMut, Watched};
 
 /// Software providers send up to this much without a rendezvous of their own.
 const MOST_PACKET_BYTES: usize = 16 << 10;
@@ -47,7 +47,9 @@ pub struct Rail {
     pub arrivals: VecDeque<(u32, usize)>,
     /// Sends of paths that have gone. Those to a dead peer may never complete.
     pub orphans: usize,
-    pub waker: Option<Watched<OwnedFd>>,
+    pub waker: Option<Arc<OwnedFd>>,
+    /// Only during a sleep, since the kernel would otherwise pass on word of every packet.
+    pub watch: Option<Watched<Arc<OwnedFd>>>,
     operations: Slab<Operation>,
     /// How many of those are receives.
     receiving: usize,
@@ -71,7 +73,7 @@ pub struct Rail {
 }
 
 impl Rail {
-    pub fn open(offer: &Offer, settings: &Settings, poller: &Poller, token: u32) -> io::Result<Self> {
+    pub fn open(offer: &Offer, settings: &Settings) -> io::Result<Self> {
         let port = Port::open(offer)?;
         if port.message_bytes < LEAST_PACKET_BYTES {
             return Err(io::Error::other(format!(
@@ -83,7 +85,8 @@ impl Rail {
             packet_bytes: port.message_bytes.min(MOST_PACKET_BYTES),
             arrivals: VecDeque::new(),
             orphans: 0,
-            waker: port.descriptor().map(|waker| poller.watch(waker, token, Interest::Read)).transpose()?,
+            waker: port.descriptor().map(Arc::new),
+            watch: None,
             operations: Slab::new(),
             receiving: 0,
             buffers: Vec::new(),
@@ -222,6 +225,11 @@ impl Rail {
         self.operations.len() > self.receiving
     }
 
+    /// Whether a read may be under way, in either direction.
+    pub fn is_reading(&self) -> bool {
+        !self.sinks.is_empty() || self.opened.values().any(|(_, leases)| *leases > 0)
+    }
+
     /// The provider's number for a peer, until as many calls of `leave`.
     pub fn meet(&mut self, name: &[u8]) -> io::Result<u64> {
         if let Some((number, users)) = self.addresses.get_mut(name) {
@@ -288,7 +296,7 @@ impl Rail {
 
 impl Drop for Rail {
     fn drop(&mut self) {
-        self.waker = None;
+        (self.watch, self.waker) = (None, None);
         self.port.halt();
     }
 }

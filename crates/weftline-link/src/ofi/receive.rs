@@ -4,7 +4,7 @@ use zerocopy::FromBytes;
 
 use super::path::{Path, Stage, slot_of};
 use super::rail::{Operation, Request};
-use super::wire::{NOTICES, Notice, PacketHead, URGENT, WINDOW, message};
+use super::wire::{NOTICES, Notice, PacketHead, TRAILER, URGENT, WINDOW, message};
 use super::{Ofi, path_id};
 use crate::records::Rejected;
 use crate::{Flow, PathEvent, PathId, Sink};
@@ -68,16 +68,19 @@ impl Ofi {
     #[inline]
     fn take_packet(&mut self, index: usize, buffer: u32, len: usize) {
         let Some(rail) = &mut self.rails[index] else { return };
-        let parsed = PacketHead::read_from_prefix(rail.received(buffer, len)).ok().map(|(head, body)| {
-            let notices = (head.flags & NOTICES != 0)
-                .then(|| <[Notice]>::ref_from_bytes(body).unwrap_or_default().to_vec());
-            (head, notices)
-        });
-        match parsed {
-            Some((_, None)) => rail.arrivals.push_back((buffer, len)),
+        let Ok((head, body)) = PacketHead::read_from_prefix(rail.received(buffer, len)) else {
+            return rail.return_buffer(buffer);
+        };
+        let frames_len = match head.flags & (NOTICES | TRAILER) {
+            0 => body.len(),
+            TRAILER => body.len().saturating_sub(size_of::<Notice>()),
+            _ => 0,
+        };
+        let notices = <[Notice]>::ref_from_bytes(&body[frames_len..]).unwrap_or_default().to_vec();
+        match head.flags & NOTICES {
+            0 => rail.arrivals.push_back((buffer, HEAD_BYTES + frames_len)),
             _ => rail.return_buffer(buffer),
         }
-        let Some((head, notices)) = parsed else { return };
         let Some(slot) =
             self.slot_with(head.token.get(), index).filter(|&slot| self.paths[slot].peer.is_some())
         else {
@@ -92,7 +95,7 @@ impl Ofi {
             path.incoming.must_answer = true;
             self.list(slot);
         }
-        for notice in notices.into_iter().flatten() {
+        for notice in notices {
             let outcome = self.take_notice(slot, notice);
             self.check(slot, outcome);
         }

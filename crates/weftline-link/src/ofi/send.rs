@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 use super::Ofi;
 use super::path::{Path, Stage};
 use super::rail::{Rail, Request};
-use super::wire::{NOTICES, Notice, PacketHead, URGENT, WINDOW};
+use super::wire::{NOTICES, Notice, PacketHead, TRAILER, URGENT, WINDOW};
 use crate::cipher::TAG_BYTES;
 use crate::stream::{self, BULK_CODE};
 use crate::{Chunk, Head, MAX_HEAD_WORDS, Span};
@@ -98,8 +98,14 @@ impl Lane<'_> {
     #[inline]
     fn seal(&mut self) {
         let Some((buffer, mut len)) = self.path.outgoing.open.take() else { return };
-        let head = self.head(0);
+        let (has_room, notices) =
+            (len + size_of::<Notice>() <= self.packet_bytes, &mut self.path.outgoing.notices);
+        let trailer = (has_room && notices.len() == 1 && self.path.sealing.is_none())
+            .then(|| notices.pop_front())
+            .flatten();
+        let head = self.head(if trailer.is_some() { TRAILER } else { 0 });
         let bytes = self.rail.buffer(buffer);
+        len += trailer.map_or(0, |notice| bytes.skip(len).copy_from(notice.as_bytes().into()));
         bytes.copy_from(head.as_bytes().into());
         if let Some(sealing) = &mut self.path.sealing {
             let tag = sealing.sending.next().seal_in_place(head.as_bytes(), bytes.take(len).skip(HEAD_BYTES));
@@ -140,7 +146,10 @@ impl Lane<'_> {
     /// Sends all that it can. Returns whether that was all there is.
     #[inline]
     fn settle(&mut self) -> io::Result<bool> {
-        // The end of a fetch should be there before the frame that lets its memory go.
+        // The end of a fetch should be there no later than the frame that lets its memory go.
+        if self.path.outgoing.notices.len() == 1 {
+            self.seal();
+        }
         while !self.path.outgoing.notices.is_empty() && self.seal_notices() {}
         if !self.path.outgoing.spill.is_empty() {
             let spill = std::mem::take(&mut self.path.outgoing.spill);

@@ -22,6 +22,8 @@ pub mod message {
 
 /// In [`PacketHead::flags`]: it has no number, and holds [`Notice`]s.
 pub const NOTICES: u8 = 1;
+/// In [`PacketHead::flags`]: a numbered packet ends with one [`Notice`].
+pub const TRAILER: u8 = 4;
 /// In [`PacketHead::flags`]: answer at once.
 pub const URGENT: u8 = 2;
 

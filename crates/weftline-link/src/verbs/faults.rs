@@ -108,6 +108,7 @@ impl Verbs {
         }
         self.surveyed = None;
         self.devices.retain(|_, held| !Arc::ptr_eq(held, device));
+        self.cm_channel.iter().for_each(|channel| channel.forget_removed_devices());
     }
 
     pub(super) fn take_device_events(&mut self, place: usize) {

@@ -85,6 +85,13 @@ impl Libfabric {
 
     /// Reliable datagrams and remote reads, in no order, with every mode that a provider could ask for.
     pub fn offers(self, provider: Option<&str>, with_gpus: bool) -> Vec<Offer> {
+        let offers = self.offers_at(None, provider, with_gpus);
+        // On a host with only loopback, a provider of sockets offers itself with no address, and then cannot listen.
+        let has_no_address = offers.first().is_some_and(|offer| offer.info().addr_format == FI_FORMAT_UNSPEC);
+        if has_no_address { self.offers_at(Some(c"127.0.0.1"), provider, with_gpus) } else { offers }
+    }
+
+    fn offers_at(self, source: Option<&CStr>, provider: Option<&str>, with_gpus: bool) -> Vec<Offer> {
         let (Some(hints), Ok(provider)) = (self.copy(null()), provider.map(CString::new).transpose()) else {
             return Vec::new();
         };
@@ -103,7 +110,8 @@ impl Libfabric {
             domain.data_progress = FI_PROGRESS_MANUAL;
             (*(*hints).fabric_attr).prov_name =
                 provider.as_ref().map_or(null_mut(), |name| name.as_ptr().cast_mut());
-            let status = (self.getinfo)(self.version, null(), null(), 0, hints, &raw mut list);
+            let (node, flags) = source.map_or((null(), 0), |source| (source.as_ptr(), FI_SOURCE));
+            let status = (self.getinfo)(self.version, node, null(), flags, hints, &raw mut list);
             (*(*hints).fabric_attr).prov_name = null_mut();
             let Some(first) = NonNull::new(list).filter(|_| status == 0) else { return Vec::new() };
             let all = std::iter::successors(Some(first), |info| NonNull::new(info.as_ref().next));

@@ -26,7 +26,18 @@ pub const FUNCTIONS: cm_sys::Functions = cm_sys::Functions {
     rdma_connect: connect,
     rdma_accept: accept,
     rdma_establish: establish,
+    rdma_get_devices: no_devices,
+    rdma_free_devices: free_devices,
 };
+
+/// It opens none of its own.
+extern "C" fn no_devices(_: *mut c_int) -> *mut *mut c_void {
+    std::ptr::null_mut()
+}
+
+extern "C" fn free_devices(_: *mut *mut c_void) {
+    status(|world| world.require(false, "there was no list to free"));
+}
 
 #[derive(Default)]
 pub struct Manager {

@@ -42,6 +42,17 @@ impl CmChannel {
         Ok(Arc::new(channel))
     }
 
+    /// Has the library close the devices that have gone. It opens each for itself, and a removal can wait for that.
+    pub fn forget_removed_devices(&self) {
+        // SAFETY: the count is optional, and the list is freed once.
+        unsafe {
+            let list = (self.api.rdma_get_devices)(ptr::null_mut());
+            if !list.is_null() {
+                (self.api.rdma_free_devices)(list);
+            }
+        }
+    }
+
     pub fn next_event(self: &Arc<Self>) -> Option<CmEvent> {
         let mut raw = ptr::null_mut();
         // SAFETY: the event, its identifier and its data are valid until we acknowledge it, which we do once.

@@ -54,4 +54,6 @@ c_functions! { Functions {
     rdma_connect(*mut Id, *mut ConnParam) -> c_int;
     rdma_accept(*mut Id, *mut ConnParam) -> c_int;
     rdma_establish(*mut Id) -> c_int;
+    rdma_get_devices(*mut c_int) -> *mut *mut c_void;
+    rdma_free_devices(*mut *mut c_void);
 }}

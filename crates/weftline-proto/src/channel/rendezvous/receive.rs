@@ -17,6 +17,8 @@ use crate::tracer;
 
 /// The most fetches that a device may have in hand for one transfer.
 const MAX_FETCHES_PER_RECEIVE: u32 = 4;
+/// Handing one over takes about as long as copying this much.
+const START_COST: usize = 4 << 10;
 
 impl Channel {
     /// Starts to land a message whose first `pushed` bytes are on their way.
@@ -153,7 +155,8 @@ impl Channel {
                 }
                 Some((path, started)) => {
                     (receive.asked, receive.pending_rdma) = (range.end, receive.pending_rdma + 1);
-                    budget = budget.saturating_sub(range.len());
+                    budget =
+                        budget.saturating_sub(if started == Direct::Done { range.len() } else { START_COST });
                     if started == Direct::Done {
                         self.end_fetch(common, path, id, (range, began), true);
                     } else {
