@@ -39,6 +39,12 @@ pub(crate) unsafe fn checked_parts<'a>(parts: *const weftline_bytes, count: usiz
 }
 
 #[inline(always)]
+fn unlikely<T>() -> Option<T> {
+    std::hint::cold_path();
+    None
+}
+
+#[inline(always)]
 fn filter(from: weftline_peer, tag: u64, ignore: u64) -> Filter {
     let filter = Filter::tag(tag).mask(!ignore);
     peer_or_any(from).map_or(filter, |peer| filter.peer(peer))
@@ -125,12 +131,12 @@ unsafe fn send_now(
     context: Option<u64>,
 ) -> Option<()> {
     NonNull::new(bytes.start)?;
-    let Some(to) = peer_or_any(to) else {
-        std::hint::cold_path();
-        return None;
-    };
+    // Each is a branch of its own, which takes fewer instructions than one for both.
+    let to = peer_or_any(to).or_else(unlikely)?;
+    // SAFETY: the contract.
+    let endpoint = unsafe { endpoint.as_ref() }.or_else(unlikely)?;
     // SAFETY: the contract. A length that cannot be is too long to be read in place.
-    unsafe { endpoint.as_ref()?.raw().send_now(reach, (to, Header::tag(tag)), bytes, context.map(Post::new)) }
+    unsafe { endpoint.raw().send_now(reach, (to, Header::tag(tag)), bytes, context.map(Post::new)) }
         .then_some(())
 }
 

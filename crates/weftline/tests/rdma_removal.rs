@@ -9,8 +9,9 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const LAST: u64 = 1;
 
 fn open() -> Endpoint {
-    let mut endpoint =
-        Endpoint::with_config(Config::from_vars([("WEFTLINE_LINKS", "verbs,tcp")]).unwrap()).unwrap();
+    let devices = format!("{0}0,{0}1", driver());
+    let settings = [("WEFTLINE_LINKS", "verbs,tcp"), ("WEFTLINE_VERBS_DEVICES", &devices)];
+    let mut endpoint = Endpoint::with_config(Config::from_vars(settings).unwrap()).unwrap();
     endpoint.set_timeout(Some(PATIENCE));
     endpoint
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::builder::PossibleValuesParser;
 
+use crate::compare::Flavour;
 use crate::mpi::{self, Mpi};
 use crate::shell;
 
@@ -20,6 +21,7 @@ enum Need {
     Programs,
     ProviderTests,
     MpiTest,
+    UcxLoop,
 }
 
 /// Each has a function in `suites.sh`. They run in this order.
@@ -36,15 +38,16 @@ const SUITES: &[(&str, &[Need])] = &[
     ("provider", &[Need::Programs, Need::ProviderTests]),
     ("mpi", &[Need::Programs, Need::MpiTest]),
     ("nccl", &[Need::NcclHarness]),
-    (FIGURES, &[Need::Programs]),
+    ("figures", &[Need::Programs]),
+    ("ucx", &[Need::UcxLoop]),
     ("removal", &[Need::RemovalTest, Need::Programs, Need::MpiTest]),
 ];
-/// It checks nothing, so it runs only when named.
-const FIGURES: &str = "figures";
+/// These check nothing of ours, so they run only when named.
+const MEASURES: [&str; 2] = ["figures", "ucx"];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The suites to run [default: all but figures]
+    /// The suites to run [default: all but figures and ucx]
     #[arg(value_parser = PossibleValuesParser::new(SUITES.iter().map(|(name, _)| name)))]
     suites: Vec<String>,
     /// The kernel's driver: Soft-RoCE, or Soft-iWARP, which takes some minutes to build the first time
@@ -106,6 +109,14 @@ impl Need {
             },
             Self::ProviderTests => mpi::build_provider_tests(programs).map(drop),
             Self::MpiTest => Mpi::OpenMpi4.build("mpi_test", programs).map(drop),
+            // Debian's UCX cannot connect on Soft-RoCE.
+            Self::UcxLoop => {
+                Flavour::OpenMpi.install()?;
+                let mut cc = std::process::Command::new("cc");
+                cc.args(["-O2", "-Wall", "-Werror", "-o"]).arg(programs.join("ucx_loop"));
+                cc.arg(shell::root().join("xtask/src/vm/ucx_loop.c")).args(Flavour::OpenMpi.compiler_flags());
+                shell::run(cc.arg("-lucp"))
+            }
         }
     }
 }
@@ -118,7 +129,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     fs::create_dir_all(&programs)?;
     let is_chosen = |name: &str| match &args.suites[..] {
-        [] => name != FIGURES,
+        [] => !MEASURES.contains(&name),
         named => named.iter().any(|chosen| chosen == name),
     };
     let suites: Vec<_> = SUITES.iter().filter(|(name, _)| is_chosen(name)).collect();
@@ -129,6 +140,7 @@ pub fn run(args: &Args) -> Result<()> {
         Need::Programs,
         Need::ProviderTests,
         Need::MpiTest,
+        Need::UcxLoop,
     ] {
         if !args.no_build && suites.iter().any(|(_, needs)| needs.contains(&need)) {
             need.meet(args, &programs)?;

@@ -162,6 +162,14 @@ suite_figures() {
             m["write"], m["put"], m["put"] / m["write"], m["bandwidth"], m["bandwidth"] / m["write"] }'
 }
 
+# UCX's instructions for a short message, with the loop and without the driver or the C library.
+suite_ucx() {
+    UCX_IB_GID_INDEX=1 UCX_NET_DEVICES=rxe0:1 UCX_TLS=rc_verbs,ud_verbs valgrind -q --tool=callgrind \
+        --instr-atstart=no --compress-strings=no --callgrind-out-file=/tmp/counts ucx_loop
+    awk '/^ob=/ { is_own = /libuc[pst]|ucx_loop/ } /^calls=/ { getline; next } is_own && /^[0-9+*-]/ { count += $2 }
+        END { printf "UCX takes %.0f instructions a message\n", count / 1024 }' /tmp/counts
+}
+
 # Runs a program that checks its own bytes, and removes the device that leads while it does.
 pulled() {
     local device=
@@ -181,7 +189,11 @@ pulled() {
 # Last, since it renumbers the devices.
 suite_removal() {
     local test
+    # librdmacm never lets go of a host's last device.
+    ip link add spare type dummy
+    rdma link add unused type "$DRIVER" netdev spare
     rdma_removal-tests
+    rdma link delete unused
     for test in stream-bandwidth rpc; do
         pulled weftline bench "$test" --link verbs --size 64k --time 3s --no-p99
     done

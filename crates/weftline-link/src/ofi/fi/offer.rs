@@ -9,6 +9,9 @@ use std::{io, slice};
 use weftline_fabric::*;
 use weftline_probe::{Library, LibrarySpec, Unavailable, Wanted};
 
+/// Either version of IP. It is newer than the headers that we are checked against.
+const FI_SOCKADDR_IP: u32 = 17;
+
 const SPEC: LibrarySpec = LibrarySpec {
     variable: "WEFTLINE_LIBFABRIC",
     names: &["libfabric.so.1"],
@@ -87,7 +90,9 @@ impl Libfabric {
     pub fn offers(self, provider: Option<&str>, with_gpus: bool) -> Vec<Offer> {
         let offers = self.offers_at(None, provider, with_gpus);
         // On a host with only loopback, a provider of sockets offers itself with no address, and then cannot listen.
-        let has_no_address = offers.first().is_some_and(|offer| offer.info().addr_format == FI_FORMAT_UNSPEC);
+        let has_no_address = offers.first().is_some_and(|offer| {
+            offer.info().addr_format == FI_SOCKADDR_IP && offer.info().src_addr.is_null()
+        });
         if has_no_address { self.offers_at(Some(c"127.0.0.1"), provider, with_gpus) } else { offers }
     }
 
