@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{NonNull, null};
 
 use weftline::raw::{Bytes, Post, Posted, Reach};
-use weftline::{Filter, Header, Result};
+use weftline::{Filter, Header, Peer, Result};
 
 use crate::address::{one_peer, peer_or_any, weftline_peer};
 use crate::boundary::{attempt, bytes, call, given, offer, out, plain_bytes, slice, timeout, wait};
@@ -36,12 +36,6 @@ pub(crate) unsafe fn checked_parts<'a>(parts: *const weftline_bytes, count: usiz
     let parts = unsafe { slice(parts.cast::<Bytes>(), count, "parts") }?;
     parts.iter().try_for_each(|part| bytes(part.start.cast(), part.len, "parts[i].start").map(|_| ()))?;
     Ok(parts)
-}
-
-#[inline(always)]
-fn unlikely<T>() -> Option<T> {
-    std::hint::cold_path();
-    None
 }
 
 #[inline(always)]
@@ -116,7 +110,7 @@ unsafe extern "C" fn send_plainly(
 ) -> weftline_status {
     // SAFETY: the contract.
     let sent = attempt(|| unsafe {
-        send_now(Reach::Line, endpoint, (to, tag), Bytes::new(buffer.cast(), len), None)
+        send_now(Reach::Line, endpoint, (peer_or_any(to)?, tag), Bytes::new(buffer.cast(), len), None)
     });
     // SAFETY: the contract.
     sent.unwrap_or_else(|| unsafe { send_frame(endpoint, to, tag, buffer, len, null()) })
@@ -126,17 +120,13 @@ unsafe extern "C" fn send_plainly(
 unsafe fn send_now(
     reach: Reach,
     endpoint: *mut weftline_endpoint,
-    (to, tag): (weftline_peer, u64),
+    (to, tag): (Peer, u64),
     bytes: Bytes,
     context: Option<u64>,
 ) -> Option<()> {
     NonNull::new(bytes.start)?;
-    // Each is a branch of its own, which takes fewer instructions than one for both.
-    let to = peer_or_any(to).or_else(unlikely)?;
-    // SAFETY: the contract.
-    let endpoint = unsafe { endpoint.as_ref() }.or_else(unlikely)?;
     // SAFETY: the contract. A length that cannot be is too long to be read in place.
-    unsafe { endpoint.raw().send_now(reach, (to, Header::tag(tag)), bytes, context.map(Post::new)) }
+    unsafe { endpoint.as_ref()?.raw().send_now(reach, (to, Header::tag(tag)), bytes, context.map(Post::new)) }
         .then_some(())
 }
 
@@ -151,7 +141,7 @@ unsafe extern "C" fn start_send(
 ) -> weftline_status {
     // SAFETY: the contract.
     let sent = attempt(|| unsafe {
-        let context = weftline_options::if_only_async(options)?.context;
+        let (to, context) = (peer_or_any(to)?, weftline_options::if_only_async(options)?.context);
         send_now(Reach::Line, endpoint, (to, tag), Bytes::new(buffer.cast(), len), Some(context))
     });
     // SAFETY: the contract.
@@ -172,7 +162,7 @@ unsafe extern "C" fn send_frame(
     let sent = attempt(|| unsafe {
         let context =
             if options.is_null() { None } else { Some(weftline_options::if_only_async(options)?.context) };
-        send_now(Reach::Frame, endpoint, (to, tag), Bytes::new(buffer.cast(), len), context)
+        send_now(Reach::Frame, endpoint, (peer_or_any(to)?, tag), Bytes::new(buffer.cast(), len), context)
     });
     // SAFETY: the contract.
     sent.unwrap_or_else(|| unsafe { send_any(endpoint, to, tag, buffer, len, options) })

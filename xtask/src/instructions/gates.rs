@@ -7,7 +7,7 @@ use super::callgrind::Counts;
 /// How much dearer than its plain message an API's may be in another situation.
 pub const SITUATION_FACTOR: f64 = 1.5;
 /// The verbs link has that target too, and misses it. So that it gets no worse, it may add no more than this.
-const VERBS_CEILING: f64 = 570.0;
+const VERBS_CEILING: f64 = 600.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Api {

@@ -18,8 +18,8 @@ const ON_UCX: [(&str, &str); 4] = [
     ("OMPI_MCA_opal_common_ucx_tls", "any"),
     ("OMPI_MCA_opal_common_ucx_devices", "any"),
 ];
-const CALLGRIND: &str =
-    "valgrind -q --tool=callgrind --instr-atstart=no --separate-threads=yes --callgrind-out-file=counts";
+/// Without fair turns, a rank that spins for its launcher's answer can keep out the thread that would bring it.
+const CALLGRIND: &str = "valgrind -q --tool=callgrind --fair-sched=yes --instr-atstart=no --separate-threads=yes --callgrind-out-file=counts";
 
 pub fn check(programs: &Path) -> Result<()> {
     let launcher = Mpi::OpenMpi5.launcher(1)?;
