@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use weftline::raw::Ahead;
+
 use super::wait;
 use crate::abi::*;
 use crate::boundary::*;
@@ -10,7 +12,6 @@ use crate::cq::{Entry, Failed, Queue, Reader};
 use crate::domain::{Domain, Member};
 use crate::failure;
 use crate::wait::Waiter;
-use weftline::raw::Ahead;
 
 pub struct Cq {
     pub member: Member,

@@ -80,7 +80,7 @@ pub trait InPlaceLink: Link {
     /// The frames that the next poll would deliver first, if that poll would have nothing else to do.
     fn in_place(&mut self) -> Option<InPlace<'_>>;
 
-    /// Whether some path is an adapter's. If not, the calls below do nothing.
+    /// Whether some path may be an adapter's. If not, the calls below do nothing.
     fn has_packets(&self) -> bool {
         false
     }

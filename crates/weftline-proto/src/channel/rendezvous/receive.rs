@@ -17,7 +17,7 @@ use crate::tracer;
 
 /// The most fetches that a device may have in hand for one transfer.
 const MAX_FETCHES_PER_RECEIVE: u32 = 4;
-/// Handing one over takes about as long as copying this much.
+/// What handing one over counts against a pump's budget. The device does the copying, so many may start at once.
 const START_COST: usize = 4 << 10;
 
 impl Channel {
