@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::thread::{JoinHandle, sleep, spawn};
 use std::time::Duration;
 
 use weftline::group::{Group, Meeting, Store};
-use weftline::{GroupFault, Rendezvous, Result, SharedEndpoint};
+use weftline::{Error, GroupFault, Rendezvous, Result, SharedEndpoint};
 
 use crate::groups::assert_fails;
 use crate::job::alone;
@@ -35,7 +36,9 @@ type Placing<'a> = &'a dyn Fn(usize, usize) -> Meeting;
 fn in_each_place(body: impl Fn(Placing<'_>)) {
     alone(|_, _| {
         let (table, folder) = (Table::default(), tempfile::tempdir().unwrap());
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        // Nobody listens there for seconds at a time, so it must be one that no other process can be given: a loopback
+        // address made of this one's id, and a port below those that the kernel hands out.
+        let port = SocketAddr::from((Ipv4Addr::from(127 << 24 | std::process::id()), 20_417));
         let meeting = |rank, size| Meeting::new(rank, size).unwrap().key(b"key");
         body(&|rank, size| meeting(rank, size).in_store(table.clone()));
         body(&|rank, size| meeting(rank, size).at(Rendezvous::Folder(folder.path().join("new"))));
@@ -77,17 +80,32 @@ fn ranks_may_come_in_any_order() {
     });
 }
 
+/// The first attempt whose time did not run out before the ranks of `slow`, which are on their way, had come.
+fn once_they_have_come(slow: &[usize], meeting: impl Fn() -> Meeting) -> Result<Group> {
+    eventually(|| match join(meeting().timeout(BRIEFLY)).join().unwrap() {
+        Err(Error::Group { ranks, .. }) if ranks.iter().any(|rank| slow.contains(rank)) => None,
+        result => Some(result),
+    })
+}
+
 #[test]
 fn the_deadline_names_the_missing_whichever_rank_it_is() {
     in_each_place(|meeting| {
-        let (first, patient) = (join(meeting(0, 5).timeout(4 * BRIEFLY)), join(meeting(2, 5)));
-        let hasty = join(meeting(4, 5).timeout(2 * BRIEFLY)).join().unwrap();
-        assert_fails(hasty, GroupFault::TimedOut, &[1, 3], &["ranks 1 and 3 did not come"]);
-        for rank in [first, patient] {
-            assert_fails(rank.join().unwrap(), GroupFault::TimedOut, &[1, 3, 4], &["group of 5"]);
-        }
         let alone = join(meeting(1, 2).timeout(BRIEFLY / 7)).join().unwrap();
         assert_fails(alone, GroupFault::TimedOut, &[0], &["rank 0 did not come"]);
+
+        let (stop, stopped) = std::sync::mpsc::channel();
+        let first = join(meeting(0, 5).unless(move || stopped.try_recv().is_ok()));
+        let patient = join(meeting(2, 5));
+        let hasty = once_they_have_come(&[0, 2], || meeting(4, 5));
+        assert_fails(hasty, GroupFault::TimedOut, &[1, 3], &["ranks 1 and 3 did not come"]);
+        stop.send(()).unwrap();
+        assert!(matches!(first.join().unwrap(), Err(Error::Cancelled)));
+
+        let first = once_they_have_come(&[2], || meeting(0, 5));
+        for rank in [first, patient.join().unwrap()] {
+            assert_fails(rank, GroupFault::TimedOut, &[1, 3, 4], &["group of 5"]);
+        }
     });
 }
 
