@@ -23,6 +23,7 @@ mod memmove;
 mod meter;
 pub mod ofi;
 mod options;
+pub mod packet;
 mod plugin;
 mod plugin_names;
 mod poller;

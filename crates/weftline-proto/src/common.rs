@@ -40,19 +40,21 @@ pub(crate) struct PathState {
     pub peer: Option<Peer>,
     /// The same, once it carries all of the peer's frames, so that they need no numbers.
     pub unnumbered_peer: Option<Peer>,
+    /// The same, while it has brought the last new frame. Its next is then new too.
+    pub leading_peer: Option<Peer>,
     /// It has been introduced, and not closed.
     pub known: bool,
     /// Its link loses nothing while the peer lives.
     pub needs_no_replay: bool,
     /// Its rail, as the connector numbers them.
     pub rank: u8,
-    /// The number of its next frame.
+    /// The number of its next frame, unless it leads.
     pub next: u64,
 }
 
 impl PathState {
     pub fn stop_hearing(&mut self) {
-        (self.peer, self.unnumbered_peer) = (None, None);
+        (self.peer, self.unnumbered_peer, self.leading_peer) = (None, None, None);
     }
 }
 

@@ -5,11 +5,10 @@
 
 use std::collections::VecDeque;
 
-use weftline_link::{Head, MAX_HEAD_WORDS, MAX_PAYLOAD, Span, SpanMut};
-use zerocopy::IntoBytes;
+use weftline_link::{Head, InPlaceLink, MAX_HEAD_WORDS, MAX_PAYLOAD, PathId, Span, packet};
 
 /// Eight of the longest frames.
-const BLOCK_WORDS: usize = 8 * (1 + MAX_HEAD_WORDS + MAX_PAYLOAD / 8);
+const BLOCK_WORDS: usize = 8 * (2 + MAX_HEAD_WORDS + MAX_PAYLOAD / 8);
 /// An empty log keeps no more room than this, which serves short messages between two acknowledgements.
 const IDLE_WORDS: usize = 512;
 /// Enough for a few peers at full speed.
@@ -50,8 +49,7 @@ impl LogPool {
 
 #[derive(Debug, Default)]
 pub(crate) struct Log {
-    /// The block being filled. For each frame: a word of code, word count and length; its head; its
-    /// payload, padded.
+    /// The block being filled, with frames as in [`packet`].
     open: Vec<u64>,
     /// The short room that `open` has outgrown, for when the log is empty again.
     outgrown: Vec<u64>,
@@ -78,21 +76,27 @@ impl Log {
     /// Adds a frame that the active path has taken, as it has every earlier one. Returns its size in words.
     #[inline(always)]
     pub fn push_sent(&mut self, pool: &mut LogPool, head: Head<'_>, payload: Span<'_>) -> usize {
-        let words = 1 + head.words.len() + payload.len().div_ceil(8);
-        if self.open.capacity() - self.open.len() < words {
+        let words = packet::words_of(head, payload.len());
+        while packet::append(&mut self.open, 0, head, payload).is_none() {
             self.make_room(pool, words);
-        }
-        let (room, len) = (self.open.spare_capacity_mut().as_mut_ptr().cast::<u64>(), payload.len());
-        // SAFETY: there is room for that many words. The last is zeroed first, so all of them are filled.
-        unsafe {
-            room.add(words - 1).write(0);
-            room.write(u64::from(head.code) | (head.words.len() as u64) << 16 | (len as u64) << 32);
-            room.add(1).copy_from_nonoverlapping(head.words.as_ptr(), head.words.len());
-            SpanMut::from_raw(room.add(1 + head.words.len()).cast(), len).copy_from(payload);
-            self.open.set_len(self.open.len() + words);
         }
         self.next += 1;
         words
+    }
+
+    /// Adds a frame and has an adapter [send it](InPlaceLink::send_packet) from here, or does neither.
+    #[inline(always)]
+    pub fn push_packet(
+        &mut self,
+        links: &mut impl InPlaceLink,
+        path: PathId,
+        frame: (Head<'_>, Span<'_>),
+    ) -> bool {
+        let sent = links.send_packet(path, frame, Some(&mut self.open));
+        if sent {
+            self.next += 1;
+        }
+        sent
     }
 
     pub fn push_unsent(&mut self, pool: &mut LogPool, head: Head<'_>, payload: Span<'_>) {
@@ -127,18 +131,13 @@ impl Log {
         while self.unsent_words > 0 {
             let Cursor { block, at, number } = self.unsent;
             let words = self.full.get(block).map_or(&self.open, |(words, _)| words);
-            let Some((&shape, rest)) = words[at..].split_first() else {
+            let Some((head, payload, size)) = packet::first(&words[at..]) else {
                 self.unsent = Cursor { block: block + 1, at: 0, number };
                 continue;
             };
-            let (count, len) = (usize::from((shape >> 16) as u16), (shape >> 32) as usize);
-            if !send(
-                Head { code: shape as u16, words: &rest[..count] },
-                rest[count..].as_bytes()[..len].into(),
-            ) {
+            if !send(head, payload) {
                 break;
             }
-            let size = 1 + count + len.div_ceil(8);
             self.unsent = Cursor { block, at: at + size, number: number + 1 };
             self.unsent_words -= size;
         }

@@ -6,8 +6,6 @@ use super::callgrind::Counts;
 
 /// How much dearer than its plain message an API's may be in another situation.
 pub const SITUATION_FACTOR: f64 = 1.5;
-/// The verbs link has that target too, and misses it. So that it gets no worse, it may add no more than this.
-const VERBS_CEILING: f64 = 600.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Api {
@@ -52,8 +50,6 @@ pub enum Gate {
     Fixed(f64),
     /// So many times what another case takes.
     Times(f64, Case),
-    /// So many more than that.
-    Plus(f64, Case),
 }
 
 impl Case {
@@ -62,9 +58,7 @@ impl Case {
     }
 
     pub fn gate(self) -> Gate {
-        if self.situation == Situation::Verbs {
-            return Gate::Plus(VERBS_CEILING, Self::plain(self.api));
-        } else if self.situation != Situation::Plain {
+        if self.situation != Situation::Plain {
             return Gate::Times(SITUATION_FACTOR, Self::plain(self.api));
         }
         match self.api {

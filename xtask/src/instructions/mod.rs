@@ -54,16 +54,10 @@ pub fn run(args: &Args) -> Result<()> {
         let most = match case.gate() {
             Gate::Fixed(most) => most,
             Gate::Times(factor, other) => factor * counted[&other],
-            Gate::Plus(more, other) => more + counted[&other],
         };
         let misses = gates::misses(&counts, most);
         let mut verdict =
             if misses.is_empty() { "met".into() } else { format!("missed: {}", misses.join(", ")) };
-        if let Gate::Plus(_, other) = case.gate() {
-            let (ratio, target) = (counts.each() / counted[&other], gates::SITUATION_FACTOR);
-            verdict +=
-                &format!("; that is only a ceiling: it takes {ratio:.2}× shm, and the target is {target}×");
-        }
         missed += usize::from(!misses.is_empty());
         for (name, count) in &counts.system_calls {
             verdict += &format!("; {count} {name}");
@@ -96,7 +90,7 @@ fn cases(args: &Args) -> BTreeSet<Case> {
         for &situation in situations {
             let mut case = Case { api, situation };
             cases.insert(case);
-            while let Gate::Times(_, other) | Gate::Plus(_, other) = case.gate() {
+            while let Gate::Times(_, other) = case.gate() {
                 case = other;
                 cases.insert(case);
             }

@@ -1,5 +1,6 @@
 //! Every link of an endpoint behind one [`Transport`](crate::Transport).
 
+mod drivers;
 mod progress;
 mod route;
 mod tap;
@@ -7,13 +8,14 @@ mod tap;
 use std::io;
 use std::net::SocketAddr;
 
+use self::drivers::Drivers;
 use crate::connect::Connector;
 use crate::loopback::Loopback;
 use crate::options::Options;
 use crate::shm::Shm;
 use crate::tcp::Tcp;
 use crate::udp::Udp;
-use crate::{Address, Driver, LinkId, Notice, PathId, Poller, Rails, Secret};
+use crate::{Address, LinkId, Notice, PathId, Poller, Rails, Secret};
 
 /// The connector's number among the owners of watched descriptors. Links have their indices.
 const CONNECTOR: u32 = LinkId::COUNT as u32;
@@ -41,15 +43,11 @@ pub struct Links {
     /// The path to ourselves is wanted, and not yet reported.
     loopback_due: bool,
     knocked: bool,
-    drivers: Vec<(LinkId, Box<dyn Driver>)>,
+    drivers: Drivers,
     connector: Connector,
     /// Paths that died before the engine heard of them.
     stillborn: Vec<PathId>,
     poller: Poller,
-}
-
-fn find(drivers: &mut [(LinkId, Box<dyn Driver>)], link: LinkId) -> Option<&mut dyn Driver> {
-    Some(&mut *drivers.iter_mut().find(|(id, _)| *id == link)?.1)
 }
 
 impl Links {
@@ -58,7 +56,7 @@ impl Links {
         let poller = Poller::new(BYSTANDER)?;
         let poller_of = |link: LinkId| poller.for_owner(link.index() as u32);
         let mut rails = [Rails::None; LinkId::COUNT];
-        let mut drivers: Vec<(LinkId, Box<dyn Driver>)> = Vec::new();
+        let mut drivers = Drivers::default();
         let mut shm = Shm::new(poller_of(LinkId::SHM), options.cross_copy)?;
         let enabled = options.shm.then(|| shm.enable());
         if let Some(Ok(())) = enabled {
@@ -68,7 +66,7 @@ impl Links {
             match crate::verbs::open(poller_of(LinkId::VERBS), settings) {
                 Ok((driver, count)) => {
                     rails[LinkId::VERBS.index()] = Rails::Fixed(count);
-                    drivers.push((LinkId::VERBS, driver));
+                    drivers.verbs = Some(driver);
                 }
                 Err(why) if settings.verbs.is_required() || settings.rdmacm.is_required() => {
                     return Err(io::Error::other(format!("the verbs link is required, but: {why}")));
@@ -80,7 +78,7 @@ impl Links {
             match crate::ofi::open(poller_of(LinkId::OFI), settings) {
                 Ok((driver, count)) => {
                     rails[LinkId::OFI.index()] = count;
-                    drivers.push((LinkId::OFI, driver));
+                    drivers.push(LinkId::OFI, driver);
                 }
                 Err(why) if settings.is_required() => {
                     return Err(io::Error::other(format!("the ofi link is required, but: {why}")));
@@ -90,22 +88,22 @@ impl Links {
         }
         if options.tcp {
             rails[LinkId::TCP.index()] = Rails::PerInterface;
-            drivers.push((LinkId::TCP, Box::new(Tcp::new(poller_of(LinkId::TCP), options.peer_timeout))));
+            drivers.push(LinkId::TCP, Box::new(Tcp::new(poller_of(LinkId::TCP), options.peer_timeout)));
         }
         if options.udp {
             rails[LinkId::UDP.index()] = Rails::PerInterface;
             let ports = options.ports.clone().unwrap_or(0..=0);
-            drivers.push((
+            drivers.push(
                 LinkId::UDP,
                 Box::new(Udp::new(poller_of(LinkId::UDP), ports, !options.interfaces.is_empty())),
-            ));
+            );
         }
         for plugin in &options.plugins {
             // With no other link to fall back on, the reason for its absence is the error to give.
             let is_last_hope = drivers.is_empty() && !options.shm && options.plugins.last() == Some(plugin);
             if let Some((link, driver)) = crate::plugin::open(plugin, is_last_hope, poller_of)? {
                 rails[link.index()] = Rails::Fixed(1);
-                drivers.push((link, driver));
+                drivers.push(link, driver);
             }
         }
         match enabled {
@@ -190,7 +188,7 @@ impl Links {
     pub fn shut_down(&mut self) {
         self.connector.close();
         self.shm.shut_down();
-        self.drivers.clear();
+        self.drivers = Drivers::default();
     }
 
     /// The next news of listeners and introductions.

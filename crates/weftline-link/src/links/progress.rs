@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::tap::Tap;
-use super::{CONNECTOR, Links, find};
+use super::{CONNECTOR, Links};
 use crate::connect::Order;
 use crate::loopback::Loopback;
 use crate::{Destination, Driver, Glance, Link, LinkId, PathEvent, PathInfo, PeerSink, Sink};
@@ -101,9 +101,9 @@ impl Links {
 
     fn poll_drivers<S: PeerSink>(&mut self, of_memory: bool, sink: &mut S) -> bool {
         let mut moved = false;
-        for (link, driver) in &mut self.drivers {
+        self.drivers.iter_mut().for_each(|(link, driver)| {
             moved |= self.polls_memory[link.index()] == of_memory && driver.poll(tap!(self, sink));
-        }
+        });
         moved
     }
 
@@ -139,7 +139,7 @@ impl Links {
                     if !self.polls_memory[link.index()] {
                         (self.socket_skips, self.socket_skips_left) = (0, 0);
                     }
-                    find(&mut self.drivers, link).is_some_and(|driver| driver.ready(token, tap!(self, sink)))
+                    self.drivers.find(link).is_some_and(|driver| driver.ready(token, tap!(self, sink)))
                 }
                 None if owner == CONNECTOR => {
                     let now = Instant::now();
@@ -207,7 +207,7 @@ impl Links {
                         let driver = if path.link() == LinkId::SHM {
                             Some(&mut self.shm as _)
                         } else {
-                            find(&mut self.drivers, path.link())
+                            self.drivers.find(path.link())
                         };
                         driver.into_iter().for_each(|driver| driver.drain(path, tap!(self, sink)));
                     }
@@ -239,6 +239,6 @@ impl Links {
     }
 
     fn driver(&mut self, link: LinkId) -> Option<&mut dyn Driver> {
-        if link == LinkId::SHM { Some(&mut self.shm) } else { find(&mut self.drivers, link) }
+        if link == LinkId::SHM { Some(&mut self.shm) } else { self.drivers.find(link) }
     }
 }

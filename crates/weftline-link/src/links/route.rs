@@ -1,8 +1,6 @@
 //! Passes each of the engine's calls to the link that carries its path.
 
-use super::{Links, find};
-#[cfg(feature = "verbs")]
-use crate::verbs::Verbs;
+use super::Links;
 use crate::{
     Access, Address, Chunk, Direct, Exposure, Fetch, Head, InPlace, InPlaceLink, Limits, Link, LinkId, Pace,
     PathId, Share, Span, SpanMut, Transport, Window,
@@ -10,7 +8,7 @@ use crate::{
 
 impl Links {
     fn link(&mut self, link: LinkId) -> &mut dyn Link {
-        match find(&mut self.drivers, link) {
+        match self.drivers.find(link) {
             Some(driver) => driver,
             None if link == LinkId::SHM => &mut self.shm,
             None => &mut self.loopback,
@@ -168,11 +166,15 @@ impl InPlaceLink for Links {
 
     #[cfg(feature = "verbs")]
     #[inline(always)]
-    fn send_packet(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>) -> bool {
-        let verbs = Verbs::among(&mut self.drivers).filter(|_| path.link() == LinkId::VERBS);
-        let sent = verbs.is_some_and(
+    fn send_packet(
+        &mut self,
+        path: PathId,
+        frame: (Head<'_>, Span<'_>),
+        kept: Option<&mut Vec<u64>>,
+    ) -> bool {
+        let sent = self.drivers.verbs.as_mut().is_some_and(
             #[inline(always)]
-            |verbs| verbs.send_brief(path.slot(), head, payload),
+            |verbs| verbs.send_brief(path, frame, kept),
         );
         if sent {
             (self.skips, self.skips_left) = (0, 0);
@@ -188,13 +190,13 @@ impl InPlaceLink for Links {
     #[cfg(feature = "verbs")]
     #[inline(never)]
     fn await_packet(&mut self, spins: u32) -> bool {
-        !self.shm.is_busy() && Verbs::among(&mut self.drivers).is_some_and(|verbs| verbs.await_brief(spins))
+        !self.shm.is_busy() && self.drivers.verbs.as_mut().is_some_and(|verbs| verbs.await_brief(spins))
     }
 
     #[cfg(feature = "verbs")]
     #[inline(always)]
     fn take_packet<T>(&mut self, take: impl FnOnce(PathId, Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
-        Verbs::among(&mut self.drivers)?.take_brief(take)
+        self.drivers.verbs.as_mut()?.take_brief(take)
     }
 }
 

@@ -85,8 +85,14 @@ pub trait InPlaceLink: Link {
         false
     }
 
-    /// As [`Link::send`], if an adapter takes the frame at once, with its work request, and needs no flush.
-    fn send_packet(&mut self, _path: PathId, _head: Head<'_>, _payload: Span<'_>) -> bool {
+    /// As [`Link::send`], if an adapter takes the frame at once, with its work request, and needs no flush. It is then
+    /// [appended](crate::packet::append) to those `kept`, which must have room.
+    fn send_packet(
+        &mut self,
+        _path: PathId,
+        _frame: (Head<'_>, Span<'_>),
+        _kept: Option<&mut Vec<u64>>,
+    ) -> bool {
         false
     }
 

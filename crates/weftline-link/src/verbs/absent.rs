@@ -9,11 +9,13 @@ pub use self::description::{RdmaPort, RdmaReport};
 pub use self::settings::{GpuDirect, OnDemand, ServiceLevel, Settings, VerbsConnect};
 use crate::{Driver, Poller};
 
+pub(crate) type VerbsDriver = dyn Driver;
+
 fn absence() -> Unavailable {
     Unavailable::switched_off("this build has no verbs link", "build with the Cargo feature `verbs`")
 }
 
-pub(crate) fn open(_: Poller, _: &Settings) -> Result<(Box<dyn Driver>, u8), Unavailable> {
+pub(crate) fn open(_: Poller, _: &Settings) -> Result<(Box<VerbsDriver>, u8), Unavailable> {
     Err(absence())
 }
 

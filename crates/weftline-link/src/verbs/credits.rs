@@ -37,15 +37,15 @@ impl Credits {
         self.held > 0 && self.owed() * 2 >= self.window
     }
 
-    /// Whether a packet can be taken in with no more ado: it had a credit of the window's, and calls for no grant.
-    #[inline(always)]
-    pub fn has_many_lent(&self) -> bool {
-        self.lent <= self.window && self.lent > self.window / 2 + 1
+    /// How many packets can be taken in with no more ado: they had credits of the window's, and call for no grant.
+    #[inline]
+    pub fn quiet_packets(&self) -> u32 {
+        if self.lent > self.window { 0 } else { self.lent.saturating_sub(self.window / 2 + 1) }
     }
 
     #[inline]
-    pub fn spend(&mut self) {
-        self.held -= 1;
+    pub fn spend(&mut self, packets: u32) {
+        self.held -= packets;
     }
 
     #[inline]
@@ -82,7 +82,7 @@ mod tests {
             return false;
         }
         let grant = end.credits.owed();
-        end.credits.spend();
+        end.credits.spend(1);
         end.credits.lent += grant;
         other.incoming.push_back(grant as u8);
         true

@@ -51,7 +51,7 @@ impl Lane<'_> {
     fn start(&mut self, flags: u8) -> Option<()> {
         self.path.open =
             Some(OpenPacket { buffer: self.rail.transmitter.take_buffer()?, len: HEAD_BYTES, flags });
-        self.path.credits.spend();
+        self.path.credits.spend(1);
         Some(())
     }
 
@@ -152,9 +152,6 @@ impl Verbs {
 
     #[inline]
     pub(super) fn send_frame(&mut self, slot: usize, head: Head<'_>, payload: Span<'_>, more: bool) -> bool {
-        if !more && self.send_brief(slot, head, payload) {
-            return true;
-        }
         let turn = self.turn;
         let Some((mut lane, _)) = self.sending_lane(slot) else { return false };
         let Some(room) = lane.reserve_frame(head, payload.len()) else {

@@ -59,7 +59,7 @@ pub struct Rail {
     pub armed: bool,
     batch: [sys::Completion; POLL_BATCH],
     /// How many of `batch` have yet to be taken in. It is negative if the poll failed.
-    pub polled: i32,
+    polled: i32,
     unblocked: Vec<usize>,
     inline_sizes: &'static [u32],
 }
@@ -171,25 +171,35 @@ impl Rail {
         }
     }
 
-    /// Whether the next thing to deliver is a packet whose completion is [held](Self::held_packet). It polls for one
-    /// completion if need be, which must then be [taken in](Self::take_in).
-    #[inline(always)]
-    pub fn holds_packet(&mut self) -> bool {
-        if self.polled == 0 && self.receiver.arrivals.is_empty() {
-            self.polled = self.completions.poll(&mut self.batch[..1]);
-        }
-        let first = &self.batch[0];
-        self.polled == 1 && first.status == sys::WC_SUCCESS && first.wr_id & RECEIVE_MARK != 0
+    /// Whether it has nothing to take in, to deliver or to report.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.polled == 0
+            && self.receiver.arrivals.is_empty()
+            && self.finished.is_empty()
+            && self.broken.is_empty()
     }
 
-    #[inline(always)]
-    pub fn held_packet(&self) -> &sys::Completion {
-        &self.batch[0]
+    /// Keeps what a poll for one completion has brought, while the rail was quiet, for the next [`Self::collect`].
+    pub fn hold(&mut self, polled: i32, completion: sys::Completion) {
+        (self.polled, self.batch[0]) = (polled, completion);
+    }
+
+    /// Takes in the success of a send, unless more could follow from that than room. Returns whether it did.
+    #[inline]
+    pub fn complete_plain_send(&mut self, completion: &sys::Completion) -> bool {
+        let is_plain = completion.status == sys::WC_SUCCESS
+            && self.operations.is_empty()
+            && !self.transmitter.has_blocked();
+        if is_plain && let Some(sender) = self.transmitter.sender_of(completion.wr_id) {
+            self.transmitter.complete(sender, completion.wr_id);
+        }
+        is_plain
     }
 
     /// Takes in what the last poll has brought, and says whether that was anything.
     #[inline]
-    pub fn take_in(&mut self, work: &mut Work) -> bool {
+    fn take_in(&mut self, work: &mut Work) -> bool {
         let Ok(count) = usize::try_from(std::mem::take(&mut self.polled)) else {
             self.broken
                 .push((None, "its completion queue cannot be read; the adapter may have failed".into()));

@@ -1,10 +1,10 @@
 //! A port's receive buffers, and the promise that every credit stands for one that is posted.
 
 use std::collections::VecDeque;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{io, ptr, slice};
 
-use super::brief::BRIEF_WORDS;
 use super::credits::{Credits, MAX_WINDOW, MIN_WINDOW};
 use super::ib::{Device, Pages, QueuePair, SharedQueue, sys};
 use super::sizes::{BUFFER_BYTES, Sizes};
@@ -26,12 +26,38 @@ pub struct Arrival {
     pub pair: u32,
 }
 
+#[repr(C, align(64))]
 struct Buffer {
     /// Its `wr_id` tells a completion from one that a destroyed queue pair left behind.
     request: sys::RecvWr,
     sge: sys::Sge,
     /// The queue pair that it is posted on, where there is no shared queue.
     pair: Option<u32>,
+}
+
+/// Finds the buffers that receives have filled, until their [`Receiver`] changes.
+#[derive(Clone, Copy)]
+pub struct Filled(NonNull<[Buffer]>);
+
+// SAFETY: it is used only by whoever holds the receiver.
+unsafe impl Send for Filled {}
+
+impl Filled {
+    pub const NONE: Self = Self(NonNull::from_ref(&[]));
+
+    /// # Safety
+    /// The receiver has not changed.
+    #[inline(always)]
+    pub unsafe fn start_of(self, wr_id: u64) -> Option<NonNull<u8>> {
+        // SAFETY: as the caller says. No buffer lies at address zero.
+        unsafe {
+            let (buffers, index) = (self.0.as_ref(), wr_id as u32 as usize);
+            let is_ours = index < buffers.len() && buffers[index].request.wr_id == wr_id;
+            is_ours.then(|| {
+                NonNull::new_unchecked(ptr::with_exposed_provenance_mut(buffers[index].sge.addr as usize))
+            })
+        }
+    }
 }
 
 pub struct Receiver {
@@ -52,7 +78,7 @@ pub struct Receiver {
     sizes: Sizes,
 }
 
-// SAFETY: the pointers in the buffers' requests are set afresh for each use, and point into this value.
+// SAFETY: the pointers in the buffers' requests point into the vector that holds them.
 unsafe impl Send for Receiver {}
 
 impl Receiver {
@@ -157,6 +183,8 @@ impl Receiver {
             let sge = sys::Sge { addr, length: BUFFER_BYTES as u32, lkey: pages.local_key() };
             self.buffers.push(Buffer { request, sge, pair: None });
         }
+        // The vector may have moved.
+        self.buffers.iter_mut().for_each(|buffer| buffer.request.sg_list = &raw mut buffer.sge);
         self.pages.push(pages);
         Ok(())
     }
@@ -187,7 +215,7 @@ impl Receiver {
             // SAFETY: `free` holds indices of buffers.
             unsafe {
                 let buffer = buffers.add(index as usize);
-                ((*buffer).request.next, (*buffer).request.sg_list) = (links, &raw mut (*buffer).sge);
+                (*buffer).request.next = links;
                 links = &raw mut (*buffer).request;
             }
         }
@@ -204,20 +232,17 @@ impl Receiver {
         Ok(wanted.min(self.spare))
     }
 
-    /// Shows `take` the start of the buffer that a receive has filled, and frees it if that makes something of it.
+    pub fn filled(&self) -> Filled {
+        Filled(self.buffers[..].into())
+    }
+
+    /// Frees buffers whose packets have been taken where they came, and were never arrivals.
     #[inline(always)]
-    pub fn take_at_once<T>(
-        &mut self,
-        wr_id: u64,
-        take: impl FnOnce(&[u64; BRIEF_WORDS]) -> Option<T>,
-    ) -> Option<T> {
-        let buffer =
-            self.buffers.get_mut(wr_id as u32 as usize).filter(|buffer| buffer.request.wr_id == wr_id)?;
-        // SAFETY: a buffer is aligned and longer than that, and the device is done with it until it is posted again.
-        let taken = take(unsafe { &*ptr::with_exposed_provenance(buffer.sge.addr as usize) })?;
-        buffer.pair = None;
-        self.free.push(wr_id as u32);
-        Some(taken)
+    pub fn free_taken(&mut self, taken: &[u32]) {
+        if self.shared.is_none() {
+            taken.iter().for_each(|&index| self.buffers[index as usize].pair = None);
+        }
+        self.free.extend_from_slice(taken);
     }
 
     /// Takes in a receive's completion. A failed one is an arrival of no bytes.

@@ -7,7 +7,6 @@ use std::{io, ptr};
 use slab::Slab;
 
 use super::Work;
-use super::brief::BRIEF_WORDS;
 use super::ib::{Device, Pages, QueuePair, sys};
 use super::sizes::{BUFFER_BYTES, Sizes};
 use crate::SpanMut;
@@ -85,8 +84,6 @@ pub struct Transmitter {
     in_flight: u32,
     senders_made: u32,
     chain: Vec<(sys::SendWr, sys::Sge)>,
-    /// The request of every [`Brief`], and its bytes.
-    brief: (sys::SendWr, sys::Sge, [u64; BRIEF_WORDS]),
     signal_every: u32,
     pages: Pages,
     /// Apart from the buffers, since on iWARP peers get this key.
@@ -94,15 +91,7 @@ pub struct Transmitter {
     sizes: Sizes,
 }
 
-/// The room for a packet that the device copies as it is posted.
-pub struct Brief<'a> {
-    sender: &'a mut Sender,
-    request: &'a mut (sys::SendWr, sys::Sge, [u64; BRIEF_WORDS]),
-    in_flight: &'a mut u32,
-    signal_every: u32,
-}
-
-// SAFETY: the pointers in `chain` and `brief` are set afresh for each use, and point into this value.
+// SAFETY: the pointers in `chain` are set afresh for each use, and point into this value.
 unsafe impl Send for Transmitter {}
 
 impl Transmitter {
@@ -123,11 +112,6 @@ impl Transmitter {
             in_flight: 0,
             senders_made: 0,
             chain: Vec::with_capacity(sizes.pair_requests as usize),
-            brief: (
-                sys::SendWr { num_sge: 1, opcode: sys::WR_SEND, ..Default::default() },
-                sys::Sge::default(),
-                [0; BRIEF_WORDS],
-            ),
             signal_every: SIGNAL_EVERY.min(sizes.pair_requests),
             pages: Pages::new(device, len, node, access)?,
             results: Pages::new(device, RESULT_WORDS * 8, node, read_sink_access)?,
@@ -269,26 +253,45 @@ impl Transmitter {
                     (*link).0.next = &raw mut (*link.add(1)).0;
                 }
             }
-            sender.pair.post_sends(&raw mut (*links).0)
+            sender.pair.raw().post_sends(&raw mut (*links).0)
         }
     }
 
-    /// The room for a packet of `len` bytes, if the sender can post that at once and needs no early completion.
+    /// A sender's pair, and how many packets it can post at once with no early completion, if any.
     #[inline(always)]
-    pub fn brief(&mut self, index: usize, len: usize) -> Option<Brief<'_>> {
-        let sender = self.senders.get_mut(index)?;
-        let has_room =
-            sender.in_flight() < self.sizes.pair_requests && self.in_flight < self.sizes.port_requests / 2;
-        if !has_room || !sender.packets.is_empty() || len > sender.pair.sizes.max_inline_data as usize {
-            return None;
+    pub fn room_for_briefs(&self, index: usize) -> Option<(&QueuePair, u32)> {
+        let (sender, sizes) = (&self.senders[index], &self.sizes);
+        // The last place is for a request that can be signalled.
+        let room = (sizes.pair_requests - sender.in_flight()).saturating_sub(1);
+        let room = room.min((sizes.port_requests / 2).saturating_sub(self.in_flight));
+        (room > 0 && sender.packets.is_empty() && self.blocked.is_empty()).then_some((&sender.pair, room))
+    }
+
+    /// Counts that many as posted. Returns the `wr_id` and the flags of the first, which must go at once.
+    #[inline(always)]
+    pub fn reserve(&mut self, index: usize, count: u32, work: &mut Work) -> (u64, u32) {
+        let (sender, mut flags) = (&mut self.senders[index], 0);
+        sender.posted = sender.posted.wrapping_add(1);
+        let wr_id = sender.last_id();
+        if sender.unsignalled() >= self.signal_every {
+            (flags, sender.signalled) = (sys::SEND_SIGNALED, sender.posted);
+            work.signalled += 1;
         }
-        self.brief.1.length = len as u32;
-        Some(Brief {
-            sender,
-            request: &mut self.brief,
-            in_flight: &mut self.in_flight,
-            signal_every: self.signal_every,
-        })
+        sender.posted = sender.posted.wrapping_add(count - 1);
+        self.in_flight += count;
+        work.requests += u64::from(count);
+        work.doorbells += u64::from(count);
+        (wr_id, flags)
+    }
+
+    /// The last of those have not been posted after all.
+    #[inline(always)]
+    pub fn unreserve(&mut self, index: usize, count: u32, work: &mut Work) {
+        let sender = &mut self.senders[index];
+        sender.posted = sender.posted.wrapping_sub(count);
+        self.in_flight -= count;
+        work.requests -= u64::from(count);
+        work.doorbells -= u64::from(count);
     }
 
     pub fn has_blocked(&self) -> bool {
@@ -332,40 +335,6 @@ impl Transmitter {
             }
         }
         operation
-    }
-}
-
-impl Brief<'_> {
-    #[inline(always)]
-    pub fn pair(&self) -> &QueuePair {
-        &self.sender.pair
-    }
-
-    /// Posts what `fill` writes. Under XRC it is for that receive `queue`.
-    #[inline(always)]
-    pub fn post(
-        self,
-        queue: u32,
-        work: &mut Work,
-        fill: impl FnOnce(&mut [u64; BRIEF_WORDS]),
-    ) -> io::Result<()> {
-        let (sender, (request, bytes, words)) = (self.sender, self.request);
-        fill(words);
-        sender.posted = sender.posted.wrapping_add(1);
-        *self.in_flight += 1;
-        work.requests += 1;
-        work.doorbells += 1;
-        (request.wr_id, request.remote_srqn, request.send_flags) =
-            (sender.last_id(), queue, sys::SEND_INLINE);
-        if sender.unsignalled() >= self.signal_every {
-            std::hint::cold_path();
-            (request.send_flags, sender.signalled) = (sys::SEND_INLINE | sys::SEND_SIGNALED, sender.posted);
-            work.signalled += 1;
-        }
-        bytes.addr = words.as_ptr().expose_provenance() as u64;
-        request.sg_list = bytes;
-        // SAFETY: it is one request, whose bytes are inline.
-        unsafe { sender.pair.post_sends(request) }
     }
 }
 

@@ -139,6 +139,14 @@ wire_structs! {
     Extent { address: U64, len: U64, remote_key: U32 }
 }
 
+impl PacketHead {
+    /// One with no flags, as a word.
+    #[inline]
+    pub fn word(token: U32, credits: u8) -> u64 {
+        zerocopy::transmute!(Self { token, credits, ..Self::default() })
+    }
+}
+
 impl PortAddress {
     pub fn ip(&self) -> IpAddr {
         Ipv6Addr::from(self.address).to_canonical()

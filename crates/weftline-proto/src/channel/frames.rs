@@ -66,7 +66,8 @@ impl Channel {
                 self.close(common, "it has given this endpoint up, or is closing".into(), false)
             }
             Frame::Resume { next } if self.replay.may_resume_at(next) => {
-                common.paths[path.index()].next = next
+                let state = &mut common.paths[path.index()];
+                (state.next, state.leading_peer) = (next, None);
             }
             _ => return Err(Violation("skipped frames")),
         }

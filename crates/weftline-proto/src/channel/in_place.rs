@@ -1,6 +1,6 @@
 //! Taking whole messages where a link has them in place, with no call.
 
-use weftline_link::{Flow, Head, InPlace, Link, LinkId, Span, SpanMut};
+use weftline_link::{Flow, Head, InPlace, InPlaceLink, Link, LinkId, Span, SpanMut};
 
 use super::Channel;
 use crate::common::Common;
@@ -99,7 +99,7 @@ impl Channel {
     }
 
     /// Copies a whole message, which is in place, to a receive that has not been posted, if it fits that one
-    /// and no posted receive wants it. It too declines when credit is due.
+    /// and no posted receive wants it. The pattern must accept this peer. It too declines when credit is due.
     #[inline(always)]
     pub fn take_unwanted(
         &mut self,
@@ -114,8 +114,8 @@ impl Channel {
             frame,
             payload,
             #[inline(always)]
-            |envelope @ Envelope { peer, tag, len, .. }, _| {
-                let is_ours = pattern.accepts(peer, tag)
+            |envelope @ Envelope { tag, len, .. }, _| {
+                let is_ours = pattern.accepts_tag(tag)
                     && len <= room.len()
                     && common.inbox.posted.has_none_for(&common.requests, receives, tag);
                 is_ours.then_some(envelope)
@@ -124,6 +124,27 @@ impl Channel {
         common.inbox.newest_receive = 0;
         room.copy_from(payload);
         Some(envelope)
+    }
+
+    /// The same for the next frame of an adapter's, if it is this peer's and [alone in a packet](InPlaceLink::take_packet).
+    #[inline(always)]
+    pub fn take_unwanted_packet(
+        &mut self,
+        common: &mut Common,
+        links: &mut impl InPlaceLink,
+        wanted: (u16, Pattern, SpanMut<'_>),
+    ) -> Option<Envelope> {
+        links.take_packet(
+            #[inline(always)]
+            |path, head, payload| {
+                self.take_packet(
+                    common,
+                    (path, payload.len()),
+                    #[inline(always)]
+                    |channel, common| channel.take_unwanted(common, wanted, (LinkId::VERBS, head), payload),
+                )
+            },
+        )
     }
 
     /// The whole message that a frame holds, if it fits the pattern and no posted receive wants it.

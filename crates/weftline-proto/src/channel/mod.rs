@@ -222,7 +222,9 @@ impl Channel {
     /// Has the next tick run its timers.
     #[inline(always)]
     pub fn start_timers(&mut self, common: &mut Common) {
-        if !std::mem::replace(&mut self.is_timed, true) {
+        if !self.is_timed {
+            std::hint::cold_path();
+            self.is_timed = true;
             common.timed.push(self.peer);
         }
     }

@@ -6,7 +6,6 @@
 use std::time::{Duration, Instant};
 
 use weftline_link::{Head, InPlaceLink, Link, LinkId, PathId, Span};
-use weftline_trace::is_on;
 
 use super::{Channel, Phase, Violation};
 use crate::common::Common;
@@ -17,7 +16,7 @@ use crate::log::{Log, LogPool};
 /// An acknowledgement joins an outgoing frame once this much is owed, and goes alone at eight times it.
 const ACK_BYTES: usize = 32 << 10;
 /// What a frame adds to that beyond its payload.
-const ACK_BYTES_PER_FRAME: usize = 256;
+const ACK_BYTES_PER_FRAME: usize = 32;
 /// New operations wait once this much is unacknowledged.
 const MAX_KEPT_BYTES: usize = 4 << 20;
 /// An acknowledgement waits this long for a frame to travel with.
@@ -39,6 +38,8 @@ pub(super) struct Replay {
     bulk_behind: usize,
     /// The number of the next frame expected, until `is_unnumbered`.
     received: u64,
+    /// The path that [leads](crate::common::PathState::leading_peer), or that last did.
+    leader: Option<PathId>,
     /// The peer's frames come on a path that needs no replay from now on, and are not counted.
     is_unnumbered: bool,
     /// The next pump sends an acknowledgement.
@@ -103,6 +104,12 @@ impl Replay {
     pub fn discard(&mut self, pool: &mut LogPool) {
         std::mem::take(&mut self.log).discard(pool);
     }
+}
+
+/// Out of line, since only a path that the user trusts is both an adapter's and in need of no replay.
+#[inline(never)]
+fn send_unlogged(links: &mut impl InPlaceLink, path: PathId, head: Head<'_>, payload: Span<'_>) -> bool {
+    links.send_packet(path, (head, payload), None)
 }
 
 impl Channel {
@@ -171,24 +178,33 @@ impl Channel {
     }
 
     /// The same for a whole message that is [alone in a packet](InPlaceLink::send_packet), whose send is then complete.
-    /// It takes the path for short messages, and declines while calls are traced.
+    /// It takes the path for short messages. The log does not grow, so its limit needs no check.
+    #[inline(always)]
+    pub fn write_packet(&mut self, links: &mut impl InPlaceLink, frame: (Head<'_>, Span<'_>)) -> bool {
+        let replay = &mut self.replay;
+        let sent = replay.ack_owed < ACK_BYTES
+            && if replay.needs_no_replay {
+                std::hint::cold_path();
+                frame.0.copied(|head| send_unlogged(links, self.inline_path, head, frame.1))
+            } else {
+                replay.log.push_packet(links, self.inline_path, frame)
+            };
+        if sent {
+            replay.owe();
+            self.count_short(LinkId::VERBS, frame.1.len());
+        }
+        sent
+    }
+
+    /// The same out of line, for a caller that has few registers to spare.
     #[inline(never)]
-    pub fn write_packet<const WORDS: usize>(
+    pub fn write_packet_apart<const WORDS: usize>(
         &mut self,
-        logs: &mut LogPool,
         links: &mut impl InPlaceLink,
         (code, words): (u16, [u64; WORDS]),
         payload: Span<'_>,
     ) -> bool {
-        let head = Head { code, words: &words };
-        if is_on() || !(self.may_log_more() && links.send_packet(self.inline_path, head, payload)) {
-            return false;
-        } else if !self.replay.needs_no_replay {
-            self.replay.log.push_sent(logs, head, payload);
-        }
-        self.replay.owe();
-        self.count_short(LinkId::VERBS, payload.len());
-        true
+        self.write_packet(links, (Head { code, words: &words }, payload))
     }
 
     /// Has `take` make something of a frame from such a packet, if that is new and calls for no acknowledgement.
@@ -199,17 +215,15 @@ impl Channel {
         (path, len): (PathId, usize),
         take: impl FnOnce(&mut Self, &mut Common) -> Option<T>,
     ) -> Option<T> {
-        let (state, replay) = (common.paths[path.index()], &self.replay);
-        let owed = replay.ack_owed + len + ACK_BYTES_PER_FRAME;
-        let is_numbered = !state.needs_no_replay;
-        let is_next = match is_numbered {
-            true => state.next == replay.received && !replay.is_unnumbered && owed < 8 * ACK_BYTES,
-            false => state.unnumbered_peer.is_some(),
-        };
-        let taken = if is_next { take(self, common)? } else { return None };
-        if is_numbered {
-            self.replay.received += 1;
-            (common.paths[path.index()].next, self.replay.ack_owed) = (self.replay.received, owed);
+        let (state, owed) =
+            (common.paths.get(path.index())?, self.replay.ack_owed + len + ACK_BYTES_PER_FRAME);
+        if state.leading_peer != Some(self.peer) || owed >= 8 * ACK_BYTES {
+            std::hint::cold_path();
+            state.unnumbered_peer.filter(|&peer| peer == self.peer)?;
+        }
+        let taken = take(self, common)?;
+        if !self.replay.is_unnumbered {
+            (self.replay.received, self.replay.ack_owed) = (self.replay.received + 1, owed);
             self.start_timers(common);
         }
         Some(taken)
@@ -235,16 +249,31 @@ impl Channel {
         if self.replay.is_unnumbered {
             return false;
         }
-        let state = &mut common.paths[path.index()];
-        state.next += 1;
-        let is_new = state.next > self.replay.received;
+        let state = common.paths[path.index()];
+        let is_new = state.leading_peer.is_some() || self.catch_up(common, path);
         self.replay.received += u64::from(is_new);
         if !state.needs_no_replay {
             self.owe_ack(common, payload_len);
-        } else if is_new {
-            (self.replay.is_unnumbered, state.unnumbered_peer) = (true, state.peer);
         }
         is_new
+    }
+
+    /// Counts a frame on a path that does not lead. Returns whether it is new, which gives that path the lead.
+    #[cold]
+    fn catch_up(&mut self, common: &mut Common, path: PathId) -> bool {
+        let (received, peer) = (self.replay.received, Some(self.peer));
+        common.paths[path.index()].next += 1;
+        if common.paths[path.index()].next <= received {
+            return false;
+        }
+        let last = self.replay.leader.replace(path).map(|last| &mut common.paths[last.index()]);
+        if let Some(last) = last.filter(|last| last.leading_peer == peer) {
+            (last.leading_peer, last.next) = (None, received);
+        }
+        let state = &mut common.paths[path.index()];
+        self.replay.is_unnumbered = state.needs_no_replay;
+        *if state.needs_no_replay { &mut state.unnumbered_peer } else { &mut state.leading_peer } = peer;
+        true
     }
 
     /// Notes a numbered frame from a path that may die.

@@ -77,8 +77,22 @@ impl Engine {
     ) -> Option<Envelope> {
         match self.waiting_slot(reach, context, pattern)? {
             Some(slot) => self.take_here(context, slot, room),
-            None => self.take_in_place(reach, links, wanted, wait),
+            None => self.take_in_place((reach, Ahead::InRing), links, wanted, wait),
         }
+    }
+
+    /// The same within a line and with no wait, from a ring or, if the pattern has a source, from an adapter. Calls
+    /// must not be traced.
+    #[inline(always)]
+    pub fn take_at_once(
+        &mut self,
+        links: &mut impl InPlaceLink,
+        wanted @ (context, ..): (u16, Pattern, SpanMut<'_>),
+    ) -> Option<Envelope> {
+        if self.has_waiting(context) {
+            return None;
+        }
+        self.take_in_place((Reach::Line, Ahead::Anywhere), links, wanted, |_| ())
     }
 
     /// As [`Engine::take_next`], for a caller who may [put it back](Engine::put_back).
@@ -93,7 +107,7 @@ impl Engine {
             let arrival = self.common.inbox.waiting(context, slot).incoming.arrival;
             return Some((self.take_here(context, slot, room)?, Standing { context, arrival }));
         }
-        let envelope = self.take_in_place(reach, links, wanted, |_| ())?;
+        let envelope = self.take_in_place((reach, Ahead::InRing), links, wanted, |_| ())?;
         Some((envelope, Standing { context, arrival: self.common.next_serial() }))
     }
 
@@ -162,7 +176,7 @@ impl Engine {
     #[inline(always)]
     fn take_in_place(
         &mut self,
-        reach: Reach,
+        (reach, ahead): (Reach, Ahead),
         links: &mut impl InPlaceLink,
         (context, pattern, room): (u16, Pattern, SpanMut<'_>),
         wait: impl FnOnce(&mut InPlace<'_>),
@@ -171,7 +185,12 @@ impl Engine {
         if let Some(peer) = pattern.source() {
             (channel, common) = (self.channels.get_mut(peer)?, &mut self.common);
             channel.expect_message(links);
-            frames = links.in_place()?;
+            let Some(in_place) = links.in_place() else {
+                std::hint::cold_path();
+                return (ahead == Ahead::Anywhere)
+                    .then(|| channel.take_unwanted_packet(common, links, (context, pattern, room)))?;
+            };
+            frames = in_place;
             common.paths.get(frames.path().index()).filter(|state| state.unnumbered_peer == Some(peer))?;
         } else {
             frames = links.in_place()?;
@@ -243,7 +262,7 @@ impl Engine {
     pub fn take_packet(
         &mut self,
         links: &mut impl InPlaceLink,
-        wanted @ (context, ..): (u16, Pattern, SpanMut<'_>),
+        wanted @ (context, pattern, _): (u16, Pattern, SpanMut<'_>),
     ) -> Option<Envelope> {
         if !links.has_packets() || self.has_waiting(context) {
             return None;
@@ -252,7 +271,8 @@ impl Engine {
             links,
             #[inline(always)]
             |channel, common, head, payload| {
-                channel.take_unwanted(common, wanted, (LinkId::VERBS, head), payload)
+                let accepts = pattern.accepts_source(channel.peer());
+                accepts.then(|| channel.take_unwanted(common, wanted, (LinkId::VERBS, head), payload))?
             },
         )
     }

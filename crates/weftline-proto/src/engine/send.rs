@@ -1,6 +1,6 @@
 //! Posting sends.
 
-use weftline_link::{InPlaceLink, Link, LinkId, Reach, Span, SpanMut, Transport};
+use weftline_link::{Head, InPlaceLink, Link, LinkId, Reach, Span, SpanMut, Transport};
 use weftline_trace::hook::Origin;
 use weftline_trace::is_on;
 
@@ -15,9 +15,17 @@ use crate::peer::Peer;
 use crate::request::{Record, Requests, Stage};
 use crate::send::SendOptions;
 
+/// How a send that no ring takes is offered to an adapter.
+#[derive(Clone, Copy)]
+enum Packet {
+    Never,
+    Inline,
+    Apart,
+}
+
 impl Engine {
     /// Completes a send at [`Level::Buffered`] as [`Engine::send`] would, if a ring or an adapter can take it at
-    /// once. Returns whether it did. The caller sees to tracing.
+    /// once. Returns whether it did. Calls must not be traced.
     #[inline(always)]
     pub fn send_in_place(
         &mut self,
@@ -27,10 +35,22 @@ impl Engine {
         label: Label,
         bytes: Span<'_>,
     ) -> bool {
-        self.send_in_place_then(reach, links, (peer, label), bytes, |_| ()).is_some()
+        self.send_in_place_then((reach, Packet::Inline), links, (peer, label), bytes, |_| ()).is_some()
     }
 
-    /// The same, with a request that is complete, if the pool has one to spare. `then` is shown its record.
+    /// The same for a ring alone. The caller sees to tracing.
+    #[inline(always)]
+    pub fn send_in_ring(
+        &mut self,
+        reach: Reach,
+        links: &mut impl InPlaceLink,
+        to: (Peer, Label),
+        bytes: Span<'_>,
+    ) -> bool {
+        self.send_in_place_then((reach, Packet::Never), links, to, bytes, |_| ()).is_some()
+    }
+
+    /// As [`Engine::send_in_place`], with a request that is complete, if the pool has one to spare. `then` is shown its record.
     #[inline(always)]
     pub fn send_and_report<T>(
         &mut self,
@@ -44,7 +64,7 @@ impl Engine {
             return None;
         }
         self.send_in_place_then(
-            reach,
+            (reach, Packet::Apart),
             links,
             (peer, label),
             bytes,
@@ -61,7 +81,7 @@ impl Engine {
     #[inline(always)]
     fn send_in_place_then<T>(
         &mut self,
-        reach: Reach,
+        (reach, packet): (Reach, Packet),
         links: &mut impl InPlaceLink,
         (peer, label): (Peer, Label),
         bytes: Span<'_>,
@@ -90,12 +110,15 @@ impl Engine {
             return sent;
         }
         std::hint::cold_path();
-        let (logs, code) = (&mut self.common.logs, label.with_short_head(|head| head.code));
-        let sent = links.has_packets()
-            && match label.data {
-                None => channel.write_packet(logs, links, (code, [label.tag]), bytes),
-                Some(data) => channel.write_packet(logs, links, (code, [label.tag, data]), bytes),
-            };
+        let code = label.with_short_head(|head| head.code);
+        let sent = match (packet, label.data) {
+            (Packet::Never, _) => false,
+            (Packet::Inline, None) => {
+                channel.write_packet(links, (Head { code, words: &[label.tag] }, bytes))
+            }
+            (Packet::Apart, None) => channel.write_packet_apart(links, (code, [label.tag]), bytes),
+            (_, Some(data)) => channel.write_packet_apart(links, (code, [label.tag, data]), bytes),
+        };
         sent.then(|| then(&mut self.common.requests))
     }
 

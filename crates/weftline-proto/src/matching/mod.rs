@@ -42,7 +42,17 @@ impl Pattern {
 
     #[inline(always)]
     pub(crate) fn accepts(self, source: Peer, tag: u64) -> bool {
-        tag & !self.ignore == self.tag && self.source.is_none_or(|wanted| wanted == source)
+        self.accepts_tag(tag) && self.accepts_source(source)
+    }
+
+    #[inline(always)]
+    pub(crate) fn accepts_tag(self, tag: u64) -> bool {
+        tag & !self.ignore == self.tag
+    }
+
+    #[inline(always)]
+    pub(crate) fn accepts_source(self, source: Peer) -> bool {
+        self.source.is_none_or(|wanted| wanted == source)
     }
 
     #[inline(always)]

@@ -209,7 +209,7 @@ impl<'a> Caller<'a> {
         let Core { engine, links, .. } = entered.core();
         let mut taken = None;
         if self.worker.signals.get() == 0 {
-            taken = engine.take_next(Reach::Line, links, (filter.context, filter.pattern(), room), |_| ());
+            taken = engine.take_at_once(links, (filter.context, filter.pattern(), room));
         }
         entered.leave();
         taken

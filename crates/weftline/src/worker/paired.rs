@@ -41,7 +41,7 @@ impl Caller<'_> {
             None => engine.send_in_place(Reach::Line, links, to, label, bytes),
             Some(call) => {
                 std::hint::cold_path();
-                let sent = engine.send_in_place(Reach::Line, links, to, label, bytes);
+                let sent = engine.send_in_ring(Reach::Line, links, (to, label), bytes);
                 sent.then(|| end_send(call, engine, (to, label.context), label.tag, bytes.len())).is_some()
             }
         };
@@ -61,7 +61,7 @@ impl Caller<'_> {
         let Some(call) = Paired::begin(op) else { return false };
         let Some(mut guard) = self.try_lock() else { return false };
         let Core { engine, links, .. } = &mut guard.state().core;
-        if !engine.send_in_place(Reach::Frame, links, to, header.label(), bytes) {
+        if !engine.send_in_ring(Reach::Frame, links, (to, header.label()), bytes) {
             return false;
         }
         if let Some(report) = report {

@@ -91,7 +91,7 @@ impl Device {
     }
 
     pub(super) fn domain(&self) -> *mut sys::Pd {
-        self.domain.as_ref().map_or(ptr::null_mut(), Handle::raw)
+        self.domain.map_or(ptr::null_mut(), Handle::raw)
     }
 
     /// A copy of the driver's table of later operations, if it has one.

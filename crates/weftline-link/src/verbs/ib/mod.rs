@@ -21,7 +21,7 @@ pub use self::memory::map_on_node;
 pub use cm::{CmChannel, CmEvent, CmId};
 pub use device::{Device, DeviceEntry, devices};
 pub use memory::{Pages, Registration, Window};
-pub use queues::{CompletionQueue, QueuePair, SharedQueue, XrcDomain};
+pub use queues::{CompletionQueue, QueuePair, RawPair, RawQueue, SharedQueue, XrcDomain};
 
 /// Names the call in an error, and keeps the error's kind.
 fn in_call(call: &str, error: io::Error) -> io::Error {
@@ -58,8 +58,16 @@ unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Handle<T> {}
 
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
 impl<T> Handle<T> {
-    fn raw(&self) -> *mut T {
+    fn raw(self) -> *mut T {
         self.0.as_ptr()
     }
 }

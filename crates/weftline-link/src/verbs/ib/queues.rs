@@ -1,6 +1,7 @@
 //! Completion queues, shared receive queues, queue pairs and XRC domains.
 
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::{io, ptr};
@@ -25,10 +26,53 @@ impl Device {
 
 type PostSend = unsafe extern "C" fn(*mut sys::Qp, *mut sys::SendWr, *mut *mut sys::SendWr) -> c_int;
 
+type Poll = unsafe extern "C" fn(*mut sys::Cq, c_int, *mut sys::Completion) -> c_int;
+
+/// All that it takes to poll a queue. It does not keep that alive.
+#[derive(Clone, Copy)]
+pub struct RawQueue(Option<(Handle<sys::Cq>, Poll)>);
+
+impl RawQueue {
+    pub const NONE: Self = Self(None);
+
+    /// As [`CompletionQueue::poll`].
+    ///
+    /// # Safety
+    /// It is of a queue that is alive.
+    #[inline(always)]
+    pub unsafe fn poll(self, completions: &mut [sys::Completion]) -> c_int {
+        // SAFETY: as the caller says. The call fills no more entries than it is told.
+        unsafe {
+            let (queue, poll) = self.0.unwrap_unchecked();
+            poll(queue.raw(), completions.len() as c_int, completions.as_mut_ptr())
+        }
+    }
+}
+
+/// All that it takes to send on a pair. It does not keep that alive.
+#[derive(Clone, Copy)]
+pub struct RawPair(Option<(Handle<sys::Qp>, PostSend)>);
+
+impl RawPair {
+    pub const NONE: Self = Self(None);
+
+    /// # Safety
+    /// It is of a pair that is alive. `chain` is a valid list, whose buffers are the device's until they complete,
+    /// unless inline.
+    #[inline(always)]
+    pub unsafe fn post_sends(self, chain: *mut sys::SendWr) -> io::Result<()> {
+        // SAFETY: as the caller says. The call only writes its last argument.
+        unsafe {
+            let (pair, post) = self.0.unwrap_unchecked();
+            check("ibv_post_send", post(pair.raw(), chain, MaybeUninit::uninit().as_mut_ptr()))
+        }
+    }
+}
+
 /// A completion queue with a channel to sleep on.
 pub struct CompletionQueue {
     queue: Handle<sys::Cq>,
-    poll: unsafe extern "C" fn(*mut sys::Cq, c_int, *mut sys::Completion) -> c_int,
+    poll: Poll,
     /// For its queue pairs.
     post_send: PostSend,
     channel: CompletionChannel,
@@ -60,8 +104,13 @@ impl CompletionQueue {
     /// Fills the start of `completions`, and says how many there were. That is negative if the queue is broken.
     #[inline(always)]
     pub fn poll(&self, completions: &mut [sys::Completion]) -> c_int {
-        // SAFETY: the call fills no more entries than it is told.
-        unsafe { (self.poll)(self.queue.raw(), completions.len() as c_int, completions.as_mut_ptr()) }
+        // SAFETY: it is borrowed.
+        unsafe { self.raw().poll(completions) }
+    }
+
+    #[inline(always)]
+    pub fn raw(&self) -> RawQueue {
+        RawQueue(Some((self.queue, self.poll)))
     }
 
     /// Makes the descriptor readable at the next completion. Those already queued do not count.
@@ -237,12 +286,9 @@ impl QueuePair {
         let _ = self.modify(sys::QpAttr { qp_state: sys::QPS_ERR, ..Default::default() }, sys::QP_STATE);
     }
 
-    /// # Safety
-    /// `chain` must be a valid list, whose buffers are the device's until they complete, unless inline.
     #[inline(always)]
-    pub unsafe fn post_sends(&self, chain: *mut sys::SendWr) -> io::Result<()> {
-        // SAFETY: the caller vouches for the chain.
-        check("ibv_post_send", unsafe { (self.post_send)(self.pair.raw(), chain, &mut ptr::null_mut()) })
+    pub fn raw(&self) -> RawPair {
+        RawPair(Some((self.pair, self.post_send)))
     }
 
     /// # Safety

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use super::super::double::{Adapter, Fabric, Kind};
-use super::super::{Settings, Verbs};
+use super::super::{Settings, Verbs, VerbsDriver};
 use crate::conformance::{Arrival, Recorder};
 use crate::{
     Access, Direct, Driver, Fetch, Greeted, Head, Link, PathEvent, PathId, Poller, Rights, Share, SpanMut,
@@ -28,7 +28,7 @@ pub fn pattern(len: usize) -> Vec<u8> {
 }
 
 pub struct Node {
-    pub link: Verbs,
+    pub link: VerbsDriver,
     pub sink: Recorder,
     poller: Poller,
 }
@@ -53,7 +53,11 @@ impl Bench {
     pub fn new(settings: impl IntoIterator<Item = Settings>) -> Self {
         let open = |settings| {
             let poller = Poller::new(0).unwrap();
-            Node { link: Verbs::open(poller.clone(), settings).unwrap(), sink: Recorder::default(), poller }
+            Node {
+                link: VerbsDriver::new(Verbs::open(poller.clone(), settings).unwrap()),
+                sink: Recorder::default(),
+                poller,
+            }
         };
         Self {
             nodes: settings.into_iter().map(open).collect(),
@@ -96,7 +100,7 @@ impl Bench {
         ends
     }
 
-    pub fn link(&mut self, (node, _): End) -> &mut Verbs {
+    pub fn link(&mut self, (node, _): End) -> &mut VerbsDriver {
         &mut self.nodes[node].link
     }
 
@@ -174,7 +178,7 @@ impl Bench {
     }
 
     /// Runs a direct operation to its end. `None` if the link declined it.
-    pub fn direct(&mut self, end: End, start: impl FnOnce(&mut Verbs, u64) -> Direct) -> Option<bool> {
+    pub fn direct(&mut self, end: End, start: impl FnOnce(&mut VerbsDriver, u64) -> Direct) -> Option<bool> {
         self.tokens_used += 1;
         let ours = self.tokens_used;
         (start(self.link(end), ours) == Direct::Started).then(|| {

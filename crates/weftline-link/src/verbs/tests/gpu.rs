@@ -20,11 +20,11 @@ fn transfer(bench: &mut Bench, [sender, receiver]: [End; 2], from: Block, into: 
     let mut ticket = Vec::new();
     // SAFETY: the exposure and the fetch end below, and the link does not follow the span.
     unsafe {
-        let exposure = GpuLink::expose(bench.link(sender), sender.1, &from, &mut ticket)?;
+        let exposure = GpuLink::expose(&mut **bench.link(sender), sender.1, &from, &mut ticket)?;
         let parts = [SpanMut::from_raw(into.start as *mut u8, into.len)];
         let outcome = bench.direct(receiver, |link, token| {
             let fetch = Fetch { ticket: &ticket, offset: 0, total: from.len as u64, into: &parts, token };
-            GpuLink::fetch(link, receiver.1, &into, fetch)
+            GpuLink::fetch(&mut **link, receiver.1, &into, fetch)
         });
         bench.link(sender).retract(exposure);
         outcome
@@ -65,7 +65,8 @@ fn without_dma_buf_peer_memory_is_tried_and_a_refusal_is_remembered() {
         let [taken, refused] = [0; 2].map(|_| block(program.allocate_pooled(LEN), 100_000));
         let mut expose = |block| {
             // SAFETY: nothing fetches it.
-            let exposure = unsafe { GpuLink::expose(bench.link(left), left.1, &block, &mut Vec::new()) };
+            let exposure =
+                unsafe { GpuLink::expose(&mut **bench.link(left), left.1, &block, &mut Vec::new()) };
             (exposure.is_some(), bench.link(left).work.registrations)
         };
         let (exposed, registrations) = expose(taken);
@@ -88,7 +89,7 @@ fn gpu_region_is_written_by_the_peers_adapter() {
             let bytes = Span::from_raw(region.start as *const u8, region.len);
             let share =
                 Share { key: 7, bytes, base: 0, rights: Rights::ALL, native_atomics: false, backing: None };
-            GpuLink::share(bench.link(right), right.1, &region, share);
+            GpuLink::share(&mut **bench.link(right), right.1, &region, share);
         }
         bench.event(left, |event| (*event == PathEvent::Shared(7)).then_some(()));
         assert_eq!(bench.access(left, 7, 3, Access::Put(b"weft"[..].into())), Some(true));
@@ -106,7 +107,7 @@ fn paths_move_next_to_the_gpu_and_a_far_adapter_leaves_it_alone() {
         fabric.place(Err(&memory.bus().unwrap()), "pci1/port/switch/b/gpu");
         let is_exposed = |bench: &mut Bench, end: End| {
             // SAFETY: nothing fetches it.
-            unsafe { GpuLink::expose(bench.link(end), end.1, &memory, &mut Vec::new()) }.is_some()
+            unsafe { GpuLink::expose(&mut **bench.link(end), end.1, &memory, &mut Vec::new()) }.is_some()
         };
         let (mut bench, left, _) = Bench::pair(&usual());
         assert!(bench.route(left).starts_with("dev0") && !is_exposed(&mut bench, left));

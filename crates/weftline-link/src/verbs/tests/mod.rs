@@ -1,6 +1,7 @@
 //! Tests of the link. Those that start with [`any_fabric`] also run on real devices, in `cargo xtask vm-test`.
 
 mod bench;
+mod briefs;
 mod crowds;
 mod fabrics;
 mod gpu;

@@ -4,8 +4,7 @@ use super::super::double::{Adapter, Fabric, Kind};
 use super::super::path::Stage;
 use super::super::{Settings, VerbsConnect};
 use super::bench::{Bench, any_fabric, pattern, usual};
-use crate::conformance::Arrival;
-use crate::{Access, Driver, Head, Link, Rights, Sink};
+use crate::{Access, Link, Rights};
 
 #[test]
 fn small_message_is_one_request_and_one_in_sixteen_is_signalled() {
@@ -21,48 +20,6 @@ fn small_message_is_one_request_and_one_in_sixteen_is_signalled() {
     }
     let after = bench.link(left).work;
     assert_eq!((after.requests - before.requests, after.signalled - before.signalled), (320, 20));
-}
-
-#[test]
-fn frames_keep_their_order_however_they_are_taken() {
-    let _fabric = any_fabric(Kind::Roce);
-    let (mut bench, left, right) = Bench::pair(&usual());
-    let (mut sent, mut taken_at_once) = ([vec![], vec![]], 0);
-    let mut state = 1_u64;
-    let mut below = |bound: usize| {
-        state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
-        (state >> 40) as usize % bound
-    };
-    for number in 0..3000 {
-        let side = below(2);
-        let (end, node) = ([left, right][side], &mut bench.nodes[side]);
-        match below(8) {
-            0..3 => {
-                let (words, payload) = (vec![number; below(4)], pattern(below(230)));
-                if node.link.send(end.1, Head { code: 7, words: &words }, payload[..].into(), false) {
-                    sent[side].push((words, payload));
-                }
-            }
-            3 => _ = node.link.poll(&mut node.sink),
-            // One in four is declined.
-            choice => {
-                let taken = node.link.take_brief(|path, head, payload| {
-                    (choice > 4).then(|| node.sink.frame(path, head, payload))
-                });
-                taken_at_once += usize::from(taken.is_some());
-            }
-        }
-    }
-    for side in 0..2 {
-        let sent = &sent[1 - side];
-        bench.until(|bench| (bench.nodes[side].sink.arrivals.len() >= sent.len()).then_some(()));
-        let frames = bench.nodes[side].sink.arrivals.drain(..).map(|arrival| match arrival {
-            Arrival::Frame { words, payload, .. } => (words, payload),
-            _ => panic!("bulk"),
-        });
-        assert!(frames.eq(sent.iter().cloned()));
-    }
-    assert!(taken_at_once > 20, "{taken_at_once}");
 }
 
 #[test]
