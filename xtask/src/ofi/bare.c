@@ -1,7 +1,10 @@
 /* The least that a program must do to move messages through a provider of libfabric's.
  *
  * bare PROVIDER CORE CORE prints the nanoseconds of half a round trip of 8 bytes, and the megabytes a second of a
- * stream of 1 MiB messages, between two processes on loopback. The last word of each trip and window is checked. */
+ * stream of 1 MiB messages, between two processes on loopback. The last word of each trip and window is checked.
+ *
+ * Before libfabric 1.18, tcp moves a message of over 16 KiB by a read, and crashes if its connection ends meanwhile.
+ * There a third figure is for the same stream in pieces of that size, which is the best that is safe. */
 #define _GNU_SOURCE
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
@@ -15,7 +18,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { LONG = 1 << 20, WINDOW = 64, TRIPS = 20000, WINDOWS = 8 };
+enum { LONG = 1 << 20, PIECE = 16 << 10, WINDOW = 64, TRIPS = 20000, WINDOWS = 8 };
 #define OK(call) ((call) ? (fprintf(stderr, "%s failed\n", #call), exit(1)) : (void)0)
 
 static struct fid_ep *ep;
@@ -59,12 +62,14 @@ static double latency(int leads) {
 }
 
 /* As in `weftline bench` and the OSU benchmarks, the messages of one window share a buffer. */
-static double bandwidth(int leads, char *buffer) {
+static double bandwidth(int leads, char *buffer, long piece) {
     double start = now();
     for (long turn = 0; turn < WINDOWS; turn++) {
         if (leads) memcpy(buffer + LONG - 8, &turn, 8);
-        for (int place = 0; place < WINDOW; place++, pending++) {
-            POST(leads ? fi_send(ep, buffer, LONG, NULL, peer, NULL) : fi_recv(ep, buffer, LONG, NULL, FI_ADDR_UNSPEC, NULL));
+        for (long done = 0; done < WINDOW * LONG; done += piece, pending++) {
+            char *start = buffer + done % LONG;
+            while (pending >= 4 * WINDOW) poll_queue();
+            POST(leads ? fi_send(ep, start, piece, NULL, peer, NULL) : fi_recv(ep, start, piece, NULL, FI_ADDR_UNSPEC, NULL));
         }
         settle();
         OK(memcmp(buffer + LONG - 8, &turn, 8));
@@ -99,9 +104,11 @@ int main(int count, char **words) {
     OK(fi_av_insert(av, name, 1, &peer, 0, NULL) != 1);
 
     /* The first of each connects, and touches the pages. */
-    latency(leads), bandwidth(leads, buffer);
-    double nanoseconds = latency(leads), megabytes = bandwidth(leads, buffer);
-    if (leads) printf("%.0f %.0f\n", nanoseconds, megabytes), OK(write(pair[leads], "", 1) < 0), wait(NULL);
+    latency(leads), bandwidth(leads, buffer, LONG);
+    double nanoseconds = latency(leads), megabytes = bandwidth(leads, buffer, LONG);
+    int reads_crash = fi_version() < FI_VERSION(1, 18) && !strncmp(words[1], "tcp", 3);
+    double safely = reads_crash ? bandwidth(leads, buffer, PIECE) : 0;
+    if (leads) printf(reads_crash ? "%.0f %.0f %.0f\n" : "%.0f %.0f\n", nanoseconds, megabytes, safely), OK(write(pair[leads], "", 1) < 0), wait(NULL);
     while (!leads && recv(pair[leads], name, 1, MSG_DONTWAIT) < 0) poll_queue();
     return 0;
 }

@@ -56,9 +56,10 @@ pub fn run(args: &Args) -> Result<()> {
             let bare = shell::output(command("bare_ofi").args([provider, "0", "1"]))?;
             let bare = bare.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
             let (latency, bandwidth) = (ours("latency", "8")?, ours("bandwidth", "1m")?);
-            rounds.push([latency, latency / bare[0], bandwidth, bandwidth / bare[1]]);
+            let safely = bare.get(2).map_or(f64::NAN, |safely| safely / bare[1]);
+            rounds.push([latency, latency / bare[0], bandwidth, bandwidth / bare[1], safely]);
         }
-        let [latency, slower, bandwidth, faster] = std::array::from_fn(|column| {
+        let [latency, slower, bandwidth, faster, safely] = std::array::from_fn(|column| {
             rounds.sort_by(|one, other| one[column].total_cmp(&other[column]));
             rounds[rounds.len() / 2][column]
         });
@@ -71,6 +72,14 @@ pub fn run(args: &Args) -> Result<()> {
             "{provider}: 1 MiB at {bandwidth:.0} MB/s, {faster:.2}x bare ({})",
             verdict(faster >= LEAST_BANDWIDTH)
         );
+        if !safely.is_nan() {
+            println!(
+                "{provider}: this library's reads crash when a connection ends; without them the bare program is at \
+                 {safely:.2}x ({}), and we are at {:.2}x that",
+                verdict(safely >= LEAST_BANDWIDTH),
+                faster / safely
+            );
+        }
     }
     Ok(())
 }

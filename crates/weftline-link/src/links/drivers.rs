@@ -1,12 +1,14 @@
 //! The links that are called through [`Driver`].
 
+use crate::ofi::Ofi;
 use crate::verbs::VerbsDriver;
 use crate::{Driver, LinkId};
 
 #[derive(Default)]
 pub struct Drivers {
-    /// Apart from the others, so that its briefest calls are not virtual.
+    /// These two are apart from the others, so that their briefest calls are not virtual.
     pub verbs: Option<Box<VerbsDriver>>,
+    pub ofi: Option<Box<Ofi>>,
     others: Vec<(LinkId, Box<dyn Driver>)>,
 }
 
@@ -22,17 +24,32 @@ impl Drivers {
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (LinkId, &dyn Driver)> {
         let verbs = self.verbs.as_deref().map(|verbs| (LinkId::VERBS, verbs as &dyn Driver));
-        verbs.into_iter().chain(self.others.iter().map(|(link, driver)| (*link, &**driver)))
+        let ofi = self.ofi.as_deref().map(|ofi| (LinkId::OFI, ofi as &dyn Driver));
+        verbs.into_iter().chain(ofi).chain(self.others.iter().map(|(link, driver)| (*link, &**driver)))
     }
 
     #[inline]
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (LinkId, &mut dyn Driver)> {
         let verbs = self.verbs.as_deref_mut().map(|verbs| (LinkId::VERBS, verbs as &mut dyn Driver));
-        verbs.into_iter().chain(self.others.iter_mut().map(|(link, driver)| (*link, &mut **driver as _)))
+        let ofi = self.ofi.as_deref_mut().map(|ofi| (LinkId::OFI, ofi as &mut dyn Driver));
+        verbs
+            .into_iter()
+            .chain(ofi)
+            .chain(self.others.iter_mut().map(|(link, driver)| (*link, &mut **driver as _)))
+    }
+
+    /// The `ofi` link, unless packets are more likely to come by `verbs`.
+    #[inline(always)]
+    pub fn ofi_for_packets(&mut self) -> Option<&mut Ofi> {
+        self.ofi.as_deref_mut().filter(|_| !self.verbs.as_ref().is_some_and(|verbs| verbs.has_paths()))
     }
 
     #[inline]
     pub fn find(&mut self, link: LinkId) -> Option<&mut dyn Driver> {
-        Some(self.iter_mut().find(|(id, _)| *id == link)?.1)
+        match link {
+            LinkId::VERBS => Some(self.verbs.as_deref_mut()?),
+            LinkId::OFI => Some(self.ofi.as_deref_mut()?),
+            _ => Some(&mut *self.others.iter_mut().find(|(id, _)| *id == link)?.1),
+        }
     }
 }

@@ -78,7 +78,7 @@ impl Links {
             match crate::ofi::open(poller_of(LinkId::OFI), settings) {
                 Ok((driver, count)) => {
                     rails[LinkId::OFI.index()] = count;
-                    drivers.push(LinkId::OFI, driver);
+                    drivers.ofi = Some(driver);
                 }
                 Err(why) if settings.is_required() => {
                     return Err(io::Error::other(format!("the ofi link is required, but: {why}")));
@@ -189,6 +189,11 @@ impl Links {
         self.connector.close();
         self.shm.shut_down();
         self.drivers = Drivers::default();
+    }
+
+    #[cfg(all(test, not(loom)))]
+    pub(crate) fn ofi(&self) -> &crate::ofi::Ofi {
+        self.drivers.ofi.as_ref().unwrap()
     }
 
     /// The next news of listeners and introductions.

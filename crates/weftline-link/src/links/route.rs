@@ -164,7 +164,6 @@ impl InPlaceLink for Links {
         self.shm.in_place()
     }
 
-    #[cfg(feature = "verbs")]
     #[inline(always)]
     fn send_packet(
         &mut self,
@@ -187,13 +186,34 @@ impl InPlaceLink for Links {
         self.memory_paths > 0
     }
 
-    #[cfg(feature = "verbs")]
     #[inline(never)]
     fn await_packet(&mut self, spins: u32) -> bool {
-        !self.shm.is_busy() && self.drivers.verbs.as_mut().is_some_and(|verbs| verbs.await_brief(spins))
+        if self.shm.is_busy() {
+            return false;
+        } else if let Some(ofi) = self.drivers.ofi_for_packets() {
+            return ofi.await_brief(spins);
+        }
+        self.drivers.verbs.as_mut().is_some_and(|verbs| verbs.await_brief(spins))
     }
 
-    #[cfg(feature = "verbs")]
+    #[inline(always)]
+    fn take_any_packet<T>(
+        &mut self,
+        take: impl FnOnce(LinkId, PathId, Head<'_>, Span<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let Some(ofi) = self.drivers.ofi_for_packets() else {
+            return self.take_packet(
+                #[inline(always)]
+                |path, head, payload| take(LinkId::VERBS, path, head, payload),
+            );
+        };
+        std::hint::cold_path();
+        let brief = ofi.next_brief()?;
+        let (path, taken) = (brief.path, take(LinkId::OFI, brief.path, brief.head(), brief.payload)?);
+        ofi.take_brief(path);
+        Some(taken)
+    }
+
     #[inline(always)]
     fn take_packet<T>(&mut self, take: impl FnOnce(PathId, Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
         self.drivers.verbs.as_mut()?.take_brief(take)

@@ -3,6 +3,9 @@
 //! Closing a registration does not stop a read that a software provider has begun to serve, and no read can be
 //! cancelled. Only closing the endpoint does either. So a fetcher first asks for a *lease*, and both ends always know
 //! whether memory is in use. The key opens exactly the message, and dies with its exposure.
+//!
+//! A receiver that takes one message at a time would wait a round trip for each lease. So while it reads one, it asks
+//! *ahead* for the next, and gives that lease up if it is not wanted soon.
 
 use std::io;
 use std::ops::Range;
@@ -26,9 +29,25 @@ const MIN_PART_BYTES: usize = 4096;
 /// How long memory that is wanted back may stay in use, before its rail is closed.
 const GRACE: Duration = Duration::from_millis(20);
 
+/// How long a lease that was asked for ahead is kept. It is well within the grace.
+const AHEAD_TIME: Duration = Duration::from_millis(4);
+/// Beside a longer read, a round trip counts for little.
+const MOST_BYTES_BEFORE_AHEAD: u64 = 8 << 20;
+
 pub struct Exposed {
     range: Range<usize>,
     gpu: Option<Block>,
+    /// The stamp of the next on its path, or zero.
+    next: u64,
+}
+
+/// The lease that has been asked for ahead.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    slot: usize,
+    stamp: u64,
+    number: u64,
+    until: Instant,
 }
 
 impl Ofi {
@@ -51,7 +70,9 @@ impl Ofi {
         }
         // Whoever knows the stamp may read, on whichever rail.
         let stamp = getrandom::u64().ok()?;
-        self.exposures.insert(stamp, Exposed { range, gpu: gpu.copied() });
+        self.exposures.insert(stamp, Exposed { range, gpu: gpu.copied(), next: 0 });
+        let last = std::mem::replace(&mut self.paths[slot].last_exposed, stamp);
+        self.exposures.entry(last).and_modify(|last| last.next = stamp);
         ticket.push(LinkId::OFI.index() as u8);
         ticket.extend(stamp.to_le_bytes());
         Some(Exposure { link: LinkId::OFI, id: stamp })
@@ -89,7 +110,7 @@ impl Ofi {
     ) -> Option<Direct> {
         let (&link, stamp) = fetch.ticket.split_first()?;
         let stamp = u64::from_le_bytes(stamp.try_into().ok()?);
-        let (rail, wanted) =
+        let (index, wanted) =
             (self.direct_rail(slot, gpu)?, fetch.into.iter().map(|part| part.len()).sum::<usize>());
         let suits = fetch.into.len() == 1
             || (fetch.into.len() <= MAX_PARTS && wanted >= fetch.into.len() * MIN_PART_BYTES);
@@ -98,7 +119,7 @@ impl Ofi {
         } else if self.paths[slot].fetches.len() >= MAX_FETCHES {
             return Some(Direct::Later);
         }
-        let (rail, mut into, mut registrations) = (self.rails[rail].as_mut()?, Vec::new(), Vec::new());
+        let (rail, mut into, mut registrations) = (self.rails[index].as_mut()?, Vec::new(), Vec::new());
         for part in fetch.into.iter().filter(|part| !part.is_empty()) {
             let (start, len) = (part.as_ptr().expose_provenance(), part.len());
             let registration = rail.sink(start..start + len, gpu).inspect_err(report).ok()?;
@@ -109,15 +130,44 @@ impl Ofi {
             });
             registrations.extend(registration);
         }
-        rail.sinks.insert(fetch.token, registrations);
-        self.paths[slot]
-            .fetches
-            .insert(fetch.token, Fetching { offset: fetch.offset, into, reads: 0, has_failed: false });
+        let number = match self.ahead.take_if(|ahead| (ahead.slot, ahead.stamp) == (slot, stamp)) {
+            Some(ahead) => ahead.number,
+            None => self.ask(slot, stamp),
+        };
+        self.rails[index].as_mut()?.sinks.insert(number, registrations);
+        let fetching = self.paths[slot].fetches.get_mut(&number)?;
+        (fetching.token, fetching.offset, fetching.into) = (Some(fetch.token), fetch.offset, into);
+        self.start_reads(slot, number);
+        Some(Direct::Started)
+    }
+
+    /// Asks for a lease, and returns its number.
+    fn ask(&mut self, slot: usize, stamp: u64) -> u64 {
+        self.leases_asked += 1;
+        let number = self.leases_asked;
+        self.paths[slot].fetches.insert(number, Fetching::default());
         self.notify(
             slot,
-            Notice { kind: notice::ASK, fetch: fetch.token.into(), key: stamp.into(), ..Notice::default() },
+            Notice { kind: notice::ASK, fetch: number.into(), key: stamp.into(), ..Notice::default() },
         );
-        Some(Direct::Started)
+        number
+    }
+
+    /// Gives up the lease that was asked for ahead, if it has been granted, and its time is over or its path is `closing`.
+    #[cold]
+    pub(super) fn review_ahead(&mut self, closing: Option<usize>) {
+        let Some(Ahead { slot, number, until, .. }) = self.ahead else { return };
+        let is_granted = self.paths[slot].fetches[&number].grant.is_some();
+        if closing == Some(slot) || (is_granted && Instant::now() >= until) {
+            if is_granted {
+                self.end_lease(slot, number);
+            }
+            self.end_fetch(slot, number, false);
+        }
+    }
+
+    fn end_lease(&mut self, slot: usize, number: u64) {
+        self.notify(slot, Notice { kind: notice::END, fetch: number.into(), ..Notice::default() });
     }
 
     fn notify(&mut self, slot: usize, notice: Notice) {
@@ -127,7 +177,7 @@ impl Ofi {
 
     pub(super) fn take_notice(&mut self, slot: usize, told: Notice) -> io::Result<()> {
         let (path, fetch) = (&mut self.paths[slot], told.fetch.get());
-        let is_asked = |path: &Path| path.fetches.get(&fetch).is_some_and(|fetch| !fetch.into.is_empty());
+        let is_asked = |path: &Path| path.fetches.get(&fetch).is_some_and(|fetch| fetch.grant.is_none());
         match told.kind {
             notice::END => {
                 let opened = path
@@ -148,7 +198,10 @@ impl Ofi {
                     Notice { fetch: told.fetch, ..answer.unwrap_or(Notice { kind: notice::DENY, ..told }) },
                 );
             }
-            notice::GRANT if is_asked(path) => self.start_reads(slot, fetch, told),
+            notice::GRANT if is_asked(path) => {
+                path.fetches.entry(fetch).and_modify(|fetch| fetch.grant = Some(told));
+                self.start_reads(slot, fetch);
+            }
             notice::DENY if is_asked(path) => self.end_fetch(slot, fetch, false),
             _ => return Err(io::Error::other("the peer sent a notice that is malformed or out of turn")),
         }
@@ -156,7 +209,7 @@ impl Ofi {
     }
 
     fn lease(&mut self, slot: usize, fetch: u64, stamp: u64) -> Option<Notice> {
-        let Exposed { range, gpu } = self.exposures.get(&stamp)?;
+        let Exposed { range, gpu, next } = self.exposures.get(&stamp)?;
         let index = self.direct_rail(slot, gpu.as_ref())?;
         let rail = self.rails[index].as_mut()?;
         if !rail.opened.contains_key(&stamp) {
@@ -173,16 +226,19 @@ impl Ofi {
             key: key.into(),
             address: address.into(),
             len: len.into(),
+            next: (*next).into(),
             ..Notice::default()
         })
     }
 
-    fn start_reads(&mut self, slot: usize, number: u64, grant: Notice) {
+    /// Does nothing until a lease has been granted, and has a fetch.
+    fn start_reads(&mut self, slot: usize, number: u64) {
         let Path { fetches, outgoing, rail, .. } = &mut self.paths[slot];
         let (Some(fetch), Some(rail)) = (fetches.get_mut(&number), &self.rails[*rail]) else { return };
+        let (Some(grant), Some(_)) = (fetch.grant, fetch.token) else { return };
         let (parts, mut offset) = (std::mem::take(&mut fetch.into), fetch.offset);
         if offset.saturating_add(parts.iter().map(|part| part.len as u64).sum()) > grant.len.get() {
-            self.notify(slot, Notice { kind: notice::END, ..grant });
+            self.end_lease(slot, number);
             return self.end_fetch(slot, number, false);
         }
         for part in parts {
@@ -197,7 +253,12 @@ impl Ofi {
                 (fetch.reads, offset) = (fetch.reads + 1, offset + into.len as u64);
             }
         }
+        let is_alone = fetches.len() == 1 && self.ahead.is_none();
         self.list(slot);
+        if is_alone && grant.next != 0 && grant.len.get() <= MOST_BYTES_BEFORE_AHEAD {
+            let (stamp, until) = (grant.next.get(), Instant::now() + AHEAD_TIME);
+            self.ahead = Some(Ahead { slot, stamp, number: self.ask(slot, stamp), until });
+        }
     }
 
     pub(super) fn end_read(&mut self, slot: usize, number: u64, outcome: Result<usize, String>) {
@@ -213,17 +274,19 @@ impl Ofi {
         }
         fetch.reads -= 1;
         if let Fetching { reads: 0, has_failed, .. } = *fetch {
-            self.notify(slot, Notice { kind: notice::END, fetch: number.into(), ..Notice::default() });
+            self.end_lease(slot, number);
             self.has_ended_read = true;
             self.end_fetch(slot, number, !has_failed);
         }
     }
 
-    fn end_fetch(&mut self, slot: usize, token: u64, ok: bool) {
+    fn end_fetch(&mut self, slot: usize, number: u64, ok: bool) {
         let path = &mut self.paths[slot];
-        path.fetches.remove(&token);
-        self.rails[path.rail].as_mut().map(|rail| rail.sinks.remove(&token));
-        if matches!(path.stage, Stage::Up | Stage::Failed) {
+        self.ahead.take_if(|ahead| ahead.number == number);
+        self.rails[path.rail].as_mut().map(|rail| rail.sinks.remove(&number));
+        if let Some(token) = path.fetches.remove(&number).and_then(|fetch| fetch.token)
+            && matches!(path.stage, Stage::Up | Stage::Failed)
+        {
             self.news.push_back((path_id(slot), PathEvent::Finished { token, ok }));
         }
     }

@@ -173,6 +173,7 @@ impl Ofi {
             Vec::from_iter(self.paths.iter().filter(|(_, path)| path.rail == index).map(|(slot, _)| slot))
         {
             self.fail(slot, reason);
+            self.review_ahead(Some(slot));
             let path = &mut self.paths[slot];
             (path.peer, path.outgoing, path.fetches, path.leases) = Default::default();
         }
@@ -192,6 +193,7 @@ impl Ofi {
         }
         path.outgoing.requests.retain(|request| matches!(request, Request::Send { .. }));
         path.outgoing.is_urgent = was_up && !path.outgoing.is_flushed();
+        self.review_ahead(Some(slot));
         self.list(slot);
         self.reclaim(index, |link| link.paths[slot].lends_memory());
         self.flush_all();

@@ -2,8 +2,9 @@
 //!
 //! It assumes no order, no word of a dead peer and no way to cancel. All paths on a device share one *rail*, which is
 //! an endpoint with its buffers. `choice` finds the provider, and `life` sets paths up and ends them. Frames go through
-//! `send` and `receive`, and long messages through `leases`. Only `fi` calls C.
+//! `brief`, or `send` and `receive`, and long messages through `leases`. Only `fi` calls C.
 
+mod brief;
 mod choice;
 mod fi;
 mod leases;
@@ -70,7 +71,7 @@ fn path_id(slot: usize) -> PathId {
 }
 
 /// Opens the link, and says how many paths it would like to each peer.
-pub(crate) fn open(poller: Poller, settings: &Settings) -> Result<(Box<dyn Driver>, Rails), Unavailable> {
+pub(crate) fn open(poller: Poller, settings: &Settings) -> Result<(Box<Ofi>, Rails), Unavailable> {
     let link = Ofi::open(poller, settings)?;
     let rails = match link.offers[0].ip() {
         Some(_) => Rails::PerInterface,
@@ -80,7 +81,7 @@ pub(crate) fn open(poller: Poller, settings: &Settings) -> Result<(Box<dyn Drive
 }
 
 /// The `ofi` link of one endpoint.
-struct Ofi {
+pub(crate) struct Ofi {
     paths: Slab<Path>,
     /// One place for each offer.
     rails: Vec<Option<Rail>>,
@@ -89,8 +90,15 @@ struct Ofi {
     reads: bool,
     /// Paths that have sent since the last flush, or have something to send.
     unsettled: Vec<usize>,
+    /// The rail that last delivered.
+    busy_rail: usize,
+    taken_since_poll: u32,
+    /// Where a brief packet is built.
+    scratch: Vec<u64>,
     /// By their stamps.
     exposures: HashMap<u64, leases::Exposed>,
+    leases_asked: u64,
+    ahead: Option<leases::Ahead>,
     completions: Vec<Completion>,
     /// Events that come before a path's arrivals.
     news: VecDeque<(PathId, PathEvent)>,
@@ -123,7 +131,12 @@ impl Ofi {
             reads: choice::reads(&offers[0], settings),
             offers,
             unsettled: Vec::new(),
+            busy_rail: 0,
+            taken_since_poll: 0,
+            scratch: Vec::with_capacity(brief::SCRATCH_WORDS),
             exposures: HashMap::new(),
+            leases_asked: 0,
+            ahead: None,
             completions: Vec::new(),
             news: VecDeque::new(),
             deaths: Vec::new(),
@@ -167,6 +180,9 @@ impl Ofi {
                 sink.event(path_id(slot), PathEvent::Down(reason));
             }
         }
+        if self.ahead.is_some() {
+            self.review_ahead(None);
+        }
         // The end of a read goes with the frame that tells of it.
         if thorough || !std::mem::take(&mut self.has_ended_read) {
             self.flush_all();
@@ -201,7 +217,8 @@ impl Ofi {
 
     fn longest_sleep(&self) -> Duration {
         let needs_calls = |rail: &Rail| rail.watch.is_none() || rail.has_requests_in_flight();
-        if !self.unsettled.is_empty() || self.rails.iter().flatten().any(needs_calls) {
+        if !self.unsettled.is_empty() || self.ahead.is_some() || self.rails.iter().flatten().any(needs_calls)
+        {
             return SHORT_SLEEP;
         }
         if self.is_stirred { CHECK } else { LONG_SLEEP }
@@ -219,7 +236,8 @@ impl Ofi {
 
 impl Link for Ofi {
     fn send(&mut self, path: PathId, head: Head<'_>, payload: Span<'_>, more: bool) -> bool {
-        self.send_frame(path.slot(), head, payload, more)
+        (!more && self.send_brief(path.slot(), head, payload).is_some())
+            || self.send_frame(path.slot(), head, payload, more)
     }
 
     fn bulk_room(&mut self, path: PathId) -> usize {
@@ -273,6 +291,7 @@ impl Driver for Ofi {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        self.taken_since_poll = 0;
         let moved = !self.paths.is_empty() && self.run(false, sink);
         self.is_driving_reads(moved) || moved
     }

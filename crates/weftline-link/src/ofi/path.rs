@@ -78,10 +78,14 @@ pub struct Incoming {
     pub is_spoilt: bool,
 }
 
-/// A fetch of ours.
+/// A lease that we have asked for, and the fetch that it serves.
+#[derive(Default)]
 pub struct Fetching {
+    pub grant: Option<Notice>,
+    /// The engine's. It is missing while the lease has only been asked for ahead.
+    pub token: Option<u64>,
     pub offset: u64,
-    /// Empty once it has been granted.
+    /// Empty once its reads have begun.
     pub into: Vec<Local>,
     /// Reads that wait or are posted.
     pub reads: usize,
@@ -111,10 +115,12 @@ pub struct Path {
     pub incoming: Incoming,
     /// It is in `Ofi::unsettled`.
     pub listed: bool,
-    /// By the engine's tokens.
+    /// By their numbers.
     pub fetches: HashMap<u64, Fetching>,
     /// The peer's fetches that have been granted, each with the stamp of its exposure.
     pub leases: HashMap<u64, u64>,
+    /// The stamp of its latest exposure.
+    pub last_exposed: u64,
     pub health: Health,
     pub dialled: bool,
     pub description: String,
@@ -151,6 +157,15 @@ impl Outgoing {
 }
 
 impl Incoming {
+    /// Whether the next packet starts with a frame, and none waits behind it.
+    #[inline]
+    pub fn is_between_frames(&self) -> bool {
+        self.carried.is_empty()
+            && self.decoder.bulk_ahead().is_none()
+            && self.early.is_empty()
+            && !self.is_spoilt
+    }
+
     #[inline]
     pub fn owes_answer(&self) -> bool {
         self.must_answer || self.next.wrapping_sub(self.told) >= WINDOW / 4

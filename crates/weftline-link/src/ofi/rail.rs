@@ -113,7 +113,9 @@ impl Rail {
 
     #[cold]
     fn grow(&mut self) -> io::Result<()> {
-        let pages = DevicePages::zeroed(BUFFER_STEP * self.packet_bytes)?;
+        // With a line between them, or all their starts would compete for one set of each cache.
+        let stride = self.packet_bytes + 64;
+        let pages = DevicePages::zeroed(BUFFER_STEP * stride)?;
         // SAFETY: it is not for peers.
         let registration = self
             .port
@@ -121,7 +123,7 @@ impl Rail {
             .then(|| unsafe { self.port.register(pages.addresses(), None, false) })
             .transpose()?;
         let descriptor = registration.as_ref().map_or(0, Registration::descriptor);
-        for start in pages.addresses().step_by(self.packet_bytes).take(BUFFER_STEP) {
+        for start in pages.addresses().step_by(stride).take(BUFFER_STEP) {
             self.free.push(self.buffers.len() as u32);
             self.buffers.push(Local { start, len: self.packet_bytes, descriptor });
         }

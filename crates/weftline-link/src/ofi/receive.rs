@@ -76,7 +76,10 @@ impl Ofi {
             TRAILER => body.len().saturating_sub(size_of::<Notice>()),
             _ => 0,
         };
-        let notices = <[Notice]>::ref_from_bytes(&body[frames_len..]).unwrap_or_default().to_vec();
+        let notices = match &body[frames_len..] {
+            [] => Vec::new(),
+            bytes => <[Notice]>::ref_from_bytes(bytes).unwrap_or_default().to_vec(),
+        };
         match head.flags & NOTICES {
             0 => rail.arrivals.push_back((buffer, HEAD_BYTES + frames_len)),
             _ => rail.return_buffer(buffer),
@@ -117,7 +120,7 @@ impl Ofi {
             let outcome =
                 path.map(|path| (path.take(path_id(slot), packet, sink), path.incoming.owes_answer()));
             rail.return_buffer(buffer);
-            self.is_stirred = true;
+            (self.is_stirred, self.busy_rail) = (true, index);
             match outcome {
                 Some((Ok(flow), owes_answer)) => {
                     if owes_answer {

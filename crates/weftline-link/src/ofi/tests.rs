@@ -5,8 +5,11 @@ use weftline_mem::device::{Drivers, Memory, Wishes};
 use weftline_testkit::{FABRIC_DOUBLES, libfabric_for};
 
 use super::{Settings, report};
-use crate::conformance::{CASES, Joined, pattern};
-use crate::{Direct, Encryption, Exposure, Fetch, Link, LinkId, Links, Options, PathEvent, SpanMut};
+use crate::conformance::{Arrival, CASES, Joined, pattern};
+use crate::{
+    Direct, Encryption, Exposure, Fetch, Head, InPlaceLink, Link, LinkId, Links, MAX_PAYLOAD, Options,
+    PathEvent, Sink, SpanMut,
+};
 
 const LEN: usize = 32 << 20;
 
@@ -102,6 +105,90 @@ fn long_message_is_read_and_its_path_goes_on() {
         joined.links[0].retract(exposure);
         joined.step(0);
         assert!(into == from && !has_heard(&joined, 0, |it| matches!(it, PathEvent::Down(_))), "{provider}");
+    }
+}
+
+/// Fetches a message that was exposed with this ticket, to its end.
+fn fetch(joined: &mut Joined, ticket: &[u8], into: &mut [u8], token: u64) -> bool {
+    let fetch = Fetch { ticket, offset: 0, total: into.len() as u64, into: &[into.into()], token };
+    // SAFETY: it ends below.
+    assert_eq!(unsafe { joined.links[1].fetch(joined.paths[1], fetch) }, Direct::Started);
+    let has_ended = |joined: &Joined, ok| has_heard(joined, 1, |it| *it == PathEvent::Finished { token, ok });
+    joined.run_until("the fetch", |joined| has_ended(joined, true) || has_ended(joined, false));
+    has_ended(joined, true)
+}
+
+#[test]
+fn lease_that_is_asked_for_ahead_serves_its_own_message_or_is_given_up() {
+    for provider in FABRIC_DOUBLES.into_iter().chain(["udp;ofi_rxd"]) {
+        let (mut joined, mut into) = (join(provider, Encryption::On), vec![0; 300_000]);
+        let messages = Vec::from_iter((0..8).map(|seed| pattern(seed, into.len())));
+        let exposed = Vec::from_iter(messages.iter().map(|message| {
+            let mut ticket = Vec::new();
+            // SAFETY: the messages outlive the links' last call.
+            (
+                unsafe { joined.links[0].expose(joined.paths[0], &[message[..].into()], &mut ticket) }
+                    .unwrap(),
+                ticket,
+            )
+        }));
+        joined.links[0].retract(exposed[6].0);
+        // In order, out of order, and once before one that has been retracted.
+        for (token, place) in (0..).zip([0, 1, 2, 5, 6, 3]) {
+            let is_fetched = fetch(&mut joined, &exposed[place].1, &mut into, token);
+            assert_eq!((is_fetched, into == messages[place]), (place != 6, place != 6), "{provider} {place}");
+        }
+        joined.run_until("the end of every lease", |joined| {
+            let mut ends = joined.links.iter().map(|links| links.ofi());
+            ends.all(|ofi| {
+                ofi.paths.iter().all(|(_, path)| path.fetches.is_empty() && path.leases.is_empty())
+            })
+        });
+        let asked = joined.links[1].ofi().leases_asked;
+        // One for each fetch, and at least one in vain. How many more is up to the clock.
+        assert!((7..=12).contains(&asked), "{provider}: {asked}");
+        exposed
+            .iter()
+            .filter(|(it, _)| it.id != exposed[6].0.id)
+            .for_each(|(it, _)| joined.links[0].retract(*it));
+        joined.step(0);
+        assert!(!has_heard(&joined, 0, |it| matches!(it, PathEvent::Down(_))), "{provider}");
+    }
+}
+
+#[test]
+fn frames_keep_their_order_however_they_are_taken() {
+    for provider in FABRIC_DOUBLES.into_iter().chain(["tcp"]) {
+        let (mut joined, mut sent, mut taken_at_once) = (join(provider, Encryption::On), Vec::new(), 0);
+        for number in 0..2000_u64 {
+            // Every 50th is cut across packets, and every 7th has no words.
+            let len = if number % 50 == 49 { MAX_PAYLOAD } else { number as usize % 40 };
+            let (words, payload) =
+                (vec![number; (number % 7).min(2) as usize], pattern(number as usize, len));
+            let head = Head { code: 7, words: &words };
+            while !joined.links[0].send(joined.paths[0], head, payload[..].into(), false) {
+                (0..2).for_each(|side| _ = joined.step(side));
+            }
+            sent.push((words, payload));
+            // Every third is followed by another, in a burst.
+            if number % 3 != 0 {
+                joined.step(0);
+                let (links, sink) = (&mut joined.links[1], &mut joined.sinks[1]);
+                links.await_packet(100);
+                let taken = links.take_any_packet(|_, path, head, payload| {
+                    (number % 11 != 0).then(|| sink.frame(path, head, payload))
+                });
+                taken_at_once += usize::from(taken.is_some());
+                joined.run_until("the frames", |joined| joined.sinks[1].arrivals.len() == sent.len());
+            }
+        }
+        joined.run_until("the last", |joined| joined.sinks[1].arrivals.len() == sent.len());
+        let frames = joined.sinks[1].arrivals.drain(..).map(|arrival| match arrival {
+            Arrival::Frame { words, payload, .. } => (words, payload),
+            _ => panic!("bulk"),
+        });
+        assert!(frames.eq(sent), "{provider}");
+        assert!(taken_at_once > 100, "{provider}: {taken_at_once}");
     }
 }
 

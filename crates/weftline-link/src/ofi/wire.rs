@@ -70,9 +70,11 @@ pub struct Notice {
     pub key: U64,
     pub address: U64,
     pub len: U64,
+    /// With a grant, the stamp of the path's next exposure, if it has one.
+    pub next: U64,
 }
 
 #[test]
 fn format_is_pinned() {
-    assert_eq!([size_of::<Hello>(), size_of::<PacketHead>(), size_of::<Notice>()], [13, 17, 33]);
+    assert_eq!([size_of::<Hello>(), size_of::<PacketHead>(), size_of::<Notice>()], [13, 17, 41]);
 }

@@ -11,7 +11,7 @@ use super::ring::{CELL_BYTES, traffic_between};
 use super::segment::MappedDoorbell;
 use super::{NO_PATH, Path, Shm, doorbell, path_in};
 use crate::stream::BULK_CODE;
-use crate::{Flow, Head, Link, PathId, Reach, Sink, Span, SpanMut, sync};
+use crate::{Flow, Head, Link, LinkId, PathId, Reach, Sink, Span, SpanMut, sync};
 
 /// How many busy rings one poll reads, beside the first. Each costs a few nanoseconds.
 const RINGS_PER_POLL: usize = 8;
@@ -101,8 +101,16 @@ pub trait InPlaceLink: Link {
         false
     }
 
-    /// Shows `take` the next frame of an adapter's, if it is short and alone in its packet. Unless that makes something
-    /// of it, the next poll delivers it.
+    /// As [`Self::take_packet`], on the `ofi` link if there is one. That takes more code.
+    fn take_any_packet<T>(
+        &mut self,
+        _take: impl FnOnce(LinkId, PathId, Head<'_>, Span<'_>) -> Option<T>,
+    ) -> Option<T> {
+        None
+    }
+
+    /// Shows `take` the next frame of the `verbs` link's, if it is short and alone in its packet. Unless that makes
+    /// something of it, the next poll delivers it.
     fn take_packet<T>(&mut self, _take: impl FnOnce(PathId, Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
         None
     }

@@ -7,9 +7,30 @@ use weftline_probe::Unavailable;
 
 pub use self::description::{RdmaPort, RdmaReport};
 pub use self::settings::{GpuDirect, OnDemand, ServiceLevel, Settings, VerbsConnect};
-use crate::{Driver, Poller};
+use crate::{Driver, Head, PathId, Poller, Span};
 
-pub(crate) type VerbsDriver = dyn Driver;
+/// No value has this type.
+pub(crate) type VerbsDriver = dyn Absent;
+
+pub(crate) trait Absent: Driver {}
+
+impl VerbsDriver {
+    pub fn has_paths(&self) -> bool {
+        false
+    }
+
+    pub fn send_brief(&mut self, _: PathId, _: (Head<'_>, Span<'_>), _: Option<&mut Vec<u64>>) -> bool {
+        false
+    }
+
+    pub fn await_brief(&mut self, _: u32) -> bool {
+        false
+    }
+
+    pub fn take_brief<T>(&mut self, _: impl FnOnce(PathId, Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
+        None
+    }
+}
 
 fn absence() -> Unavailable {
     Unavailable::switched_off("this build has no verbs link", "build with the Cargo feature `verbs`")

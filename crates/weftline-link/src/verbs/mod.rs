@@ -183,6 +183,10 @@ impl Verbs {
         Ok(link)
     }
 
+    pub fn has_paths(&self) -> bool {
+        !self.paths.is_empty()
+    }
+
     /// One for each port that is named, or else for each of the nearest among the fastest.
     fn rails(&mut self) -> u8 {
         // Two sides that can each afford one rail might otherwise spend it on different ones.

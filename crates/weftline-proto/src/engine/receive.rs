@@ -249,10 +249,10 @@ impl Engine {
         self.on_packet(
             links,
             #[inline(always)]
-            |channel, common, head, payload| {
+            |channel, common, (link, head), payload| {
                 let only =
                     channel.only_receive(common).filter(|only| wanted(only.0, &common.requests[only.0]))?;
-                finish((channel, common), only, (LinkId::VERBS, head, payload), take)
+                finish((channel, common), only, (link, head, payload), take)
             },
         )
     }
@@ -270,9 +270,9 @@ impl Engine {
         self.on_packet(
             links,
             #[inline(always)]
-            |channel, common, head, payload| {
+            |channel, common, (link, head), payload| {
                 let accepts = pattern.accepts_source(channel.peer());
-                accepts.then(|| channel.take_unwanted(common, wanted, (LinkId::VERBS, head), payload))?
+                accepts.then(|| channel.take_unwanted(common, wanted, (link, head), payload))?
             },
         )
     }
@@ -282,20 +282,20 @@ impl Engine {
     fn on_packet<T>(
         &mut self,
         links: &mut impl InPlaceLink,
-        take: impl FnOnce(&mut Channel, &mut Common, Head<'_>, Span<'_>) -> Option<T>,
+        take: impl FnOnce(&mut Channel, &mut Common, (LinkId, Head<'_>), Span<'_>) -> Option<T>,
     ) -> Option<T> {
         if is_on() {
             return None;
         }
-        links.take_packet(
+        links.take_any_packet(
             #[inline(always)]
-            |path, head, payload| {
+            |link, path, head, payload| {
                 let peer = self.common.paths.get(path.index())?.peer?;
                 self.channels.get_mut(peer)?.take_packet(
                     &mut self.common,
                     (path, payload.len()),
                     #[inline(always)]
-                    |channel, common| take(channel, common, head, payload),
+                    |channel, common| take(channel, common, (link, head), payload),
                 )
             },
         )

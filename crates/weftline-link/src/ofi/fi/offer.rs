@@ -165,9 +165,10 @@ impl Offer {
         self.info().caps & FI_HMEM != 0
     }
 
-    /// Before 1.18, the tcp provider crashes when a connection ends in the middle of a read.
+    /// Before 1.18, the tcp and net providers crash when a connection ends in the middle of a read.
     pub fn survives_reads(&self) -> bool {
-        self.libfabric.version >= version(1, 18) || self.label() != "tcp;ofi_rxm"
+        self.libfabric.version >= version(1, 18)
+            || !matches!(self.label().split(';').next(), Some("tcp" | "net"))
     }
 
     /// Whether libfabric's cache stands behind the registrations that we ask for. On EFA it does not.
