@@ -250,6 +250,11 @@ impl BiasedLock {
         self.wanted.load(Relaxed) > 0
     }
 
+    /// Whether someone was inside a moment ago.
+    pub fn is_held(&self) -> bool {
+        self.presence().load(Relaxed) & INSIDE != 0 || self.history.try_lock().is_err()
+    }
+
     /// Whether several callers have had the bias.
     pub fn is_shared(&self) -> bool {
         self.is_shared.load(Relaxed)

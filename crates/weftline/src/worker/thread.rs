@@ -186,7 +186,7 @@ impl Worker {
 fn run(worker: &Worker, period: Duration) {
     let this = &worker.thread;
     weftline_sys::thread::sleep_precisely();
-    let (mut answered, mut unneeded) = (0u32, 0u32);
+    let (mut answered, mut unneeded, mut has_deferred) = (0u32, 0u32, false);
     while !this.stopping.load(SeqCst) {
         // Asking here spares callers a system call.
         let is_ready = weftline_sys::poll::is_readable(&worker.links);
@@ -209,10 +209,15 @@ fn run(worker: &Worker, period: Duration) {
             }
         }
         if this.stopping.load(SeqCst) || !(this.summoned.load(Relaxed) || worker.signals.get() != 0) {
-            answered = answered.saturating_add(1);
+            (answered, has_deferred) = (answered.saturating_add(1), false);
             continue;
         }
         answered = 0;
+        // A caller that is in a long copy or system call has not gone away, and gets one more period to poll in.
+        has_deferred = !(has_deferred || this.summoned.load(Relaxed)) && worker.lock.is_held();
+        if has_deferred {
+            continue;
+        }
         let Some(mut guard) = worker.visit() else { break };
         this.summoned.store(false, Relaxed);
         let waiters = &mut guard.state().core.waiters;
