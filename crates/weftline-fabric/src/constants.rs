@@ -32,6 +32,7 @@ c_constants! {
         FI_LOCAL_COMM = 1 << 51,
         FI_REMOTE_COMM = 1 << 52,
         FI_NUMERICHOST = 1 << 55,
+        FI_RMA_EVENT = 1 << 56,
         FI_SOURCE = 1 << 57,
         FI_DIRECTED_RECV = 1 << 59,
         FI_CLAIM = 1 << 59,

@@ -1,5 +1,7 @@
 //! The objects of a domain that endpoints are bound to.
 
+use std::collections::HashMap;
+
 use slab::Slab;
 
 use crate::av::Table;
@@ -12,6 +14,8 @@ use crate::pool::Pool;
 pub struct Bound {
     pub queues: Slab<Queue>,
     pub counters: Slab<Counter>,
+    /// By a region's key, the counter of the changes that peers make to it.
+    pub region_counters: HashMap<u64, usize>,
     pub tables: Slab<Table>,
     pub pools: Slab<Pool>,
 }

@@ -18,6 +18,8 @@ pub struct Counter {
     /// As a poll set last saw them, or the program last wrote them.
     polled: Counts,
     pub endpoints: Vec<usize>,
+    /// How many regions are bound to it.
+    pub regions: usize,
     pub poll_sets: usize,
     pub waiter: Option<Arc<Waiter>>,
 }
@@ -27,9 +29,9 @@ impl Counter {
         Self { waiter, ..Self::default() }
     }
 
-    pub fn record(&mut self, succeeded: bool) {
+    pub fn record(&mut self, operations: u64, succeeded: bool) {
         let count = if succeeded { &mut self.now.successes } else { &mut self.now.errors };
-        *count = count.wrapping_add(1);
+        *count = count.wrapping_add(operations);
         self.notify();
     }
 

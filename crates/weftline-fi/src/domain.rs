@@ -69,6 +69,24 @@ impl State {
         endpoints.iter().all(|&index| self.endpoints[index].arm(&mut self.bound))
     }
 
+    /// Makes progress on the endpoints that a counter counts for, and shows each to `then`.
+    pub fn drive_counter(&mut self, counter: usize, mut then: impl FnMut(&mut Active, &mut Bound)) {
+        let mut drive = |endpoint: &mut Active, bound: &mut Bound| {
+            endpoint.progress(bound, &mut Reader::NONE.clone());
+            then(endpoint, bound);
+        };
+        for at in 0..self.bound.counters[counter].endpoints.len() {
+            drive(&mut self.endpoints[self.bound.counters[counter].endpoints[at]], &mut self.bound);
+        }
+        if self.bound.counters[counter].regions > 0 {
+            for (_, endpoint) in &mut self.endpoints {
+                if endpoint.reliable().is_some_and(|it| it.counts_accesses()) && endpoint.own().enabled {
+                    drive(endpoint, &mut self.bound);
+                }
+            }
+        }
+    }
+
     /// Makes progress on the endpoints of a completion queue.
     #[inline(always)]
     pub fn drive(&mut self, queue: usize, reader: &mut Reader) {
@@ -102,6 +120,10 @@ impl State {
         self.regions.remove(&key);
         for endpoint in self.endpoints.iter_mut().filter_map(|(_, endpoint)| endpoint.reliable()) {
             endpoint.port.inner.raw().revoke(Key::from_bits(key));
+            endpoint.count_accesses(&mut self.bound);
+        }
+        if let Some(counter) = self.bound.region_counters.remove(&key) {
+            self.bound.counters[counter].regions -= 1;
         }
     }
 }

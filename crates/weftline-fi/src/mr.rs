@@ -17,8 +17,10 @@ impl Region {
         if let Some(endpoint) = endpoint.reliable()
             && endpoint.info.caps & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0
         {
+            let mut registration = self.registration;
+            registration.is_counted = endpoint.counts_accesses();
             // SAFETY: the program keeps the memory until it closes the region, which revokes it.
-            unsafe { endpoint.port.inner.raw().register(self.bytes, self.registration) }.map_err(explain)?;
+            unsafe { endpoint.port.inner.raw().register(self.bytes, registration) }.map_err(explain)?;
         }
         Ok(())
     }

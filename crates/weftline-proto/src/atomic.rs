@@ -183,6 +183,10 @@ macro_rules! run {
 }
 
 impl Operation {
+    pub fn only_reads(self) -> bool {
+        self.0 == AtomicOp::Read
+    }
+
     pub fn to_wire(self, fetch: bool) -> u64 {
         self.0 as u64 | (self.1 as u64) << 8 | u64::from(fetch) << 16
     }

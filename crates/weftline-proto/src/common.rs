@@ -1,6 +1,6 @@
 //! What all channels of an engine share.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
@@ -17,7 +17,7 @@ use crate::message::Room;
 use crate::notifications::Notifications;
 use crate::peer::Peer;
 use crate::peers::PeerEvent;
-use crate::region::Region;
+use crate::region::{AccessCounts, Region};
 use crate::request::{ManyRoom, OtherRoom, RequestId, Requests};
 
 /// Events that no one takes are dropped, oldest first, past this many.
@@ -66,6 +66,10 @@ pub(crate) struct Common {
     pub regions: HashMap<u64, Region>,
     /// A peer has used one since the owner last [asked](crate::Engine::take_served).
     pub has_served: bool,
+    /// One of them has been counted.
+    pub counts_accesses: bool,
+    /// By the keys of counted regions, what the owner has yet to take.
+    pub access_counts: BTreeMap<u64, AccessCounts>,
     pub notifications: Notifications,
     pub events: VecDeque<PeerEvent>,
     pub path_changes: VecDeque<PathChange>,
@@ -104,6 +108,8 @@ impl Common {
             requests,
             regions: HashMap::new(),
             has_served: false,
+            counts_accesses: false,
+            access_counts: BTreeMap::new(),
             notifications: Notifications::default(),
             events: VecDeque::new(),
             path_changes: VecDeque::new(),
@@ -159,6 +165,15 @@ impl Common {
             self.marked.push(Peer::from_index(u32::MAX));
         }
         self.requests.alert = true;
+    }
+
+    /// Has `count` add an access that has ended, if its region is counted.
+    #[inline]
+    pub fn count_access(&mut self, key: u64, count: fn(&mut AccessCounts)) {
+        if self.counts_accesses && self.regions.get(&key).is_some_and(|region| region.is_counted) {
+            count(self.access_counts.entry(key).or_default());
+            self.note_news();
+        }
     }
 
     pub fn close_path(&mut self, links: &mut impl Link, path: PathId) {

@@ -100,6 +100,7 @@ impl Victim {
                 rights,
                 is_writable: true,
                 native_atomics: false,
+                is_counted: false,
                 backing: None,
             };
             victim.engine.register(key, region).unwrap();

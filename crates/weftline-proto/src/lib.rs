@@ -47,6 +47,6 @@ pub use message::{ClaimId, Envelope, Room};
 pub use peer::Peer;
 pub use peers::{Ending, PeerEvent, Traffic};
 pub use plan::{Pages, Plan, PlanError, Row};
-pub use region::{Notification, RegionSpec};
+pub use region::{AccessCounts, Notification, RegionSpec};
 pub use request::{Record, RequestId, Requests};
 pub use send::{Expectation, SendOptions};

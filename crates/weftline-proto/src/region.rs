@@ -21,6 +21,8 @@ pub struct RegionSpec {
     pub is_writable: bool,
     /// A network card may run atomics on it, which are not atomic against the processor's.
     pub native_atomics: bool,
+    /// Peers' accesses are [counted](crate::Engine::take_access_counts), and so are all served by us.
+    pub is_counted: bool,
     /// What backs it, if peers may map that.
     pub backing: Option<Arc<SharedMemory>>,
 }
@@ -33,6 +35,7 @@ pub(crate) struct Region {
     pub is_writable: bool,
     pub native_atomics: bool,
     pub backing: Option<Arc<SharedMemory>>,
+    pub is_counted: bool,
     /// Who has used it.
     pub peers: BTreeSet<Peer>,
     /// For a grant, the key of the region whose bytes it has.
@@ -44,7 +47,9 @@ pub(crate) struct Region {
 }
 
 impl From<RegionSpec> for Region {
-    fn from(RegionSpec { bytes, base, rights, is_writable, native_atomics, backing }: RegionSpec) -> Self {
+    fn from(
+        RegionSpec { bytes, base, rights, is_writable, native_atomics, is_counted, backing }: RegionSpec,
+    ) -> Self {
         let (peers, grants) = Default::default();
         Self {
             bytes: bytes.span(),
@@ -52,6 +57,7 @@ impl From<RegionSpec> for Region {
             rights,
             is_writable,
             native_atomics,
+            is_counted,
             backing,
             peers,
             parent: None,
@@ -76,6 +82,18 @@ impl Region {
             ..*self
         }
     }
+}
+
+/// The accesses that peers have made to a region.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AccessCounts {
+    /// Gets, and atomics that only read.
+    pub reads: u64,
+    /// Puts, and atomics that return nothing.
+    pub writes: u64,
+    /// The other atomics.
+    pub updates: u64,
 }
 
 /// A put has become visible in one of our regions.

@@ -6,7 +6,6 @@ use super::wait;
 use crate::abi::*;
 use crate::boundary::*;
 use crate::counter::{Counter, Counts};
-use crate::cq::Reader;
 use crate::domain::{Domain, Member};
 use crate::wait::Waiter;
 
@@ -36,10 +35,7 @@ impl Cntr {
     /// Drives its endpoints, and returns the successes and the errors.
     fn read(&self) -> Counts {
         self.member.with(|state, index| {
-            for at in 0..state.bound.counters[index].endpoints.len() {
-                let endpoint = state.bound.counters[index].endpoints[at];
-                state.endpoints[endpoint].progress(&mut state.bound, &mut Reader::NONE.clone());
-            }
+            state.drive_counter(index, |_, _| ());
             state.bound.counters[index].read()
         })
     }
@@ -53,7 +49,13 @@ impl Cntr {
     /// Prepares to sleep, and says whether nothing has happened since the last read.
     pub fn is_idle(&self) -> bool {
         self.member.with(|state, index| {
-            let idle = state.arm(&state.bound.counters[index].endpoints.clone());
+            let mut idle = true;
+            // An endpoint is not bound to the counters of regions, and so is first watched here.
+            let is_watched = state.bound.counters[index].regions == 0;
+            state.drive_counter(index, |endpoint, bound| {
+                idle &= (is_watched || endpoint.be_watched_by(self.waiter.as_deref()).is_ok())
+                    && endpoint.arm(bound);
+            });
             !state.bound.counters[index].take_news() && idle
         })
     }
@@ -85,7 +87,8 @@ unsafe extern "C" fn close(counter: *mut fid) -> c_int {
     status(|| {
         // SAFETY: the caller's contract.
         let Cntr { member, waiter } = unsafe { Cntr::of(counter) };
-        let is_unused = |counter: &Counter| counter.endpoints.is_empty() && counter.poll_sets == 0;
+        let is_unused =
+            |counter: &Counter| counter.endpoints.len() + counter.regions + counter.poll_sets == 0;
         wait::leave(waiter.as_deref(), counter, || member.remove(|bound| &mut bound.counters, is_unused))?;
         // SAFETY: the caller's contract.
         drop(unsafe { Cntr::free(counter) });

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use weftline::raw::{Bytes, Location, Registration};
 use weftline::{Key, Rights};
 
+use super::counter::Cntr;
 use crate::abi::*;
 use crate::boundary::*;
 use crate::domain::Domain;
@@ -21,7 +22,7 @@ struct Mr {
 impl Private for Mr {
     type Public = fid_mr;
     const CLASS: usize = FI_CLASS_MR;
-    const OPS: &'static fi_ops = &fi_ops { control: raw_key, ..only_close(close) };
+    const OPS: &'static fi_ops = &fi_ops { bind, control, ..only_close(close) };
 }
 
 pub const OPS: &fi_ops_mr = &fi_ops_mr { size: size_of::<fi_ops_mr>(), reg, regv, regattr };
@@ -121,7 +122,7 @@ unsafe extern "C" fn regattr(
             unsafe { (Arc::<Domain>::downcast(domain), slice(mr_iov, iov_count), &mut *opened) };
         let (Some(domain), [only], 0) = (domain, parts, offset) else { return Err(Errno(FI_EINVAL)) };
         let has_gpus = domain.mr_mode & FI_MR_HMEM != 0;
-        let allowed = if has_gpus { FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC } else { 0 };
+        let allowed = FI_RMA_EVENT | if has_gpus { FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC } else { 0 };
         require(flags & !allowed == 0, FI_EBADFLAGS)?;
         // SAFETY: a program that knows `FI_HMEM` has the longer struct.
         let interface = if has_gpus { unsafe { (*attributes).iface } } else { FI_HMEM_SYSTEM };
@@ -150,9 +151,28 @@ unsafe extern "C" fn close(region: *mut fid) -> c_int {
     })
 }
 
-/// `fi_mr_raw_attr`: a raw key is the key's bytes.
-unsafe extern "C" fn raw_key(region: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+/// `fi_mr_bind`, of a counter for the changes that peers make.
+unsafe extern "C" fn bind(region: *mut fid, other: *mut fid, flags: u64) -> c_int {
     status(|| {
+        // SAFETY: the caller's contract.
+        let (region, counter) = unsafe { (Mr::of(region), Cntr::downcast(other).ok_or(Errno(FI_EINVAL))?) };
+        require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS)?;
+        require(Arc::ptr_eq(&region.domain, &counter.member.domain), FI_EDOMAIN)?;
+        counter.member.with(|state, index| {
+            require(region.remote && !state.bound.region_counters.contains_key(&region.key), FI_EINVAL)?;
+            state.bound.region_counters.insert(region.key, index);
+            state.bound.counters[index].regions += 1;
+            Ok(())
+        })
+    })
+}
+
+/// `fi_mr_enable`, which has nothing to do, and `fi_mr_raw_attr`: a raw key is the key's bytes.
+unsafe extern "C" fn control(region: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+    status(|| {
+        if command == FI_ENABLE {
+            return Ok(());
+        }
         require(command == FI_GET_RAW_MR, FI_ENOSYS)?;
         // SAFETY: the caller's contract for this command.
         unsafe {

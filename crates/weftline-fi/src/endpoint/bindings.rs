@@ -12,7 +12,7 @@ use crate::info::{Info, RX_DEFAULT_FLAGS, TX_DEFAULT_FLAGS};
 use crate::wait::Waiter;
 
 /// What counters count, in the order of [`Bindings::counters`].
-const COUNTED: [u64; 4] = [FI_READ, FI_WRITE, FI_RECV, FI_SEND];
+const COUNTED: [u64; 6] = [FI_READ, FI_WRITE, FI_RECV, FI_SEND, FI_REMOTE_READ, FI_REMOTE_WRITE];
 
 /// The transmitting or the receiving half of an endpoint.
 pub struct Side {
@@ -43,7 +43,7 @@ pub struct Bindings {
     pub enabled: bool,
     pub tx: Side,
     pub rx: Side,
-    counters: [Option<usize>; 4],
+    counters: [Option<usize>; COUNTED.len()],
     /// The bits of [`COUNTED`] that have a counter.
     pub counted: u64,
     pub table: Option<usize>,
@@ -64,7 +64,7 @@ impl Bindings {
             enabled: false,
             tx: side(info.tx.op_flags),
             rx: side(info.rx.op_flags),
-            counters: [None; 4],
+            counters: [None; COUNTED.len()],
             counted: 0,
             table: None,
             pool: None,
@@ -145,14 +145,14 @@ impl Bindings {
     #[inline(always)]
     pub fn count(&self, bound: &mut Bound, flags: u64, succeeded: bool) {
         if flags & self.counted != 0 {
-            self.record(bound, flags, succeeded);
+            self.record(bound, flags, 1, succeeded);
         }
     }
 
     #[inline(never)]
-    fn record(&self, bound: &mut Bound, flags: u64, succeeded: bool) {
+    pub(super) fn record(&self, bound: &mut Bound, flags: u64, operations: u64, succeeded: bool) {
         if let Some((_, Some(at))) = COUNTED.iter().zip(self.counters).find(|(kind, _)| flags & **kind != 0) {
-            bound.counters[at].record(succeeded);
+            bound.counters[at].record(operations, succeeded);
         }
     }
 }

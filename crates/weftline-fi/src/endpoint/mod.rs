@@ -188,7 +188,8 @@ impl Endpoint {
             any = self.reply_wait.run(|| self.port.inner.raw().progress());
         }
         // Ahead of completions, since a message often announces the write before it.
-        if self.info.caps & FI_REMOTE_WRITE != 0 {
+        if self.info.caps & (FI_REMOTE_WRITE | FI_RMA_EVENT) != 0 {
+            self.count_accesses(bound);
             while let Some(notification) = self.port.inner.raw().take_notification() {
                 self.deliver_notification(bound, reader, notification);
             }
@@ -199,6 +200,25 @@ impl Endpoint {
         self.polls = self.polls.wrapping_add(1);
         if self.attentive || self.polls == 0 {
             self.attend(bound, reader);
+        }
+    }
+
+    pub fn counts_accesses(&self) -> bool {
+        self.info.caps & FI_RMA_EVENT != 0
+    }
+
+    /// Adds the accesses that peers have made to its counters, and to those of their regions.
+    #[inline(always)]
+    pub fn count_accesses(&mut self, bound: &mut Bound) {
+        while self.counts_accesses()
+            && let Some((key, counts)) = self.port.inner.raw().take_access_counts()
+        {
+            std::hint::cold_path();
+            self.own.record(bound, FI_REMOTE_READ, counts.reads + counts.updates, true);
+            self.own.record(bound, FI_REMOTE_WRITE, counts.writes, true);
+            if let Some(&counter) = bound.region_counters.get(&key.to_bits()) {
+                bound.counters[counter].record(counts.writes + counts.updates, true);
+            }
         }
     }
 

@@ -30,6 +30,7 @@ const RX_CAPS: u64 = MESSAGES
     | FI_RECV
     | FI_REMOTE_READ
     | FI_REMOTE_WRITE
+    | FI_RMA_EVENT
     | FI_MULTI_RECV
     | FI_DIRECTED_RECV
     | FI_SOURCE
@@ -148,6 +149,8 @@ pub fn capabilities(kind: u32, hints: &Info) -> Option<u64> {
     if !(may_want_gpus && has_gpu_library()) {
         offered &= !FI_HMEM;
     }
+    // Counting keeps adapters from making accesses by themselves, so it is only for those who ask.
+    offered &= wanted | !FI_RMA_EVENT;
     let mut caps = subset(wanted, offered)?;
     if caps & (MESSAGES | ACCESSES) == 0 {
         caps |= if caps & !REACH == 0 { offered } else { offered & (MESSAGES | ACCESSES) };
@@ -261,7 +264,10 @@ fn domain_offer(kind: u32, caps: u64, wanted: &fi_domain_attr, api_version: u32)
         _ if api_version < version(1, 5) => FI_MR_SCALABLE,
         // Either way works. Our keys are taken where the program allows, since they cannot be guessed.
         offered => {
-            offered & (FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | if caps & FI_HMEM != 0 { FI_MR_HMEM } else { 0 })
+            // GASNet stops unless these three are all set or all clear.
+            let basic = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED;
+            let taken = if offered & basic == basic { basic } else { basic & !FI_MR_ALLOCATED };
+            offered & (taken | if caps & FI_HMEM != 0 { FI_MR_HMEM } else { 0 })
         }
     };
     Some(fi_domain_attr {

@@ -43,7 +43,7 @@ TEST(only_the_capabilities_asked_for_are_enabled) {
 TEST(hints_that_cannot_be_met_find_nothing) {
     REFUSED(FI_EP_UNSPEC, FI_MSG | FI_MULTICAST, );
     REFUSED(FI_EP_UNSPEC, FI_MSG | FI_TRIGGER, );
-    REFUSED(FI_EP_UNSPEC, FI_RMA | FI_RMA_EVENT, );
+    REFUSED(FI_EP_DGRAM, FI_MSG | FI_RMA_EVENT, );
     REFUSED(FI_EP_UNSPEC, FI_MSG | FI_HMEM, hints->domain_attr->mr_mode = FI_MR_HMEM);
     REFUSED(FI_EP_UNSPEC, FI_MSG, hints->addr_format = FI_ADDR_STR);
     REFUSED(FI_EP_UNSPEC, FI_MSG, hints->tx_attr->inject_size = 1 << 30);

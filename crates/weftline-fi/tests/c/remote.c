@@ -10,7 +10,8 @@ static struct fid_mr *open_region(struct side *side, void *bytes, size_t len, ui
 }
 
 TEST(writes_and_reads_work_in_every_mode_of_registration) {
-    const int modes[] = {0, FI_MR_VIRT_ADDR, FI_MR_PROV_KEY, FI_MR_VIRT_ADDR | FI_MR_PROV_KEY};
+    const int modes[] = {0, FI_MR_VIRT_ADDR, FI_MR_PROV_KEY, FI_MR_VIRT_ADDR | FI_MR_PROV_KEY,
+                         FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED};
     for (size_t m = 0; m < COUNT(modes); m++) {
         struct side a = {.counted = FI_READ | FI_WRITE}, b = {0};
         struct fi_info *hints = hints_for(FI_EP_RDM, FI_RMA | FI_TAGGED);
@@ -38,6 +39,54 @@ TEST(writes_and_reads_work_in_every_mode_of_registration) {
         CLOSE(region), close_side(&a), close_side(&b);
         free(memory), free(out), free(in);
     }
+}
+
+TEST(a_target_counts_what_peers_do_to_it_and_to_each_region) {
+    struct side a = {0}, b = {.counted = FI_REMOTE_READ};
+    open_pair(&a, &b, hints_for(FI_EP_RDM, FI_RMA | FI_ATOMIC | FI_RMA_EVENT));
+    char *memory = calloc(LARGE, 1), *out = pattern(LARGE, 1), other[8];
+    struct fid_mr *region = open_region(&b, memory, LARGE, REMOTE, 1), *uncounted = open_region(&b, other, 8, REMOTE, 2);
+    struct fid_cntr *changes;
+    OK(fi_cntr_open(b.domain, &(struct fi_cntr_attr){.wait_obj = FI_WAIT_FD}, &changes, NULL));
+    EQUAL(fi_mr_bind(region, &changes->fid, FI_REMOTE_READ), -FI_EBADFLAGS);
+    OK(fi_mr_bind(region, &changes->fid, FI_REMOTE_WRITE));
+    EQUAL(fi_mr_bind(region, &changes->fid, FI_REMOTE_WRITE), -FI_EINVAL);
+    uint64_t one = 1, old;
+    // More than once, since a peer could otherwise go round the processor once it has used a key.
+    for (uint64_t round = 0; round < 3; round++) {
+        POST(fi_write(a.ep, out, LARGE, NULL, a.peer, 0, 1, &a));
+        next_entry(&a, &a);
+        EQUAL(fi_cntr_read(changes), 4 * round + 1);
+        CHECK(has_pattern(memory, LARGE, 1));
+        POST(fi_writedata(a.ep, out, 8, NULL, 5, a.peer, 0, 1, &a));
+        next_entry(&a, &a), next_entry(&b, NULL);
+        POST(fi_atomic(a.ep, &one, 1, NULL, a.peer, 0, 1, FI_UINT64, FI_SUM, &a));
+        next_entry(&a, &a);
+        for (enum fi_op op = FI_SUM; op <= FI_ATOMIC_READ; op += FI_ATOMIC_READ - FI_SUM) {
+            POST(fi_fetch_atomic(a.ep, &one, 1, NULL, &old, NULL, a.peer, 0, 1, FI_UINT64, op, &a));
+            next_entry(&a, &a);
+        }
+        POST(fi_read(a.ep, &old, 8, NULL, a.peer, 0, 1, &a));
+        next_entry(&a, &a);
+        POST(fi_write(a.ep, out, 8, NULL, a.peer, 0, 2, &a));
+        next_entry(&a, &a);
+        POST(fi_write(a.ep, out, 8, NULL, a.peer, LARGE, 1, &a));
+        next_error(&a, &a, FI_EACCES);
+        EQUAL(fi_cntr_read(changes), 4 * round + 4);
+        EQUAL(fi_cntr_read(b.counter), 3 * round + 3);
+    }
+
+    // A sleeper wakes, though the counter is bound to no endpoint.
+    int descriptor;
+    OK(fi_control(&changes->fid, FI_GETWAIT, &descriptor));
+    while (fi_trywait(b.fabric, (struct fid *[]){&changes->fid}, 1) == -FI_EAGAIN) fi_cntr_read(changes);
+    POST(fi_inject_write(a.ep, "8 bytes", 8, a.peer, 0, 1));
+    CHECK(is_readable(descriptor, PATIENCE_MS));
+    OK(fi_cntr_wait(changes, 13, PATIENCE_MS));
+    OK(strcmp(memory, "8 bytes"));
+    EQUAL(fi_close(&changes->fid), -FI_EBUSY);
+    CLOSE(region), CLOSE(uncounted), CLOSE(changes), close_side(&a), close_side(&b);
+    free(memory), free(out);
 }
 
 TEST(a_forbidden_access_fails_and_changes_nothing) {

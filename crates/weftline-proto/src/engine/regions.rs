@@ -8,7 +8,7 @@ use crate::common::Common;
 use crate::completion::Fault;
 use crate::peer::Peer;
 use crate::plan::PlanError;
-use crate::region::{Notification, Region, RegionSpec};
+use crate::region::{AccessCounts, Notification, Region, RegionSpec};
 
 impl Engine {
     /// The region that is at `index` in a user's list. It is no grant.
@@ -31,6 +31,7 @@ impl Engine {
     pub fn register(&mut self, key: u64, spec: RegionSpec) -> Result<(), Fault> {
         let region = self.common.regions.try_insert(key, spec.into()).map_err(|_| Fault::Invalid)?;
         region.backing.iter().for_each(|backing| backing.open());
+        self.common.counts_accesses |= region.is_counted;
         Ok(())
     }
 
@@ -64,6 +65,11 @@ impl Engine {
     /// Whether a peer has used a region since the last call.
     pub fn take_served(&mut self) -> bool {
         std::mem::take(&mut self.common.has_served)
+    }
+
+    /// The key of a counted region that has had accesses since it was last given here, and those.
+    pub fn take_access_counts(&mut self) -> Option<(u64, AccessCounts)> {
+        self.common.access_counts.pop_first()
     }
 
     /// As [`Engine::register`], for bytes on a GPU.

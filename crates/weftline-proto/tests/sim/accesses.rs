@@ -64,7 +64,15 @@ pub struct Regions {
 }
 
 fn spec(bytes: SpanMut<'static>, rights: Rights) -> RegionSpec {
-    RegionSpec { bytes, base: 0, rights, is_writable: true, native_atomics: false, backing: None }
+    RegionSpec {
+        bytes,
+        base: 0,
+        rights,
+        is_writable: true,
+        native_atomics: false,
+        is_counted: false,
+        backing: None,
+    }
 }
 
 impl Regions {

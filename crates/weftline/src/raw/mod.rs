@@ -15,9 +15,9 @@ use std::time::Duration;
 
 #[doc(hidden)]
 pub use weftline_link::{Reach, SharedMemory};
+pub use weftline_proto::{AccessCounts, AtomicOp, ClaimId, Completion, Datatype, Kind, OpId, Posted};
 #[doc(hidden)]
 pub use weftline_proto::{Ahead, Standing};
-pub use weftline_proto::{AtomicOp, ClaimId, Completion, Datatype, Kind, OpId, Posted};
 use weftline_proto::{Fault, Lane, Level, Notification, Peer, Report, RequestId};
 use weftline_trace::Op;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use weftline_link::{Rights, SharedMemory, SpanMut};
-use weftline_proto::{AccessOptions, AtomicRequest, Fault, Peer, Place, RegionSpec, Request};
+use weftline_proto::{AccessCounts, AccessOptions, AtomicRequest, Fault, Peer, Place, RegionSpec, Request};
 use weftline_trace::Op;
 
 use super::{AtomicOp, Bytes, Datatype, Location, Post, Posted, Raw, posted};
@@ -30,6 +30,8 @@ pub struct Registration {
     pub location: Location,
     /// The gets of our own [plans](crate::Plan) may write it.
     pub is_writable: bool,
+    /// Peers' accesses are [counted](Raw::take_access_counts). This processor then serves them all.
+    pub is_counted: bool,
 }
 
 impl Registration {
@@ -42,6 +44,7 @@ impl Registration {
             native_atomics: false,
             location: Location::Host,
             is_writable: rights.contains(Rights::WRITE),
+            is_counted: false,
         }
     }
 
@@ -52,6 +55,7 @@ impl Registration {
             rights: self.rights,
             is_writable: self.is_writable,
             native_atomics: self.native_atomics,
+            is_counted: self.is_counted,
             backing,
         }
     }
@@ -90,6 +94,12 @@ impl Raw<'_> {
             Ok(posted(core, outcome, what, post))
         });
         end(call, outcome)
+    }
+
+    /// The key of a [counted](Registration::is_counted) region that has had accesses since it was last given here, and those.
+    pub fn take_access_counts(&mut self) -> Option<(Key, AccessCounts)> {
+        let (key, counts) = self.lock().ok()?.state().core.engine.take_access_counts()?;
+        Some((Key::from_bits(key), counts))
     }
 
     /// Posts a put of the parts, end to end: at `to`, or into `pieces`, each an offset from there

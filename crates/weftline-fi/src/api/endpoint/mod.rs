@@ -237,6 +237,7 @@ unsafe extern "C" fn bind(handle: *mut fid, other: *mut fid, flags: u64) -> c_in
             return handle.bind_events(&eq.events);
         }
         handle.with_any(|endpoint, bound| {
+            let counts_accesses = endpoint.reliable().is_some_and(|it| it.counts_accesses());
             let (connected, own) = (endpoint.is_connected(), endpoint.own());
             match (av, cq, counter, pool) {
                 (Some(av), ..) if own.table.is_none() => {
@@ -249,6 +250,10 @@ unsafe extern "C" fn bind(handle: *mut fid, other: *mut fid, flags: u64) -> c_in
                     endpoint.be_watched_by(cq.waiter.as_deref())
                 }
                 (.., Some(counter), _) => {
+                    require(
+                        counts_accesses || flags & (FI_REMOTE_READ | FI_REMOTE_WRITE) == 0,
+                        FI_EBADFLAGS,
+                    )?;
                     own.bind_counter(bound, handle.0.sibling(&counter.member)?, flags)?;
                     endpoint.be_watched_by(counter.waiter.as_deref().filter(|_| flags != 0))
                 }

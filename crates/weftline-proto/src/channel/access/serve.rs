@@ -119,8 +119,8 @@ impl Channel {
         if !paths.contains(&path) {
             paths.push(path);
             region.peers.insert(self.peer);
-            // Only what we serve ourselves can be stopped at once.
-            if region.parent.is_none() {
+            // Only what we serve ourselves can be stopped at once, or counted.
+            if region.parent.is_none() && !region.is_counted {
                 self.accesses.served.to_offer.push((path, key));
                 self.mark(common);
             }
@@ -219,7 +219,7 @@ impl Channel {
             }
             Frame::Notify { extent, data } => {
                 let open = self.region(common, path, extent.key, Rights::WRITE).is_ok();
-                self.end_put(common, extent, Some(data), open);
+                self.notify(common, extent, Some(data), open);
             }
             Frame::PutHeader { extent, id, notify, pushed, total } => {
                 let (ticket, id) = (checked_ticket(payload)?, self.check_new(id)?);
@@ -246,7 +246,11 @@ impl Channel {
                 }
             }
             Frame::Get { extent, id } if !extent.listed && extent.len <= MAX_PAYLOAD as u64 => {
-                match self.bytes(common, path, extent, Rights::READ) {
+                let bytes = self.bytes(common, path, extent, Rights::READ);
+                if bytes.is_ok() {
+                    common.count_access(extent.key, |counts| counts.reads += 1);
+                }
+                match bytes {
                     Ok(bytes) if common.devices.has_region(extent.key) => {
                         let copy = common.devices.read(extent.key, bytes);
                         self.answer(common, id, copy.as_deref().map(Span::from).map_err(|fault| *fault));
@@ -340,12 +344,17 @@ impl Channel {
             apply(writable(bytes));
             Ok(())
         });
+        match (applied, fetch, operation.only_reads()) {
+            (Err(_), ..) => {}
+            (_, _, true) => common.count_access(extent.key, |counts| counts.reads += 1),
+            (_, true, _) => common.count_access(extent.key, |counts| counts.updates += 1),
+            (_, false, _) => common.count_access(extent.key, |counts| counts.writes += 1),
+        }
         self.answer(common, id, applied.map(|()| if fetch { Span::from(&*old) } else { Span::EMPTY }));
         common.scratch = scratch;
         Ok(())
     }
 
-    /// A put has ended. One that failed gives its notification's place back.
     pub(in crate::channel) fn end_put(
         &mut self,
         common: &mut Common,
@@ -353,6 +362,14 @@ impl Channel {
         notify: Option<u64>,
         ok: bool,
     ) {
+        if ok {
+            common.count_access(extent.key, |counts| counts.writes += 1);
+        }
+        self.notify(common, extent, notify, ok);
+    }
+
+    /// A put that has failed gives its notification's place back.
+    fn notify(&mut self, common: &mut Common, extent: Extent, notify: Option<u64>, ok: bool) {
         match notify {
             Some(data) if ok => {
                 let Extent { key, offset, len, .. } = extent;
@@ -383,6 +400,7 @@ impl Channel {
         self.release_source(common, &mut op);
         if let Some(key) = self.accesses.served.get_keys.remove(&id) {
             self.accesses.end_transfer(key, id, op.weight.into());
+            common.count_access(key, |counts| counts.reads += 1);
         }
         true
     }

@@ -88,6 +88,7 @@ impl Adoption {
             base: 0,
             rights: Rights::READ,
             native_atomics: false,
+            is_counted: false,
             backing: Some(memory.clone()),
         };
         core.engine.register(key, spec).ok()?;
