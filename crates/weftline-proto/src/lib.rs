@@ -39,7 +39,7 @@ pub use atomic::{AtomicOp, AtomicRequest, Datatype};
 pub use changes::{Change, PathChange, PathCounters};
 pub use common::Settings;
 pub use completion::{Completion, Fault, Kind, Lane, Level, OpId, Posted, Report};
-pub use engine::{Ahead, Borrowed, Engine, Intercept, Pending, Standing};
+pub use engine::{Ahead, Borrowed, Engine, Intercept, Packet, Pending, Standing};
 pub use frame::Label;
 pub use matching::Pattern;
 pub use memory::{Source, Target};

@@ -23,6 +23,7 @@ use self::channels::Channels;
 pub use self::dispatch::{Intercept, Standing};
 pub use self::pending::Pending;
 pub use self::receive::{Ahead, Borrowed};
+pub use self::send::Packet;
 use crate::channel::Channel;
 use crate::common::{Common, Settings};
 use crate::completion::{Completion, Fault, Lane};

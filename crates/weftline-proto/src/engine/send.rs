@@ -16,10 +16,13 @@ use crate::request::{Record, Requests, Stage};
 use crate::send::SendOptions;
 
 /// How a send that no ring takes is offered to an adapter.
-#[derive(Clone, Copy)]
-enum Packet {
+#[derive(Clone, Copy, Debug)]
+pub enum Packet {
+    /// It is not.
     Never,
+    /// With no call.
     Inline,
+    /// By a call, which costs some 20 instructions and spares the way to a ring a few.
     Apart,
 }
 
@@ -54,7 +57,7 @@ impl Engine {
     #[inline(always)]
     pub fn send_and_report<T>(
         &mut self,
-        reach: Reach,
+        ways: (Reach, Packet),
         links: &mut impl InPlaceLink,
         (peer, label, bytes): (Peer, Label, Span<'_>),
         report: Report,
@@ -64,7 +67,7 @@ impl Engine {
             return None;
         }
         self.send_in_place_then(
-            (reach, Packet::Apart),
+            ways,
             links,
             (peer, label),
             bytes,

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use weftline_link::{Answer, InPlace, InPlaceLink, Links, Reach, Span, SpanMut};
 use weftline_proto::{
-    AccessOptions, Ahead, Completion, Engine, Envelope, Fault, Kind, Lane, Notification, OpId, Pattern, Peer,
-    Place, Posted, Report, Request, RequestId, Room, Source,
+    AccessOptions, Ahead, Completion, Engine, Envelope, Fault, Kind, Lane, Notification, OpId, Packet,
+    Pattern, Peer, Place, Posted, Report, Request, RequestId, Room, Source,
 };
 use weftline_trace::{Op, is_on};
 
@@ -154,7 +154,13 @@ impl<'a> Caller<'a> {
         let Core { engine, links, .. } = entered.core();
         let sent = match report {
             Some(report) => engine
-                .send_and_report(Reach::Line, links, (to, header.label(), bytes), report, |_| ())
+                .send_and_report(
+                    (Reach::Line, Packet::Apart),
+                    links,
+                    (to, header.label(), bytes),
+                    report,
+                    |_| (),
+                )
                 .is_some(),
             None => engine.send_in_place(Reach::Line, links, to, header.label(), bytes),
         };

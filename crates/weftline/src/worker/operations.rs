@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use weftline_link::Reach;
 use weftline_proto::{
-    Ahead, ClaimId, Completion, Envelope, Fault, Kind, Label, Lane, Level, Peer, Place, Record, Report,
-    Request, RequestId, Room, Source, Standing, Target,
+    Ahead, ClaimId, Completion, Envelope, Fault, Kind, Label, Lane, Level, Packet, Peer, Place, Record,
+    Report, Request, RequestId, Room, Source, Standing, Target,
 };
 
 use weftline_trace::Op;
@@ -482,7 +482,7 @@ impl Exclusive<'_> {
         // SAFETY: the bytes stay where they are when the vector moves, and have been copied by then.
         let message = (to, label, unsafe { lend::span(bytes) });
         let operation = engine.send_and_report(
-            reach,
+            (reach, Packet::Inline),
             links,
             message,
             report,
