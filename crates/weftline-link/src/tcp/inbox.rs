@@ -19,6 +19,7 @@ const _: () = assert!(MOST_BYTES > MAX_RECORD_BYTES);
 const BYTES_BEFORE_BULK: usize = 512;
 /// So that a stream leaves time for other peers, and for the caller.
 const READS_PER_POLL: usize = 8;
+const BYTES_PER_POLL: usize = 2 << 20;
 
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -48,19 +49,20 @@ impl Inbox {
         path: PathId,
         sink: &mut S,
     ) -> io::Result<bool> {
-        let mut moved = self.paused;
-        if self.paused && self.decode(path, sink)? == Flow::Pause {
+        let (was_paused, mut total) = (self.paused, 0);
+        if was_paused && self.decode(path, sink)? == Flow::Pause {
             return Ok(true);
         }
         for _ in 0..READS_PER_POLL {
             let (read, more_likely, flow) = self.read(socket, path, sink)?;
-            moved |= read > 0;
+            total += read;
             self.paused = flow == Flow::Pause && self.start < self.end;
-            if read == 0 || flow == Flow::Pause || self.decode(path, sink)? == Flow::Pause || !more_likely {
+            let goes_on = more_likely && total < BYTES_PER_POLL;
+            if read == 0 || flow == Flow::Pause || self.decode(path, sink)? == Flow::Pause || !goes_on {
                 break;
             }
         }
-        Ok(moved)
+        Ok(was_paused || total > 0)
     }
 
     fn decode<S: Sink + ?Sized>(&mut self, path: PathId, sink: &mut S) -> io::Result<Flow> {
