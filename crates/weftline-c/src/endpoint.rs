@@ -1,10 +1,10 @@
 //! The endpoint: opening and closing it, and joining it to an event loop.
 
 use std::ffi::{c_char, c_int};
-use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use weftline_sys::descriptor::AsRawFd;
 
 use weftline::raw::Raw;
 use weftline::{Config, Error, Log, RawEndpoint, Result, SharedEndpoint};

@@ -7,6 +7,7 @@ mod output;
 mod parts;
 mod rdma;
 mod report;
+#[cfg_attr(windows, path = "run/windows.rs")]
 mod run;
 mod selftest;
 mod top;

@@ -176,7 +176,8 @@ pub fn cross_copy(config: &Config) -> Part {
     let finding = if config.cross_copy == CrossCopy::Never {
         Err(Unavailable::switched_off("WEFTLINE_CROSS_COPY=never", "unset WEFTLINE_CROSS_COPY"))
     } else {
-        weftline_probe::cross_copy().map(|()| "process_vm_readv is allowed".into()).map_err(|mut why| {
+        let call = if weftline_sys::IS_LINUX { "process_vm_readv" } else { "ReadProcessMemory" };
+        weftline_probe::cross_copy().map(|()| format!("{call} is allowed")).map_err(|mut why| {
             why.reason += "; large messages go through shared buffers instead";
             why
         })

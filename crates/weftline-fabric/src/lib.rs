@@ -47,11 +47,22 @@ mod structs;
 mod tables;
 
 pub use constants::*;
+#[cfg(unix)]
+pub use libc::iovec;
 pub use std::ffi::{c_char, c_int, c_void};
 pub use structs::*;
 pub use tables::*;
 
 pub type fi_addr_t = u64;
+
+/// Windows has none, so libfabric declares it.
+#[cfg(windows)]
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct iovec {
+    pub iov_base: *mut c_void,
+    pub iov_len: usize,
+}
 
 pub const fn version(major: u32, minor: u32) -> u32 {
     major << 16 | minor

@@ -206,7 +206,7 @@ c_structs! {
     }
 
     struct fi_mr_attr {
-        mr_iov: *const libc::iovec,
+        mr_iov: *const crate::iovec,
         iov_count: usize,
         access: u64,
         offset: u64,
@@ -334,7 +334,7 @@ c_structs! {
     }
 
     struct fi_msg {
-        msg_iov: *const libc::iovec,
+        msg_iov: *const crate::iovec,
         desc: *mut *mut c_void,
         iov_count: usize,
         addr: fi_addr_t,
@@ -343,7 +343,7 @@ c_structs! {
     }
 
     struct fi_msg_tagged {
-        msg_iov: *const libc::iovec,
+        msg_iov: *const crate::iovec,
         desc: *mut *mut c_void,
         iov_count: usize,
         addr: fi_addr_t,
@@ -354,7 +354,7 @@ c_structs! {
     }
 
     struct fi_msg_rma {
-        msg_iov: *const libc::iovec,
+        msg_iov: *const crate::iovec,
         desc: *mut *mut c_void,
         iov_count: usize,
         addr: fi_addr_t,

@@ -72,7 +72,7 @@ c_structs! {
             *mut fid, *const c_void, usize, u64, u64, u64, u64, *mut *mut fid_mr, *mut c_void,
         ) -> c_int,
         regv: unsafe extern "C" fn(
-            *mut fid, *const libc::iovec, usize, u64, u64, u64, u64, *mut *mut fid_mr, *mut c_void,
+            *mut fid, *const crate::iovec, usize, u64, u64, u64, u64, *mut *mut fid_mr, *mut c_void,
         ) -> c_int,
         regattr: unsafe extern "C" fn(*mut fid, *const fi_mr_attr, u64, *mut *mut fid_mr) -> c_int,
     }
@@ -177,14 +177,14 @@ c_structs! {
             *mut fid_ep, *mut c_void, usize, *mut c_void, fi_addr_t, *mut c_void,
         ) -> isize,
         recvv: unsafe extern "C" fn(
-            *mut fid_ep, *const libc::iovec, *mut *mut c_void, usize, fi_addr_t, *mut c_void,
+            *mut fid_ep, *const crate::iovec, *mut *mut c_void, usize, fi_addr_t, *mut c_void,
         ) -> isize,
         recvmsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg, u64) -> isize,
         send: unsafe extern "C" fn(
             *mut fid_ep, *const c_void, usize, *mut c_void, fi_addr_t, *mut c_void,
         ) -> isize,
         sendv: unsafe extern "C" fn(
-            *mut fid_ep, *const libc::iovec, *mut *mut c_void, usize, fi_addr_t, *mut c_void,
+            *mut fid_ep, *const crate::iovec, *mut *mut c_void, usize, fi_addr_t, *mut c_void,
         ) -> isize,
         sendmsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg, u64) -> isize,
         inject: unsafe extern "C" fn(*mut fid_ep, *const c_void, usize, fi_addr_t) -> isize,
@@ -200,14 +200,14 @@ c_structs! {
             *mut fid_ep, *mut c_void, usize, *mut c_void, fi_addr_t, u64, u64, *mut c_void,
         ) -> isize,
         recvv: unsafe extern "C" fn(
-            *mut fid_ep, *const libc::iovec, *mut *mut c_void, usize, fi_addr_t, u64, u64, *mut c_void,
+            *mut fid_ep, *const crate::iovec, *mut *mut c_void, usize, fi_addr_t, u64, u64, *mut c_void,
         ) -> isize,
         recvmsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg_tagged, u64) -> isize,
         send: unsafe extern "C" fn(
             *mut fid_ep, *const c_void, usize, *mut c_void, fi_addr_t, u64, *mut c_void,
         ) -> isize,
         sendv: unsafe extern "C" fn(
-            *mut fid_ep, *const libc::iovec, *mut *mut c_void, usize, fi_addr_t, u64, *mut c_void,
+            *mut fid_ep, *const crate::iovec, *mut *mut c_void, usize, fi_addr_t, u64, *mut c_void,
         ) -> isize,
         sendmsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg_tagged, u64) -> isize,
         inject: unsafe extern "C" fn(*mut fid_ep, *const c_void, usize, fi_addr_t, u64) -> isize,
@@ -223,14 +223,14 @@ c_structs! {
             *mut fid_ep, *mut c_void, usize, *mut c_void, fi_addr_t, u64, u64, *mut c_void,
         ) -> isize,
         readv: unsafe extern "C" fn(
-            *mut fid_ep, *const libc::iovec, *mut *mut c_void, usize, fi_addr_t, u64, u64, *mut c_void,
+            *mut fid_ep, *const crate::iovec, *mut *mut c_void, usize, fi_addr_t, u64, u64, *mut c_void,
         ) -> isize,
         readmsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg_rma, u64) -> isize,
         write: unsafe extern "C" fn(
             *mut fid_ep, *const c_void, usize, *mut c_void, fi_addr_t, u64, u64, *mut c_void,
         ) -> isize,
         writev: unsafe extern "C" fn(
-            *mut fid_ep, *const libc::iovec, *mut *mut c_void, usize, fi_addr_t, u64, u64, *mut c_void,
+            *mut fid_ep, *const crate::iovec, *mut *mut c_void, usize, fi_addr_t, u64, u64, *mut c_void,
         ) -> isize,
         writemsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg_rma, u64) -> isize,
         inject: unsafe extern "C" fn(*mut fid_ep, *const c_void, usize, fi_addr_t, u64, u64) -> isize,

@@ -36,7 +36,7 @@ pub mod stream;
 mod sync;
 mod tcp;
 pub mod udp;
-#[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
+#[cfg_attr(not(all(feature = "verbs", unix)), path = "verbs/absent.rs")]
 pub mod verbs;
 
 pub use address::{Address, AddressError, EndpointId};

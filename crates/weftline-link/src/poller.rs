@@ -2,8 +2,8 @@
 
 use std::io;
 use std::ops::Deref;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use weftline_sys::descriptor::{AsFd, BorrowedFd};
 
 use weftline_sys::fork::ParentOnly;
 use weftline_sys::poll::{Interest, PollSet};

@@ -3,8 +3,8 @@
 //! The segment's first page holds one word, nonzero while the memory is open as a region.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use weftline_sys::descriptor::{AsFd, BorrowedFd, OwnedFd};
 
 use weftline_sys::memory::{SharedMapping, page_size};
 

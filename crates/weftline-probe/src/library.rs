@@ -32,6 +32,9 @@ impl Library {
     /// It is switched off, missing or broken. [`Wanted::is_required`] says whether that is fatal.
     pub fn open(spec: &LibrarySpec, wanted: &Wanted) -> Result<Self, Unavailable> {
         let LibrarySpec { variable, names, remedy } = *spec;
+        if names.iter().all(|name| name.contains(".so")) {
+            Unavailable::unless_linux()?;
+        }
         let candidates = match wanted {
             Wanted::No => {
                 return Err(Unavailable::switched_off(format!("{variable}=no"), format!("unset {variable}")));

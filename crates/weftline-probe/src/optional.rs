@@ -76,6 +76,13 @@ impl Unavailable {
         Self { switched_off: false, reason: reason.into(), remedy: remedy.into() }
     }
 
+    /// Fails, for a part that only Linux has, on any other system.
+    pub fn unless_linux() -> Result<(), Self> {
+        weftline_sys::IS_LINUX
+            .then_some(())
+            .ok_or_else(|| Self::absent("it is for Linux alone", "run on Linux"))
+    }
+
     /// A setting turned the part off.
     pub fn switched_off(reason: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { switched_off: true, ..Self::absent(reason, remedy) }

@@ -18,6 +18,7 @@ pub struct IoVec<'a> {
 #[repr(transparent)]
 pub struct IoVecMut<'a>(pub(crate) IoVec<'a>);
 
+#[cfg(unix)]
 const _: () = assert!(
     size_of::<IoVec<'_>>() == size_of::<libc::iovec>()
         && std::mem::offset_of!(IoVec<'_>, len) == std::mem::offset_of!(libc::iovec, iov_len)

@@ -1,7 +1,7 @@
 //! The operating system's calls, behind small safe types. This crate is internal to Weftline.
 //!
-//! Each module does one job, and its interface says what is wanted and not how Linux does it. No type
-//! of `libc`, `rustix` or `socket2` leaves the crate. Descriptors and errors are the standard library's.
+//! Each module does one job, and its interface says what is wanted and not how a system does it. No type
+//! of `libc`, `rustix`, `socket2` or `windows-sys` leaves the crate. Errors are the standard library's.
 //! Policy, such as which timeout to set or what to log, belongs to the caller.
 
 pub mod clock;
@@ -20,5 +20,10 @@ pub mod net;
 pub mod poll;
 pub mod process;
 pub mod thread;
+#[cfg(windows)]
+mod windows;
 
 pub use io_vec::{IoVec, IoVecMut};
+
+/// Whether the parts that only Linux has can be tried.
+pub const IS_LINUX: bool = cfg!(target_os = "linux");

@@ -2,8 +2,8 @@
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
+use weftline_sys::descriptor::{AsFd, BorrowedFd};
 
 use weftline_sys::{net, poll};
 

@@ -32,10 +32,10 @@ pub(crate) fn read(given: Option<&Path>) -> Result<Vec<u8>> {
 }
 
 fn default_path() -> Result<PathBuf> {
-    let home = std::env::home_dir().ok_or_else(|| {
+    let folder = weftline_sys::file::user_folder().ok_or_else(|| {
         Error::Invalid("there is no home directory for a key: set WEFTLINE_KEY_FILE".into())
     })?;
-    Ok(home.join(".config/weftline/key"))
+    Ok(folder.join("weftline").join("key"))
 }
 
 fn create(path: &Path) -> io::Result<()> {

@@ -3,8 +3,7 @@
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use anyhow::{Context, Result};
 
 /// The cores of the first and the second process. They may be the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,10 +35,5 @@ impl FromStr for Cores {
 
 /// Confines this thread, and the threads and processes that it starts, to these CPUs.
 pub fn pin(cpus: &[usize]) -> Result<()> {
-    let mut set = CpuSet::new();
-    for &cpu in cpus {
-        ensure!(cpu < CpuSet::MAX_CPU, "there is no CPU {cpu}");
-        set.set(cpu);
-    }
-    sched_setaffinity(None, &set).with_context(|| format!("cannot run on CPU {cpus:?}; see --cores"))
+    weftline_sys::thread::confine_to(cpus).with_context(|| format!("cannot run on CPU {cpus:?}; see --cores"))
 }

@@ -1,23 +1,18 @@
 //! The network namespace that `--netns` puts the second process in.
 
-use std::fs::File;
 use std::net::{IpAddr, TcpListener, TcpStream};
-use std::os::fd::AsFd;
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Moves this thread, and the threads that it starts, into the namespace.
 pub fn enter(namespace: &Path) -> Result<()> {
-    let enter = || -> std::io::Result<()> {
-        Ok(move_into_link_name_space(File::open(namespace)?.as_fd(), Some(LinkNameSpaceType::Network))?)
-    };
-    enter().with_context(|| format!("cannot enter the network namespace {}", namespace.display()))
+    weftline_sys::net::enter_namespace(namespace)
+        .with_context(|| format!("cannot enter the network namespace {}", namespace.display()))
 }
 
 /// The two ends of a connection, the second of which is in the namespace.

@@ -5,7 +5,6 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Signal, set_parent_process_death_signal};
 use weftline::{Config, Peer};
 
 use super::cores::{self, Cores};
@@ -123,7 +122,7 @@ impl Drop for Follower {
 /// Serves the process that started this one.
 pub fn follow(config: &Config) -> Result<()> {
     // Had the leader died before this, printing the address would fail.
-    set_parent_process_death_signal(Some(Signal::KILL))?;
+    weftline_sys::process::end_with_parent()?;
     let mut wire = Wire::open(config)?;
     output::print(wire.address())?;
     orders::follow(&mut wire, None)?;

@@ -9,7 +9,6 @@ mod reports;
 mod signals;
 
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
@@ -19,7 +18,7 @@ use launch::Launch;
 use launcher::{Launcher, Mpi};
 use library::{Environment, Library, NETMOD};
 use reports::Reports;
-pub use signals::forward_until_exit;
+pub use signals::{exit_code, forward_until_exit, stop_forwarding};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,8 +90,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             );
         }
     }
-    let code = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1);
-    Ok(ExitCode::from(code as u8))
+    Ok(exit_code(status))
 }
 
 /// Plans the job on the best library that can serve it, and says which.

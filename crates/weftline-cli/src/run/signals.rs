@@ -1,11 +1,22 @@
 //! Passes signals on to the launcher, so that a scheduler or `timeout` can still end or suspend the job.
 
-use std::process::{Command, ExitStatus};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal, kill, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
+
+/// Lets signals end this process again.
+pub fn stop_forwarding() -> Result<()> {
+    Ok(SigSet::all().thread_unblock()?)
+}
+
+/// As a shell gives it.
+pub fn exit_code(status: ExitStatus) -> ExitCode {
+    ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+}
 
 /// Runs the command. The signals are caught before it starts, so that none can end us and leave it running.
 pub fn forward_until_exit(command: &mut Command) -> Result<ExitStatus> {

@@ -132,10 +132,7 @@ impl Drop for Perftest {
     fn drop(&mut self) {
         if let Some(mut child) = self.0.take() {
             // `timeout` passes this signal on.
-            let _ = rustix::process::kill_process(
-                rustix::process::Pid::from_child(&child),
-                rustix::process::Signal::TERM,
-            );
+            let _ = weftline_sys::process::terminate(&mut child);
             let _ = child.wait();
         }
     }

@@ -1,7 +1,7 @@
 //! Finds the endpoints on this host, and asks them questions.
 
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
+use weftline_sys::descriptor::AsFd;
 
 use anyhow::{Context, Result};
 use weftline::status::{MAX_ANSWER_BYTES, PREFIX};
@@ -26,14 +26,13 @@ pub struct Endpoint {
 
 /// Those of every user in this network namespace.
 pub fn endpoints() -> Result<Vec<Endpoint>> {
-    let table = std::fs::read("/proc/net/unix").context("cannot read /proc/net/unix")?;
-    let parse = |line: &str| {
-        let socket = line.rsplit_once(" @")?.1;
+    let names = CredentialSocket::names().context("cannot list this host's sockets")?;
+    let parse = |socket: &String| {
         let [PREFIX, user, pid, name] = socket.split('.').collect::<Vec<_>>()[..] else { return None };
         let name = format!("{:016x}", u64::from_str_radix(name, 16).ok()?);
         Some(Endpoint { pid: pid.parse().ok()?, user: user.parse().ok()?, name, socket: socket.into() })
     };
-    let mut found: Vec<_> = String::from_utf8_lossy(&table).lines().filter_map(parse).collect();
+    let mut found: Vec<_> = names.iter().filter_map(parse).collect();
     found.sort();
     found.dedup();
     Ok(found)
@@ -72,6 +71,6 @@ impl Endpoint {
     }
 
     pub fn program(&self) -> String {
-        printable(std::fs::read(format!("/proc/{}/comm", self.pid)).unwrap_or_default().trim_ascii_end())
+        printable(weftline_sys::process::program_name_of(self.pid).as_bytes())
     }
 }

@@ -7,6 +7,7 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use weftline_sys::process::User;
 use weftline_trace::Arg;
 
 use self::ask::{Endpoint, ask, endpoints};
@@ -65,7 +66,7 @@ struct Sample {
 impl Sample {
     fn take() -> Result<Self> {
         let (at, mut found) = (Instant::now(), endpoints()?);
-        found.retain(|endpoint| endpoint.user == rustix::process::getuid().as_raw());
+        found.retain(|endpoint| endpoint.user == User::current().0);
         Ok(Self { at, answers: ask(&found, "totals") })
     }
 
@@ -128,8 +129,8 @@ impl Sample {
 }
 
 fn pending(pid: u32) -> Result<()> {
-    let (user, mut all) = (rustix::process::getuid(), endpoints()?);
-    all.retain(|endpoint| endpoint.user == user.as_raw() || user.is_root());
+    let (user, mut all) = (User::current(), endpoints()?);
+    all.retain(|endpoint| endpoint.user == user.0 || user == User::ROOT);
     // A process in a container has another number in its socket's name, so ask who is who.
     if all.iter().all(|endpoint| endpoint.pid != pid) {
         all = ask(&all, "totals").into_iter().map(|(endpoint, _)| endpoint).collect();

@@ -8,7 +8,6 @@ mod survey;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
@@ -58,7 +57,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]).envs(args.ops.as_ref().map(|ops| ("WEFTLINE_TRACE_OPS", ops)));
-    if !args.no_inject {
+    if args.gpu || (weftline_sys::IS_LINUX && !args.no_inject) {
         inject(&mut command, args.gpu)?;
     }
     // A job's trace must not be lost to a mistake that shows now.
@@ -79,7 +78,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
     };
     let status = crate::run::forward_until_exit(command.env("WEFTLINE_TRACE", &folder))?;
-    nix::sys::signal::SigSet::all().thread_unblock()?;
+    crate::run::stop_forwarding()?;
 
     let written = open_all(std::slice::from_ref(&folder)).and_then(|recordings| {
         if recordings.is_empty() {
@@ -91,7 +90,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         temporary.map(tempfile::TempDir::keep);
     }
     written.with_context(|| format!("the records are still in {}, for --merge", folder.display()))?;
-    Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+    Ok(crate::run::exit_code(status))
 }
 
 fn empty_folder(folder: &Path) -> Result<PathBuf> {

@@ -2,8 +2,8 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
+use weftline_sys::descriptor::{AsFd, OwnedFd};
 
 use slab::Slab;
 use weftline_sys::descriptor::is_exhausted;

@@ -106,6 +106,7 @@ pub(crate) fn report_absence(why: &Unavailable) {
 
 /// One provider's offers, of which there is at least one. The nearest come first.
 pub(super) fn offers(settings: &Settings) -> Result<Vec<Offer>, Unavailable> {
+    Unavailable::unless_linux()?;
     let hardware = foreign_device(Path::new("/sys"));
     // Loading libfabric takes long, and some of its providers install signal handlers.
     if hardware.is_none() && settings.libfabric == Wanted::Guess && !settings.is_required() {

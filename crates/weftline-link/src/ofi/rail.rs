@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::{io, ptr, slice};
+use weftline_sys::descriptor::OwnedFd;
 
 use hashbrown::HashMap;
 use slab::Slab;

@@ -1,9 +1,9 @@
 //! The calls of `include/weftline_plugin.h`, behind types that own what they make.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::{io, ptr};
+use weftline_sys::descriptor::{AsFd, BorrowedFd, RawFd};
 
 use weftline_probe::{Library, Unavailable};
 
@@ -191,7 +191,11 @@ impl Pipe {
         // SAFETY: the path is joined.
         let events = check(unsafe { (instance.calls.arm)(*state, wants_room.into()) } as isize)?;
         // The plug-in answers with the events that `poll` would take.
-        Ok(if events & libc::POLLOUT as usize == 0 { Interest::Read } else { Interest::ReadWrite })
+        Ok(if events & weftline_sys::poll::WRITABLE as usize == 0 {
+            Interest::Read
+        } else {
+            Interest::ReadWrite
+        })
     }
 }
 

@@ -47,7 +47,11 @@ impl Plugin {
     }
 
     fn named_by(file: &Path) -> Option<Self> {
-        let name = file.file_name()?.to_str()?.strip_prefix("libweftline-link-")?.strip_suffix(".so")?;
+        let name = file
+            .file_name()?
+            .to_str()?
+            .strip_prefix("libweftline-link-")?
+            .strip_suffix(std::env::consts::DLL_SUFFIX)?;
         Some(Self { name: name.into(), file: file.into() })
     }
 

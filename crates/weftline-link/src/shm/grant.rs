@@ -72,7 +72,7 @@ impl Grant {
         let (Wanted { count, len, address, .. }, latch) = (self.wanted, (self.latch as usize, self.number));
         let room = match count as usize {
             0 => Some(vec![[address as usize, len as usize]]),
-            count @ ..=Latch::MAX_PARTS => read_list(pid, address as usize, count)?,
+            count if (..=Latch::MAX_PARTS).contains(&count) => read_list(pid, address as usize, count)?,
             _ => None,
         };
         room.map_or(Ok(false), |room| Latch::write(pid, latch, bytes, &room))

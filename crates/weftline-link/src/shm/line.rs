@@ -9,7 +9,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use weftline_sys::fork::ParentOnly;
 use weftline_sys::net::{Pager, Socket};
-use weftline_sys::poll::has_hung_up;
 
 use super::notice::Notice;
 use crate::descriptors::Counted;
@@ -41,7 +40,7 @@ impl Line {
     /// Whether the peer's endpoint has ended.
     pub fn is_dead(&self) -> bool {
         match self {
-            Self::Socket { socket, .. } => has_hung_up(&**socket),
+            Self::Socket { socket, .. } => socket.has_hung_up(),
             Self::Name(exchange, name) => exchange.is_vacant(*name),
         }
     }

@@ -1,7 +1,7 @@
 //! The packets that a pair sends over its Unix socket.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use weftline_sys::descriptor::{BorrowedFd, OwnedFd};
 
 use weftline_sys::net::Socket;
 use zerocopy::IntoBytes;

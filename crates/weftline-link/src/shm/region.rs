@@ -1,9 +1,9 @@
 //! A peer's [`SharedMemory`](crate::SharedMemory), mapped into this process.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use weftline_sys::descriptor::OwnedFd;
 
 use hashbrown::HashMap;
 use weftline_sys::memory::{SharedMapping, page_size};

@@ -1,8 +1,8 @@
 //! What lies where in the segment that a pair of endpoints shares, and in a doorbell's.
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
+use weftline_sys::descriptor::OwnedFd;
 
 use weftline_sys::memory::SharedMapping;
 

@@ -1,8 +1,8 @@
 //! The three packets by which two endpoints come to share a segment.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use weftline_sys::descriptor::{AsFd, OwnedFd};
 
 use weftline_sys::descriptor::is_too_many_in_transit;
 use weftline_sys::net::Socket;

@@ -3,7 +3,7 @@
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::os::fd::{AsFd, BorrowedFd};
+use weftline_sys::descriptor::{AsFd, BorrowedFd};
 
 use weftline_sys::net::{Arrival, BatchSocket, SendError};
 

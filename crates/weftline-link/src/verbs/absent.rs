@@ -33,7 +33,9 @@ impl VerbsDriver {
 }
 
 fn absence() -> Unavailable {
-    Unavailable::switched_off("this build has no verbs link", "build with the Cargo feature `verbs`")
+    Unavailable::unless_linux().err().unwrap_or_else(|| {
+        Unavailable::switched_off("this build has no verbs link", "build with the Cargo feature `verbs`")
+    })
 }
 
 pub(crate) fn open(_: Poller, _: &Settings) -> Result<(Box<VerbsDriver>, u8), Unavailable> {

@@ -1,7 +1,7 @@
 //! GPU memory as a network card sees it.
 
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use weftline_sys::descriptor::OwnedFd;
 
 use super::{Allocation, Drivers, Place};
 

@@ -1,9 +1,9 @@
 //! NVIDIA's driver API, from CUDA 12.0 on.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::Mutex;
+use weftline_sys::descriptor::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use weftline_probe::{Library, LibrarySpec, Unavailable, Wanted};
 
@@ -15,9 +15,10 @@ use super::driver::{
 };
 use super::{DeviceError, Result, Vendor, lock};
 
+pub(super) const FILE: &str = if weftline_sys::IS_LINUX { "libcuda.so.1" } else { "nvcuda.dll" };
 const SPEC: LibrarySpec = LibrarySpec {
     variable: "WEFTLINE_CUDA",
-    names: &["libcuda.so.1"],
+    names: &[FILE],
     remedy: "install NVIDIA's driver, version 525 or later",
 };
 

@@ -3,8 +3,8 @@
 //! Addresses and the drivers' opaque handles are all `usize`, as the host never follows them.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
+use weftline_sys::descriptor::{BorrowedFd, OwnedFd};
 
 use super::calls::calls;
 use super::{Result, Vendor};

@@ -253,5 +253,6 @@ impl Drivers {
 }
 
 fn vendor_of(file: &str) -> Option<Vendor> {
-    file.starts_with("libcuda.so").then_some(Vendor::Cuda).or(hip::name_of(file).map(|_| Vendor::Hip))
+    let is_cuda = file.starts_with("libcuda.so") || file.eq_ignore_ascii_case(cuda::FILE);
+    is_cuda.then_some(Vendor::Cuda).or(hip::name_of(file).map(|_| Vendor::Hip))
 }

@@ -5,10 +5,10 @@
 //! side keeps a mapping only under the serial that it was opened for.
 
 use std::collections::HashMap;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
+use weftline_sys::descriptor::OwnedFd;
 
 use super::context::Context;
 use super::driver::{Allocation, IpcHandle, Origin};

@@ -1,7 +1,7 @@
 //! AMD's HIP runtime, from ROCm 6.0 on.
 
 use std::ffi::c_int;
-use std::os::fd::{FromRawFd, OwnedFd};
+use weftline_sys::descriptor::{FromRawFd, OwnedFd};
 
 use weftline_probe::{Library, LibrarySpec, Unavailable, Wanted};
 

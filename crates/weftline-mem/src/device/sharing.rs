@@ -2,9 +2,9 @@
 //! is never stale.
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
+use weftline_sys::descriptor::AsFd;
 
 use super::context::{Context, Count, RelaxedCapture};
 use super::driver::{Found, IPC_LAZY_PEER_ACCESS, IpcHandle, ListEntry};

@@ -3,8 +3,8 @@
 //! It is a [`Header`], the handle of any event to wait for, its [`Block`]s, then the [`Stretch`]es of them that make up the buffer.
 
 use std::hash::{BuildHasher, RandomState};
-use std::os::fd::AsRawFd;
 use std::sync::LazyLock;
+use weftline_sys::descriptor::AsRawFd;
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};

@@ -5,8 +5,8 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use weftline_sys::descriptor::AsFd;
 
 use weftline_sys::fork::{Origin, PerProcess};
 use weftline_sys::memory::{StepFailed, UnmapEvents};

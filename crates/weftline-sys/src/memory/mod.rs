@@ -1,24 +1,19 @@
 //! Mappings of memory: private, shared with other processes, or of a file.
 
-mod latch;
-mod mapping;
-mod maps;
+#[cfg(unix)]
+mod linux;
 mod pages;
-mod shared;
-mod unmap_events;
+#[cfg(windows)]
+mod windows;
 mod words;
 
-pub use latch::Latch;
-pub use pages::{DevicePages, Pages};
-pub use shared::{SharedMapping, populate, populate_words, release_shared};
-pub use unmap_events::{StepFailed, UnmapEvents};
-pub use words::{leak_file_words, leak_words};
+#[cfg(unix)]
+pub use self::linux::*;
+#[cfg(windows)]
+pub use self::windows::*;
 
-/// The bytes in a page.
-#[inline]
-pub fn page_size() -> usize {
-    rustix::param::page_size()
-}
+pub use self::pages::Pages;
+pub use self::words::{leak_file_words, leak_words};
 
 /// Asks for the cache line `AHEAD` bytes past an address, so that a later store to it does not wait. It need not
 /// be valid.
@@ -31,7 +26,11 @@ pub fn prefetch_for_writing<const AHEAD: usize>(_at: *const u8) {
     }
 }
 
-/// Whether a system call failed because it could not touch the memory that it was given.
-pub fn is_bad_address(error: &std::io::Error) -> bool {
-    error.raw_os_error() == Some(libc::EFAULT)
+/// Which of several calls the kernel refused.
+#[derive(Debug)]
+pub struct StepFailed {
+    /// The call or the file, for people.
+    pub step: &'static str,
+    /// The kernel's answer.
+    pub source: std::io::Error,
 }

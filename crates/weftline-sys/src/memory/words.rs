@@ -3,27 +3,19 @@
 use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicU64;
 
-use super::mapping::{Mapping, READ_WRITE};
+use super::Mapping;
 
 /// Maps `count` zeros.
 pub fn leak_words(count: usize) -> io::Result<&'static [AtomicU64]> {
-    Mapping::private(bytes_of(count)?, READ_WRITE).map(leak)
+    Mapping::zeros(bytes_of(count)?).map(leak)
 }
 
 /// Maps `count` words of `file` from `offset`, which is a multiple of the page size. The file grows to
 /// hold them, and must not be cut short afterwards.
 pub fn leak_file_words(file: &File, offset: u64, count: usize) -> io::Result<&'static [AtomicU64]> {
-    let len = bytes_of(count)?;
-    crate::limits::check_file_size(offset.saturating_add(len as u64))?;
-    // Otherwise a full disk would show as SIGBUS at some later store.
-    // SAFETY: it touches no memory.
-    match unsafe { libc::posix_fallocate(file.as_raw_fd(), offset as libc::off_t, len as libc::off_t) } {
-        0 => Mapping::shared(file.as_fd(), offset, len, READ_WRITE).map(leak),
-        error => Err(io::Error::from_raw_os_error(error)),
-    }
+    Mapping::of_file(file, offset, bytes_of(count)?).map(leak)
 }
 
 fn bytes_of(count: usize) -> io::Result<usize> {

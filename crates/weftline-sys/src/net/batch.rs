@@ -3,13 +3,13 @@
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::os::fd::{AsFd, BorrowedFd};
 
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
-use rustix::net::{RecvFlags, recv};
 use socket2::{Domain, Type};
 
 use super::socket::ip_address;
+use super::{BUFFER_OVERHEAD, FULL, UNROUTABLE, is_taken, prepare_for_bounces, take_bounce};
+use crate::descriptor::{AsFd, BorrowedFd};
 
 /// Bound to one address, or every one of its family. Readable when datagrams or errors are waiting.
 #[derive(Debug)]
@@ -75,10 +75,9 @@ impl BatchSocket {
         socket.set_recv_buffer_size(buffer_bytes)?;
         socket.set_send_buffer_size(buffer_bytes)?;
         let state = UdpSocketState::new((&socket).into())?;
-        state.enable_transport_errors((&socket).into())?;
+        prepare_for_bounces(&socket, &state)?;
         let port = ip_address(socket.local_addr()?)?.port();
-        // The kernel reports twice what it granted, the other half being for its own records.
-        let queue_bytes = socket.recv_buffer_size()? / 2;
+        let queue_bytes = socket.recv_buffer_size()? / BUFFER_OVERHEAD;
         Ok(Self { socket, state, port, queue_bytes })
     }
 
@@ -110,10 +109,8 @@ impl BatchSocket {
         let transmit =
             Transmit { destination: to, ecn: None, contents: run, segment_size: Some(stride), src_ip: from };
         self.state.try_send((&self.socket).into(), &transmit).map_err(|error| match error.raw_os_error() {
-            Some(libc::EAGAIN | libc::ENOBUFS) => SendError::Full,
-            Some(libc::ENETUNREACH | libc::ENETDOWN | libc::EADDRNOTAVAIL | libc::EMSGSIZE) => {
-                SendError::Unroutable(error)
-            }
+            Some(code) if FULL.contains(&code) => SendError::Full,
+            Some(code) if UNROUTABLE.contains(&code) => SendError::Unroutable(error),
             _ => SendError::Other,
         })
     }
@@ -128,7 +125,7 @@ impl BatchSocket {
 
     /// Takes one ICMP error, if any is waiting, and returns the start of the datagram that caused it.
     pub fn take_bounce<'a>(&self, quoted: &'a mut [u8]) -> Option<&'a [u8]> {
-        let (len, _) = recv(&self.socket, &mut *quoted, RecvFlags::ERRQUEUE | RecvFlags::DONTWAIT).ok()?;
+        let len = take_bounce(&self.socket, quoted)?;
         Some(&quoted[..len])
     }
 }
@@ -142,7 +139,7 @@ impl AsFd for BatchSocket {
 fn bind_first_free(socket: &socket2::Socket, ip: IpAddr, ports: RangeInclusive<u16>) -> io::Result<()> {
     for port in ports.clone() {
         match socket.bind(&SocketAddr::new(ip, port).into()) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            Err(error) if is_taken(&error) => {}
             outcome => return outcome,
         }
     }

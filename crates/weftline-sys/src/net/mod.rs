@@ -1,24 +1,18 @@
 //! Sockets and network interfaces. Every socket is non-blocking, closes on exec and raises no signal.
 
 mod batch;
-mod credentials;
-mod datagram;
-mod interfaces;
-mod listener;
-mod local;
-mod netlink;
-mod pager;
+#[cfg(unix)]
+mod linux;
 mod raw_address;
 mod socket;
-mod tcp;
+mod types;
+#[cfg(windows)]
+mod windows;
 
-pub use batch::{Arrival, BatchSocket, SendError};
-pub use credentials::{CredentialSocket, Sender};
-pub use datagram::DatagramSocket;
-pub use interfaces::{Interface, InterfaceChanges, interfaces};
-pub use listener::{Listener, SocketFile};
-pub use local::{LocalName, Received, remove_dead_sockets};
-pub use pager::Pager;
-pub use raw_address::RawAddress;
-pub use socket::Socket;
-pub use tcp::{Keepalive, TcpInfo};
+pub use self::batch::{Arrival, BatchSocket, SendError};
+#[cfg(unix)]
+pub use self::linux::*;
+pub use self::raw_address::RawAddress;
+pub use self::types::{Interface, Keepalive, LocalName, Received, TcpInfo};
+#[cfg(windows)]
+pub use self::windows::*;

@@ -1,76 +1,24 @@
-//! A connection, and moving bytes over it.
+//! The calls on a connection that are alike on every system.
 
 use std::io;
-use std::mem::MaybeUninit;
-use std::net::{Shutdown, SocketAddr, TcpStream};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::net::SocketAddr;
 
-use rustix::net::{RecvFlags, SendFlags};
-use socket2::SockAddr;
+use socket2::{SockAddr, TcpKeepalive};
 
-use crate::{IoVec, IoVecMut};
-
-/// One end of a connection: a TCP stream, or packets between two processes of one host.
-#[derive(Debug)]
-pub struct Socket(pub(super) socket2::Socket);
+use super::{Keepalive, Socket};
 
 impl Socket {
     /// The most parts that one vectored call takes. Any more wait for the next call.
     pub const MAX_PARTS: usize = 264;
-
-    /// Sends what the kernel has room for, and returns how much that was.
-    #[inline]
-    pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(rustix::net::send(&self.0, bytes, SendFlags::NOSIGNAL)?)
-    }
 
     /// Sends a few bytes that the kernel must have room for.
     pub fn send_whole(&self, bytes: &[u8]) -> io::Result<()> {
         if self.send(bytes)? == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
     }
 
-    /// Sends `parts` end to end.
-    #[inline]
-    pub fn send_vectored<'a>(&self, parts: impl Iterator<Item = IoVec<'a>>) -> io::Result<usize> {
-        // SAFETY: the message lists only bytes that may be read.
-        with_message(parts, |message| unsafe {
-            libc::sendmsg(self.0.as_raw_fd(), message, libc::MSG_NOSIGNAL)
-        })
-    }
-
-    /// Receives what has come, and returns how much that was. Zero is the connection's end.
-    #[inline]
-    pub fn receive(&self, bytes: &mut [u8]) -> io::Result<usize> {
-        Ok(rustix::net::recv(&self.0, bytes, RecvFlags::empty())?.0)
-    }
-
-    /// The same, filling `parts` in order.
-    #[inline]
-    pub fn receive_vectored<'a>(&self, parts: impl Iterator<Item = IoVecMut<'a>>) -> io::Result<usize> {
-        let parts = parts.map(|part| part.0);
-        // SAFETY: the message lists only bytes that may be written.
-        with_message(parts, |message| unsafe { libc::recvmsg(self.0.as_raw_fd(), message, 0) })
-    }
-
-    /// Ends one direction or both. Unlike closing, this works while a forked child holds the socket too.
-    pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
-        self.0.shutdown(how)
-    }
-
     /// Has closing reset the connection, and drop the bytes that have not been acknowledged.
     pub fn reset_on_close(&self) -> io::Result<()> {
-        self.0.set_linger(Some(std::time::Duration::ZERO))
-    }
-
-    /// Whether a connection that was begun has been made.
-    ///
-    /// # Errors
-    /// Why it never will be.
-    pub fn has_connected(&self) -> io::Result<bool> {
-        match self.0.take_error()? {
-            Some(error) => Err(error),
-            None => Ok(self.0.peer_addr().is_ok()),
-        }
+        self.inner()?.set_linger(Some(std::time::Duration::ZERO))
     }
 
     /// Our end and theirs, as the socket names them: an IPv4 address may be mapped into IPv6.
@@ -78,21 +26,31 @@ impl Socket {
     /// # Errors
     /// It is not connected, or is local.
     pub fn ends(&self) -> io::Result<(SocketAddr, SocketAddr)> {
-        Ok((ip_address(self.0.local_addr()?)?, ip_address(self.0.peer_addr()?)?))
+        Ok((ip_address(self.inner()?.local_addr()?)?, ip_address(self.inner()?.peer_addr()?)?))
     }
-}
 
-/// Takes over a stream, which the caller has made non-blocking.
-impl From<TcpStream> for Socket {
-    fn from(stream: TcpStream) -> Self {
-        Self(stream.into())
+    /// Begins to connect. The socket is writable once [`has_connected`](Self::has_connected) can tell.
+    pub fn connect_tcp(to: SocketAddr) -> io::Result<Self> {
+        Self::connect_tcp_narrowly(to, None)
     }
-}
 
-impl AsFd for Socket {
-    #[inline]
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+    /// Has small writes sent at once.
+    pub fn set_no_delay(&self) -> io::Result<()> {
+        self.inner()?.set_tcp_nodelay(true)
+    }
+
+    /// Starts or stops the testing of a silent connection.
+    pub fn set_keepalive(&self, keepalive: Option<Keepalive>) -> io::Result<()> {
+        let Some(Keepalive { idle, interval, probes }) = keepalive else {
+            return self.inner()?.set_keepalive(false);
+        };
+        let times = TcpKeepalive::new().with_time(idle).with_interval(interval);
+        let socket = self.inner()?;
+        match probes.map(|probes| socket.set_tcp_keepalive(&times.clone().with_retries(probes))) {
+            Some(Ok(())) => Ok(()),
+            // Before version 1703, Windows has its own count of ten.
+            Some(Err(_)) | None => socket.set_tcp_keepalive(&times),
+        }
     }
 }
 
@@ -100,22 +58,4 @@ pub(super) fn ip_address(address: SockAddr) -> io::Result<SocketAddr> {
     address
         .as_socket()
         .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "the socket is a local one"))
-}
-
-/// Makes a system call on a message that lists the parts that are not empty.
-#[inline]
-fn with_message<'a>(
-    parts: impl Iterator<Item = IoVec<'a>>,
-    call: impl FnOnce(&mut libc::msghdr) -> isize,
-) -> io::Result<usize> {
-    let mut list = [const { MaybeUninit::<IoVec<'_>>::uninit() }; Socket::MAX_PARTS];
-    let mut count = 0;
-    for (slot, part) in list.iter_mut().zip(parts.filter(|part| part.len > 0)) {
-        slot.write(part);
-        count += 1;
-    }
-    // SAFETY: a `msghdr` of zeros is an empty one.
-    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    (message.msg_iov, message.msg_iovlen) = (list.as_mut_ptr().cast(), count);
-    usize::try_from(call(&mut message)).map_err(|_| io::Error::last_os_error())
 }

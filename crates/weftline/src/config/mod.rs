@@ -217,7 +217,7 @@ impl Default for Config {
             cuda: Wanted::Guess,
             hip: Wanted::Guess,
             gdrcopy: Wanted::Guess,
-            site_file: Some(site::DEFAULT_FILE.into()),
+            site_file: Some(site::default_file()),
             warnings: Vec::new(),
         }
     }

@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{BadValue, Config, ConfigError, PREFIX, TABLE, unknown_variable};
 
 pub const VARIABLE: &str = "WEFTLINE_SITE_FILE";
-pub const DEFAULT_FILE: &str = "/etc/weftline.conf";
 const MOST_BYTES: u64 = 1 << 20;
 
 struct Line {
@@ -61,10 +60,15 @@ fn why_ignored(name: &str) -> String {
     unknown.unwrap_or_else(|| format!("{name} is ignored, as it is read only from the environment"))
 }
 
+pub fn default_file() -> PathBuf {
+    weftline_sys::file::site_path("weftline.conf")
+}
+
 /// Only the default file may be missing.
 fn read(file: &Path) -> io::Result<String> {
-    let opened = match File::open(file) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound && file == DEFAULT_FILE => {
+    let is_default = file == default_file();
+    let opened = match if is_default { weftline_sys::file::open_site_file(file) } else { File::open(file) } {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && is_default => {
             return Ok(String::new());
         }
         opened => opened?,

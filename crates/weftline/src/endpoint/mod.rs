@@ -8,8 +8,8 @@ mod regions;
 mod remote;
 
 use std::mem::ManuallyDrop;
-use std::os::fd::BorrowedFd;
 use std::time::Duration;
+use weftline_sys::descriptor::Waitable;
 
 use weftline_link::{Address, LinkId, PathInfo, Protection};
 use weftline_proto::{Engine, PathChange, PathCounters, Peer, Traffic};
@@ -220,7 +220,7 @@ impl Endpoint {
     }
 
     /// A descriptor for an event loop to poll for reading. Call [`Endpoint::arm`] before each sleep.
-    pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
+    pub fn descriptor(&mut self) -> Result<Waitable<'_>> {
         self.worker().descriptor()
     }
 

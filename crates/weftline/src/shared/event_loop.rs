@@ -1,6 +1,6 @@
 //! Driving a shared endpoint from an event loop.
 
-use std::os::fd::BorrowedFd;
+use weftline_sys::descriptor::Waitable;
 
 use super::SharedEndpoint;
 use crate::error::Result;
@@ -8,7 +8,7 @@ use crate::error::Result;
 impl SharedEndpoint {
     /// A descriptor for an event loop to poll for reading. Call [`SharedEndpoint::arm`] before each
     /// sleep: from now on futures count on that, and else wait a millisecond longer.
-    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+    pub fn descriptor(&self) -> Result<Waitable<'_>> {
         self.worker().descriptor()
     }
 
@@ -22,7 +22,7 @@ impl SharedEndpoint {
 
     /// A task that drives this endpoint on the tokio runtime that it is spawned on, until the endpoint
     /// closes. Futures work without it, but each wake-up then passes through a thread of ours.
-    #[cfg(feature = "tokio")]
+    #[cfg(all(feature = "tokio", unix))]
     pub fn drive_on_tokio(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         use std::io;
 

@@ -1,8 +1,8 @@
 //! Driving a worker from the user's event loop, which spares each wake-up a trip through our thread.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
+use weftline_sys::descriptor::{AsFd, BorrowedFd, Waitable, waitable};
 
 use weftline_proto::Lane;
 use weftline_sys::event::{Event, Timer};
@@ -34,16 +34,16 @@ impl Alarms {
 
 impl Worker {
     /// A descriptor that is readable when, after [`Guard::arm`], there is something to do.
-    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+    pub fn descriptor(&self) -> Result<Waitable<'_>> {
+        let failed = || Error::system("making the endpoint's descriptor");
         let alarms = match self.alarms.get() {
             Some(alarms) => alarms,
             None => {
-                let alarms = Alarms::new(self.links.as_fd());
-                let alarms = alarms.map_err(Error::system("making the endpoint's descriptor"))?;
+                let alarms = Alarms::new(self.links.as_fd()).map_err(failed())?;
                 self.alarms.get_or_init(|| alarms)
             }
         };
-        Ok(alarms.all.as_fd())
+        waitable(alarms.all.as_fd()).map_err(failed())
     }
 }
 
@@ -70,6 +70,7 @@ impl Guard<'_> {
         let armed = !has_news && next.is_some();
         if let Some(alarms) = alarms.filter(|_| armed) {
             alarms.timer.set(next.flatten().map(|next| next.saturating_duration_since(Instant::now())));
+            alarms.all.refresh();
         }
         // What we disturbed is no reason to wake ourselves.
         core.waiters.watched = false;

@@ -6,9 +6,9 @@
 //! within two of its periods.
 
 use std::cell::Cell;
-use std::os::fd::AsFd;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
+use weftline_sys::descriptor::AsFd;
 
 use weftline_proto::{Lane, RequestId};
 use weftline_sys::poll::wait_readable;

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rustix::time::{ClockId, clock_gettime};
+use weftline_sys::clock::{monotonic_ns, process_cpu_ns};
 
 use super::messages::ping_pong;
 use super::{Baseline, Test, Variant, pair};
@@ -60,21 +60,21 @@ pub const CROWD: Test = Test {
 
 fn idle(side: &mut Side) -> Result<Figure> {
     let peer = side.peer();
-    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
+    let cpu_time = || Duration::from_nanos(process_cpu_ns());
     side.wire.blocking = true;
     if side.leads() {
         side.wire.await_signal(peer, tag::WINDOW)?;
     } else {
         side.wire.signal(peer, tag::WINDOW)?;
     }
-    let (start, cpu_start) = (Instant::now(), cpu_time()?);
+    let (start, cpu_start) = (Instant::now(), cpu_time());
     if side.leads() {
         side.wire.await_signal(peer, tag::DATA)?;
     } else {
         std::thread::sleep(side.job.pace.time.max(LEAST_IDLE));
         side.wire.signal(peer, tag::DATA)?;
     }
-    let share = (cpu_time()? - cpu_start).div_duration_f64(start.elapsed());
+    let share = (cpu_time() - cpu_start).div_duration_f64(start.elapsed());
     Ok(Figure { value: 100.0 * share, p99: None, unit: "% CPU" })
 }
 
@@ -84,7 +84,7 @@ fn burst(side: &mut Side) -> Result<Figure> {
     const MESSAGES: u64 = 16;
     const COMPUTE: Duration = Duration::from_millis(6);
     let (peer, leads, buffer) = (side.peer(), side.leads(), side.buffer(8)?);
-    let now = || Duration::try_from(clock_gettime(ClockId::Monotonic));
+    let now = || Duration::from_nanos(monotonic_ns());
     let (wire, mut slowest) = (&mut *side.wire, Duration::ZERO);
     for _ in 0..TURNS {
         if leads {
@@ -93,10 +93,10 @@ fn burst(side: &mut Side) -> Result<Figure> {
             let mut sent = Duration::ZERO;
             for number in 1..=MESSAGES {
                 buffer.stamp(number)?;
-                sent = now()?;
+                sent = now();
                 wire.send(peer, tag::DATA, &buffer)?;
             }
-            while now()? < sent + COMPUTE {}
+            while now() < sent + COMPUTE {}
             let (_, arrived): (_, Duration) = wire.hear(Some(peer))?;
             slowest = slowest.max(arrived.saturating_sub(sent));
         } else {
@@ -106,7 +106,7 @@ fn burst(side: &mut Side) -> Result<Figure> {
                 wire.receive(peer, tag::DATA, &buffer)?;
                 buffer.check_stamp(number)?;
             }
-            wire.tell(peer, &now()?)?;
+            wire.tell(peer, &now())?;
         }
     }
     Ok(Figure { value: slowest.as_nanos() as f64, p99: None, unit: "ns" })

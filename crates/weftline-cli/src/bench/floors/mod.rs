@@ -11,6 +11,7 @@ use std::thread;
 
 use anyhow::{Result, ensure};
 use pipes::{Pipe, Slots, Socket};
+use weftline_sys::thread::confine_thread_to;
 
 use super::cores::{self, Cores};
 use super::pages::Pages;
@@ -43,6 +44,7 @@ pub fn measure(
         ("shm", Traffic::PingPong) if size <= LINE_PAYLOAD_BYTES => ("cache-line floor", duet.cache_line()?),
         ("shm", _) => ("pipelined copy", duet.through(Slots::pair(), traffic, size)?),
         ("tcp", _) => ("bare-socket floor", duet.through(Socket::tcp_pair(netns)?, traffic, size)?),
+        #[cfg(unix)]
         ("unix", _) => ("Unix socket", duet.through(Socket::unix_pair()?, traffic, size)?),
         _ => return Ok(None),
     }))
@@ -130,9 +132,10 @@ impl Duet {
         // Both are totals of steps.
         let (ordered, accepted) = (&Count::default(), &Count::default());
         thread::scope(|scope| {
-            // A thread inherits its parent's core.
-            cores::pin(&[self.cores.second])?;
+            let Cores { first, second } = self.cores;
+            cores::pin(&[first, second])?;
             let other = scope.spawn(move || -> Result<S> {
+                confine_thread_to(second)?;
                 let (mut far, mut done) = (far, 0);
                 loop {
                     let total = ordered.reach(done + 1);
@@ -151,7 +154,8 @@ impl Duet {
                 accepted.reach(total);
                 Ok(())
             };
-            let timing = cores::pin(&[self.cores.first])
+            let timing = confine_thread_to(first)
+                .map_err(Into::into)
                 .and_then(|()| timing::lead(&mut near, self.pace, announce, serve));
             // After a failure, this frees the other side from waiting on its socket.
             drop(near);

@@ -3,6 +3,7 @@
 use std::cell::UnsafeCell;
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
+#[cfg(unix)]
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
@@ -85,6 +86,7 @@ impl Pipe for Slots {
 /// A non-blocking connection within this host.
 pub struct Socket<S>(S);
 
+#[cfg(unix)]
 impl Socket<UnixStream> {
     pub fn unix_pair() -> io::Result<[Self; 2]> {
         let ends: [_; 2] = UnixStream::pair()?.into();

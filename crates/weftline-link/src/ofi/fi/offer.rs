@@ -189,8 +189,8 @@ impl Offer {
         // SAFETY: it has this length.
         let bytes = unsafe { slice::from_raw_parts(start.as_ptr().cast::<u8>(), src_addrlen) };
         match c_int::from(u16::from_ne_bytes(*bytes.first_chunk()?)) {
-            libc::AF_INET => Some(IpAddr::from(*bytes.get(4..)?.first_chunk::<4>()?)),
-            libc::AF_INET6 => Some(IpAddr::from(*bytes.get(8..)?.first_chunk::<16>()?)),
+            weftline_sys::net::FAMILY_V4 => Some(IpAddr::from(*bytes.get(4..)?.first_chunk::<4>()?)),
+            weftline_sys::net::FAMILY_V6 => Some(IpAddr::from(*bytes.get(8..)?.first_chunk::<16>()?)),
             _ => None,
         }
     }

@@ -3,9 +3,9 @@
 use std::cell::{Cell, UnsafeCell};
 use std::io;
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
+use weftline_sys::descriptor::{BorrowedFd, OwnedFd};
 
 use weftline_fabric::*;
 use weftline_mem::device::{Block, Vendor};
@@ -348,7 +348,7 @@ impl Port {
         gpu: Option<&Block>,
         is_remote: bool,
     ) -> io::Result<Registration> {
-        let bytes = libc::iovec { iov_base: with_exposed_provenance_mut(range.start), iov_len: range.len() };
+        let bytes = iovec { iov_base: with_exposed_provenance_mut(range.start), iov_len: range.len() };
         // SAFETY: the domain is open, and the provider checks the range.
         unsafe {
             let mut wish = blank::<fi_mr_attr>();
