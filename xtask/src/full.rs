@@ -36,6 +36,7 @@ const SUITES: &[(&str, &[&str])] = &[
     ("mpi", &["xtask", "mpi"]),
     ("iwarp", &["xtask", "vm-test", "--driver=siw"]),
     ("packages", &["xtask", "package", "--check"]),
+    ("wine", &["xtask", "wine"]),
     ("fuzz", &["xtask", "fuzz"]),
     ("soak", &["xtask", "soak"]),
 ];

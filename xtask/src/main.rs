@@ -44,6 +44,8 @@ enum Task {
     TraceCost(trace_cost::Args),
     /// Test the verbs link in a QEMU guest that has Soft-RoCE or Soft-iWARP devices.
     VmTest(vm::Args),
+    /// Build for Windows, and check that build under Wine.
+    Wine,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -60,5 +62,8 @@ fn main() -> anyhow::Result<()> {
         Task::Soak(args) => soak::run(&args),
         Task::TraceCost(args) => trace_cost::run(&args),
         Task::VmTest(args) => vm::run(&args),
+        Task::Wine => shell::run(&mut std::process::Command::new(
+            shell::root().join("crates/weftline-cli/tests/wine/run"),
+        )),
     }
 }

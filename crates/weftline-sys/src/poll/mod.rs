@@ -52,10 +52,12 @@ mod tests {
         assert_eq!(ready(&set), []);
 
         set.change(&event, u64::MAX, Interest::Read, Interest::ReadWrite).unwrap();
-        assert_eq!(ready(&set), [u64::MAX]);
+        // Only on Linux has an event room to write.
+        assert_eq!(ready(&set), Vec::from_iter(crate::IS_LINUX.then_some(u64::MAX)));
 
         set.change(&event, 7, Interest::ReadWrite, Interest::Read).unwrap();
         event.raise();
+        assert!(wait_readable([set.as_fd()], Some(Duration::from_secs(60))).unwrap());
         assert_eq!((ready(&set), ready(&set)), (vec![7], vec![7]));
 
         set.remove(&event).unwrap();

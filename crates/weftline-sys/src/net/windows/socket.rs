@@ -25,7 +25,7 @@ use crate::windows::linux_only;
 use crate::{IoVec, IoVecMut};
 
 /// Winsock takes all of a send however long, if it has room for any. That would put a short message far behind.
-const MOST_BYTES_AT_ONCE: usize = 1 << 20;
+const MOST_BYTES_AT_ONCE: usize = 2 << 20;
 
 /// One end of a connection: a TCP stream, or packets between two processes of one host.
 #[derive(Debug)]
