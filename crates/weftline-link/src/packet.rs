@@ -1,6 +1,6 @@
 //! Frames kept as words, laid out so that an adapter can send one from where it is kept.
 //!
-//! Each has a spare word for the link's own head. Then comes the frame as in a [stream](crate::stream), padded to a word.
+//! Each has a spare word for the link's own head. Then comes the frame as in a [stream], padded to a word.
 
 use zerocopy::IntoBytes;
 

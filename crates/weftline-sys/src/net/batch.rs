@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 use socket2::{Domain, Type};
 
-use super::socket::ip_address;
+use super::types::ip_address;
 use super::{BUFFER_OVERHEAD, FULL, UNROUTABLE, is_taken, prepare_for_bounces, take_bounce};
 use crate::descriptor::{AsFd, BorrowedFd};
 

@@ -3,8 +3,9 @@
 use std::io;
 use std::net::SocketAddr;
 
-use socket2::{SockAddr, TcpKeepalive};
+use socket2::TcpKeepalive;
 
+use super::types::ip_address;
 use super::{Keepalive, Socket};
 
 impl Socket {
@@ -52,10 +53,4 @@ impl Socket {
             Some(Err(_)) | None => socket.set_tcp_keepalive(&times),
         }
     }
-}
-
-pub(super) fn ip_address(address: SockAddr) -> io::Result<SocketAddr> {
-    address
-        .as_socket()
-        .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "the socket is a local one"))
 }

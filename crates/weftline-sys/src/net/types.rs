@@ -64,7 +64,7 @@ pub enum LocalName<'a> {
     File(&'a Path),
 }
 
-/// What one [`Socket::receive_with_descriptors`] brought.
+/// What one [`super::Socket::receive_with_descriptors`] brought.
 #[derive(Debug)]
 pub struct Received {
     /// Zero at the end of the connection.
@@ -73,4 +73,10 @@ pub struct Received {
     pub descriptors: Vec<OwnedFd>,
     /// Descriptors were sent that this process had no room for.
     pub descriptors_lost: bool,
+}
+
+pub(super) fn ip_address(address: socket2::SockAddr) -> std::io::Result<std::net::SocketAddr> {
+    address
+        .as_socket()
+        .ok_or_else(|| std::io::Error::new(std::io::ErrorKind::InvalidInput, "the socket is a local one"))
 }

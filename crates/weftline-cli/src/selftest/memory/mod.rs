@@ -1,15 +1,19 @@
 //! The checks that change the address space under the link's registrations.
 
-#[cfg_attr(unix, path = "linux.rs")]
-#[cfg_attr(windows, path = "windows.rs")]
-mod system;
+#[cfg(unix)]
+mod linux;
+#[cfg(windows)]
+mod windows;
 
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 use weftline::PageBuffer;
 
-use self::system::{Fork, IDLE_SHELL, replace_pages};
+#[cfg(unix)]
+use self::linux::{Fork, IDLE_SHELL, replace_pages};
+#[cfg(windows)]
+use self::windows::{Fork, IDLE_SHELL, replace_pages};
 use super::side::{DATA, Side};
 
 /// Long enough to go by RDMA, with a cache or without.

@@ -11,7 +11,7 @@ use socket2::SockAddr;
 use super::socket::Socket;
 use super::{local, tcp};
 use crate::net::LocalName;
-use crate::net::socket::ip_address;
+use crate::net::types::ip_address;
 
 const BACKLOG: i32 = 4096;
 

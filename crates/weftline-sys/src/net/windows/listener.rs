@@ -9,7 +9,7 @@ use super::pipe::PipeListener;
 use super::socket::{Socket, new_socket};
 use super::{is_taken, raw};
 use crate::descriptor::{AsFd, BorrowedFd};
-use crate::net::socket::ip_address;
+use crate::net::types::ip_address;
 use crate::poll::{Interest, select};
 use crate::windows::linux_only;
 
