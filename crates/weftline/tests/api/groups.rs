@@ -298,6 +298,8 @@ fn a_timeout_names_the_ranks_that_did_not_arrive(way: Way) {
         if !is_late {
             job.meet();
         }
+        // A late rank could else hear of a close before it hears of the timeout.
+        job.meet();
     });
 }
 
