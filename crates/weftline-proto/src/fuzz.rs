@@ -94,15 +94,7 @@ impl Victim {
         };
         for (key, rights) in (0..).zip(Self::REGIONS) {
             let bytes = victim.lend(12_000).0;
-            let region = RegionSpec {
-                bytes,
-                base: 0,
-                rights,
-                is_writable: true,
-                native_atomics: false,
-                is_counted: false,
-                backing: None,
-            };
+            let region = RegionSpec::writable(bytes, rights);
             victim.engine.register(key, region).unwrap();
         }
         victim.settle(0);

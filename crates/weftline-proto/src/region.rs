@@ -46,6 +46,21 @@ pub(crate) struct Region {
     pub is_planned: bool,
 }
 
+impl RegionSpec {
+    /// Memory that may be written, whose offsets start at zero, and which nothing else backs or counts.
+    pub fn writable(bytes: SpanMut<'static>, rights: Rights) -> Self {
+        Self {
+            bytes,
+            base: 0,
+            rights,
+            is_writable: true,
+            native_atomics: false,
+            is_counted: false,
+            backing: None,
+        }
+    }
+}
+
 impl From<RegionSpec> for Region {
     fn from(
         RegionSpec { bytes, base, rights, is_writable, native_atomics, is_counted, backing }: RegionSpec,

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use weftline_link::{MAX_PAYLOAD, Rights, SpanMut};
+use weftline_link::{MAX_PAYLOAD, Rights};
 use weftline_proto::{
     AccessOptions, AtomicOp, AtomicRequest, Datatype, Fault, Level, Notification, Place, RegionSpec, Request,
     Row, Series, Source, Target, limits,
@@ -63,18 +63,6 @@ pub struct Regions {
     awaited: Vec<(usize, usize)>,
 }
 
-fn spec(bytes: SpanMut<'static>, rights: Rights) -> RegionSpec {
-    RegionSpec {
-        bytes,
-        base: 0,
-        rights,
-        is_writable: true,
-        native_atomics: false,
-        is_counted: false,
-        backing: None,
-    }
-}
-
 impl Regions {
     pub fn new(plan: &Plan, cluster: &mut Cluster) -> Self {
         let (nodes, size) = (plan.nodes, plan.longest);
@@ -84,7 +72,9 @@ impl Regions {
         for (to, buffer) in memory.iter_mut().enumerate() {
             let bytes = buffer.lend(0..buffer.len());
             bytes.copy_from([0; 64][..8 * nodes].into());
-            cluster.call(to, |engine, _| engine.register(KEY, spec(bytes, Rights::ALL))).unwrap();
+            cluster
+                .call(to, |engine, _| engine.register(KEY, RegionSpec::writable(bytes, Rights::ALL)))
+                .unwrap();
             let users = (0..nodes).filter(|&from| from != to).flat_map(|from| [from; SLOTS_PER_PAIR]);
             for (from, start) in users.zip((8 * nodes..).step_by(size)) {
                 let range = start..start + size;
@@ -157,7 +147,7 @@ impl Run {
         let notify = if let Request::Put(_, notify) = request { *notify } else { None };
         let series = Series::of_plan(plan.into(), vec![KEY], None, (request.kind(), notify)).unwrap();
         self.cluster.call(node, |engine, _| {
-            engine.register(own, spec(bytes, Rights::NONE)).unwrap();
+            engine.register(own, RegionSpec::writable(bytes, Rights::NONE)).unwrap();
             engine.prepare(series).unwrap()
         })
     }

@@ -29,15 +29,7 @@ impl Endpoint {
     pub fn register_device(&mut self, buffer: DeviceBuffer, rights: Rights) -> Result<Region> {
         // SAFETY: the region keeps the buffer, and neither it nor the engine follows this span.
         let bytes = unsafe { SpanMut::from_raw(buffer.as_ptr(), buffer.len()) };
-        let spec = RegionSpec {
-            bytes,
-            base: 0,
-            rights,
-            is_writable: true,
-            native_atomics: false,
-            is_counted: false,
-            backing: None,
-        };
+        let spec = RegionSpec::writable(bytes, rights);
         let key = self.caller().register(None, spec, Some(buffer.drivers()))?;
         Ok(Region::new(self.owner.worker(), key, bytes, Storage::Device(buffer.into())))
     }
@@ -63,15 +55,7 @@ impl Endpoint {
     ) -> Result<Region> {
         let key = self.caller().register(
             None,
-            RegionSpec {
-                bytes,
-                base: 0,
-                rights,
-                is_writable: true,
-                native_atomics: false,
-                is_counted: false,
-                backing,
-            },
+            RegionSpec { backing, ..RegionSpec::writable(bytes, rights) },
             None,
         )?;
         Ok(Region::new(self.owner.worker(), key, bytes, storage))
