@@ -7,10 +7,16 @@ use std::path::Path;
 const SONAME: &str = "libweftline.so.0";
 
 fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    if std::env::var_os("CARGO_CFG_UNIX").is_some() {
+        name_for_linux();
+    }
+}
+
+fn name_for_linux() {
     // libfabric unloads its providers at exit, whatever is still open. Our threads and thread-local
     // destructors need their code to stay.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete,-soname,{SONAME}");
-    println!("cargo::rerun-if-changed=build.rs");
 
     // Cargo gives a library one name, and runs nothing after it links. So the C names are links made
     // now, in the folder that it will be put in.
@@ -19,7 +25,8 @@ fn main() {
     let links =
         [(SONAME, "libweftline_fi.so"), ("libweftline.so", SONAME), ("libweftline.a", "libweftline_fi.a")];
     for (name, file) in links {
-        match std::os::unix::fs::symlink(file, folder.join(name)) {
+        #[expect(deprecated, reason = "it alone compiles on every host")]
+        match std::fs::soft_link(file, folder.join(name)) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => {
                 println!("cargo::warning=cannot link {name} to {file} in {}: {error}", folder.display());
             }

@@ -13,6 +13,7 @@ mod shell;
 mod soak;
 mod trace_cost;
 mod vm;
+mod windows;
 
 use clap::Parser;
 
@@ -36,7 +37,7 @@ enum Task {
     Mpi(mpi::Args),
     /// Measure the ofi link beside a bare program on the same provider.
     Ofi(ofi::Args),
-    /// Build the DEBs, the RPMs, the tarball and the wheel, into target/packages.
+    /// Build the DEBs, the RPMs, the tarball, the ZIP and the wheels, into target/packages.
     Package(package::Args),
     /// Check that nothing leaks as peers join, leave and are killed.
     Soak(soak::Args),
@@ -44,6 +45,8 @@ enum Task {
     TraceCost(trace_cost::Args),
     /// Test the verbs link in a QEMU guest that has Soft-RoCE or Soft-iWARP devices.
     VmTest(vm::Args),
+    /// Run Cargo for Windows, with MinGW.
+    Windows(windows::Args),
     /// Build for Windows, and check that build under Wine.
     Wine,
 }
@@ -62,8 +65,9 @@ fn main() -> anyhow::Result<()> {
         Task::Soak(args) => soak::run(&args),
         Task::TraceCost(args) => trace_cost::run(&args),
         Task::VmTest(args) => vm::run(&args),
+        Task::Windows(args) => windows::run(&args),
         Task::Wine => shell::run(&mut std::process::Command::new(
-            shell::root().join("crates/weftline-cli/tests/wine/run"),
+            shell::root().join("crates/weftline-testkit/wine/run"),
         )),
     }
 }

@@ -53,7 +53,7 @@ impl Protected {
             ("shm", LinkId::SHM, true),
             ("tcp, udp and plug-ins on this host", LinkId::TCP, true),
             ("tcp, udp and plug-ins between hosts", LinkId::TCP, false),
-            ("verbs", LinkId::VERBS, false),
+            (LinkId::RDMA.name(), LinkId::RDMA, false),
             ("ofi", LinkId::OFI, false),
         ];
         let row = |(path, link, on_host)| {

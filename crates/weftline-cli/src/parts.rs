@@ -4,6 +4,7 @@ use serde::Serialize;
 use weftline::config::LINKS;
 use weftline::device::Vendor;
 use weftline::{Config, CrossCopy, Endpoint, Wanted};
+use weftline_link::LinkId;
 use weftline_probe::{Library, LibrarySpec, Unavailable};
 
 /// A few words on what was found, or why it cannot be used.
@@ -85,7 +86,8 @@ pub fn link(name: &str, config: &Config) -> Finding {
     }
     let detail = match name {
         "shm" => "between processes on this host".into(),
-        "verbs" => return verbs(config),
+        "verbs" => return rdma(LinkId::VERBS, config),
+        "nd" => return rdma(LinkId::ND, config),
         "ofi" => return ofi(config),
         _ => over_interfaces(config)?,
     };
@@ -102,7 +104,8 @@ pub fn link(name: &str, config: &Config) -> Finding {
     }
 }
 
-fn verbs(config: &Config) -> Finding {
+fn rdma(link: LinkId, config: &Config) -> Finding {
+    link.check_system()?;
     config.rdma_report().usable.map(|()| "over RDMA".into())
 }
 
@@ -159,7 +162,7 @@ pub fn optional(config: &Config) -> Vec<Part> {
         Part::optional(name, wanted, opened.map(|library| library.path().display().to_string()))
     };
     vec![
-        Part::optional("verbs", &config.verbs, verbs(config)),
+        Part::optional("verbs", &config.verbs, rdma(LinkId::VERBS, config)),
         library("rdmacm", &config.rdmacm, "WEFTLINE_RDMACM", &["librdmacm.so.1"], "install rdma-core"),
         Part::optional("libfabric", &config.libfabric, ofi(config)),
         Part::optional("cuda", &config.cuda, drivers.library(Vendor::Cuda)),

@@ -9,6 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use weftline::raw::Bytes;
+use weftline_sys::c_library::errno_of;
 
 use crate::abi::*;
 
@@ -20,7 +21,7 @@ pub type Result<T> = std::result::Result<T, Errno>;
 
 impl From<std::io::Error> for Errno {
     fn from(error: std::io::Error) -> Self {
-        Self(error.raw_os_error().unwrap_or(FI_EINVAL))
+        Self(errno_of(&error).unwrap_or(FI_EINVAL))
     }
 }
 
@@ -143,7 +144,7 @@ pub unsafe fn slice<'a, T>(start: *const T, len: usize) -> &'a [T] {
 /// # Safety
 /// As for [`slice`].
 #[inline(always)]
-pub unsafe fn many<'a>(parts: *const libc::iovec, count: usize) -> &'a [Bytes] {
+pub unsafe fn many<'a>(parts: *const iovec, count: usize) -> &'a [Bytes] {
     // SAFETY: promised by the caller, and `Bytes` is laid out as an `iovec`.
     unsafe { slice(parts.cast(), count) }
 }

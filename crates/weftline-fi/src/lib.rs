@@ -22,6 +22,8 @@ mod mr;
 mod name;
 mod pool;
 mod port;
+#[cfg(windows)]
+mod standalone;
 mod wait;
 
 use std::ffi::CStr;
@@ -50,6 +52,8 @@ static mut PROVIDER: abi::fi_provider = abi::fi_provider {
 /// The entry point that libfabric looks for.
 #[unsafe(no_mangle)]
 extern "C" fn fi_prov_ini() -> *mut abi::fi_provider {
+    // libfabric unloads its providers at exit, whatever is still open.
+    weftline_sys::library::keep_this_code_loaded();
     &raw mut PROVIDER
 }
 

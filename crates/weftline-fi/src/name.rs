@@ -4,12 +4,14 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use weftline::{Address, AddressError};
+use weftline_sys::net::{FAMILY_V4, FAMILY_V6};
 
 use crate::abi::*;
 use crate::boundary::{Errno, Result, require, slice};
 
-const V4_BYTES: usize = size_of::<libc::sockaddr_in>();
-const V6_BYTES: usize = size_of::<libc::sockaddr_in6>();
+/// Of a `sockaddr_in` and a `sockaddr_in6`.
+const V4_BYTES: usize = 16;
+const V6_BYTES: usize = 28;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Name {
@@ -37,8 +39,8 @@ impl Name {
         require(bytes.len() >= V4_BYTES, FI_EINVAL)?;
         let port = u16::from_be_bytes(field(bytes, 2));
         Ok(match c_int::from(u16::from_ne_bytes(field(bytes, 0))) {
-            libc::AF_INET => Self::Socket((field::<4>(bytes, 4), port).into()),
-            libc::AF_INET6 if bytes.len() >= V6_BYTES => {
+            FAMILY_V4 => Self::Socket((field::<4>(bytes, 4), port).into()),
+            FAMILY_V6 if bytes.len() >= V6_BYTES => {
                 let scope = u32::from_ne_bytes(field(bytes, 24));
                 Self::Socket(SocketAddrV6::new(field::<16>(bytes, 8).into(), port, 0, scope).into())
             }
@@ -60,8 +62,8 @@ impl Name {
         // SAFETY: every name is longer than this.
         let family = c_int::from(unsafe { start.cast::<u16>().read_unaligned() });
         let len = match (family, format) {
-            (libc::AF_INET, _) => V4_BYTES,
-            (libc::AF_INET6, _) | (_, FI_SOCKADDR_IN6) => V6_BYTES,
+            (FAMILY_V4, _) => V4_BYTES,
+            (FAMILY_V6, _) | (_, FI_SOCKADDR_IN6) => V6_BYTES,
             (_, FI_SOCKADDR | FI_SOCKADDR_IN) => V4_BYTES,
             _ => Address::SHORT_BYTES,
         };
@@ -74,11 +76,11 @@ impl Name {
         match self {
             Self::Native(address) => address.to_bytes()[..Address::SHORT_BYTES].to_vec(),
             Self::Socket(SocketAddr::V4(at)) => {
-                [&head(libc::AF_INET, at.port())[..], &at.ip().octets(), &[0; 8]].concat()
+                [&head(FAMILY_V4, at.port())[..], &at.ip().octets(), &[0; 8]].concat()
             }
             Self::Socket(SocketAddr::V6(at)) => {
                 let scope = at.scope_id().to_ne_bytes();
-                [&head(libc::AF_INET6, at.port())[..], &[0; 4], &at.ip().octets(), &scope].concat()
+                [&head(FAMILY_V6, at.port())[..], &[0; 4], &at.ip().octets(), &scope].concat()
             }
         }
     }

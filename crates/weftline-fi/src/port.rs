@@ -2,11 +2,11 @@
 //! mailbox for the few notes that providers pass to each other.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::OwnedFd;
 
 use weftline::raw::{Bytes, Completion, Post};
 use weftline::report::Report;
 use weftline::{Config, Error, Filter, Header, Listener, Log, Peer};
+use weftline_sys::descriptor::{AsFd, OwnedFd};
 
 use crate::abi::*;
 use crate::boundary::{Errno, Result};
@@ -73,7 +73,7 @@ pub struct Port {
 /// Says why, since the program will show only the number.
 pub fn explain(error: Error) -> Errno {
     let errno = match &error {
-        Error::System { source, .. } => source.raw_os_error().unwrap_or(FI_EIO),
+        Error::System { source, .. } => weftline_sys::c_library::errno_of(source).unwrap_or(FI_EIO),
         Error::Connect { .. } | Error::PeerFailed { .. } => FI_EHOSTUNREACH,
         _ => FI_EINVAL,
     };
@@ -116,7 +116,7 @@ impl Port {
     }
 
     pub fn descriptor(&mut self) -> Result<OwnedFd> {
-        Ok(self.inner.descriptor().map_err(explain)?.try_clone_to_owned()?)
+        Ok(self.inner.descriptor().map_err(explain)?.as_fd().try_clone_to_owned()?)
     }
 
     /// Has the next note end in a completion with [`NOTE_LABEL`].

@@ -1,13 +1,13 @@
 //! Blocking reads, and the one descriptor that a queue or a counter offers to an event loop.
 
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
+use weftline_sys::descriptor::{AsFd, BorrowedFd, RawFd};
 use weftline_sys::event::Event;
-use weftline_sys::poll::{PollSet, wait_readable};
+use weftline_sys::poll::{PollSet, Pollable, wait_readable};
 
 use crate::abi::*;
 use crate::boundary::{Errno, Result, require};
@@ -22,6 +22,8 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 pub struct Waiter {
     poller: PollSet,
     bell: Event,
+    /// What the program has been given to wait on.
+    offered: OnceLock<Pollable>,
     /// Set before, and read under, the lock of the object that is waited for.
     armed: AtomicBool,
     /// The handles of the queues and counters that ring it: one, unless it is a wait set's.
@@ -33,6 +35,7 @@ impl Waiter {
         let waiter = Self {
             poller: PollSet::new()?,
             bell: Event::new()?,
+            offered: OnceLock::new(),
             armed: AtomicBool::new(false),
             members: Mutex::default(),
         };
@@ -60,6 +63,18 @@ impl Waiter {
     pub fn arm(&self) {
         self.bell.clear();
         self.armed.store(true, Relaxed);
+    }
+
+    /// Follows [`Waiter::arm`] and the look for work, before a sleep.
+    pub fn refresh(&self) {
+        self.poller.refresh();
+        self.offered.get().inspect(|offered| offered.refresh());
+    }
+
+    /// The descriptor for an event loop.
+    pub fn offer(&self) -> Result<RawFd> {
+        let fresh = self.offered.get().is_none().then(|| Pollable::new(&self.poller)).transpose()?;
+        Ok(self.offered.get_or_init(|| fresh.expect("there was none")).raw())
     }
 
     #[inline]
@@ -97,14 +112,9 @@ impl Waiter {
             }
             self.arm();
             if is_idle() {
+                self.refresh();
                 wait_readable([self.poller.as_fd()], Some((timeout - waited).min(LONGEST_SLEEP)))?;
             }
         }
-    }
-}
-
-impl AsFd for Waiter {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
     }
 }

@@ -28,6 +28,8 @@ mod plugin;
 mod plugin_names;
 mod poller;
 mod protection;
+#[cfg_attr(not(feature = "verbs"), path = "rdma/absent.rs")]
+pub mod rdma;
 mod records;
 mod shared_memory;
 mod shm;
@@ -36,8 +38,6 @@ pub mod stream;
 mod sync;
 mod tcp;
 pub mod udp;
-#[cfg_attr(not(all(feature = "verbs", unix)), path = "verbs/absent.rs")]
-pub mod verbs;
 
 pub use address::{Address, AddressError, EndpointId};
 pub use memmove::overwrites_blindly;

@@ -11,7 +11,8 @@ use std::time::Duration;
 pub struct Options {
     pub shm: bool,
     pub tcp: bool,
-    pub verbs: Option<crate::verbs::Settings>,
+    pub verbs: Option<crate::rdma::Settings>,
+    pub nd: Option<crate::rdma::Settings>,
     pub ofi: Option<crate::ofi::Settings>,
     pub udp: bool,
     pub plugins: Vec<crate::Plugin>,

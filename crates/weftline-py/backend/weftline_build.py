@@ -20,7 +20,9 @@ from maturin import build_sdist, get_requires_for_build_sdist, get_requires_for_
 __all__ = ["build_sdist", "build_wheel", "get_requires_for_build_sdist", "get_requires_for_build_wheel"]
 
 # Each file that Cargo builds, its package, and its path among the wheel's data.
-FILES = {
+Files = dict[str, tuple[str, str]]
+WINDOWS_FILES: Files = {"weftline.exe": ("weftline-cli", "scripts/weftline.exe")}
+LINUX_FILES: Files = {
     "weftline": ("weftline-cli", "scripts/weftline"),
     "libweftline_fi.so": ("weftline-fi", "data/lib/libfabric/libweftline_fi.so"),
     "libweftline_ucp.so": ("weftline-ucp", "data/lib/weftline/libweftline_ucp.so"),
@@ -29,22 +31,23 @@ FILES = {
 }
 
 
-def build_files(profile: str) -> list[Path]:
+def build_files(files: Files, profile: str) -> dict[Path, str]:
     # Developers have built the workspace already, and a part of it would need other features.
-    packages = ["--workspace"] if profile == "dev" else [f"--package={name}" for name, _ in FILES.values()]
+    is_whole = profile == "dev" and files is LINUX_FILES
+    packages = ["--workspace"] if is_whole else [f"--package={name}" for name, _ in files.values()]
     command = ["cargo", "build", "--locked", f"--profile={profile}", *packages]
     output = subprocess.check_output([*command, "--message-format=json-render-diagnostics"], text=True)
     built = [Path(file) for line in output.splitlines() for file in json.loads(line).get("filenames", [])]
-    return [next(path for path in built if path.name == name) for name in FILES]
+    return {next(path for path in built if path.name == name): place for name, (_, place) in files.items()}
 
 
-def add_files(wheel: Path, files: list[Path], notices: list[Path]) -> None:
+def add_files(wheel: Path, files: dict[Path, str], notices: list[Path]) -> None:
     with zipfile.ZipFile(wheel) as archive:
         entries = [(entry, archive.read(entry)) for entry in archive.infolist()]
     record, listing = next(pair for pair in entries if pair[0].filename.endswith(".dist-info/RECORD"))
     data = record.filename.replace(".dist-info/RECORD", ".data")
     entries.remove((record, listing))
-    places = [(file, f"{data}/{FILES[file.name][1]}", 0o100755) for file in files]
+    places = [(file, f"{data}/{place}", 0o100755) for file, place in files.items()]
     licenses = record.filename.replace("/RECORD", "/licenses")
     places += [(file, f"{licenses}/{file.name}", 0o100644) for file in notices]
     for file, path, mode in places:
@@ -70,5 +73,6 @@ def build_wheel(
     notices = [Path(settings["notices"])] if "notices" in settings else []
     arguments = [*maturin.get_maturin_pep517_args(config_settings), "--profile", profile]
     name: str = maturin.build_wheel(wheel_directory, {"maturin.build-args": arguments}, metadata_directory)
-    add_files(Path(wheel_directory, name), build_files(profile), notices)
+    files = WINDOWS_FILES if "-win_" in name else LINUX_FILES
+    add_files(Path(wheel_directory, name), build_files(files, profile), notices)
     return name

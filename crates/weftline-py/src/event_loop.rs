@@ -1,11 +1,12 @@
 //! What `weftline.aio` needs: a way to poll operations, and word of which are worth polling.
 
-use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::{Arc, Mutex};
 use std::task::Wake;
 
 use pyo3::prelude::*;
+use weftline_sys::descriptor::{AsFd, AsRawFd, OwnedFd, RawFd};
 use weftline_sys::event::Event;
+use weftline_sys::poll::{is_readable, wait_readable};
 
 use crate::closable::locked;
 use crate::endpoint::Endpoint;
@@ -40,7 +41,7 @@ impl Wake for Ringer {
 }
 
 /// Joins one endpoint to one event loop.
-#[pyclass(frozen, module = "weftline._native")]
+#[pyclass(frozen, weakref, module = "weftline._native")]
 pub struct Bell {
     rung: Arc<Rung>,
     site: Site,
@@ -57,7 +58,13 @@ impl Bell {
     /// What the loop should watch for reading.
     fn descriptors(&self) -> PyResult<(RawFd, RawFd)> {
         let links = self.site.check(self.site.endpoint()?.descriptor())?;
-        Ok((links.as_raw_fd(), self.rung.signal.as_fd().as_raw_fd()))
+        Ok((links.as_fd().as_raw_fd(), self.rung.signal.as_fd().as_raw_fd()))
+    }
+
+    /// The same for a loop that cannot watch them, and has a thread wait.
+    fn watch(&self) -> PyResult<Watch> {
+        let links = self.site.check(self.site.endpoint()?.descriptor())?.as_fd().try_clone_to_owned()?;
+        Ok(Watch { links, rung: self.rung.clone(), stop: Event::new()? })
     }
 
     /// The operation's result in a tuple. If it has none yet, a later `turn` will give its `id()`.
@@ -77,5 +84,26 @@ impl Bell {
             self.rung.signal.clear();
         }
         Ok((armed, std::mem::take(&mut *ids).due))
+    }
+}
+
+/// A bell's descriptors. It does not keep the endpoint open.
+#[pyclass(frozen, module = "weftline._native")]
+pub struct Watch {
+    links: OwnedFd,
+    rung: Arc<Rung>,
+    stop: Event,
+}
+
+#[pymethods]
+impl Watch {
+    /// Sleeps until the loop should take a turn. Returns `False` once it has been stopped.
+    fn wait(&self, py: Python<'_>) -> PyResult<bool> {
+        py.detach(|| wait_readable([self.links.as_fd(), self.rung.signal.as_fd(), self.stop.as_fd()], None))?;
+        Ok(!is_readable(&self.stop))
+    }
+
+    fn stop(&self) {
+        self.stop.raise();
     }
 }

@@ -43,7 +43,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         endpoint::{Endpoint, Listener},
-        event_loop::Bell,
+        event_loop::{Bell, Watch},
         grant::{Grant, Keys},
         group::Ranks,
         handle::{Handle, wait_all, wait_any},

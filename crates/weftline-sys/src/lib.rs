@@ -4,6 +4,7 @@
 //! of `libc`, `rustix`, `socket2` or `windows-sys` leaves the crate. Errors are the standard library's.
 //! Policy, such as which timeout to set or what to log, belongs to the caller.
 
+pub mod c_library;
 pub mod clock;
 pub mod descriptor;
 pub mod event;
@@ -17,6 +18,8 @@ pub mod library;
 pub mod limits;
 pub mod memory;
 pub mod net;
+#[cfg(windows)]
+pub mod network_direct;
 pub mod poll;
 pub mod process;
 pub mod thread;

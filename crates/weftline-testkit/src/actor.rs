@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{BufRead, BufReader, Write};
+#[cfg(unix)]
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
@@ -104,6 +105,7 @@ impl Actor {
     }
 
     /// Kills the child with SIGKILL, and checks that it had not failed before that.
+    #[cfg(unix)]
     pub fn kill(mut self) {
         self.child.kill().unwrap();
         let status = self.child.wait().unwrap();
@@ -117,6 +119,7 @@ impl Actor {
     }
 
     /// Waits in the same way, and returns the signal that ended it, if one did.
+    #[cfg(unix)]
     pub fn death(mut self) -> Option<i32> {
         self.end().signal()
     }

@@ -26,6 +26,7 @@ mod fabric;
 mod harness;
 mod host;
 mod rig;
+#[cfg(unix)]
 mod seccomp;
 
 pub use actor::{Actor, PATIENCE, hear, isolated, role, tell, this_test};
@@ -33,6 +34,7 @@ pub use c_facts::{CFact, check_c_facts};
 pub use fabric::{FABRIC_DOUBLES, libfabric_for};
 pub use host::{Host, Network};
 pub use rig::{Fault, Rig};
+#[cfg(unix)]
 pub use seccomp::{forbid_system_call_with, forbid_system_calls};
 
 /// The size of a test that can run long: `short` under `cargo test`, and `full` when

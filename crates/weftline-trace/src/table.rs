@@ -76,7 +76,7 @@ impl Arg {
     pub const ANY: u64 = u64::MAX;
     /// The links, by number.
     pub const LINKS: &[&str] =
-        &["self", "shm", "verbs", "tcp", "udp", "plugin1", "plugin2", "plugin3", "ofi"];
+        &["self", "shm", "verbs", "tcp", "udp", "plugin1", "plugin2", "plugin3", "ofi", "nd"];
     /// How an operation ends, by number. The numbers of the engine's faults are theirs here.
     pub const ERRORS: &[&str] = &[
         "none",

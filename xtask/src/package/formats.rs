@@ -1,7 +1,8 @@
 //! Hands the files to each format's own tool.
 
+use std::collections::BTreeSet;
 use std::env::consts::ARCH;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -69,14 +70,28 @@ pub fn tar(contents: &Contents, scratch: &Path, out: &Path) -> Result<()> {
 
 /// maturin refuses the tag if the module needs a later glibc.
 pub fn wheel(toolchain: &Toolchain, scratch: &Path, out: &Path) -> Result<()> {
-    let copyright = scratch.join("copyright");
-    std::fs::write(&copyright, notices::copyright(&notices::crates_of_wheel()?)?)?;
+    let packages =
+        ["weftline-py", "weftline-cli", "weftline-fi", "weftline-ucp", "weftline-roctx", "weftline-nccl"];
     let mut pip = Command::new("python3");
-    pip.args(["-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir"]).arg(out).arg(shell::root());
-    pip.arg(format!("--config-settings=profile={}", toolchain.profile));
-    pip.arg(format!("--config-settings=notices={}", copyright.display()));
+    pip_wheel(&mut pip, &notices::crates_of(&packages, "host-tuple")?, &toolchain.profile, scratch, out)?;
     pip.arg(format!("--config-settings=build-args=--compatibility manylinux_{}", GLIBC.replace('.', "_")));
     shell::run(toolchain.apply(&mut pip))
+}
+
+/// Has `python` build a wheel that holds the licences of `crates`.
+pub fn pip_wheel(
+    python: &mut Command,
+    crates: &BTreeSet<PathBuf>,
+    profile: &str,
+    scratch: &Path,
+    out: &Path,
+) -> Result<()> {
+    let copyright = scratch.join("copyright");
+    std::fs::write(&copyright, notices::copyright(crates)?)?;
+    python.args(["-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir"]).arg(out).arg(shell::root());
+    python.arg(format!("--config-settings=profile={profile}"));
+    python.arg(format!("--config-settings=notices={}", copyright.display()));
+    Ok(())
 }
 
 fn add_all(contents: &Contents, root: &Tree, prefix: &Tree, layout: &Layout) -> Result<()> {

@@ -1,10 +1,11 @@
-//! `cargo xtask package`: builds the DEBs, the RPMs, the tarball and the wheel.
+//! `cargo xtask package`: builds the DEBs, the RPMs, the tarball, the ZIP and the wheels.
 
 mod build;
 mod formats;
 mod notices;
 mod settings;
 mod tree;
+mod windows;
 
 use std::fs;
 use std::process::Command;
@@ -37,21 +38,28 @@ enum Format {
     Rpm,
     Tar,
     Wheel,
+    /// For Windows
+    Zip,
+    WindowsWheel,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let formats = if args.formats.is_empty() { Format::value_variants() } else { &args.formats };
     let out = shell::target_folder()?.join("packages");
     fs::create_dir_all(&out)?;
-    let toolchain = Toolchain::install(&args.profile)?;
-    let contents = Contents::gather(toolchain.build()?)?;
+    let toolchain = || Toolchain::install(&args.profile);
+    let for_linux = formats.iter().any(|format| [Format::Deb, Format::Rpm, Format::Tar].contains(format));
+    let contents = for_linux.then(|| Contents::gather(toolchain()?.build()?)).transpose()?;
+    let contents = || contents.as_ref().expect("it is gathered for this format");
     for format in formats {
         let scratch = tempfile::tempdir()?;
         match format {
-            Format::Deb => formats::deb(&contents, scratch.path(), &out),
-            Format::Rpm => formats::rpm(&contents, scratch.path(), &out),
-            Format::Tar => formats::tar(&contents, scratch.path(), &out),
-            Format::Wheel => formats::wheel(&toolchain, scratch.path(), &out),
+            Format::Deb => formats::deb(contents(), scratch.path(), &out),
+            Format::Rpm => formats::rpm(contents(), scratch.path(), &out),
+            Format::Tar => formats::tar(contents(), scratch.path(), &out),
+            Format::Wheel => formats::wheel(&toolchain()?, scratch.path(), &out),
+            Format::Zip => windows::zip(&args.profile, scratch.path(), &out),
+            Format::WindowsWheel => windows::wheel(&args.profile, scratch.path(), &out),
         }?;
     }
     println!("The packages are in {}.", out.display());

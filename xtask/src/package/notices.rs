@@ -27,25 +27,19 @@ struct Package {
     manifest_path: PathBuf,
 }
 
-/// The folders of other people's crates that go into the wheel.
-pub fn crates_of_wheel() -> Result<BTreeSet<PathBuf>> {
-    let cargo = |arguments: &[&str]| {
-        shell::output(shell::cargo().args(arguments).args(["--locked", "--features=weftline-py/python"]))
-    };
-    let packages = [
-        "-pweftline-py",
-        "-pweftline-cli",
-        "-pweftline-fi",
-        "-pweftline-ucp",
-        "-pweftline-roctx",
-        "-pweftline-nccl",
-    ];
-    let tree = cargo(&[&["tree", "--edges=normal,no-proc-macro", "--prefix=none"], &packages[..]].concat())?;
+/// The folders of other people's crates that go into these packages of ours, for a target.
+pub fn crates_of(packages: &[&str], target: &str) -> Result<BTreeSet<PathBuf>> {
+    let mut tree = shell::cargo();
+    tree.args(["tree", "--locked", "--edges=normal,no-proc-macro", "--prefix=none", "--target", target]);
+    tree.args(packages.contains(&"weftline-py").then_some("--features=weftline-py/python"));
+    let tree = shell::output(tree.args(packages.iter().map(|package| format!("-p{package}"))))?;
     // Our own crates' lines go on with their paths.
     let is_used =
         |package: &Package| tree.lines().any(|line| line == format!("{} v{}", package.name, package.version));
+    let mut metadata = shell::cargo();
+    metadata.args(["metadata", "--locked", "--features=weftline-py/python", "--format-version=1"]);
     let metadata: Metadata =
-        serde_json::from_str(&cargo(&["metadata", "--format-version=1", "--filter-platform=host-tuple"])?)?;
+        serde_json::from_str(&shell::output(metadata.args(["--filter-platform", target]))?)?;
     let used = metadata.packages.into_iter().filter(is_used);
     Ok(used.filter_map(|package| Some(package.manifest_path.parent()?.into())).collect())
 }

@@ -1,5 +1,6 @@
 //! Which files are packaged, and where each goes.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -82,16 +83,12 @@ impl Contents {
             prefix.write(file, shell::output(Command::new(command).args(["completions", shell]))?)?;
         }
         prefix.copy_into("share/man", &list(self.man.path(), "man[15]")?)?;
-        for pattern in ["docs", "*.md"] {
-            prefix.copy_into(&format!("{DOC}/manual"), &list(shell::root(), pattern)?)?;
-        }
-        prefix.copy_into(DOC, &list(shell::root(), "LICENSE-*")?)?;
-        prefix.write(&format!("{DOC}/copyright"), notices::copyright(crates)?)
+        prefix.add_manual(crates)
     }
 
     pub fn add_development(&self, prefix: &Tree, layout: &Layout) -> Result<()> {
         let lib = layout.lib;
-        prefix.copy_into("include", &list(shell::root(), "crates/*/include/*.h")?)?;
+        prefix.add_headers()?;
         prefix.link(&format!("{lib}/libweftline.so"), self.soname())?;
         prefix.binary(&format!("{lib}/libweftline.a"), &self.built.archive)?;
 
@@ -109,14 +106,28 @@ impl Contents {
         }
 
         prefix.copy_into("share/man", &[self.man.path().join("man3")])?;
-        prefix.copy_into(&format!("{DOC}/api"), &list(&doxygen(), "html/*")?)?;
-        prefix.copy_into(&format!("{DOC}/examples"), &list(shell::root(), "crates/*/examples/*.c*")?)
+        prefix.copy_into(&format!("{DOC}/api"), &list(&doxygen(), "html/*")?)
     }
 }
 
 impl Tree {
     pub fn under(&self, folder: &str) -> Self {
         Self(self.0.join(folder))
+    }
+
+    /// With the licences, ours and those of `crates`.
+    pub fn add_manual(&self, crates: &BTreeSet<PathBuf>) -> Result<()> {
+        for pattern in ["docs", "*.md"] {
+            self.copy_into(&format!("{DOC}/manual"), &list(shell::root(), pattern)?)?;
+        }
+        self.copy_into(DOC, &list(shell::root(), "LICENSE-*")?)?;
+        self.write(&format!("{DOC}/copyright"), notices::copyright(crates)?)
+    }
+
+    /// With the examples.
+    pub fn add_headers(&self) -> Result<()> {
+        self.copy_into("include", &list(shell::root(), "crates/*/include/*.h")?)?;
+        self.copy_into(&format!("{DOC}/examples"), &list(shell::root(), "crates/*/examples/*.c*")?)
     }
 
     fn folder(&self, name: &str) -> Result<PathBuf> {
@@ -126,7 +137,7 @@ impl Tree {
     }
 
     /// Makes the folder for a file.
-    fn place(&self, file: &str) -> Result<PathBuf> {
+    pub fn place(&self, file: &str) -> Result<PathBuf> {
         self.folder(file.rsplit_once('/').map_or("", |(folder, _)| folder))?;
         Ok(self.0.join(file))
     }

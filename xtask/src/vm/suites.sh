@@ -5,7 +5,7 @@ TWO_RANKS=(mpiexec.openmpi -n 2 --allow-run-as-root --oversubscribe --bind-to no
 
 # The conformance suite, out of band and by rdmacm, and the counts of work.
 suite_link() {
-    WEFTLINE_TEST_RDMA=1 weftline_link-tests --test-threads 1 verbs::tests --skip fabrics --skip crowds --skip xrc --skip tests::gpu
+    WEFTLINE_TEST_RDMA=1 weftline_link-tests --test-threads 1 rdma::tests --skip fabrics --skip crowds --skip xrc --skip tests::gpu
 }
 
 # The registration cache on this older kernel.

@@ -50,7 +50,7 @@ impl Host {
             let outlet = |port, gigabits| Outlet { link: link.clone(), port, gigabits };
             match (parts::link(&link, config), &*link) {
                 (Err(why), _) => notes.push(format!("{link}: {}", why.reason)),
-                (_, "verbs") => {
+                (_, "verbs" | "nd") => {
                     let report = config.rdma_report();
                     for port in report.ports {
                         match &port.problem {
@@ -143,7 +143,7 @@ impl Match<'_> {
         let mut config = self.config.clone();
         config.links = Some(vec![outlet.link.clone()]);
         match (&*outlet.link, outlet.port.as_deref()) {
-            ("verbs", Some(port)) => {
+            ("verbs" | "nd", Some(port)) => {
                 let (device, number) = port.rsplit_once(':').context("a port's name has no number")?;
                 config.verbs_devices = vec![(device.into(), Some(number.parse()?))];
             }

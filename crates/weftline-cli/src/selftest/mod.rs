@@ -22,12 +22,14 @@ use self::checks::CHECKS;
 use self::side::{PATIENCE, Side};
 use crate::{output, parts};
 
-const WAYS: [(&str, VerbsConnect); 3] =
-    [("oob", VerbsConnect::OutOfBand), ("rdmacm", VerbsConnect::Rdmacm), ("xrc", VerbsConnect::Xrc)];
+const WAYS: &[(&str, VerbsConnect)] = match LinkId::RDMA {
+    LinkId::ND => &[("connector", VerbsConnect::Auto)],
+    _ => &[("oob", VerbsConnect::OutOfBand), ("rdmacm", VerbsConnect::Rdmacm), ("xrc", VerbsConnect::Xrc)],
+};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The link to check, which may be a plug-in [default: verbs, or under a launcher every one]
+    /// The link to check, which may be a plug-in [default: verbs, on Windows nd, or under a launcher every one]
     #[arg(long, value_parser = parts::link_name)]
     link: Option<String>,
     /// Under a launcher, where the first rank writes its report
@@ -47,10 +49,10 @@ pub fn run(args: &Args) -> Result<()> {
     if meeting.size() > 1 && args.listen.is_none() && args.connect.is_none() {
         return cluster::run(meeting, &config, args.link.as_deref(), &args.report);
     }
-    let link = args.link.as_deref().unwrap_or("verbs");
+    let link = args.link.as_deref().unwrap_or(LinkId::RDMA.name());
     config.links = Some(vec![link.into()]);
     parts::link(link, &config).with_context(|| format!("{link} cannot be checked"))?;
-    let rdma = (link == "verbs").then(|| config.rdma_report());
+    let rdma = (link == LinkId::RDMA.name()).then(|| config.rdma_report());
     let mut warnings = rdma.iter().flat_map(|report| &report.warnings);
     warnings.try_for_each(|warning| output::print(format!("note: {warning}")))?;
     let failures = match (&args.listen, &args.connect) {
@@ -91,8 +93,8 @@ fn tell(name: &str, outcome: Result<()>) -> Result<usize> {
 fn check_port(config: &Config, port: &str) -> Result<usize> {
     let (device, number) = port.rsplit_once(':').context("a port's name has no number")?;
     let mut failures = 0;
-    for (way, connect) in WAYS {
-        if ![VerbsConnect::Auto, connect].contains(&config.verbs_connect) {
+    for &(way, connect) in WAYS {
+        if WAYS.len() > 1 && ![VerbsConnect::Auto, connect].contains(&config.verbs_connect) {
             continue;
         }
         let mut config = config.clone();
@@ -103,7 +105,7 @@ fn check_port(config: &Config, port: &str) -> Result<usize> {
             continue;
         }
         output::print(format!("{port} by {way}"))?;
-        failures += check_here(&config, "verbs")?;
+        failures += check_here(&config, LinkId::RDMA.name())?;
     }
     Ok(failures)
 }

@@ -34,7 +34,7 @@ impl Pair {
 
     fn slowness(&self, median: f64) -> Option<String> {
         // A socket is bound by its processor long before a fast wire is full.
-        let line = self.line_gigabits.filter(|_| ["verbs", "ofi"].contains(&&*self.link));
+        let line = self.line_gigabits.filter(|_| ["verbs", "nd", "ofi"].contains(&&*self.link));
         let marks = [
             (Some(median), OF_MEDIAN, "the median pair"),
             (self.ib_write_bw_gigabits, OF_PERFTEST, "ib_write_bw"),

@@ -41,7 +41,7 @@ impl Mr {
         require(bytes.len <= isize::MAX as usize && (bytes.len == 0 || !bytes.start.is_null()), FI_EINVAL)?;
         let key = match domain.mr_mode & FI_MR_PROV_KEY {
             0 => requested_key,
-            _ => getrandom::u64().map_err(|error| Errno(error.raw_os_error().unwrap_or(FI_EIO)))?,
+            _ => getrandom::u64().or(Err(Errno(FI_EIO)))?,
         };
         require(key != u64::MAX, FI_EKEYREJECTED)?;
         let rights = match (access & FI_REMOTE_READ != 0, access & FI_REMOTE_WRITE != 0) {
@@ -73,14 +73,14 @@ unsafe extern "C" fn reg(
     opened: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    let only = libc::iovec { iov_base: start.cast_mut(), iov_len: len };
+    let only = iovec { iov_base: start.cast_mut(), iov_len: len };
     // SAFETY: the caller's contract is the same for both calls.
     unsafe { regv(domain, &only, 1, access, offset, requested_key, flags, opened, context) }
 }
 
 unsafe extern "C" fn regv(
     domain: *mut fid,
-    mr_iov: *const libc::iovec,
+    mr_iov: *const iovec,
     iov_count: usize,
     access: u64,
     offset: u64,

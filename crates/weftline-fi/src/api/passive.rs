@@ -5,10 +5,10 @@
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use weftline::{Address, Peer};
+use weftline_sys::descriptor::{AsFd, OwnedFd};
 
 use super::connection_data::{connection_data, connection_option};
 use super::eq::Eq;

@@ -61,7 +61,9 @@ impl Waitable<'_> {
 /// Every bell is armed before anything is looked at, since the objects may share one.
 fn prepare_to_sleep(objects: &[Waitable<'_>]) -> bool {
     objects.iter().filter_map(Waitable::waiter).for_each(Waiter::arm);
-    objects.iter().all(Waitable::is_idle)
+    let is_idle = objects.iter().all(Waitable::is_idle);
+    objects.iter().filter_map(Waitable::waiter).for_each(Waiter::refresh);
+    is_idle
 }
 
 pub unsafe extern "C" fn trywait(_fabric: *mut fid_fabric, objects: *mut *mut fid, count: c_int) -> c_int {

@@ -131,7 +131,7 @@ unsafe extern "C" fn recv(
 
 unsafe extern "C" fn recvv(
     pool: *mut fid_ep,
-    parts: *const libc::iovec,
+    parts: *const iovec,
     _: *mut *mut c_void,
     len: usize,
     _: fi_addr_t,

@@ -1,6 +1,5 @@
 //! What the handles that a program can sleep on have in common: a waiter of their own, or a wait set's.
 
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use crate::abi::*;
@@ -73,7 +72,7 @@ pub fn leave(waiter: Option<&Waiter>, handle: *mut fid, close: impl FnOnce() -> 
 /// The caller's contract for `fi_control`.
 pub unsafe fn control(waiter: Option<&Waiter>, command: c_int, argument: *mut c_void) -> Result<()> {
     let answer = match command {
-        FI_GETWAIT => waiter.ok_or(Errno(FI_ENODATA))?.as_fd().as_raw_fd(),
+        FI_GETWAIT => waiter.ok_or(Errno(FI_ENODATA))?.offer()?,
         FI_GETWAITOBJ => waiter.map_or(FI_WAIT_NONE, |_| FI_WAIT_FD) as c_int,
         _ => return Err(Errno(FI_ENOSYS)),
     };

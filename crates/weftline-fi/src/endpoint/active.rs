@@ -1,6 +1,6 @@
 //! An endpoint of any type, as the other objects of its domain see it.
 
-use std::os::fd::AsFd;
+use weftline_sys::descriptor::AsFd;
 
 use super::bindings::Bindings;
 use super::{Datagrams, Endpoint};

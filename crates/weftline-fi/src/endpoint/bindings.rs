@@ -1,7 +1,8 @@
 //! What an endpoint of any type is bound to, and how its completions reach queues and counters.
 
-use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+
+use weftline_sys::descriptor::{AsFd, OwnedFd};
 
 use super::Flags;
 use crate::abi::*;

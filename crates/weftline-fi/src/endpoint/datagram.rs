@@ -2,10 +2,10 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
 
 use weftline::report::Report;
 use weftline::{DatagramSocket, Fault};
+use weftline_sys::descriptor::{AsFd, OwnedFd};
 use weftline_sys::poll::PollSet;
 
 use super::bare_entry;
@@ -43,7 +43,7 @@ impl Drop for Datagrams {
 }
 
 fn errno_of(error: &io::Error) -> Errno {
-    Errno(error.raw_os_error().unwrap_or(FI_EINVAL))
+    Errno(weftline_sys::c_library::errno_of(error).unwrap_or(FI_EINVAL))
 }
 
 /// Returns the socket, and the name under which peers reach it.

@@ -31,8 +31,9 @@ unsafe impl Send for Info {}
 
 /// `fi_domain_attr` with the fields that libfabric 2 appended.
 #[repr(C)]
-struct LongerDomain {
-    base: fi_domain_attr,
+#[derive(Clone, Copy)]
+pub struct LongerDomain {
+    pub base: fi_domain_attr,
     max_ep_auth_key: usize,
     max_group_id: u32,
     max_cntr_value: u64,
@@ -136,9 +137,8 @@ impl Info {
     }
 }
 
-fn allocate<T>(values: &[T]) -> Result<*mut T> {
-    // SAFETY: `calloc` has no preconditions.
-    let memory = unsafe { libc::calloc(1, size_of_val(values) + ROOM_TO_GROW) }.cast::<T>();
+pub fn allocate<T>(values: &[T]) -> Result<*mut T> {
+    let memory = weftline_sys::c_library::allocate(size_of_val(values) + ROOM_TO_GROW).cast::<T>();
     if memory.is_null() {
         return Err(Errno(FI_ENOMEM));
     }

@@ -1,6 +1,6 @@
 //! `fi_getinfo`: what the provider offers, narrowed to what the hints ask for.
 
-mod list;
+pub mod list;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::ptr::null_mut;

@@ -198,7 +198,7 @@ impl Contact {
             None => ways.extend(self.address.ways()),
         }
         let network =
-            [LinkId::TCP, LinkId::VERBS, LinkId::OFI, LinkId::UDP].into_iter().chain(plugin::links());
+            [LinkId::TCP, LinkId::RDMA, LinkId::OFI, LinkId::UDP].into_iter().chain(plugin::links());
         let network = network.filter(|&link| own.card.has(link));
         // Both would ride the same wires, and tcp is the quicker.
         let has_tcp =

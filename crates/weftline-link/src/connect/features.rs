@@ -41,7 +41,7 @@ impl Features {
     pub fn protection(self, link: LinkId) -> Protection {
         match link {
             LinkId::SHM => Protection::Local,
-            LinkId::VERBS | LinkId::OFI if self.has(CLEAR_RDMA) => Protection::Checksum,
+            LinkId::VERBS | LinkId::ND | LinkId::OFI if self.has(CLEAR_RDMA) => Protection::Checksum,
             _ if self.has(CLEAR_ON_HOST) => Protection::Local,
             _ if self.has(CLEAR) => Protection::None,
             _ => Protection::by(self.cipher()),

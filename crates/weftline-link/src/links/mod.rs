@@ -62,16 +62,17 @@ impl Links {
         if let Some(Ok(())) = enabled {
             rails[LinkId::SHM.index()] = Rails::Fixed(1);
         }
-        if let Some(settings) = &options.verbs {
-            match crate::verbs::open(poller_of(LinkId::VERBS), settings) {
+        for (link, settings) in [(LinkId::VERBS, &options.verbs), (LinkId::ND, &options.nd)] {
+            let (name, Some(settings)) = (link.name(), settings) else { continue };
+            match link.check_system().and_then(|()| crate::rdma::open(poller_of(link), settings)) {
                 Ok((driver, count)) => {
-                    rails[LinkId::VERBS.index()] = Rails::Fixed(count);
-                    drivers.verbs = Some(driver);
+                    rails[link.index()] = Rails::Fixed(count);
+                    drivers.rdma = Some(driver);
                 }
-                Err(why) if settings.verbs.is_required() || settings.rdmacm.is_required() => {
-                    return Err(io::Error::other(format!("the verbs link is required, but: {why}")));
+                Err(why) if settings.library.is_required() || settings.rdmacm.is_required() => {
+                    return Err(io::Error::other(format!("the {name} link is required, but: {why}")));
                 }
-                Err(why) => weftline_trace::log_later!(DEBUG, "no verbs link: {why}"),
+                Err(why) => weftline_trace::log_later!(DEBUG, "no {name} link: {why}"),
             }
         }
         if let Some(settings) = &options.ofi {

@@ -171,9 +171,9 @@ impl InPlaceLink for Links {
         frame: (Head<'_>, Span<'_>),
         kept: Option<&mut Vec<u64>>,
     ) -> bool {
-        let sent = self.drivers.verbs.as_mut().is_some_and(
+        let sent = self.drivers.rdma.as_mut().is_some_and(
             #[inline(always)]
-            |verbs| verbs.send_brief(path, frame, kept),
+            |rdma| rdma.send_brief(path, frame, kept),
         );
         if sent {
             (self.skips, self.skips_left) = (0, 0);
@@ -193,7 +193,7 @@ impl InPlaceLink for Links {
         } else if let Some(ofi) = self.drivers.ofi_for_packets() {
             return ofi.await_brief(spins);
         }
-        self.drivers.verbs.as_mut().is_some_and(|verbs| verbs.await_brief(spins))
+        self.drivers.rdma.as_mut().is_some_and(|rdma| rdma.await_brief(spins))
     }
 
     #[inline(always)]
@@ -204,7 +204,7 @@ impl InPlaceLink for Links {
         let Some(ofi) = self.drivers.ofi_for_packets() else {
             return self.take_packet(
                 #[inline(always)]
-                |path, head, payload| take(LinkId::VERBS, path, head, payload),
+                |path, head, payload| take(LinkId::RDMA, path, head, payload),
             );
         };
         std::hint::cold_path();
@@ -216,7 +216,7 @@ impl InPlaceLink for Links {
 
     #[inline(always)]
     fn take_packet<T>(&mut self, take: impl FnOnce(PathId, Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
-        self.drivers.verbs.as_mut()?.take_brief(take)
+        self.drivers.rdma.as_mut()?.take_brief(take)
     }
 }
 

@@ -75,7 +75,7 @@ impl Plugin {
         if !(1..=NAME_BYTES).contains(&self.name.len()) || !self.name.bytes().all(is_plain) {
             let fault = format!("has a link name that is not 1 to {NAME_BYTES} of a-z, 0-9, _ and -");
             return refuse(fault, "rename it");
-        } else if ["all", LinkId::OFI.name()]
+        } else if ["all", LinkId::OFI.name(), LinkId::ND.name()]
             .iter()
             .chain(&LinkId::FIRST_NAMES)
             .any(|taken| *taken == self.name)

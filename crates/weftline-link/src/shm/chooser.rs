@@ -12,6 +12,8 @@ const TRIAL_SHARE: u32 = 50;
 const LEAST_TRIAL_GAP: Duration = Duration::from_millis(10);
 /// A trial moves this much, and only its second half counts: the first finds the bytes in the wrong caches.
 const TRIAL_BYTES: u64 = 4 << 20;
+/// A few bytes that were slow to come would cost more, and put the next trial off for days.
+const WORST_COST: u64 = 1 << 26;
 /// The pipeline is timed over at least this much of one transfer.
 const SAMPLE_BYTES: u64 = 96 << 10;
 /// It is judged only after this much. Its first laps are short, or meet page faults.
@@ -35,7 +37,7 @@ impl Cost {
     }
 
     fn of(bytes: u64, took: Duration) -> u64 {
-        (took.as_nanos().min(1 << 32) as u64).wrapping_shl(20) / bytes.max(1)
+        (took.as_nanos().min(1 << 32) as u64).wrapping_shl(20).div_euclid(bytes.max(1)).min(WORST_COST)
     }
 }
 
@@ -100,7 +102,7 @@ impl Chooser {
 
     /// Chooses again. The pipeline is no quicker than its `writer`, though a reader that has fallen behind finds it so.
     pub fn review(&mut self, now: Instant, writer: Cost) {
-        let (pipeline, fetch) = (self.pipeline.0.max(writer.0.min(1 << 40)), self.fetch.0);
+        let (pipeline, fetch) = (self.pipeline.0.max(writer.0.min(WORST_COST)), self.fetch.0);
         if self.pipeline.0 != 0 && fetch != 0 && matches!(self.trial_left, 0 | TRIAL_BYTES) {
             // The gap keeps a near tie from flapping. A tie goes to the fetch, since the pipeline's cost leaves out
             // the time that each transfer takes to fill it.
@@ -141,6 +143,15 @@ mod tests {
             fetch
         };
         (0..1000).filter(fetched).count()
+    }
+
+    #[test]
+    fn one_slow_byte_does_not_end_the_trials() {
+        let (mut chooser, mut now) = (Chooser::default(), Instant::now());
+        chooser.fetch.record(1, Duration::from_secs(5));
+        fetches(&mut chooser, &mut now, 110, 60);
+        now += Duration::from_secs(60);
+        assert_ne!(fetches(&mut chooser, &mut now, 110, 60), 0);
     }
 
     #[test]

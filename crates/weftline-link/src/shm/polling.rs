@@ -109,7 +109,7 @@ pub trait InPlaceLink: Link {
         None
     }
 
-    /// Shows `take` the next frame of the `verbs` link's, if it is short and alone in its packet. Unless that makes
+    /// Shows `take` the next frame of the RDMA link's, if it is short and alone in its packet. Unless that makes
     /// something of it, the next poll delivers it.
     fn take_packet<T>(&mut self, _take: impl FnOnce(PathId, Head<'_>, Span<'_>) -> Option<T>) -> Option<T> {
         None

@@ -141,7 +141,7 @@ impl Channel {
                     common,
                     (path, payload.len()),
                     #[inline(always)]
-                    |channel, common| channel.take_unwanted(common, wanted, (LinkId::VERBS, head), payload),
+                    |channel, common| channel.take_unwanted(common, wanted, (LinkId::RDMA, head), payload),
                 )
             },
         )

@@ -191,7 +191,7 @@ impl Channel {
             };
         if sent {
             replay.owe();
-            self.count_short(LinkId::VERBS, frame.1.len());
+            self.count_short(LinkId::RDMA, frame.1.len());
         }
         sent
     }

@@ -6,7 +6,8 @@ import threading
 
 from ._native import close_all, note_fork
 
-os.register_at_fork(after_in_child=note_fork)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=note_fork)
 
 _watched_pid = 0
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from . import _native
+from . import _native, _readers
 
 
 class _Pump:
@@ -14,10 +14,8 @@ class _Pump:
         self.waiting: dict[int, asyncio.Future[None]] = {}
         self._driver = driver
         self._loop = loop
-        self._descriptors = self.bell.descriptors()
         self._due = False
-        for descriptor in self._descriptors:
-            loop.add_reader(descriptor, self._turn)
+        self._stop_reading = _readers.start(loop, self.bell, self._turn)
 
     def turn_soon(self) -> None:
         if not self._due:
@@ -29,8 +27,7 @@ class _Pump:
         if not self.waiting:
             if self._driver.pumps.get(self._loop) is self:
                 del self._driver.pumps[self._loop]
-                for descriptor in self._descriptors:
-                    self._loop.remove_reader(descriptor)
+                self._stop_reading()
             return
         may_sleep, rung = self.bell.turn()
         for operation in rung:

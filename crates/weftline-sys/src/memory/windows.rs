@@ -241,4 +241,9 @@ impl DevicePages {
         let start = self.0.start().as_ptr().expose_provenance();
         start..start + self.0.len()
     }
+
+    /// It fails: pages come from the node of the thread that first touches them.
+    pub fn prefer_node(&self, _node: u32) -> io::Result<()> {
+        Err(linux_only())
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -92,4 +92,22 @@ impl AsFd for PollSet {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// A descriptor as C's `poll` and `select` take it, which here is as it is.
+pub struct Pollable(RawFd);
+
+impl Pollable {
+    /// It is of use while `descriptor` is open.
+    pub fn new(descriptor: impl AsFd) -> io::Result<Self> {
+        Ok(Self(descriptor.as_fd().as_raw_fd()))
+    }
+
+    /// Its number.
+    pub fn raw(&self) -> RawFd {
+        self.0
+    }
+
+    /// Brings it up to date. Call it before each wait.
+    pub fn refresh(&self) {}
 }

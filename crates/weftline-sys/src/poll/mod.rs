@@ -3,12 +3,16 @@
 #[cfg(unix)]
 mod linux;
 #[cfg(windows)]
+mod relay;
+#[cfg(windows)]
 mod windows;
 
 use std::time::Duration;
 
 #[cfg(unix)]
 pub use self::linux::*;
+#[cfg(windows)]
+pub use self::relay::{AsyncHandle, Pollable};
 #[cfg(windows)]
 pub use self::windows::*;
 use crate::descriptor::AsFd;

@@ -3,26 +3,21 @@
 //! Winsock raises it for a socket, and a wait of the system's thread pool for a handle. A look clears it, asks which are
 //! ready, and raises it again if any is. So it may stay raised after they have been served, until the next look.
 
-use std::ffi::c_void;
 use std::io;
 use std::os::windows::io::{AsRawHandle, AsRawSocket, BorrowedSocket};
-use std::ptr::{null, null_mut};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use windows_sys::Win32::Foundation::{HANDLE, WAIT_FAILED, WAIT_OBJECT_0, WAIT_TIMEOUT};
+use windows_sys::Win32::Foundation::{HANDLE, WAIT_FAILED, WAIT_TIMEOUT};
 use windows_sys::Win32::Networking::WinSock::{
     FD_ACCEPT, FD_CLOSE, FD_CONNECT, FD_READ, FD_WRITE, POLLRDNORM, POLLWRNORM, SOCKET, WSAEventSelect,
     WSAPOLLFD, WSAPoll,
 };
-use windows_sys::Win32::System::Threading::{
-    CloseThreadpoolWait, CreateThreadpoolWait, INFINITE, PTP_CALLBACK_INSTANCE, PTP_WAIT, SetEvent,
-    SetThreadpoolWait, WaitForMultipleObjects, WaitForSingleObject, WaitForThreadpoolWaitCallbacks,
-};
+use windows_sys::Win32::System::Threading::{INFINITE, WaitForMultipleObjects};
 
 use super::Interest;
+use super::relay::Relay;
 use crate::descriptor::{AsFd, BorrowedFd};
 use crate::event::Event;
 
@@ -79,9 +74,8 @@ pub(crate) fn select(socket: SOCKET, event: HANDLE, interest: Interest) -> io::R
 ///
 /// Remove a descriptor before closing it. A socket can be in only one set.
 pub struct PollSet {
-    // First, so that their waits end before the event goes.
     members: Mutex<Members>,
-    ready: Event,
+    ready: Arc<Event>,
 }
 
 #[derive(Default)]
@@ -89,77 +83,21 @@ struct Members {
     sockets: Vec<WSAPOLLFD>,
     /// One for each socket.
     tokens: Vec<u64>,
-    handles: Vec<Relay>,
+    handles: Vec<Handle>,
+    /// Where the last look stopped, so that none is starved.
+    turn: usize,
 }
 
-/// Passes a handle's signal on to its set, once each time that it is armed.
-struct Relay {
-    /// A copy of its own, which it can wait on whatever becomes of the member's.
-    watched: std::os::windows::io::OwnedHandle,
-    member: usize,
+struct Handle {
+    raw: usize,
     token: u64,
-    wait: PTP_WAIT,
-    shared: Box<Signal>,
-}
-
-struct Signal {
-    /// The wait is not armed, so the handle has to be asked.
-    has_fired: AtomicBool,
-    /// The set's event.
-    ready: usize,
-}
-
-impl Relay {
-    fn new(member: BorrowedFd<'_>, token: u64, ready: &Event) -> io::Result<Self> {
-        unsafe extern "system" fn fire(_: PTP_CALLBACK_INSTANCE, signal: *mut c_void, _: PTP_WAIT, _: u32) {
-            // SAFETY: a relay waits for this call before it frees the signal, and before the event is closed.
-            unsafe {
-                let signal = &*signal.cast::<Signal>();
-                signal.has_fired.store(true, SeqCst);
-                SetEvent(signal.ready as HANDLE);
-            }
-        }
-        let member = member.handle()?;
-        let watched = member.try_clone_to_owned()?;
-        let shared = Box::new(Signal { has_fired: AtomicBool::new(true), ready: ready.raw() as usize });
-        // SAFETY: the signal outlives the wait.
-        match unsafe { CreateThreadpoolWait(Some(fire), (&raw const *shared).cast_mut().cast(), null()) } {
-            0 => Err(io::Error::last_os_error()),
-            wait => Ok(Self { watched, member: member.as_raw_handle().addr(), token, wait, shared }),
-        }
-    }
-
-    /// Whether it is signalled, as far as that has been heard. If not, it is left armed.
-    fn is_ready(&self) -> bool {
-        let handle = self.watched.as_raw_handle();
-        if !self.shared.has_fired.load(SeqCst) {
-            return false;
-        // SAFETY: the handle is open.
-        } else if unsafe { WaitForSingleObject(handle, 0) } == WAIT_OBJECT_0 {
-            return true;
-        }
-        self.shared.has_fired.store(false, SeqCst);
-        // SAFETY: the handle stays open until the wait has ended.
-        unsafe { SetThreadpoolWait(self.wait, handle, null()) };
-        false
-    }
-}
-
-impl Drop for Relay {
-    fn drop(&mut self) {
-        // SAFETY: the wait is ours, and is not used again.
-        unsafe {
-            SetThreadpoolWait(self.wait, null_mut(), null());
-            WaitForThreadpoolWaitCallbacks(self.wait, 1);
-            CloseThreadpoolWait(self.wait);
-        }
-    }
+    relay: Relay,
 }
 
 impl PollSet {
     /// An empty set.
     pub fn new() -> io::Result<Self> {
-        Ok(Self { members: Mutex::default(), ready: Event::new()? })
+        Ok(Self { members: Mutex::default(), ready: Arc::new(Event::new()?) })
     }
 
     fn members(&self) -> MutexGuard<'_, Members> {
@@ -182,13 +120,14 @@ impl PollSet {
         if old == new {
             return Ok(());
         }
-        let (Members { sockets, tokens, handles }, descriptor) = (&mut *self.members(), descriptor.as_fd());
+        let (Members { sockets, tokens, handles, .. }, descriptor) =
+            (&mut *self.members(), descriptor.as_fd());
         let place = match descriptor {
             BorrowedFd::Socket(socket) => {
                 sockets.iter().position(|it| it.fd == socket.as_raw_socket() as SOCKET)
             }
             BorrowedFd::Handle(handle) => {
-                handles.iter().position(|it| it.member == handle.as_raw_handle().addr())
+                handles.iter().position(|it| it.raw == handle.as_raw_handle().addr())
             }
         };
         match (place, old) {
@@ -197,13 +136,15 @@ impl PollSet {
             _ => {}
         }
         let BorrowedFd::Socket(socket) = descriptor else {
-            let relay =
-                (new != Interest::None).then(|| Relay::new(descriptor, token, &self.ready)).transpose()?;
-            if relay.as_ref().is_some_and(Relay::is_ready) {
-                self.ready.raise();
-            }
             drop(place.map(|place| handles.swap_remove(place)));
-            handles.extend(relay);
+            if new != Interest::None {
+                let (raw, ready) = (descriptor.handle()?.as_raw_handle().addr(), Arc::clone(&self.ready));
+                let relay = Relay::new(descriptor, move || ready.raise())?;
+                if relay.is_ready() {
+                    self.ready.raise();
+                }
+                handles.push(Handle { raw, token, relay });
+            }
             return Ok(());
         };
         let fd = socket.as_raw_socket() as SOCKET;
@@ -227,23 +168,34 @@ impl PollSet {
         self.for_each_ready(|_| ());
     }
 
-    /// Calls `each` with the tokens of the ready descriptors, without blocking.
+    /// Calls `each` with the tokens of up to 64 ready descriptors, without blocking.
     pub fn for_each_ready(&self, each: impl FnMut(u64)) {
         let mut members = self.members();
-        let Members { sockets, tokens, handles } = &mut *members;
+        let Members { sockets, tokens, handles, turn } = &mut *members;
         self.ready.clear();
-        let mut ready = Vec::from_iter(handles.iter().filter(|it| it.is_ready()).map(|it| it.token));
         // SAFETY: the list has that length.
-        if !sockets.is_empty() && unsafe { WSAPoll(sockets.as_mut_ptr(), sockets.len() as u32, 0) } > 0 {
-            ready.extend(
-                sockets.iter().zip(&*tokens).filter(|(it, _)| it.revents != 0).map(|(_, token)| token),
-            );
+        let any_socket =
+            !sockets.is_empty() && unsafe { WSAPoll(sockets.as_mut_ptr(), sockets.len() as u32, 0) } > 0;
+        let token_if_ready = |place: usize| match place.checked_sub(sockets.len()) {
+            None => (any_socket && sockets[place].revents != 0).then(|| tokens[place]),
+            Some(place) => handles[place].relay.is_ready().then(|| handles[place].token),
+        };
+        let (mut ready, mut count, all) = ([0; 64], 0, sockets.len() + handles.len());
+        for _ in 0..all {
+            *turn = (*turn + 1) % all;
+            if let Some(token) = token_if_ready(*turn) {
+                ready[count] = token;
+                count += 1;
+            }
+            if count == ready.len() {
+                break;
+            }
         }
-        if !ready.is_empty() {
+        if count > 0 {
             self.ready.raise();
         }
         drop(members);
-        ready.into_iter().for_each(each);
+        ready[..count].iter().copied().for_each(each);
     }
 }
 

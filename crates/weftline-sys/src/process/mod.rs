@@ -1,5 +1,7 @@
 //! This process's identity and exit, and what it can learn of another.
 
+#[cfg(windows)]
+mod exit;
 #[cfg(unix)]
 mod linux;
 #[cfg(windows)]
@@ -7,6 +9,8 @@ mod windows;
 
 use std::io;
 
+#[cfg(windows)]
+pub use self::exit::*;
 #[cfg(unix)]
 pub use self::linux::*;
 #[cfg(windows)]
@@ -34,10 +38,4 @@ pub enum CopyError {
     BadRange(io::Error),
     /// The kernel forbids the call, or the process has gone.
     Refused(io::Error),
-}
-
-/// Has `handler` run when the process exits, or before this code is unloaded. Handlers run last to first.
-pub fn run_at_exit(handler: extern "C" fn()) {
-    // SAFETY: the handler is a safe function, and is never called after its code is unloaded.
-    unsafe { libc::atexit(handler) };
 }

@@ -25,12 +25,12 @@ pub use rendezvous::Rendezvous;
 use table::{Entry, TABLE};
 pub use units::{Bytes, Time};
 pub use weftline_link::ofi::FabricReport;
-pub use weftline_link::verbs::{GpuDirect, OnDemand, RdmaPort, RdmaReport, ServiceLevel, VerbsConnect};
+pub use weftline_link::rdma::{GpuDirect, OnDemand, RdmaPort, RdmaReport, ServiceLevel, VerbsConnect};
 pub use weftline_link::{Encryption, Plugin};
 pub use weftline_probe::Wanted;
 
 /// The name of every built-in link, as [`Config::links`] takes them.
-pub const LINKS: &[&str] = &["shm", "verbs", "ofi", "tcp", "udp"];
+pub const LINKS: &[&str] = &["shm", "verbs", "nd", "ofi", "tcp", "udp"];
 
 const PREFIX: &str = "WEFTLINE_";
 /// Test programs pass these to their child processes.

@@ -20,15 +20,15 @@ impl Config {
 
 /// An empty entry, as `$UNSET:/opt/links` leaves, is skipped: it never means the current directory.
 pub fn directories(text: &str) -> Result<Vec<PathBuf>, BadValue> {
-    let directory = |entry: &str| {
-        let readable = std::fs::read_dir(entry).and_then(|_| std::path::absolute(entry));
+    let directory = |entry: PathBuf| {
+        let readable = std::fs::read_dir(&entry).and_then(|_| std::path::absolute(&entry));
         readable.map_err(|error| BadValue::new(format!("cannot read the directory {entry:?}: {error}")))
     };
-    let all = |text: &str| text.split(':').filter(|entry| !entry.is_empty()).map(directory).collect();
+    let all = |text: &str| std::env::split_paths(text).filter(|entry| entry != "").map(directory).collect();
     Ok(values::unless("none", text, all)?.unwrap_or_default())
 }
 
 pub fn show_directories(directories: &[PathBuf]) -> String {
-    let shown = directories.iter().map(|directory| directory.display().to_string());
-    values::show_or("none", shown.reduce(|list, next| format!("{list}:{next}")))
+    let joined = std::env::join_paths(directories).ok().filter(|joined| !joined.is_empty());
+    values::show_or("none", joined.map(|joined| joined.display().to_string()))
 }

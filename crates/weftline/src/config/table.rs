@@ -71,7 +71,7 @@ pub const TABLE: &[Entry] = &[
         plugin_path,
         plugins::directories,
         |directories| plugins::show_directories(directories),
-        "The directories, with colons between, from which links are loaded."
+        "The directories from which links are loaded, written as `PATH` is."
     ),
     entry!(
         "WEFTLINE_INTERFACES",

@@ -63,8 +63,24 @@ pub fn list<T: PartialEq>(
     text: &str,
     parse: impl Fn(&str) -> Result<T, BadValue>,
 ) -> Result<Vec<T>, BadValue> {
+    separated(text, |c| c == ',' || c.is_whitespace(), parse)
+}
+
+/// The same for names of interfaces, which on Windows may have spaces, as in `Ethernet 2`.
+pub fn names<T: PartialEq>(
+    text: &str,
+    parse: impl Fn(&str) -> Result<T, BadValue>,
+) -> Result<Vec<T>, BadValue> {
+    separated(text, |c| c == ',' || (c.is_whitespace() && weftline_sys::IS_LINUX), parse)
+}
+
+fn separated<T: PartialEq>(
+    text: &str,
+    separates: fn(char) -> bool,
+    parse: impl Fn(&str) -> Result<T, BadValue>,
+) -> Result<Vec<T>, BadValue> {
     let mut items = Vec::new();
-    for word in text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty()) {
+    for word in text.split(separates).map(str::trim).filter(|word| !word.is_empty()) {
         let item = parse(word)?;
         if !items.contains(&item) {
             items.push(item);
@@ -85,7 +101,7 @@ pub fn interfaces(text: &str) -> Result<Vec<String>, BadValue> {
     let pattern = |word: &str| {
         weftline_probe::check_interface_pattern(word).map(|()| word.into()).map_err(BadValue::new)
     };
-    Ok(unless("all", text, |text| list(text, pattern))?.unwrap_or_default())
+    Ok(unless("all", text, |text| names(text, pattern))?.unwrap_or_default())
 }
 
 pub fn ports(text: &str) -> Result<RangeInclusive<u16>, BadValue> {

@@ -1,9 +1,10 @@
-//! The settings of the verbs link: how they are read, and what they become.
+//! The settings of the RDMA links: how they are read, and what they become.
 
-use weftline_link::verbs::{self, GpuDirect, OnDemand, RdmaReport, ServiceLevel, Settings, VerbsConnect};
+use weftline_link::LinkId;
+use weftline_link::rdma::{self, GpuDirect, OnDemand, RdmaReport, ServiceLevel, Settings, VerbsConnect};
 
 use super::values::{self, Choices};
-use super::{BadValue, Bytes, Config, Progress};
+use super::{BadValue, Bytes, Config, Progress, Wanted};
 
 pub const CONNECT: Choices<VerbsConnect> = Choices(&[
     ("auto", VerbsConnect::Auto),
@@ -19,12 +20,23 @@ pub const GPU_DIRECT: Choices<GpuDirect> =
 impl Config {
     /// This host's RDMA ports, as an endpoint with these settings would find them.
     pub fn rdma_report(&self) -> RdmaReport {
-        verbs::report(&self.verbs_settings())
+        rdma::report(&if LinkId::RDMA == LinkId::ND { self.nd_settings() } else { self.verbs_settings() })
+    }
+
+    /// Windows does not tell a process what it unmaps, so there is nothing to watch.
+    pub(crate) fn nd_settings(&self) -> Settings {
+        Settings {
+            library: self.wanted_for("nd", &Wanted::Guess),
+            ports: self.verbs_devices.clone(),
+            cache_bytes: self.verbs_cache,
+            may_watch: false,
+            ..Settings::default()
+        }
     }
 
     pub(crate) fn verbs_settings(&self) -> Settings {
         Settings {
-            verbs: self.wanted_for("verbs", &self.verbs),
+            library: self.wanted_for("verbs", &self.verbs),
             rdmacm: self.rdmacm.clone(),
             ports: self.verbs_devices.clone(),
             connect: self.verbs_connect,
@@ -63,7 +75,7 @@ pub fn devices(text: &str) -> Result<Vec<(String, Option<u8>)>, BadValue> {
             _ => Err(BadValue::new(format!("{word:?} is not a device or `device:port`, with a port from 1"))),
         },
     };
-    Ok(values::unless("all", text, |text| values::list(text, device))?.unwrap_or_default())
+    Ok(values::unless("all", text, |text| values::names(text, device))?.unwrap_or_default())
 }
 
 pub fn show_device((name, port): &(String, Option<u8>)) -> String {

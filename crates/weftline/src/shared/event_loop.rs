@@ -22,28 +22,21 @@ impl SharedEndpoint {
 
     /// A task that drives this endpoint on the tokio runtime that it is spawned on, until the endpoint
     /// closes. Futures work without it, but each wake-up then passes through a thread of ours.
-    #[cfg(all(feature = "tokio", unix))]
+    #[cfg(feature = "tokio")]
     pub fn drive_on_tokio(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        use std::io;
-
-        use tokio::io::Interest;
-        use tokio::io::unix::AsyncFd;
-
+        use super::reactor::Watched;
         use crate::error::Error;
 
         // Not a handle, which would keep the endpoint open.
         let worker = self.0.worker().clone();
         async move {
             let failed = || Error::system("watching the endpoint's descriptor");
-            let descriptor = worker.descriptor()?;
-            // SAFETY: `worker` keeps it open, and is borrowed for as long as it is registered.
-            let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) };
-            let descriptor = descriptor.map_err(io::Error::from).map_err(failed())?;
+            let mut descriptor = Watched::new(worker.descriptor()?).map_err(failed())?;
             while let Some(armed) =
                 worker.visit().filter(|guard| !guard.is_closed()).map(|mut guard| guard.arm(false))
             {
                 if armed {
-                    descriptor.readable().await.map_err(failed())?.clear_ready();
+                    descriptor.readable().await.map_err(failed())?;
                 } else {
                     tokio::task::yield_now().await;
                 }

@@ -5,6 +5,8 @@
 mod event_loop;
 mod foreign;
 mod pending;
+#[cfg(feature = "tokio")]
+mod reactor;
 mod returnable;
 mod watch;
 

@@ -35,6 +35,7 @@ pub fn link_options(config: &Config) -> Options {
     Options {
         shm: config.allows_link("shm"),
         verbs: config.allows_link("verbs").then(|| config.verbs_settings()),
+        nd: config.allows_link("nd").then(|| config.nd_settings()),
         ofi: config.allows_link("ofi").then(|| config.ofi_settings()),
         tcp: config.allows_link("tcp"),
         udp: config.allows_link("udp"),

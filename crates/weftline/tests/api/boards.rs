@@ -9,7 +9,6 @@ use weftline::group::{Collective, Element, Group, Reduction};
 
 use crate::groups::{Way, as_planned};
 use crate::job::Plan;
-use crate::support::open_descriptors;
 
 /// The bytes of a reduction whose result hangs on the order of its additions.
 fn reduced<T: Element>(group: &Group, reduction: Reduction, count: usize, make: fn(f32) -> T) -> Vec<u8> {
@@ -86,13 +85,14 @@ fn a_rank_that_was_disconnected_still_takes_part() {
     });
 }
 
+#[cfg(unix)]
 #[test]
 fn a_board_goes_with_its_group() {
     as_planned(Plan::of(2).links("shm"), |whole, _| {
         let whole = Way::Board.prepare(whole);
         let held = || {
             let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-            open_descriptors() + maps.matches("weftline-region").count()
+            crate::support::open_descriptors() + maps.matches("weftline-region").count()
         };
         let before = held();
         (0..20).for_each(|_| drop(Way::Board.prepare(whole.split(Some(0), 0).unwrap().unwrap())));

@@ -200,6 +200,7 @@ fn exit_without_closing_fails_the_peers_receives() {
     );
 }
 
+#[cfg(unix)]
 #[test]
 fn close_succeeds_though_its_last_answer_is_behind_the_peers_own_messages() {
     weftline_testkit::isolated(|| {

@@ -9,9 +9,10 @@ use std::process::Command;
 use std::str::FromStr;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid};
 use weftline::{Address, Endpoint, Peer, SharedEndpoint};
 use weftline_testkit::{Actor, hear, role, tell, this_test};
+
+use crate::system;
 
 /// The links to test.
 pub fn links() -> Vec<String> {
@@ -21,7 +22,7 @@ pub fn links() -> Vec<String> {
 
 /// An endpoint with this process's settings. The process now ends with its parent, even if stopped.
 pub fn open() -> Endpoint {
-    set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+    system::end_with_parent();
     let mut endpoint = Endpoint::open().unwrap();
     be_patient(&mut endpoint);
     endpoint
@@ -200,20 +201,13 @@ impl Job {
         self.followers[0].as_mut().expect("it has been killed")
     }
 
-    fn signal(&mut self, signal: Signal) -> Pid {
-        let pid = Pid::from_raw(self.first().id() as i32).unwrap();
-        kill_process(pid, signal).unwrap();
-        pid
-    }
-
     /// Stops every thread of the first follower.
     pub fn stop(&mut self) {
-        let pid = self.signal(Signal::STOP);
-        assert!(waitpid(Some(pid), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
+        system::stop(self.first().id());
     }
 
     pub fn resume(&mut self) {
-        self.signal(Signal::CONT);
+        system::resume(self.first().id());
     }
 
     /// Kills the first follower with SIGKILL, and waits until it has gone.

@@ -1,6 +1,5 @@
 //! Servers and clients that meet at a `host:port`, and their keys.
 
-use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::time::Duration;
 
@@ -65,7 +64,11 @@ fn mistakes_in_listening_and_connecting_are_named() {
     alone(|mut a, job| {
         let listener = a.listen("127.0.0.1:0", KEY).unwrap();
         let at = listener.local_addr();
-        assert_says(a.listen(at, KEY), "already in use");
+        let taken = a.listen(at, KEY);
+        assert!(
+            matches!(&taken, Err(Error::System { source, .. }) if source.kind() == std::io::ErrorKind::AddrInUse)
+        );
+        assert_says(taken, &format!("listening on {at}"));
         assert_says(a.listen("127.0.0.1", KEY), "host:port");
         assert_says(a.connect(at, Some(b"")), "the key is empty");
         assert_says(open().connect(at, Some(b"another")), "different keys");
@@ -80,6 +83,7 @@ fn mistakes_in_listening_and_connecting_are_named() {
     });
 }
 
+#[cfg(unix)]
 #[test]
 fn closed_port_is_named() {
     // In a namespace, so that no other test's listener can take the port.
@@ -109,7 +113,7 @@ fn key_file_may_have_any_line_end_and_its_faults_are_named() {
         assert_says(connect("key", Some(b"twowords")), "different keys");
         assert_says(connect("blank", Some(b"\r\n")), "blank is empty");
         assert_says(connect("vast", Some(&[b'x'; 5000])), "vast is longer than");
-        assert_says(connect("absent", None), "absent: No such file");
+        assert_says(connect("absent", None), &format!("absent: {NO_FILE}"));
     });
 }
 
@@ -125,18 +129,24 @@ fn default_key_file_is_private_and_shared_by_processes_that_race_to_make_it() {
     }
     let home = tempfile::tempdir().unwrap();
     let mut command = on_loopback("shm");
-    command.env("HOME", home.path()).env_remove("WEFTLINE_KEY_FILE");
+    command
+        .env("HOME", home.path())
+        .env("APPDATA", home.path().join(".config"))
+        .env_remove("WEFTLINE_KEY_FILE");
     let mut ring = [(); 4].map(|()| Actor::start("member", &mut command));
     let ports = ring.each_mut().map(Actor::hear);
     ring.iter_mut().zip(ports.iter().cycle().skip(1)).for_each(|(member, next)| member.tell(next));
     ring.iter_mut().for_each(|member| assert_eq!(member.hear(), "1"));
 
     let directory = home.path().join(".config/weftline");
-    let mode = |path: &std::path::Path| path.metadata().unwrap().permissions().mode() & 0o777;
-    assert_eq!((mode(&directory), mode(&directory.join("key"))), (0o700, 0o600));
+    #[cfg(unix)]
+    for (path, mode) in [(directory.clone(), 0o700), (directory.join("key"), 0o600)] {
+        assert_eq!(std::os::unix::fs::MetadataExt::mode(&path.metadata().unwrap()) & 0o777, mode);
+    }
     assert_eq!(directory.read_dir().unwrap().count(), 1);
 }
 
+#[cfg(unix)]
 #[test]
 fn connect_with_a_timeout_waits_for_its_server() {
     weftline_testkit::isolated(|| {
@@ -158,6 +168,7 @@ fn connect_with_a_timeout_waits_for_its_server() {
     });
 }
 
+#[cfg(unix)]
 #[test]
 fn listener_may_have_the_endpoints_own_port() {
     weftline_testkit::isolated(|| {
@@ -179,6 +190,7 @@ fn listener_may_have_the_endpoints_own_port() {
     });
 }
 
+#[cfg(unix)]
 #[test]
 fn closed_endpoint_whose_handle_lives_has_no_socket_and_is_not_waited_for() {
     weftline_testkit::isolated(|| {

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
 use weftline::{Endpoint, Filter, Rights};
+use weftline_sys::descriptor::AsFd;
+use weftline_sys::poll::wait_readable;
 use weftline_testkit::PATIENCE;
 
 use crate::job::{Job, Plan, pair};
 use crate::support::*;
 
 fn is_readable_within(endpoint: &mut Endpoint, time: Duration) -> bool {
-    let mut watched = [PollFd::from_borrowed_fd(endpoint.descriptor().unwrap(), PollFlags::IN)];
-    poll(&mut watched, Some(&time.try_into().unwrap())).unwrap() == 1
+    wait_readable([endpoint.descriptor().unwrap().as_fd()], Some(time)).unwrap()
 }
 
 /// An event loop, which waits only on the descriptor.
@@ -130,6 +130,7 @@ fn end_of_a_burst_is_not_held_back_when_there_is_no_progress_thread() {
     burst_leaves_though_its_sender_makes_no_further_call(Plan::of(2).manual_lead());
 }
 
+#[cfg(unix)]
 #[test]
 fn manual_progress_starts_no_thread_and_serves_only_inside_calls() {
     let threads = || {

@@ -8,6 +8,7 @@ use weftline::{Endpoint, Error, Fault, Key, Operation, Peer, Region, Remote, Rig
 use weftline_testkit::PATIENCE;
 
 use crate::job::Job;
+pub use crate::system::*;
 
 /// A length that every link holds back until it is matched.
 pub const LONG: usize = 700_001;
@@ -157,19 +158,4 @@ pub fn contents(region: &Region) -> Vec<u8> {
     let mut bytes = vec![0; region.len()];
     region.read(0, &mut bytes).unwrap();
     bytes
-}
-
-/// The processor time that this process has used.
-pub fn cpu_time() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap()
-}
-
-pub fn open_descriptors() -> usize {
-    std::fs::read_dir("/proc/self/fd").unwrap().count()
-}
-
-/// What follows `name` in a file of `/proc`.
-pub fn proc_field(file: &str, name: &str) -> String {
-    let text = std::fs::read_to_string(format!("/proc/{file}")).unwrap();
-    text.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().into()
 }

@@ -14,7 +14,7 @@ use crate::endpoint::{
 
 type Pointer = *mut c_void;
 type Constant = *const c_void;
-type Iov = *const libc::iovec;
+type Iov = *const iovec;
 type Ioc = *const fi_ioc;
 type Pointers = *mut Pointer;
 
