@@ -1,4 +1,5 @@
 import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,9 @@ from support import Pair
 from weftline import Endpoint
 
 os.environ["WEFTLINE_INTERFACES"] = "lo"
+
+# The doubles of GPUs are for Linux, and so is the PyTorch that the tests install.
+collect_ignore = ["test_gpu.py", "test_torch.py"] if sys.platform == "win32" else []
 
 
 @pytest.fixture(params=["shm", "tcp"])

@@ -1,14 +1,13 @@
 """Groups and collectives. Unless a test starts processes, each rank is a thread."""
 
 import array
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import weftline
-from support import LONG, PATIENCE, python
+from support import LONG, PATIENCE, interrupt, interruptible, python
 from weftline import Group, Meeting
 
 RANKS = 3
@@ -151,7 +150,7 @@ def test_a_signal_interrupts_a_join(tmp_path):
         except KeyboardInterrupt:
             print("interrupted")
     """
-    child = python(code, tmp_path)
-    child.stdout.readline()
-    child.send_signal(signal.SIGINT)
-    assert child.communicate(timeout=PATIENCE)[0] == "interrupted\n"
+    with interruptible(code, tmp_path) as child:
+        child.stdout.readline()
+        interrupt(child)
+        assert child.stdout.read() == "interrupted\n"

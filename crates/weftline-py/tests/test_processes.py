@@ -1,6 +1,5 @@
 import multiprocessing
 import re
-import signal
 import subprocess
 import sys
 import threading
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import weftline
-from support import PATIENCE, python
+from support import IS_WINDOWS, PATIENCE, interrupt, interruptible, on_linux, python
 from weftline import Address, Endpoint, Key
 
 ROOT = Path(__file__).parents[3]
@@ -31,7 +30,7 @@ def child(address: Address, key: Key) -> None:
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
-@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_child_that_sends_and_ends_loses_nothing(method: str) -> None:
     with Endpoint() as endpoint:
         context = multiprocessing.get_context(method)
@@ -43,6 +42,7 @@ def test_child_that_sends_and_ends_loses_nothing(method: str) -> None:
         assert process.exitcode == 0
 
 
+@on_linux
 def test_forked_child_is_told_to_open_its_own_and_harms_nothing() -> None:
     code = """
         import os
@@ -78,8 +78,6 @@ def test_forked_child_is_told_to_open_its_own_and_harms_nothing() -> None:
 )
 def test_ctrl_c_interrupts_a_wait_and_leaves_the_endpoint_good(wait: str) -> None:
     code = f"""
-        import signal, threading
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         endpoint, room = weftline.Endpoint(), bytearray(1 << 20)
         parent = endpoint.peer(weftline.Address(sys.argv[1]))
         try:
@@ -90,17 +88,15 @@ def test_ctrl_c_interrupts_a_wait_and_leaves_the_endpoint_good(wait: str) -> Non
             endpoint.send(parent, 1, b"interrupted")
     """
     with Endpoint() as endpoint, endpoint.serve(1), endpoint.listen_for_streams(1):
-        with python(code, endpoint.address) as process:
+        with interruptible(code, endpoint.address) as process:
             assert endpoint.recv(1, timeout=PATIENCE)[0] == b"waiting"
-            process.send_signal(signal.SIGINT)
+            interrupt(process)
             assert endpoint.recv(1, timeout=PATIENCE)[0] == b"interrupted"
         assert process.returncode == 0
 
 
 def test_ctrl_c_interrupts_a_close() -> None:
     code = """
-        import signal, threading
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         endpoint = weftline.Endpoint(close_timeout=3600, log="off")
         parent = endpoint.peer(weftline.Address(sys.argv[1]))
         threading.Thread(target=endpoint.send, args=(parent, 1, bytes(1 << 20)), daemon=True).start()
@@ -111,14 +107,15 @@ def test_ctrl_c_interrupts_a_close() -> None:
         except KeyboardInterrupt:
             print("interrupted")
     """
-    with Endpoint(log="off", eager_budget="64k") as endpoint, python(code, endpoint.address) as process:
+    with Endpoint(log="off", eager_budget="64k") as endpoint, interruptible(code, endpoint.address) as process:
         endpoint.send(endpoint.probe(1, timeout=PATIENCE).peer, 2, b"")
         assert process.stdout.readline() == "closing\n"
         time.sleep(0.2)
-        process.send_signal(signal.SIGINT)
+        interrupt(process)
         assert process.stdout.readline() == "interrupted\n"
 
 
+@on_linux
 def test_receive_that_runs_short_of_memory_raises_and_keeps_its_message() -> None:
     code = """
         import resource
@@ -200,12 +197,14 @@ def test_markers_reach_the_trace(tmp_path: Path) -> None:
     assert all(name in recorded for name in (b"decorated", b"free", b"<b>", b"inner"))
 
 
+@on_linux
 def test_install_has_the_command_which_finds_the_provider() -> None:
     assert weftline.__version__ in subprocess.check_output(["weftline", "--version"], text=True)
     plan = subprocess.check_output(["weftline", "run", "--dry-run", "--", "true"], text=True)
     assert str(Path(weftline.__file__).parents[3] / "libfabric") in plan
 
 
+@on_linux
 def test_stubs_match_the_module(tmp_path: Path) -> None:
     command = [sys.executable, "-m", "mypy.stubtest", "--ignore-unused-allowlist", "--allowlist", "known"]
     # Python gives a buffer this name only from 3.12.
@@ -222,6 +221,8 @@ OUTPUTS = {
     "example", sorted(ROOT.glob("crates/weftline-py/examples/*.py")), ids=lambda path: path.stem
 )
 def test_example_runs(example: Path) -> None:
+    if IS_WINDOWS and example.stem == "kv_cache":
+        pytest.skip("it stages its mishaps by means of Linux")
     output = subprocess.check_output([sys.executable, example], text=True, timeout=2 * PATIENCE)
     for words in OUTPUTS.get(example.stem, []):
         assert re.search(words, output, re.MULTILINE), output

@@ -106,7 +106,8 @@ impl Contents {
         }
 
         prefix.copy_into("share/man", &[self.man.path().join("man3")])?;
-        prefix.copy_into(&format!("{DOC}/api"), &list(&doxygen(), "html/*")?)
+        prefix.copy_into(&format!("{DOC}/api"), &list(&doxygen(), "html/*")?)?;
+        prefix.copy_into(&format!("{DOC}/examples"), &list(shell::root(), "crates/*/examples/*.c*")?)
     }
 }
 
@@ -124,10 +125,8 @@ impl Tree {
         self.write(&format!("{DOC}/copyright"), notices::copyright(crates)?)
     }
 
-    /// With the examples.
     pub fn add_headers(&self) -> Result<()> {
-        self.copy_into("include", &list(shell::root(), "crates/*/include/*.h")?)?;
-        self.copy_into(&format!("{DOC}/examples"), &list(shell::root(), "crates/*/examples/*.c*")?)
+        self.copy_into("include", &list(shell::root(), "crates/*/include/*.h")?)
     }
 
     fn folder(&self, name: &str) -> Result<PathBuf> {

@@ -199,6 +199,7 @@ impl Datagrams {
         if self.receives.is_empty() && !self.muted {
             self.muted = self.poller.remove(&self.socket).is_ok();
         }
+        self.poller.refresh();
     }
 
     pub fn cancel(&mut self, bound: &mut Bound, context: *mut c_void) {

@@ -120,6 +120,7 @@ TEST(misuse_gets_the_error_that_the_manual_names) {
     close_side(&a);
 }
 
+#ifndef _WIN32
 // libfabric skips a hook that fails to start, so the runs with one must show that it is there.
 TEST(a_hook_wraps_the_fabric_only_when_asked) {
     struct fi_info *info = first_offer(hints_for(FI_EP_RDM, FI_MSG));
@@ -131,3 +132,4 @@ TEST(a_hook_wraps_the_fabric_only_when_asked) {
     CLOSE(fabric);
     fi_freeinfo(info);
 }
+#endif

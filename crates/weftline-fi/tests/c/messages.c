@@ -211,7 +211,7 @@ static _Atomic int received[THREADS];
 
 // Each thread takes whatever entries come, and waits until someone has taken its own.
 static void *send_to_self(void *argument) {
-    long thread = (long)argument;
+    intptr_t thread = (intptr_t)argument;
     for (int i = 0; i < EACH; i++) {
         int in = -1;
         OK(fi_trecv(shared.ep, &in, sizeof in, NULL, shared.peer, thread, 0, &received[thread]));
@@ -227,7 +227,7 @@ TEST(threads_share_a_thread_safe_endpoint) {
     open_domain(&shared, first_offer(hints_for(FI_EP_RDM, CAPS))), open_endpoint(&shared);
     shared.peer = introduce(&shared, &shared);
     pthread_t threads[THREADS];
-    for (long i = 0; i < THREADS; i++) OK(pthread_create(&threads[i], NULL, send_to_self, (void *)i));
+    for (intptr_t i = 0; i < THREADS; i++) OK(pthread_create(&threads[i], NULL, send_to_self, (void *)i));
     for (long i = 0; i < THREADS; i++) OK(pthread_join(threads[i], NULL));
     close_side(&shared);
 }

@@ -269,8 +269,8 @@ impl Rdma {
                 self.fail_at_packet(slot, &Rejected::Here.to_string());
                 continue;
             };
-            // The dialler's first packet can overtake its word that the path is proven.
-            if path.setup.as_ref().is_some_and(|setup| setup.said_ready && !path.dialled) {
+            // A packet proves the path too. It can overtake the dialler's word of that, or the end of its read.
+            if path.setup.as_ref().is_some_and(|setup| setup.said_ready) {
                 sink.event(path_id(slot), path.come_up());
             }
             let rest = &body[arrival.delivered as usize..];

@@ -45,7 +45,7 @@ const LATENCY_NS: u32 = 30_000;
 /// Frames held for a burst leave anyway once they fill an offloaded run.
 const HOLD_BYTES: usize = 60 << 10;
 /// About as many short datagrams as the socket holds.
-const BATCHES_BEFORE_TIMERS: usize = 2048;
+const BATCHES_BEFORE_TIMERS: usize = 8192 / BATCH;
 
 enum Stage {
     Exchanging(Box<Exchange>),

@@ -13,7 +13,7 @@ use super::pipe::header::{HEADER_BYTES, Header};
 /// What we ask for. The kernel may grant less.
 const BUFFER_BYTES: usize = 4 << 20;
 /// One call takes in this many datagrams, or offloaded runs of them. More would outgrow the cache.
-pub const BATCH: usize = 4;
+pub const BATCH: usize = if BatchSocket::MOST_SLOTS < 4 { BatchSocket::MOST_SLOTS } else { 4 };
 pub const SLOT_BYTES: usize = 1 << 16;
 
 pub struct SharedSocket(BatchSocket);

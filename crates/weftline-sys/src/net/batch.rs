@@ -63,6 +63,9 @@ pub enum SendError {
 }
 
 impl BatchSocket {
+    /// The most that one [`receive`](Self::receive) fills, however many are waiting.
+    pub const MOST_SLOTS: usize = quinn_udp::BATCH_SIZE;
+
     /// Binds the first free port of `ports`, where port 0 is any. It asks for `buffer_bytes` in each
     /// direction, and the kernel grants at most `net.core.rmem_max` and `wmem_max`.
     pub fn bind(ip: IpAddr, ports: RangeInclusive<u16>, buffer_bytes: usize) -> io::Result<Self> {

@@ -54,6 +54,14 @@ impl Relay {
         }
     }
 
+    /// Waits until a signal that is being passed on has been, so that it cannot come after its listener was cleared.
+    pub fn settle(&self) {
+        if !is_last_thread() {
+            // SAFETY: the wait is ours.
+            unsafe { WaitForThreadpoolWaitCallbacks(self.wait, 0) };
+        }
+    }
+
     /// Whether it is signalled, as far as that has been heard. If not, it is left armed.
     pub fn is_ready(&self) -> bool {
         let handle = self.watched.as_raw_handle();
@@ -138,6 +146,7 @@ impl Pollable {
     /// Brings it up to date. Call it before each wait.
     pub fn refresh(&self) {
         let relay = self.relay.lock().unwrap_or_else(PoisonError::into_inner);
+        relay.settle();
         while self.socket.recv(&mut [0]).is_ok() {}
         if relay.is_ready() {
             let _ = self.socket.send(&[0]);

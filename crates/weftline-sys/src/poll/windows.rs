@@ -165,6 +165,7 @@ impl PollSet {
 
     /// Brings up to date whether the set is itself readable. Call it before waiting on one that nobody reads.
     pub fn refresh(&self) {
+        self.members().handles.iter().for_each(|handle| handle.relay.settle());
         self.for_each_ready(|_| ());
     }
 

@@ -62,12 +62,14 @@ static bool read_all(Wire *wire, void *bytes, ULONG len) {
 
 static DWORD WINAPI receive(void *pointer) {
     Wire *wire = pointer;
-    for (;;) {
+    for (int reads = 0;;) {
         Message start;
         bool has_come = read_all(wire, &start.head, sizeof start.head);
         Message *message = malloc(sizeof start + (has_come ? start.head.len : 0));
         message->head = start.head;
         has_come = has_come && read_all(wire, message->bytes, start.head.len);
+        /* The first answer is slow, so that sends overtake it. */
+        if (has_come && start.head.kind == READ && reads++ == 0) Sleep(10);
         EnterCriticalSection(&lock);
         while (wire->card->is_silent) SleepConditionVariableCS(&wire->changed, &lock, INFINITE);
         if (!has_come) {
