@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 const GAP: Duration = Duration::from_micros(50);
 /// A poll this soon after a burst is prompt. The progress thread never comes so soon.
 const PROMPT: Duration = Duration::from_micros(20);
+/// A burst that begins within the time of this many writes follows on from the last, as one that waited for an answer does.
+const WRITES_TO_ANSWER: u32 = 8;
 /// How long a prompt poll is remembered. Rarer bursts gain little from being held.
 const TRUST: Duration = Duration::from_millis(1);
 /// After a burst this long another is likely, so its first message waits for the rest. While messages are
@@ -29,6 +31,8 @@ pub struct Burst {
     is_holding: bool,
     /// When the last burst ended, if that was promptly, and whether it was long.
     prompt_end: Option<(Instant, bool)>,
+    /// How long it took to write what was then held.
+    flush_time: Duration,
     /// How many bursts in a row have ended promptly, and how many more than one must. A long one counts as
     /// several: it has more to gain, and preemption causes lapses too.
     prompt_ends: u32,
@@ -53,7 +57,9 @@ impl Burst {
         }
         let trusted = self.prompt_end.filter(|_| self.prompt_ends > self.proof);
         self.is_holding |= match self.messages {
-            1 => trusted.is_some_and(|(ended, _)| now - ended < GAP),
+            1 => trusted.is_some_and(|(ended, _)| {
+                now - ended < (WRITES_TO_ANSWER * self.flush_time).clamp(GAP, TRUST)
+            }),
             count => count > ENDLESS || trusted.is_some_and(|(ended, _)| now - ended < TRUST),
         };
         self.is_holding
@@ -73,12 +79,17 @@ impl Burst {
     pub fn end<T>(&mut self, clock: impl Fn() -> Instant, flush: impl FnOnce() -> T) -> T {
         let messages = std::mem::take(&mut self.messages);
         let is_burst = messages > 1 || self.is_holding;
-        let is_prompt = is_burst && self.latest.is_some_and(|latest| clock() - latest < PROMPT);
+        let polled = self
+            .latest
+            .filter(|_| is_burst)
+            .and_then(|latest| Some(clock()).filter(|&now| now - latest < PROMPT));
         let flushed = flush();
-        if is_prompt {
+        if let Some(polled) = polled {
+            let now = clock();
+            self.flush_time = now - polled;
             self.prompt_ends = self.prompt_ends.saturating_add((messages / 4).clamp(1, 16));
             self.proof = if self.prompt_ends > 2 * MOST_PROOF { 0 } else { self.proof };
-            (self.prompt_end, self.is_holding) = (Some((clock(), messages >= LONG)), false);
+            (self.prompt_end, self.is_holding) = (Some((now, messages >= LONG)), false);
         } else if is_burst {
             self.note_lapse();
         } else if let (1, Some((_, was_long))) = (messages, &mut self.prompt_end) {
@@ -155,6 +166,19 @@ mod tests {
         for _ in 0..10 {
             assert!((0..6).any(|_| program.step(64, 1) > 0));
             program.step(64, 200);
+        }
+    }
+
+    #[test]
+    fn first_message_after_an_answer_is_held_only_where_a_write_is_slow_beside_the_wait() {
+        for (write_us, held) in [(5, 15), (30, 16)] {
+            let mut program = program();
+            program.step(16, 1);
+            let now = std::cell::Cell::new(program.1);
+            (0..16).for_each(|_| _ = program.0.may_hold(|| now.get()));
+            program.0.end(|| now.get(), || now.set(now.get() + Duration::from_micros(write_us)));
+            program.1 = now.get() + Duration::from_micros(120);
+            assert_eq!(program.step(16, 1), held);
         }
     }
 

@@ -31,6 +31,8 @@ pub(super) struct Inbox {
     decoder: Decoder,
     /// The sink paused, so whole frames may be waiting here, unknown to `epoll`.
     pub paused: bool,
+    /// The last delivery ended with a pause, whether or not anything was left.
+    pub ended_in_pause: bool,
 }
 
 impl Inbox {
@@ -50,13 +52,14 @@ impl Inbox {
         sink: &mut S,
     ) -> io::Result<bool> {
         let (was_paused, mut total) = (self.paused, 0);
+        self.ended_in_pause = false;
         if was_paused && self.decode(path, sink)? == Flow::Pause {
             return Ok(true);
         }
         for _ in 0..READS_PER_POLL {
             let (read, more_likely, flow) = self.read(socket, path, sink)?;
             total += read;
-            self.paused = flow == Flow::Pause && self.start < self.end;
+            self.note(flow);
             let goes_on = more_likely && total < BYTES_PER_POLL;
             if read == 0 || flow == Flow::Pause || self.decode(path, sink)? == Flow::Pause || !goes_on {
                 break;
@@ -69,8 +72,13 @@ impl Inbox {
         let bytes = &mut self.bytes[self.start..self.end];
         let (used, flow) = records::feed(self.records.as_deref_mut(), &mut self.decoder, path, bytes, sink)?;
         self.start += used;
-        self.paused = flow == Flow::Pause && self.start < self.end;
+        self.note(flow);
         Ok(flow)
+    }
+
+    fn note(&mut self, flow: Flow) {
+        self.ended_in_pause = flow == Flow::Pause;
+        self.paused = self.ended_in_pause && self.start < self.end;
     }
 
     /// One system call. Returns how much came, whether it filled all that was offered, and what the

@@ -272,9 +272,12 @@ impl Link for Tcp {
     }
 
     fn limits(&mut self, path: PathId) -> Limits {
-        // Within one host a round trip costs less than the copies that an eager message needs.
         match self.connection(path.slot()).is_some_and(|connection| connection.outbox.on_host) {
-            true => Limits { eager_bytes: 32 << 10, push_bytes: 1 << 20, ..Limits::default() },
+            // Within one Linux host a round trip costs less than the copies that an eager message needs.
+            true if weftline_sys::IS_LINUX => {
+                Limits { eager_bytes: 32 << 10, push_bytes: 1 << 20, ..Limits::default() }
+            }
+            true => Limits { push_bytes: 1 << 20, ..Limits::default() },
             false => Limits { push_bytes: 512 << 10, ..Limits::default() },
         }
     }
@@ -339,7 +342,14 @@ impl Driver for Tcp {
             self.watch(slot, Interest::Read);
             self.flush();
         }
-        self.read(slot, sink);
+        // A look may follow the poll that ended a receive. Its caller would then have no time to post the next, and
+        // pushed bytes would be dropped.
+        if !self
+            .connection(slot)
+            .is_some_and(|connection| std::mem::take(&mut connection.inbox.ended_in_pause))
+        {
+            self.read(slot, sink);
+        }
         true
     }
 

@@ -118,6 +118,10 @@ impl Channel {
                 self.rendezvous.streams.pop_front();
                 continue;
             };
+            // Only now, so that a transfer that ends with its slice is off the list, and the next can be pushed.
+            if sent > 0 && self.paths.active().is_none_or(|path| sent >= links.limits(path).slice_bytes) {
+                break;
+            }
             let before = sent;
             for path in self.paths.usable() {
                 // Pushed bytes must follow their header, and frames go before any bulk.
@@ -144,8 +148,7 @@ impl Channel {
                 self.replay.count_bulk(if Some(path) == active { len } else { 0 });
                 (range.start, op.streamed, sent) = (range.start + len, op.streamed + len, sent + len);
             }
-            if sent == before || self.paths.active().is_none_or(|path| sent >= links.limits(path).slice_bytes)
-            {
+            if sent == before {
                 break;
             }
         }
