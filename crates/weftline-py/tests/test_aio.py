@@ -1,6 +1,7 @@
 import asyncio
 import os
 import socket
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import weftline
-from support import LONG, PATIENCE, pattern
+from support import IS_WINDOWS, LONG, PATIENCE, pattern
 from weftline import aio
 
 
@@ -143,9 +144,15 @@ def test_endpoint_serves_one_loop_after_another_and_leaks_no_descriptor() -> Non
         await asyncio.to_thread(endpoint.blocking.send, endpoint.peer(endpoint.address), 1, b"hi")
         return (await asyncio.wait_for(receiving, PATIENCE))[0]
 
+    def held() -> int:
+        return threading.active_count() if IS_WINDOWS else len(os.listdir("/proc/self/fd"))
+
     endpoint = aio.Endpoint()
     asyncio.run(once())
-    descriptors = len(os.listdir("/proc/self/fd"))
+    before = held()
     assert [asyncio.run(once()) for _ in range(20)] == [b"hi"] * 20
-    assert len(os.listdir("/proc/self/fd")) <= descriptors + 1
+    deadline = time.monotonic() + PATIENCE
+    while held() > before + 1:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
     endpoint.blocking.close()

@@ -261,7 +261,7 @@ pub const TABLE: &[Entry] = &[
         idle_paths,
         |text| text.parse().map_err(|_| BadValue::new("expected a whole number")),
         Clone::clone,
-        "With more `verbs` and `ofi` paths than this, those that have been idle for 15 s are closed until there is traffic."
+        "With more `verbs`, `nd` and `ofi` paths than this, those that have been idle for 15 s are closed until there is traffic."
     ),
     entry!(
         "WEFTLINE_LIBFABRIC_PROVIDER",
