@@ -16,7 +16,6 @@ use windows_sys::Win32::System::Threading::{
 };
 
 use crate::descriptor::{AsFd, BorrowedFd, RawFd};
-use crate::process::is_last_thread;
 
 /// Passes a handle's signal on, once each time that it is armed.
 pub(super) struct Relay {
@@ -44,9 +43,6 @@ impl Relay {
         let member = member.handle()?;
         let watched = member.try_clone_to_owned()?;
         let shared = Box::new(Signal { has_fired: AtomicBool::new(true), tell: Box::new(tell) });
-        if is_last_thread() {
-            return Ok(Self { watched, wait: 0, shared });
-        }
         // SAFETY: the signal outlives the wait.
         match unsafe { CreateThreadpoolWait(Some(fire), (&raw const *shared).cast_mut().cast(), null()) } {
             0 => Err(io::Error::last_os_error()),
@@ -56,23 +52,18 @@ impl Relay {
 
     /// Waits until a signal that is being passed on has been, so that it cannot come after its listener was cleared.
     pub fn settle(&self) {
-        if !is_last_thread() {
-            // SAFETY: the wait is ours.
-            unsafe { WaitForThreadpoolWaitCallbacks(self.wait, 0) };
-        }
+        // SAFETY: the wait is ours.
+        unsafe { WaitForThreadpoolWaitCallbacks(self.wait, 0) };
     }
 
     /// Whether it is signalled, as far as that has been heard. If not, it is left armed.
     pub fn is_ready(&self) -> bool {
         let handle = self.watched.as_raw_handle();
-        // The pool's threads end with the others.
-        if !self.shared.has_fired.load(SeqCst) && !is_last_thread() {
+        if !self.shared.has_fired.load(SeqCst) {
             return false;
         // SAFETY: the handle is open.
         } else if unsafe { WaitForSingleObject(handle, 0) } == WAIT_OBJECT_0 {
             return true;
-        } else if is_last_thread() {
-            return false;
         }
         self.shared.has_fired.store(false, SeqCst);
         // SAFETY: the handle stays open until the wait has ended.
@@ -83,9 +74,6 @@ impl Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        if is_last_thread() {
-            return;
-        }
         // SAFETY: the wait is ours, and is not used again.
         unsafe {
             SetThreadpoolWait(self.wait, null_mut(), null());

@@ -126,8 +126,3 @@ pub fn run_at_exit(handler: extern "C" fn()) {
     // SAFETY: the handler is a safe function, and is never called after its code is unloaded.
     unsafe { libc::atexit(handler) };
 }
-
-/// Whether the process is so far into its exit that this thread is the last. Linux ends the others after the handlers.
-pub fn is_last_thread() -> bool {
-    false
-}

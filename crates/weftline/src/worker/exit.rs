@@ -1,14 +1,13 @@
 //! Flushing the endpoints that are still open when the process calls `exit`.
 
 use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
-use std::time::{Duration, Instant};
 
 use weftline_proto::limits::CLOSE_PATIENCE;
 
+use super::Worker;
 use super::core::Core;
 use super::state::State;
 use super::waiters::Topic;
-use super::{Guard, Worker};
 
 static OPEN: Mutex<Vec<Weak<Worker>>> = Mutex::new(Vec::new());
 
@@ -38,7 +37,10 @@ extern "C" fn flush_all() {
             engine.hand_over_copies(links);
             guard.disturb();
             let limit = worker.config.close_limit();
-            while !flush_within(&mut guard, limit.unwrap_or(CLOSE_PATIENCE)) && limit.is_none() {
+            let is_flushed = |state: &mut State| state.core.engine.is_flushed().then_some(());
+            while guard.wait(Topic::News, limit.or(Some(CLOSE_PATIENCE)), is_flushed).is_none()
+                && limit.is_none()
+            {
                 let Core { engine, links, .. } = &mut *guard;
                 if engine.owes_nothing(links) {
                     break;
@@ -53,20 +55,4 @@ extern "C" fn flush_all() {
             guard.print_stats();
         }
     });
-}
-
-fn flush_within(guard: &mut Guard<'_>, time: Duration) -> bool {
-    let is_flushed = |state: &mut State| state.core.engine.is_flushed().then_some(());
-    if !weftline_sys::process::is_last_thread() {
-        return guard.wait(Topic::News, Some(time), is_flushed).is_some();
-    }
-    // A sleep would count on other threads to end it.
-    let start = Instant::now();
-    while guard.wait(Topic::News, Some(Duration::ZERO), is_flushed).is_none() {
-        if start.elapsed() >= time {
-            return false;
-        }
-        std::thread::sleep(Duration::from_micros(100));
-    }
-    true
 }
