@@ -86,10 +86,10 @@ unsafe extern "C" fn fi_fabric2(
 /// `info` and each pointer within it are null or valid. A domain's attributes are those of a list that we made.
 unsafe fn copy_into(copy: &mut fi_info, info: &fi_info) -> Result<()> {
     unsafe fn bytes<T>(start: *mut T, len: usize) -> Result<*mut T> {
-        // SAFETY: as for the caller.
         if start.is_null() {
             Ok(start)
         } else {
+            // SAFETY: as for the caller.
             Ok(allocate(unsafe { slice(start.cast::<u8>(), len) })?.cast())
         }
     }

@@ -1,35 +1,11 @@
-//! The link's own registered memory, and the trace of registrations.
+//! The link's own registered memory.
 
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 
 use weftline_sys::memory::DevicePages;
-use weftline_trace::Op;
-use weftline_trace::hook::{self, Origin};
 
 use super::system::{Device, Registration};
-
-/// A registration under way, and its length, for the trace.
-pub struct Pinning(Option<Origin>, usize);
-
-impl Pinning {
-    pub fn begin(range: &Range<usize>) -> Self {
-        Self(weftline_trace::is_on().then(Origin::now), range.len())
-    }
-
-    pub fn end<T>(self, outcome: io::Result<T>) -> io::Result<T> {
-        if let Self(Some(origin), len) = self {
-            hook::record(
-                Op::Pin,
-                origin,
-                hook::now(),
-                [len as u64, if outcome.is_ok() { 0 } else { hook::OTHER_ERROR }],
-            );
-        }
-        outcome
-    }
-}
 
 /// Maps `len` bytes, on NUMA node `node` if that has room.
 pub fn map_on_node(len: usize, node: Option<u32>) -> io::Result<DevicePages> {

@@ -5,8 +5,8 @@
 //! RDMA peer pins nothing and polls nothing.
 //!
 //! Set-up runs `route` and `setup`. Frames go through `brief` or `packets`, and RDMA through `direct`, all down to
-//! `transmit` and `receive`. The rest of this module knows `verbs` or `nd` only as `system`, which finds the ports,
-//! connects queue pairs and calls C. Both give the same names, which are those of verbs.
+//! `transmit` and `receive`. The rest of this module knows `verbs` or `nd` only as `system`, which finds the ports
+//! and calls C. Both give the same names, which are those of verbs. `manager` connects the queue pairs of each.
 
 mod brief;
 mod closing;
@@ -17,6 +17,7 @@ mod direct;
 mod driver;
 mod exposures;
 mod health;
+mod manager;
 mod memory;
 #[cfg(windows)]
 mod nd;
@@ -28,11 +29,13 @@ mod ports;
 mod rail;
 mod receive;
 mod route;
+mod search;
 mod settings;
 mod setup;
 mod sizes;
 #[cfg(test)]
 mod tests;
+mod trace;
 mod transmit;
 #[cfg(unix)]
 mod verbs;
@@ -53,9 +56,9 @@ pub use self::description::{RdmaPort, RdmaReport};
 use self::nd as system;
 use self::path::{Path, Stage};
 use self::pending::Purpose;
+pub use self::ports::report;
 use self::rail::Rail;
 pub use self::settings::{GpuDirect, OnDemand, ServiceLevel, Settings, VerbsConnect};
-pub use self::system::report;
 use self::system::{Port, System, WatchedDevice};
 #[cfg(unix)]
 use self::verbs as system;

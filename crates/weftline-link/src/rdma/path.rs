@@ -6,7 +6,7 @@ use std::time::Instant;
 use hashbrown::{HashMap, HashSet};
 
 use super::credits::Credits;
-use super::ports::LOCAL_DISTANCE;
+use super::search::LOCAL_DISTANCE;
 use super::system::{Connection, Port};
 use super::wire::{Choice, Notice, Terms};
 use crate::cipher::Sequence;

@@ -16,7 +16,7 @@ use super::spi::{self, AdapterInfo, Guid, Interface, Object, Raw, Status};
 use super::sys;
 use crate::Poller;
 use crate::rdma::VerbsConnect;
-use crate::rdma::memory::Pinning;
+use crate::rdma::trace::Pinning;
 
 /// # Safety
 /// `query` is a method of `object`.
@@ -107,7 +107,7 @@ impl Provider {
 /// An open adapter. Whatever is made from it holds it.
 pub struct Device {
     name: String,
-    pub(super) info: AdapterInfo,
+    pub info: AdapterInfo,
     registering: Mutex<Request>,
     is_removed: AtomicBool,
     /// The one on which its objects run their overlapped requests.

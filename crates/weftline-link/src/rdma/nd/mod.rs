@@ -4,7 +4,7 @@
 
 mod absent;
 mod connection;
-mod connector;
+pub mod connector;
 mod device;
 mod queues;
 mod request;
@@ -17,7 +17,7 @@ pub use self::connection::Connections;
 pub use self::device::{Device, Registration};
 pub use self::queues::{CompletionQueue, QueuePair, RawPair, RawQueue, SharedQueue};
 use self::spi::Status;
-pub use self::survey::{Port, System, report};
+pub use self::survey::{Port, System, describe, warnings};
 
 pub const RAISE_THE_LIMIT: &str = "the adapter or the host has no room to pin more memory";
 pub const CHECK_THE_PORTS: &str = "check the adapters with `Get-NetAdapterRdma`, and WEFTLINE_VERBS_DEVICES";

@@ -188,8 +188,8 @@ pub struct QueuePair {
     /// The sizes that it got.
     pub sizes: sys::QpCap,
     /// It may hold the pair too, so it goes first. Then the adapter is done with the pair once that is dropped.
-    pub(super) connector: Option<Connector>,
-    pub(super) pair: Object<spi::QueuePair>,
+    pub connector: Option<Connector>,
+    pub pair: Object<spi::QueuePair>,
     _queues: (Arc<CompletionQueue>, Option<Arc<SharedQueue>>),
 }
 

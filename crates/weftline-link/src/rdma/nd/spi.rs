@@ -8,10 +8,32 @@ use std::{fmt, io};
 
 pub use weftline_sys::network_direct::Guid;
 
-use super::sys::{Completion, Sge};
-
 /// An object, or an `OVERLAPPED`.
 pub type Raw = *mut c_void;
+
+/// `ND2_SGE`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Sge {
+    pub addr: u64,
+    pub length: u32,
+    pub lkey: u32,
+}
+
+/// `ND2_RESULT`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Completion {
+    pub status: u32,
+    pub byte_len: u32,
+    /// The two halves of its queue pair's context.
+    pub qp_num: u32,
+    _context_high: u32,
+    pub wr_id: u64,
+    _request_type: u32,
+}
+
+const _: () = assert!(size_of::<usize>() == 8 && size_of::<Completion>() == 32, "these are for 64 bits");
 
 /// What a method returns. The numbers are those of `NTSTATUS`.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -7,11 +7,11 @@ use weftline_probe::{Interface, Unavailable};
 
 use super::device::Provider;
 use super::{Device, sys};
-use crate::rdma::ports::{LOCAL_DISTANCE, Search, as_gid, check_usable, prefix_bits};
 use crate::rdma::route::fabric_name;
+use crate::rdma::search::{LOCAL_DISTANCE, Search, as_gid, prefix_bits};
 use crate::rdma::sizes::{BUFFER_BYTES, Limits};
 use crate::rdma::wire::{PortAddress, fabric, method};
-use crate::rdma::{RdmaPort, RdmaReport, Settings};
+use crate::rdma::{RdmaPort, Settings};
 
 const NO_ADAPTER: &str =
     "install the adapter's driver with its NetworkDirect provider, and give it an IP address";
@@ -164,34 +164,25 @@ impl Port {
     pub fn read_sink(&self) -> u32 {
         sys::ACCESS_LOCAL_WRITE | sys::ACCESS_READ_SINK
     }
+}
 
-    fn report(&self) -> RdmaPort {
-        let (interface, fabric) = (self.interface.as_ref(), fabric_name(fabric::NETWORK_DIRECT));
-        RdmaPort {
-            name: self.name(),
-            fabric,
-            state: if interface.is_none_or(|interface| interface.up) { "active" } else { "down" },
-            rate: interface
-                .and_then(|it| it.speed_mbps)
-                .map(|speed| format!("{} Gb/sec", f64::from(speed) / 1e3)),
-            mtu: interface.map_or(0, |interface| interface.mtu),
-            numa_node: None,
-            gids: (0..).zip(self.addresses()).map(|(index, it)| (index, it.address.into(), fabric)).collect(),
-            features: Vec::from_iter(self.limits().shared_receives.map(|_| "shared receive queue")),
-            problem: self.access.clone().err(),
-        }
+pub fn describe(port: &Port) -> RdmaPort {
+    let (interface, fabric) = (port.interface.as_ref(), fabric_name(fabric::NETWORK_DIRECT));
+    RdmaPort {
+        name: port.name(),
+        fabric,
+        state: if interface.is_none_or(|interface| interface.up) { "active" } else { "down" },
+        rate: interface
+            .and_then(|it| it.speed_mbps)
+            .map(|speed| format!("{} Gb/sec", f64::from(speed) / 1e3)),
+        mtu: interface.map_or(0, |interface| interface.mtu),
+        numa_node: None,
+        gids: (0..).zip(port.addresses()).map(|(index, it)| (index, it.address.into(), fabric)).collect(),
+        features: Vec::from_iter(port.limits().shared_receives.map(|_| "shared receive queue")),
+        problem: port.access.clone().err(),
     }
 }
 
-/// Looks at this host's adapters as a link with these settings would.
-pub fn report(settings: &Settings) -> RdmaReport {
-    let ports = System::load(settings).and_then(|system| {
-        Ok(system.ports(settings, system.open_devices(settings, &[])?.iter().enumerate()))
-    });
-    let described = ports.iter().flatten().map(Port::report).collect();
-    RdmaReport {
-        usable: ports.and_then(|ports| check_usable(&ports)),
-        ports: described,
-        warnings: Vec::new(),
-    }
+pub fn warnings(_: &Port, _: &Settings) -> Vec<String> {
+    Vec::new()
 }

@@ -1,6 +1,7 @@
 //! Work requests, their results and rights, under the names that the shared code has from verbs.
 
 use super::spi::Status;
+pub use super::spi::{Completion, Sge};
 
 // The first four are NetworkDirect's own bits. The others mean nothing to it.
 pub const ACCESS_LOCAL_WRITE: u32 = 1;
@@ -26,30 +27,6 @@ pub const SEND_INLINE: u32 = 0x20;
 
 pub const WC_SUCCESS: u32 = Status::SUCCESS.0;
 pub const WC_WR_FLUSH_ERR: u32 = Status::CANCELED.0;
-
-/// `ND2_SGE`.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Sge {
-    pub addr: u64,
-    pub length: u32,
-    pub lkey: u32,
-}
-
-/// `ND2_RESULT`.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Completion {
-    pub status: u32,
-    pub byte_len: u32,
-    /// The two halves of its queue pair's context.
-    pub qp_num: u32,
-    _context_high: u32,
-    pub wr_id: u64,
-    _request_type: u32,
-}
-
-const _: () = assert!(size_of::<usize>() == 8 && size_of::<Completion>() == 32, "these are for 64 bits");
 
 #[derive(Clone, Copy, Default)]
 pub struct SendWr {

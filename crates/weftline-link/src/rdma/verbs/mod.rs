@@ -1,18 +1,14 @@
 //! The `verbs` link's own part: InfiniBand, RoCE and iWARP, through libibverbs. Only `ib` calls C.
 
-mod attributes;
 mod connection;
 #[cfg(test)]
 pub mod double;
-mod events;
 mod gpu;
 pub mod ib;
-mod pairs;
-mod rdmacm;
+pub mod pairs;
 mod report;
 mod survey;
 mod windows;
-mod xrc;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,13 +16,12 @@ use std::sync::Arc;
 use weftline_probe::Unavailable;
 
 pub use self::connection::{Connection, Connections};
-pub use self::events::explain_completion;
 pub use self::gpu::{GpuPins, register as register_gpu_memory};
 use self::ib::CmChannel;
 pub use self::ib::{
     CompletionQueue, Device, QueuePair, RawPair, RawQueue, Registration, SharedQueue, Window, sys,
 };
-pub use self::report::report;
+pub use self::report::{describe, explain_completion, warnings};
 use self::survey::Libraries;
 pub use self::survey::Port;
 pub use self::windows::Binder;
@@ -43,8 +38,8 @@ pub type WatchedDevice = Watched<Arc<Device>>;
 pub struct System {
     /// The folder in sysfs of the first GPU whose memory has come here. Ports are then near or far from that.
     gpu: Option<PathBuf>,
-    cm_channel: Option<Watched<Arc<CmChannel>>>,
-    libraries: Libraries,
+    pub cm_channel: Option<Watched<Arc<CmChannel>>>,
+    pub libraries: Libraries,
 }
 
 impl System {

@@ -1,30 +1,16 @@
-//! What `weftline info` says about RDMA.
+//! What people are told of ports and of failed completions.
 
 use std::fs;
 
 use super::RAISE_THE_LIMIT;
 use super::ib::sys;
-use super::survey::{self, Libraries, Port};
-use crate::rdma::description::{RdmaPort, RdmaReport};
-use crate::rdma::ports::check_usable;
+use super::survey::Port;
+use crate::rdma::description::RdmaPort;
 use crate::rdma::route::fabric_name;
 use crate::rdma::settings::{Settings, VerbsConnect};
 use crate::rdma::sizes::{AMPLE_LOCKED_BYTES, lockable_bytes};
 
-/// Looks at this host's ports as a link with these settings would.
-pub fn report(settings: &Settings) -> RdmaReport {
-    let libraries = match Libraries::load(settings) {
-        Ok(libraries) => libraries,
-        Err(why) => return RdmaReport { usable: Err(why), ports: Vec::new(), warnings: Vec::new() },
-    };
-    let devices = libraries.open_devices(settings, &[]);
-    let ports = survey::ports(&libraries, settings, None, devices.iter().flatten().enumerate());
-    let usable = devices.and_then(|_| check_usable(&ports));
-    let warnings = ports.first().map_or_else(Vec::new, |port| warnings(port, settings));
-    RdmaReport { usable, ports: ports.iter().map(describe).collect(), warnings }
-}
-
-fn describe(port: &Port) -> RdmaPort {
+pub fn describe(port: &Port) -> RdmaPort {
     let (device, limits) = (&port.device, &port.device.limits.orig_attr);
     let features = [
         (limits.max_srq > 0, "shared receive queue"),
@@ -54,7 +40,7 @@ fn describe(port: &Port) -> RdmaPort {
     }
 }
 
-fn warnings(port: &Port, settings: &Settings) -> Vec<String> {
+pub fn warnings(port: &Port, settings: &Settings) -> Vec<String> {
     let mut warnings = Vec::new();
     if let Some(bytes) = lockable_bytes().filter(|&bytes| bytes < AMPLE_LOCKED_BYTES) {
         let kib = bytes >> 10;
@@ -72,4 +58,27 @@ fn warnings(port: &Port, settings: &Settings) -> Vec<String> {
         warnings.push(format!("only regions stay registered: {why}; use Linux 5.11 or later (6.10 on Arm), and let the container call userfaultfd"));
     }
     warnings
+}
+
+pub fn explain_completion(port: &Port, completion: &sys::Completion) -> String {
+    let guess = match completion.status {
+        sys::WC_RETRY_EXC_ERR => {
+            "the peer has ended, a cable or switch is down, or the two sides differ in GID, MTU or partition"
+        }
+        sys::WC_RNR_RETRY_EXC_ERR => "the peer has stopped receiving",
+        sys::WC_REM_ACCESS_ERR => "the peer revoked the memory while it was being accessed",
+        sys::WC_REM_INV_REQ_ERR | sys::WC_REM_OP_ERR => {
+            "the peer has closed, or its adapter refuses this operation"
+        }
+        sys::WC_LOC_PROT_ERR => "a buffer was unmapped while it was in use",
+        sys::WC_LOC_LEN_ERR => "the peer sent more than a packet holds, or the two sides differ in MTU",
+        // Its errors come as the end of the connection.
+        sys::WC_WR_FLUSH_ERR if port.may_be_iwarp() => {
+            "the peer has ended, a port is down, or the peer revoked the memory while it was being accessed"
+        }
+        sys::WC_WR_FLUSH_ERR => "the queue pair had failed before, as when its port goes down",
+        _ => "the adapter or its driver is at fault; see the kernel's log",
+    };
+    let status = port.device.status_text(completion.status);
+    format!("{status} (vendor code {:#x}); likely {guess}", completion.vendor_err)
 }

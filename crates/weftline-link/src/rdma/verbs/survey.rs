@@ -8,7 +8,7 @@ use std::sync::Arc;
 use weftline_probe::{Interface, Library, LibrarySpec, Unavailable};
 
 use super::ib::{self, CmChannel, CmId, Device, cm_sys, sys};
-use crate::rdma::ports::{LOCAL_DISTANCE, Search, as_gid, prefix_bits};
+use crate::rdma::search::{LOCAL_DISTANCE, Search, as_gid, prefix_bits};
 use crate::rdma::settings::{Settings, VerbsConnect};
 use crate::rdma::sizes::Limits;
 use crate::rdma::wire::{FULL_MEMBER, PortAddress, fabric, method};

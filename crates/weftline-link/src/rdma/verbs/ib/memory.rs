@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::queues::offered;
 use super::{Device, Handle, QueuePair, check, created, sys};
-use crate::rdma::memory::Pinning;
+use crate::rdma::trace::Pinning;
 
 /// A range that a device knows by its keys.
 pub struct Registration {

@@ -3,12 +3,12 @@
 use std::io;
 use std::sync::Arc;
 
-use super::ib::{CmChannel, CmEvent, CmId, cm_sys, sys};
-use super::pairs::{NOT_READY_RETRIES, RETRIES, Way};
 use crate::Interest;
 use crate::rdma::path::slot_of;
 use crate::rdma::settings::ServiceLevel;
 use crate::rdma::setup::out_of_turn;
+use crate::rdma::verbs::ib::{CmChannel, CmEvent, CmId, cm_sys, sys};
+use crate::rdma::verbs::pairs::{NOT_READY_RETRIES, RETRIES, Way};
 use crate::rdma::wire::{PortAddress, method};
 use crate::rdma::{Rdma, Source};
 

@@ -7,11 +7,11 @@ use std::io;
 
 use zerocopy::IntoBytes;
 
-use super::ib::{QueuePair, sys};
-use super::pairs::Way;
 use crate::rdma::Rdma;
 use crate::rdma::setup::out_of_turn;
 use crate::rdma::transmit::Host;
+use crate::rdma::verbs::ib::{QueuePair, sys};
+use crate::rdma::verbs::pairs::Way;
 use crate::rdma::wire::{PairEnd, message};
 
 impl Rdma {

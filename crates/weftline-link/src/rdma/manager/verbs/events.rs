@@ -1,35 +1,12 @@
-//! Turns failed completions and a device's asynchronous events into the end of paths, with a likely cause.
+//! Turns a device's asynchronous events into the end of paths, with a likely cause.
 
 use std::sync::Arc;
 
-use super::ib::sys;
-use super::survey::Port;
 use crate::rdma::Rdma;
 use crate::rdma::path::Path;
+use crate::rdma::verbs::Port;
+use crate::rdma::verbs::ib::sys;
 use crate::rdma::wire::PortAddress;
-
-pub fn explain_completion(port: &Port, completion: &sys::Completion) -> String {
-    let guess = match completion.status {
-        sys::WC_RETRY_EXC_ERR => {
-            "the peer has ended, a cable or switch is down, or the two sides differ in GID, MTU or partition"
-        }
-        sys::WC_RNR_RETRY_EXC_ERR => "the peer has stopped receiving",
-        sys::WC_REM_ACCESS_ERR => "the peer revoked the memory while it was being accessed",
-        sys::WC_REM_INV_REQ_ERR | sys::WC_REM_OP_ERR => {
-            "the peer has closed, or its adapter refuses this operation"
-        }
-        sys::WC_LOC_PROT_ERR => "a buffer was unmapped while it was in use",
-        sys::WC_LOC_LEN_ERR => "the peer sent more than a packet holds, or the two sides differ in MTU",
-        // Its errors come as the end of the connection.
-        sys::WC_WR_FLUSH_ERR if port.may_be_iwarp() => {
-            "the peer has ended, a port is down, or the peer revoked the memory while it was being accessed"
-        }
-        sys::WC_WR_FLUSH_ERR => "the queue pair had failed before, as when its port goes down",
-        _ => "the adapter or its driver is at fault; see the kernel's log",
-    };
-    let status = port.device.status_text(completion.status);
-    format!("{status} (vendor code {:#x}); likely {guess}", completion.vendor_err)
-}
 
 impl Rdma {
     pub fn take_device_events(&mut self, place: usize) {

@@ -3,11 +3,11 @@
 use std::io;
 use std::time::Duration;
 
-use super::ib::sys;
-use super::pairs::{REMOTE_ACCESS, Way};
 use crate::rdma::path::Path;
 use crate::rdma::rail::Rail;
 use crate::rdma::settings::Settings;
+use crate::rdma::verbs::ib::sys;
+use crate::rdma::verbs::pairs::{REMOTE_ACCESS, Way};
 
 /// A device waits 4.096 µs times two to this power, which is at least `timeout`. Zero would be for ever.
 fn timeout_code(timeout: Duration) -> u8 {
