@@ -79,13 +79,15 @@ pub struct Limits {
     pub eager_bytes: usize,
     /// How much of a longer message to send behind its header, in the hope that it is expected.
     pub push_bytes: usize,
+    /// A message that could be pushed whole waits for room to be, since a round trip costs more.
+    pub push_waits: bool,
     /// How much bulk to send between two polls.
     pub slice_bytes: usize,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { eager_bytes: 64 << 10, push_bytes: 0, slice_bytes: 1 << 20 }
+        Self { eager_bytes: 64 << 10, push_bytes: 0, push_waits: false, slice_bytes: 1 << 20 }
     }
 }
 

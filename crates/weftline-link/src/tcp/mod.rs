@@ -277,7 +277,7 @@ impl Link for Tcp {
             true if weftline_sys::IS_LINUX => {
                 Limits { eager_bytes: 32 << 10, push_bytes: 1 << 20, ..Limits::default() }
             }
-            true => Limits { push_bytes: 1 << 20, ..Limits::default() },
+            true => Limits { push_bytes: 1 << 20, push_waits: true, ..Limits::default() },
             false => Limits { push_bytes: 512 << 10, ..Limits::default() },
         }
     }

@@ -251,11 +251,18 @@ impl Channel {
             return if fits { Ok(Protocol::Eager) } else { Err(Blocked::Backlog) };
         }
         let expected = match options.expectation {
+            Expectation::Unknown if self.ops.sends() == 0 => true,
             Expectation::Unknown => {
-                self.ops.sends() == 0
-                    || (len <= self.limit_push(limits.push_bytes)
-                        && self.rendezvous.may_push_behind_others()
-                        && len <= 2 * links.bulk_room(active))
+                let is_worth_it =
+                    len <= self.limit_push(limits.push_bytes) && self.rendezvous.caution.allows_push();
+                // Its bytes must stay right behind its header.
+                let has_room =
+                    is_worth_it && !self.rendezvous.has_bulk_to_send() && len <= 2 * links.bulk_room(active);
+                let may_wait = limits.push_waits && is_worth_it && !has_room;
+                if may_wait && (self.bulk_ahead(1).0 > 0 || links.bulk_room(active) == 0) {
+                    return Err(Blocked::Backlog);
+                }
+                has_room
             }
             known => known == Expectation::Expected,
         };

@@ -71,6 +71,7 @@ impl Plan {
             limits: Limits {
                 eager_bytes: random.pick(&[2048, 8192, 20_000]),
                 push_bytes: random.pick(&[0, 3000, 25_000]),
+                push_waits: link == L::TCP && links.len() == 1,
                 ..Limits::default()
             },
             loss_percent: random.pick(&[0, 1, 10, 25]),

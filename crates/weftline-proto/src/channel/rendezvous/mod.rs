@@ -5,6 +5,7 @@
 //! pulls what is left as bulk, and pulls again what a dead path may have lost. So bulk needs no numbers
 //! and no copies.
 
+mod caution;
 mod gpu_receive;
 mod gpu_send;
 mod receive;
@@ -133,19 +134,12 @@ pub(super) struct Rendezvous {
     gpu_ticket: Vec<u8>,
     /// A waiting message's id and how many of its bytes are pushed, until any of those has been dropped.
     pushing: Option<(u64, usize)>,
-    /// How many more transfers start before one is again pushed behind others.
-    caution: u16,
+    pub caution: caution::Caution,
     /// The bytes that have landed with no gap before them. Those past a gap are sent again after each failover.
     headway: u64,
 }
 
 impl Rendezvous {
-    /// Whether a message behind others is worth pushing: its bytes would stay right behind its header, and no
-    /// push has lately been in vain.
-    pub fn may_push_behind_others(&self) -> bool {
-        self.caution == 0 && !self.has_bulk_to_send()
-    }
-
     pub fn has_bulk_to_send(&self) -> bool {
         !self.streams.is_empty()
     }

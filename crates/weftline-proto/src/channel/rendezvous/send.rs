@@ -12,9 +12,6 @@ use crate::limits::ALWAYS_EAGER;
 use crate::memory::with_parts;
 use crate::tracer;
 
-/// After a push that found no receive, this many transfers pass before one is pushed behind others.
-const CAUTIOUS_TRANSFERS: u16 = 256;
-
 impl Channel {
     /// Announces the bytes of `op` with the frame that `header` makes of how many are pushed.
     pub(in crate::channel) fn start_transfer(
@@ -33,7 +30,7 @@ impl Channel {
             self.expose(links, &mut op, &mut ticket);
         }
         let pushes = !op.push.is_empty();
-        self.rendezvous.caution = self.rendezvous.caution.saturating_sub(1);
+        self.rendezvous.caution.note_transfer(self.ops.sends() == 0, pushes);
         // Bytes that must be pulled wait for our next poll anyway, so behind others their header may too.
         let more = pushes || (ticket.is_empty() && self.ops.sends() > 0);
         self.emit(common, links, header(op.push.end as u64), ticket[..].into(), more);
@@ -80,7 +77,7 @@ impl Channel {
             }
             Some(op) => {
                 if range.start < op.push.end {
-                    self.rendezvous.caution = CAUTIOUS_TRANSFERS;
+                    self.rendezvous.caution.note_vain_push();
                 }
                 op.pull = range;
                 let Some(device) = op.source.device() else {
