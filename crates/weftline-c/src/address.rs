@@ -133,6 +133,18 @@ pub unsafe extern "C" fn weftline_peer_links(
     })
 }
 
+/// Writes the endpoint's counters and the depths of its queues, in the text format that Prometheus
+/// scrapes. 32 KiB is always enough.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn weftline_metrics(
+    endpoint: *mut weftline_endpoint,
+    text: *mut c_char,
+    size: usize,
+) -> weftline_status {
+    // SAFETY: the contract.
+    call(|| unsafe { write_text(&given(endpoint, "endpoint")?.shared().metrics(), text, size) })
+}
+
 /// Closes the channel to one peer, once what is pending has been delivered. Operations on the peer
 /// then fail, until either side asks for the other again.
 #[unsafe(no_mangle)]
@@ -162,7 +174,7 @@ pub unsafe extern "C" fn weftline_wait_departure(
         let (endpoint, who) = unsafe { (given(endpoint, "endpoint")?, out(peer, "peer")?) };
         let event = boundary::wait(endpoint.shared().event(), boundary::timeout(timeout_ms))??;
         let Event::Gone { peer, orderly: on_purpose, reason, .. } = event else {
-            return Err(Error::TimedOut);
+            return Err(Error::timed_out());
         };
         who.write(peer.index());
         // SAFETY: the contract.

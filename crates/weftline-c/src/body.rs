@@ -60,7 +60,7 @@ impl Mover {
     pub unsafe fn see_through(&self, moving: Pending, transfer: *mut *mut weftline_transfer) -> Result<()> {
         let mut moving = weftline_transfer(Some(moving));
         if transfer.is_null() {
-            return moving.wait(self.timeout).ok_or(Error::TimedOut)?;
+            return moving.wait(self.timeout).ok_or_else(Error::timed_out)?;
         }
         // SAFETY: as the caller says.
         unsafe { offer(transfer, Box::into_raw(Box::new(moving))) };

@@ -187,5 +187,5 @@ pub(crate) fn timeout(milliseconds: c_int) -> Option<Duration> {
 }
 
 pub(crate) fn wait<W: Wait>(mut future: W, timeout: Option<Duration>) -> Result<W::Output> {
-    future.wait_for(timeout.unwrap_or(Duration::MAX)).ok_or(Error::TimedOut)
+    future.wait_for(timeout.unwrap_or(Duration::MAX)).ok_or_else(Error::timed_out)
 }

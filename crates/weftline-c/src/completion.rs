@@ -174,7 +174,7 @@ unsafe extern "C" fn wait_any(
         // SAFETY: the contract.
         let (mut raw, completion) =
             unsafe { (given(endpoint, "endpoint")?.raw(), out(completion, "completion")?) };
-        let done = raw.wait_in_loop(timeout(timeout_ms)).ok_or(Error::TimedOut)?;
+        let done = raw.wait_in_loop(timeout(timeout_ms)).ok_or_else(Error::timed_out)?;
         let status = raw.check(done).map_or_else(|error| status::report(&error), |()| WEFTLINE_OK);
         completion.write(weftline_completion::of(&done, status));
         Ok(())

@@ -1,8 +1,11 @@
 //! The `weftline` command. Each subcommand is a module with a line in [`Command`].
 
+mod ask;
 mod bench;
+mod diagnosis;
 mod info;
 mod manual;
+mod metrics;
 mod output;
 mod parts;
 mod rdma;
@@ -12,6 +15,7 @@ mod run;
 mod selftest;
 mod top;
 mod trace;
+mod why;
 
 use std::io;
 use std::process::ExitCode;
@@ -30,10 +34,14 @@ enum Command {
     Run(run::Args),
     /// Record where every message spends its time, as in `weftline trace -o app.pftrace -- ./app`
     Trace(trace::Args),
-    /// Sum up a trace: time by operation, sizes, traffic, and late senders and receivers
+    /// Sum up a trace: what never ended, who waited for whom, and where the time and bytes went
     Report(report::Args),
-    /// Watch this user's live endpoints, or see what a hung process is waiting for
+    /// Ask every rank of a live job why it is stuck or slow
+    Why(why::Args),
+    /// Watch this user's processes on this host, or list what one of them waits for
     Top(top::Args),
+    /// Give Prometheus the counters of this user's processes on this host
+    Metrics(metrics::Args),
     /// Check this site's RDMA adapters or another link, on one host or between two
     Selftest(selftest::Args),
     /// Print the script that completes this command in a shell
@@ -56,6 +64,8 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Top(args) => top::run(&args),
+        Command::Why(args) => why::run(&args),
+        Command::Metrics(args) => metrics::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Trace(args) => match trace::run(&args) {
             Ok(code) => return code,

@@ -25,6 +25,17 @@ pub fn print(text: impl Display) -> Result<()> {
     }
 }
 
+/// Another process's text, with no character that a terminal would act on.
+pub fn plain(text: &str) -> String {
+    weftline_trace::printable(text.as_bytes())
+}
+
+/// One item of a list, ending in a newline. Only a terminal's lines are broken, so that scripts can search the rest.
+pub fn wrapped(item: &str) -> String {
+    let width = Table::new().width().filter(|&width| width > 0).map_or(usize::MAX, usize::from);
+    textwrap::fill(item, textwrap::Options::new(width).initial_indent("- ").subsequent_indent("  ")) + "\n"
+}
+
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(value)?)
 }

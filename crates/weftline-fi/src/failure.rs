@@ -2,7 +2,6 @@
 
 use std::ffi::CStr;
 use std::fmt::Display;
-use std::io::Write;
 
 use weftline::Fault;
 
@@ -52,8 +51,7 @@ impl Failure {
 
 /// Tells the user what a bare number cannot. No MPI shows a provider's own account of a failure.
 pub fn complain(errno: c_int, what: impl Display) -> Errno {
-    // One write, so that the lines of many ranks do not mix.
-    let _ = std::io::stderr().write_all(format!("weftline: {what}\n").as_bytes());
+    weftline::LogLine::complain(what);
     Errno(errno)
 }
 

@@ -4,7 +4,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use weftline::raw::{Bytes, Completion, Post};
-use weftline::report::Report;
+use weftline::status::Dialect;
 use weftline::{Config, Error, Filter, Header, Listener, Log, Peer};
 use weftline_sys::descriptor::{AsFd, OwnedFd};
 
@@ -67,7 +67,6 @@ pub struct Port {
     pub is_manual: bool,
     listener: Option<Listener>,
     mailbox: Vec<u8>,
-    report: Option<Report>,
 }
 
 /// Says why, since the program will show only the number.
@@ -92,15 +91,14 @@ impl Port {
         // An injected send has no entry to fail in, so a job that loses a peer could hang in silence.
         config.log.get_or_insert(Log::Warn);
         let is_manual = config.progress == weftline::Progress::Manual;
-        let (inner, report) =
-            (weftline::Endpoint::with_config(config).map_err(explain)?, Report::start("libfabric"));
+        let mut inner = weftline::Endpoint::with_config(config).map_err(explain)?;
+        inner.raw().serve_interface("libfabric", Dialect::of_libfabric());
         Ok(Self {
             name: Name::Native(inner.address()),
             inner,
             is_manual,
             listener: None,
             mailbox: Vec::new(),
-            report,
         })
     }
 
@@ -162,9 +160,6 @@ impl Port {
 impl Drop for Port {
     fn drop(&mut self) {
         self.listener = None;
-        if let Some(report) = &self.report {
-            report.update(&self.inner.total_traffic());
-        }
     }
 }
 

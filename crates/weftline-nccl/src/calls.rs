@@ -3,7 +3,6 @@
 //! The safety condition of each is NCCL's contract. `tables` adapts them to each version's arguments.
 
 use std::ffi::c_int;
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
@@ -86,8 +85,7 @@ pub unsafe extern "C" fn init(logger: Logger) -> Status {
         let opened = lock().current_port();
         if let Err(error) = &opened {
             // NCCL hides its log by default, and may now go on with another network.
-            let line = format!("weftline[{}]: the NCCL plug-in cannot start: {error}\n", std::process::id());
-            let _ = std::io::stderr().write_all(line.as_bytes());
+            weftline::LogLine::complain(format_args!("the NCCL plug-in cannot start: {error}"));
         }
         opened.map(drop)
     })

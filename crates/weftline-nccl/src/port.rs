@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 
 use weftline::raw::{Bytes, OpId, Post, Posted};
-use weftline::report::Report;
+use weftline::status::Dialect;
 use weftline::{Address, Config, Endpoint, Envelope, Event, Fault, Filter, Header, Level, Log, Peer};
 
 use crate::error::{Error, Result};
@@ -32,7 +32,6 @@ pub struct Port {
     pub has_sent_since_progress: bool,
     last_tag: u64,
     has_lost_a_peer: bool,
-    report: Option<Report>,
 }
 
 impl Port {
@@ -40,9 +39,9 @@ impl Port {
         let mut config = Config::from_env().map_err(weftline::Error::from)?;
         config.log.get_or_insert(Log::Warn);
         let speed_mbps = device::speed_mbps(&config);
-        let endpoint = Endpoint::with_config(config)?;
+        let mut endpoint = Endpoint::with_config(config)?;
         log::info(format_args!("version {}, {endpoint:?}, {speed_mbps} Mbit/s", env!("CARGO_PKG_VERSION")));
-        let report = Report::start("nccl");
+        endpoint.raw().serve_interface("nccl", Dialect::Nccl);
         Ok(Self {
             endpoint,
             speed_mbps,
@@ -50,7 +49,6 @@ impl Port {
             has_sent_since_progress: false,
             last_tag: 0,
             has_lost_a_peer: false,
-            report,
         })
     }
 
@@ -124,8 +122,6 @@ impl Port {
     }
 
     pub fn update_report(&mut self) {
-        if let Some(report) = &self.report {
-            report.update(&self.endpoint.total_traffic());
-        }
+        self.endpoint.raw().finish_report();
     }
 }

@@ -28,6 +28,8 @@ pub enum Change {
 pub struct PathChange {
     /// Whom the path leads to.
     pub peer: Peer,
+    /// That peer's rank and host, for people, once it has said them.
+    pub name: String,
     /// Its link, such as `tcp`.
     pub link: &'static str,
     /// Its two ends, for people.
@@ -39,8 +41,14 @@ pub struct PathChange {
 }
 
 impl PathChange {
-    pub(crate) fn new(peer: Peer, link: LinkId, info: &PathInfo, change: Change, reason: &str) -> Self {
-        Self { peer, link: link.name(), route: info.route.clone(), change, reason: reason.into() }
+    pub(crate) fn new(
+        (peer, name): (Peer, String),
+        link: LinkId,
+        info: &PathInfo,
+        change: Change,
+        reason: &str,
+    ) -> Self {
+        Self { peer, name, link: link.name(), route: info.route.clone(), change, reason: reason.into() }
     }
 }
 
@@ -53,7 +61,7 @@ impl fmt::Display for PathChange {
             Change::Healed => "has healed",
             Change::Down => "is down: ",
         };
-        write!(f, "{:?}: {} {} {what}{}", self.peer, self.link, self.route, self.reason)
+        write!(f, "{}: {} {} {what}{}", self.name, self.link, self.route, self.reason)
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use weftline_link::{Exposure, Link, PathId, SpanMut};
+use weftline_link::{Exposure, Link, PathId, Span, SpanMut};
 use weftline_trace::is_on;
 
 use crate::changes::PathChange;
@@ -23,6 +23,9 @@ use crate::request::{ManyRoom, OtherRoom, RequestId, Requests};
 /// Events that no one takes are dropped, oldest first, past this many.
 const MAX_EVENTS: usize = 1 << 16;
 const MAX_PATH_CHANGES: usize = 1 << 12;
+/// Past this many asides that the owner has not taken, new ones are dropped.
+const MAX_ASIDES: usize = 1 << 12;
+
 /// What the user may choose.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -73,6 +76,11 @@ pub(crate) struct Common {
     pub notifications: Notifications,
     pub events: VecDeque<PeerEvent>,
     pub path_changes: VecDeque<PathChange>,
+    /// Who this endpoint is, as its paths tell their peers.
+    pub identity: Vec<u8>,
+    pub asides: VecDeque<(Peer, Vec<u8>)>,
+    /// How many puts, gets and atomics have been started.
+    pub accesses: [u64; 3],
     /// Counts what a user may be waiting for, other than completions.
     pub news: u64,
     /// The peers whose channels have ended, until the layer above has heard.
@@ -113,6 +121,9 @@ impl Common {
             notifications: Notifications::default(),
             events: VecDeque::new(),
             path_changes: VecDeque::new(),
+            identity: Vec::new(),
+            asides: VecDeque::new(),
+            accesses: [0; 3],
             news: 0,
             endings: VecDeque::new(),
             drained_context: None,
@@ -188,6 +199,22 @@ impl Common {
         }
         self.path_changes.push_back(change);
         self.note_news();
+    }
+
+    pub fn keep_aside(&mut self, from: Peer, payload: Span<'_>) {
+        if self.asides.len() < MAX_ASIDES {
+            self.asides.push_back((from, payload.to_vec()));
+        }
+    }
+
+    #[inline(always)]
+    pub fn count_started(&mut self, kind: Kind) {
+        match kind {
+            Kind::Put => self.accesses[0] += 1,
+            Kind::Get => self.accesses[1] += 1,
+            Kind::Atomic => self.accesses[2] += 1,
+            _ => {}
+        }
     }
 
     pub fn announce(&mut self, event: PeerEvent) {

@@ -48,6 +48,9 @@ pub enum Fault {
     Device,
 }
 
+/// Every fault's number is below this.
+pub(crate) const FAULTS: usize = Fault::Device as usize + 1;
+
 impl Fault {
     pub(crate) fn to_wire(outcome: Result<(), Self>) -> u64 {
         outcome.map_or_else(|fault| fault as u64, |()| 0)
@@ -106,6 +109,21 @@ impl Kind {
             Self::Flush => "flush",
         }
     }
+}
+
+/// What an operation that has not ended waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// It is a receive that no message has matched.
+    Posted,
+    /// It is a message that no receive has matched.
+    Unexpected,
+    /// It is a send that waits for a connection, for credit or for the link.
+    QueuedSend,
+    /// It is a receive whose message is on its way.
+    Arriving,
+    /// It is a send or an access that the peer has not answered.
+    Unanswered(Kind),
 }
 
 /// Where a request waits once it is complete, so that the layers of the API never see each other's.

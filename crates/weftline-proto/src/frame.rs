@@ -197,10 +197,12 @@ pub(crate) enum Frame {
     Bye {
         is_final: bool,
     },
-    /// The sender's name for this path. It, `Resume` and `Ack` have no numbers.
+    /// The sender's name for this path. The payload says who the sender is. It and the frames below have no numbers.
     Name {
         name: u64,
     },
+    /// A question or an answer about the job, for the engine's owner. It may be lost.
+    Aside,
     /// The number of the next frame on this path.
     Resume {
         next: u64,
@@ -229,7 +231,7 @@ impl Frame {
     }
 
     pub fn is_numbered(&self) -> bool {
-        !matches!(self, Self::Name { .. } | Self::Resume { .. } | Self::Ack { .. })
+        !matches!(self, Self::Name { .. } | Self::Aside | Self::Resume { .. } | Self::Ack { .. })
     }
 
     pub fn encode(self) -> Encoded {
@@ -278,6 +280,7 @@ impl Frame {
             Self::Bye { is_final } => frame(control(16) | flag(is_final, OTHER), &[]),
             Self::Verdict { name, health } => frame(control(28), &[name, health as u64]),
             Self::Name { name } => frame(control(29), &[name]),
+            Self::Aside => frame(control(27), &[]),
             Self::Resume { next } => frame(control(30), &[next]),
             Self::Ack { received, eager_limit, notifications } => {
                 frame(control(31), &[received, eager_limit, notifications])
@@ -333,6 +336,7 @@ impl Frame {
                 name,
                 health: *[Health::Good, Health::Stalled, Health::Down].get(usize::try_from(health).ok()?)?,
             },
+            (27, []) => Self::Aside,
             (29, &[name]) => Self::Name { name },
             (30, &[next]) => Self::Resume { next },
             (31, &[received, eager_limit, notifications]) => {

@@ -6,6 +6,7 @@ use weftline_link::{Address, EndpointId, LinkId, Protection};
 
 use crate::changes::PathCounters;
 use crate::completion::Fault;
+use crate::identity::Identity;
 use crate::limits::PAST_PEERS;
 use crate::peer::Peer;
 use crate::queue::IdQueue;
@@ -76,6 +77,7 @@ pub(crate) struct PeerRecord {
 /// What is kept of a channel that has ended.
 pub(crate) struct Past {
     pub ending: Ending,
+    pub identity: Option<Box<Identity>>,
     pub counters: PathCounters,
     pub traffic: Box<[(LinkId, Traffic)]>,
     pub protections: Box<[(LinkId, Protection)]>,
@@ -92,6 +94,7 @@ impl Past {
     pub fn disconnected() -> Self {
         Self {
             ending: Ending::new("this endpoint closed the channel", true),
+            identity: None,
             counters: Default::default(),
             traffic: Box::default(),
             protections: Box::default(),

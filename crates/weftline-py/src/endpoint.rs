@@ -6,7 +6,7 @@ use std::time::Duration;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyTuple};
-use weftline::{Atomic, Config, Event, Log, SharedEndpoint, Wait};
+use weftline::{Atomic, Config, Event, SharedEndpoint, Wait};
 
 use crate::closable::Closable;
 use crate::errors::plain;
@@ -54,7 +54,7 @@ impl Endpoint {
             given.map(|(name, value)| Ok((name.to_string(), setting(&value)?))).collect::<PyResult<_>>()?;
         let mut config =
             Config::from_env_and(pairs.iter().map(|(name, value)| (&**name, &**value))).map_err(plain)?;
-        config.log.get_or_insert(Log::Warn);
+        config.log = Some(crate::log::start(py, config.log)?);
         py.import("weftline._children")?.call_method0("close_at_exit")?;
         let progress = config.progress;
         let endpoint = py.detach(|| SharedEndpoint::with_config(config)).map_err(plain)?;
@@ -104,6 +104,10 @@ impl Endpoint {
 
     fn links(&self, peer: &Peer) -> PyResult<Vec<&'static str>> {
         Ok(self.site.endpoint()?.paths(self.site.own(peer)?).iter().map(|path| path.link).collect())
+    }
+
+    fn metrics(&self) -> PyResult<String> {
+        Ok(self.site.endpoint()?.metrics())
     }
 
     fn disconnect(&self, peer: &Peer) -> PyResult<()> {

@@ -224,7 +224,7 @@ impl Handle {
             // Waiting may have displaced the waker.
             self.signal.wake_by_ref();
             if left <= INTERRUPT_GAP {
-                return Err(plain(Error::TimedOut));
+                return Err(plain(Error::timed_out()));
             }
             py.check_signals()?;
         }
@@ -324,7 +324,7 @@ pub fn wait_any<'py>(handles: &Bound<'py, PyAny>, timeout: Option<f64>) -> PyRes
             }
         }
         if left.is_zero() {
-            return Err(plain(Error::TimedOut));
+            return Err(plain(Error::timed_out()));
         }
         py.detach(|| sleep(&plain_handles, left.min(INTERRUPT_GAP)));
         py.check_signals()?;

@@ -14,6 +14,7 @@ mod grant;
 mod group;
 mod handle;
 mod indices;
+mod log;
 mod markers;
 mod meeting;
 mod memory;

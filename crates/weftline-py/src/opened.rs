@@ -25,7 +25,9 @@ pub fn note_fork() {
 pub fn close_all(py: Python<'_>) -> PyResult<()> {
     let all = std::mem::take(&mut *locked(&OPENED));
     // The engine has logged any peer that failed.
-    all.iter().filter_map(Weak::upgrade).try_for_each(|opened| opened.close(py).1)
+    let closed = all.iter().filter_map(Weak::upgrade).try_for_each(|opened| opened.close(py).1);
+    crate::log::finish(py);
+    closed
 }
 
 pub struct Opened {

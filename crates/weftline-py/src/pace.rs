@@ -100,7 +100,7 @@ impl Pace {
     /// Waits for a future that leaves its memory alone once it is dropped.
     #[inline(always)]
     pub async fn wait<W: Wait<Output: Send> + Send>(self, mut future: W) -> PyResult<W::Output> {
-        self.within(&mut future).await?.ok_or_else(|| plain(Error::TimedOut))
+        self.within(&mut future).await?.ok_or_else(|| plain(Error::timed_out()))
     }
 
     /// Waits for a send, a reply or an access. However this ends, that has let go of its memory.
@@ -117,7 +117,7 @@ impl Pace {
                 pending.cancel();
                 let finished = Python::attach(|py| py.detach(|| pending.wait_for(CANCEL_GRACE)));
                 let in_time = |finished: &Finished| !matches!(finished.result, Err(Error::Cancelled));
-                finished.filter(in_time).ok_or_else(|| plain(Error::TimedOut))?
+                finished.filter(in_time).ok_or_else(|| plain(Error::timed_out()))?
             }
         };
         loan.0 = None;

@@ -72,19 +72,21 @@ struct Turn {
     pace: Pace,
 }
 
-fn in_time<T>(result: weftline::Result<T>) -> Option<weftline::Result<T>> {
+/// Runs one slice of a wait.
+fn in_time<T>(slice: impl FnOnce() -> weftline::Result<T>) -> Option<weftline::Result<T>> {
+    let result = weftline::status::uncounted(slice);
     (!matches!(result, Err(Error::TimedOut))).then_some(result)
 }
 
 impl Turn {
     fn outcome<T>(&self, waited: Option<weftline::Result<T>>) -> PyResult<T> {
-        self.site.check(waited.ok_or_else(|| plain(Error::TimedOut))?)
+        self.site.check(waited.ok_or_else(|| plain(Error::timed_out()))?)
     }
 
     async fn read(&self, mut room: &mut [u8]) -> PyResult<usize> {
         let reading = self.pace.either(
             &mut room,
-            |room, timeout| in_time(self.stream.read_for(room, Some(timeout))),
+            |room, timeout| in_time(|| self.stream.read_for(room, Some(timeout))),
             |room, context| self.stream.poll_read(context, room),
         );
         self.outcome(reading.await?)
@@ -104,7 +106,7 @@ impl Turn {
         self.wait_for_gpu(&memory).await?;
         let reading = self.pace.either(
             &mut memory,
-            |memory, timeout| in_time(self.stream.read_device(memory.device_room(), Some(timeout))),
+            |memory, timeout| in_time(|| self.stream.read_device(memory.device_room(), Some(timeout))),
             |memory, context| self.stream.poll_read_device(context, memory.device_room()),
         );
         self.outcome(reading.await?)
@@ -115,7 +117,7 @@ impl Turn {
             let mut bytes = memory.device_slice(offset);
             let writing = self.pace.either(
                 &mut bytes,
-                |bytes, timeout| in_time(self.stream.write_device(*bytes, Some(timeout))),
+                |bytes, timeout| in_time(|| self.stream.write_device(*bytes, Some(timeout))),
                 |bytes, context| self.stream.poll_write_device(context, *bytes),
             );
             return self.outcome(writing.await?);
@@ -123,7 +125,7 @@ impl Turn {
         let mut bytes = &memory.as_slice()[offset..];
         let writing = self.pace.either(
             &mut bytes,
-            |bytes, timeout| in_time(self.stream.write_for(bytes, Some(timeout))),
+            |bytes, timeout| in_time(|| self.stream.write_for(bytes, Some(timeout))),
             |bytes, context| self.stream.poll_write(context, bytes),
         );
         self.outcome(writing.await?)

@@ -13,12 +13,12 @@ const BUFFER: &str = "WEFTLINE_TRACE_BUFFER";
 /// The environment variables that tracing reads.
 pub const VARIABLES: [&str; 3] = [DIRECTORY, OPS, BUFFER];
 
-/// Where launchers put a process's rank.
-const RANK_VARIABLES: [&str; 5] = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "RANK", "SLURM_PROCID"];
+/// Where launchers put a process's rank. Each of these may run under those that follow it.
+const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
 
 /// The rank that its launcher gave this process.
 pub fn rank() -> Option<u64> {
-    RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok())
+    RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.trim().parse().ok())
 }
 
 pub(crate) struct Settings {

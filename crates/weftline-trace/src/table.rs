@@ -69,6 +69,8 @@ arguments! {
     TrackLen "track_len" "How many bytes at the start of the text name the track.",
     Thread "thread" "The kernel's number for the thread whose track has it, or 0.",
     Chain "chain" "The same, and not 0, for spans that arrows join.",
+    Port "port" "The port of a stream's listener or of a server.",
+    Sequence "sequence" "Which of its group's collectives it is, from 1.",
 }
 
 impl Arg {
@@ -214,6 +216,8 @@ operations! {
         22 Cancel "cancel" (Endpoint, Error) "Cancelling or abandoning an operation.",
         23 Register "register" (Endpoint, Bytes, Error) "Opening memory to peers.",
         24 Revoke "revoke" (Endpoint, Error) "Closing it.",
+        25 Read "read" (Endpoint, Peer, Bytes, Error) "Reading from a stream.",
+        26 Write "write" (Endpoint, Peer, Bytes, Error) "Writing to one.",
     }
     Activity {
         32 Sent "sent" (Endpoint, Remote, Peer, Link, Space, Tag, Bytes, Number)
@@ -234,6 +238,11 @@ operations! {
         44 Span "span" (Bytes, TrackLen, Thread, Chain) "Work that something else timed, such as a GPU's.",
         45 External "external" (Id) "Ties a tool's own id to the call with the same correlation id.",
         46 DeviceCopy "device_copy" (Bytes) "A copy to, from or between GPUs, until it is seen to end. Its text says how.",
+        47 Collective "collective" (Endpoint, Sequence, Error) "A group's collective, which its text names, from its start to its end.",
+        48 Rpc "rpc" (Endpoint, Peer, Port, Error) "A call to a server, from its start to its answer.",
+        49 Serve "serve" (Endpoint, Peer, Port) "A server's work on a request, from taking it to answering it.",
+        50 Away "away" (Endpoint) "A time in which the program made no call, and the progress thread stood in.",
+        51 Status "status" (Endpoint) "What an endpoint waits for, twice a second and as it closes. Its text is JSON.",
     }
     Marker {
         56 Mark "mark" () "A moment.",

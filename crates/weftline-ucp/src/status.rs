@@ -1,7 +1,6 @@
 //! Failures as UCX's numbers, with Weftline's own words on the terminal.
 
 use std::fmt::Display;
-use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 
 use weftline::{Error, Fault};
@@ -52,8 +51,7 @@ pub fn of_fault(fault: Fault) -> Status {
 /// Tells the user what a bare number cannot.
 #[cold]
 pub fn complain(status: Status, what: impl Display) -> Status {
-    // One write, so that the lines of many ranks do not mix.
-    let _ = std::io::stderr().write_all(format!("weftline[{}]: {what}\n", std::process::id()).as_bytes());
+    weftline::LogLine::complain(what);
     status
 }
 

@@ -7,6 +7,7 @@ use weftline_mem::device::DeviceError;
 use weftline_proto::{Completion, Engine, Envelope, Fault, Peer};
 
 use crate::config::ConfigError;
+use crate::expiry;
 
 /// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -21,7 +22,7 @@ pub enum Error {
     PeerFailed {
         /// Which peer.
         peer: Peer,
-        /// Its number, its endpoint's public name and where it was.
+        /// Its rank and host, its number, and its endpoint's public name.
         name: String,
         /// What happened, and what was tried.
         reason: String,
@@ -32,17 +33,19 @@ pub enum Error {
     Refused {
         /// Which peer.
         peer: Peer,
-        /// Its number, its endpoint's public name and where it is.
+        /// Its rank and host, its number, and its endpoint's public name.
         name: String,
         /// Why.
         fault: Fault,
     },
     /// The message was longer than the buffer, which holds its start. The rest is dropped.
-    #[error("a message of {} bytes from {:?} does not fit a buffer of {stored}", envelope.len, envelope.peer)]
+    #[error("a message of {} bytes from {name} does not fit a buffer of {stored}", envelope.len)]
     #[non_exhaustive]
     Truncated {
         /// The message, with its true length.
         envelope: Envelope,
+        /// Its sender's rank and host, and number.
+        name: Box<str>,
         /// How many bytes were stored.
         stored: usize,
     },
@@ -54,7 +57,10 @@ pub enum Error {
         envelope: Envelope,
     },
     /// The time set by [`Endpoint::set_timeout`](crate::Endpoint::set_timeout) ran out.
-    #[error("the operation timed out")]
+    ///
+    /// Its text goes on to say what was awaited, from whom, and which messages have come instead. Those words belong to
+    /// the thread that got the error, and last until that thread's next timeout.
+    #[error("the operation timed out{}", expiry::explanation())]
     TimedOut,
     /// The operation was cancelled in time.
     #[error("the operation was cancelled")]
@@ -63,29 +69,35 @@ pub enum Error {
     #[error("the endpoint, listener or server has been closed")]
     Closed,
     /// The peer has no stream listener, or no server, at this port.
-    #[error("nothing listens at port {port} of {peer:?}")]
+    #[error("nothing listens at port {port} of {name}")]
     #[non_exhaustive]
     NotListening {
         /// Which peer.
         peer: Peer,
+        /// Its rank and host, and its number.
+        name: Box<str>,
         /// Which port.
         port: u16,
     },
     /// The peer's listener or server has as many streams or requests waiting as it may.
-    #[error("port {port} of {peer:?} has a full backlog")]
+    #[error("port {port} of {name} has a full backlog")]
     #[non_exhaustive]
     Overloaded {
         /// Which peer.
         peer: Peer,
+        /// Its rank and host, and its number.
+        name: Box<str>,
         /// Which port.
         port: u16,
     },
     /// The server failed the call, or dropped it unanswered.
-    #[error("the call to {peer:?} failed: {reason}")]
+    #[error("the call to {name} failed: {reason}")]
     #[non_exhaustive]
     CallFailed {
         /// Which peer.
         peer: Peer,
+        /// Its rank and host, and its number.
+        name: Box<str>,
         /// In the server's words.
         reason: String,
     },
@@ -177,6 +189,14 @@ impl From<Error> for io::Error {
 }
 
 impl Error {
+    /// [`Error::TimedOut`], with the words for the wait that has just run out on this thread.
+    #[doc(hidden)]
+    #[cold]
+    pub fn timed_out() -> Self {
+        expiry::report();
+        Self::TimedOut
+    }
+
     /// Refuses a message that is longer than may be allocated.
     #[doc(hidden)]
     pub fn check_len(envelope: Envelope, max_len: usize) -> Result<()> {
@@ -197,7 +217,10 @@ impl Error {
             };
         };
         let (name, unexplained) = match engine.address(peer) {
-            Some(address) => (format!("{peer:?} ({address:?})"), "this endpoint is closing the channel"),
+            Some(address) => (
+                format!("{} ({address:?})", engine.title(peer)).replace(") (", ", "),
+                "this endpoint is closing the channel",
+            ),
             None if engine.has_forgotten(peer) => (format!("{peer:?}"), "it ended long ago"),
             None => return Self::Invalid(format!("{peer:?} is not one that this endpoint gave out")),
         };
@@ -223,7 +246,9 @@ impl Error {
     #[cold]
     fn of_completion(engine: &Engine, completion: &Completion, fault: Fault) -> Self {
         match (fault, Envelope::of(completion)) {
-            (Fault::Truncated, Some(envelope)) => Self::Truncated { envelope, stored: completion.len },
+            (Fault::Truncated, Some(envelope)) => {
+                Self::Truncated { envelope, name: engine.title(envelope.peer).into(), stored: completion.len }
+            }
             (Fault::TooLong, Some(envelope)) => Self::TooLong { envelope },
             _ => Self::of_fault(engine, completion.peer, fault),
         }

@@ -31,7 +31,7 @@ pub(crate) fn read(given: Option<&Path>) -> Result<Vec<u8>> {
     }
 }
 
-fn default_path() -> Result<PathBuf> {
+pub(crate) fn default_path() -> Result<PathBuf> {
     let folder = weftline_sys::file::user_folder().ok_or_else(|| {
         Error::Invalid("there is no home directory for a key: set WEFTLINE_KEY_FILE".into())
     })?;

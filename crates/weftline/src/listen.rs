@@ -76,7 +76,7 @@ impl Connecting {
                 None => {
                     let (tried, any_failed) = core.links.abandon_introduction(self.number);
                     return Some(Err(if self.is_patient && !any_failed {
-                        Error::TimedOut
+                        Error::timed_out()
                     } else {
                         Error::Connect { tried }
                     }));
@@ -84,7 +84,7 @@ impl Connecting {
             },
         };
         match core.engine.is_connected(peer) {
-            Some(false) if is_late && self.is_patient => Some(Err(Error::TimedOut)),
+            Some(false) if is_late && self.is_patient => Some(Err(Error::timed_out())),
             Some(connected) => connected.then_some(Ok(peer)),
             // A server may send and close before we look: what it sent is still to be received.
             None if core.engine.ending(peer).is_some_and(|ending| !ending.retryable)

@@ -23,8 +23,8 @@ impl Report {
     }
 
     /// The totals only grow, so each text covers the one before.
-    pub fn update(&self, totals: &[(&str, crate::Traffic)]) {
-        let mut text = String::from("weftline-report 1\n");
+    pub fn update(&self, totals: &[(&str, crate::Traffic)], is_final: bool) {
+        let mut text = format!("weftline-report 2 {}\n", if is_final { "shut" } else { "open" });
         for (link, traffic) in totals {
             text += &format!("{link} {} {}\n", traffic.messages_sent, traffic.bytes_sent);
         }

@@ -52,6 +52,17 @@ impl Outcome for Envelope {
     }
 }
 
+/// How many bytes a stream has read or written.
+pub(crate) struct Moved(pub usize);
+
+impl Outcome for Moved {
+    #[inline(always)]
+    fn amend(&self, values: &mut [u64]) -> Option<u64> {
+        values[2] = self.0 as u64;
+        Some(0)
+    }
+}
+
 macro_rules! has_envelope {
     ($($type:ty => $field:tt),*) => {$(
         impl Outcome for $type {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::summary::{BINS, Histogram, RANGE_DEPTHS, Summary};
 use super::tables::Table;
+use super::waiting::{Account, COLUMNS};
 use crate::output::{duration, size};
 
 const WIDTH: f64 = 1000.0;
@@ -11,7 +12,10 @@ const WIDTH: f64 = 1000.0;
 const LABELS: f64 = 200.0;
 /// Past these, the matrix groups processes and the timeline leaves the rest out.
 const MATRIX_SIDE: usize = 64;
-const TIMELINE_ROWS: usize = 64;
+const TIMELINE_ROWS: usize = 16;
+/// The picture of waiting has every process in this height, and this many strengths of each colour.
+const WAITING_HEIGHT: f64 = 512.0;
+const SHADES: f32 = 4.0;
 
 /// Text, made safe for an element or a quoted attribute.
 fn escaped(text: &str) -> String {
@@ -42,6 +46,14 @@ impl Drawing {
         self.0 += &format!(r#"<text class="{class}" x="{x:.1}" y="{y:.1}">{}</text>"#, escaped(text));
     }
 
+    /// Times along the top, from the names to the right edge.
+    fn time_axis(&mut self, length_ns: u64) {
+        for tick in 0..=4 {
+            let x = LABELS + (WIDTH - LABELS) * tick as f64 / 4.0;
+            self.text(if tick == 4 { "end" } else { "middle" }, [x, 13.0], &duration(length_ns / 4 * tick));
+        }
+    }
+
     fn figure(self, title: &str, caption: &str, [width, height]: [f64; 2]) -> String {
         let svg = format!(
             r#"<svg role="img" aria-label="{title}" width="{width}" viewBox="0 0 {width} {height}">"#
@@ -50,7 +62,13 @@ impl Drawing {
     }
 }
 
-pub fn page(name: &str, headline: &str, summary: &Summary, tables: &[Table]) -> String {
+pub fn page(
+    name: &str,
+    (headline, findings): (&str, &[String]),
+    summary: &Summary,
+    accounts: &[Account],
+    tables: &[Table],
+) -> String {
     let (name, style) = (escaped(name), include_str!("page.css"));
     let warnings = summary.warnings.iter().map(|text| format!(r#"<p class="warning">{}</p>"#, escaped(text)));
     let drawings = [
@@ -64,7 +82,12 @@ pub fn page(name: &str, headline: &str, summary: &Summary, tables: &[Table]) -> 
             duration,
         ),
     ];
-    let body: String = warnings.chain(drawings).chain(tables.iter().map(table)).collect();
+    let items: String = findings.iter().map(|text| format!("<li>{}</li>", escaped(text))).collect();
+    let (causes, details) =
+        tables.split_at(tables.iter().take_while(|table| table.explains_findings()).count());
+    let opening = [format!(r#"<ul class="findings">{items}</ul>"#), waiting(summary, accounts)];
+    let opening = warnings.chain(opening).chain(causes.iter().map(table));
+    let body: String = opening.chain(drawings).chain(details.iter().map(table)).collect();
     format!(
         r#"<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -88,6 +111,50 @@ fn table(table: &Table) -> String {
         table.rows.iter().map(|cells| row("td", &mut cells.iter().map(String::as_str))).collect();
     let more = if table.more > 0 { format!("<p>And {} more.</p>", table.more) } else { String::new() };
     format!("<section><h2>{}</h2><table>{head}{rows}</table>{more}</section>", table.title)
+}
+
+fn waiting(summary: &Summary, accounts: &[Account]) -> String {
+    let Some(worst) = (0..accounts.len()).max_by_key(|&index| accounts[index].caused_ns) else {
+        return String::new();
+    };
+    let (mut drawing, height) = (Drawing::default(), (WAITING_HEIGHT / accounts.len() as f64).min(22.0));
+    let (width, rows_per_name) = ((WIDTH - LABELS) / COLUMNS as f64, (26.0 / height) as usize);
+    // One path for each shade, since a rectangle for each cell of each rank would make a page of megabytes.
+    let mut paths = BTreeMap::<_, String>::new();
+    for (process, account) in accounts.iter().enumerate() {
+        let (y, label) = (20.0 + height * process as f64, summary.label(Some(process)));
+        let tip = format!(
+            "{label} waited {}, and made others wait {}",
+            duration(account.waited_ns),
+            duration(account.caused_ns)
+        );
+        drawing.rectangle("row", [LABELS, y, WIDTH - LABELS, height], 1.0, &tip);
+        if process == worst || (process % rows_per_name == 0 && process.abs_diff(worst) >= rows_per_name / 2)
+        {
+            drawing.text("end", [LABELS - 6.0, y + height / 2.0 + 4.0], &shortened(label, 30));
+        }
+        let shade = |&[waits, delays]: &[f32; 2]| {
+            let (class, share) = if delays > waits { ("delays", delays) } else { ("waits", waits) };
+            (class, (share * SHADES).round() as u8)
+        };
+        let (mut x, thickness) = (LABELS, if height > 6.0 { height - 2.0 } else { height });
+        for run in account.picture.chunk_by(|one, next| shade(one) == shade(next)) {
+            let length = width * run.len() as f64;
+            if let shade @ (_, 1..) = shade(&run[0]) {
+                *paths.entry(shade).or_default() +=
+                    &format!("M{x} {y:.2}h{length}v{thickness:.2}h-{length}z");
+            }
+            x += length;
+        }
+    }
+    for ((class, shade), path) in paths {
+        let strength = f32::from(shade) / SHADES;
+        drawing.0 += &format!(r#"<path class="{class} inside" fill-opacity="{strength}" d="{path}"/>"#);
+    }
+    drawing.time_axis(summary.length_ns);
+    let caption =
+        r#"<i class="waits"></i>waits for another <i class="delays"></i>is what the others wait for"#;
+    drawing.figure("Who waits", caption, [WIDTH, 28.0 + height * accounts.len() as f64])
 }
 
 fn timeline(summary: &Summary) -> String {
@@ -129,10 +196,7 @@ fn timeline(summary: &Summary) -> String {
         }
         y = strip + 40.0;
     }
-    for tick in 0..=4 {
-        let (ns, class) = (summary.length_ns / 4 * tick, if tick == 4 { "end" } else { "middle" });
-        drawing.text(class, [x_of(ns as f64), 13.0], &duration(ns));
-    }
+    drawing.time_axis(summary.length_ns);
     let mut caption = format!(
         r#"<i class="range"></i>ranges <i class="calls"></i>share of time in calls <i class="bytes"></i>bytes sent, up to {} in {}"#,
         size(most_bytes),

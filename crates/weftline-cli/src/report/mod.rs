@@ -1,9 +1,11 @@
-//! `weftline report`: where a trace's time and bytes went, as text or as one page.
+//! `weftline report`: what held a job up, and where its trace's time and bytes went, as text or as one page.
 
+mod findings;
 mod html;
 mod read;
 mod summary;
 mod tables;
+mod waiting;
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Seek};
@@ -32,18 +34,23 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let summary = summarize(&args.file).with_context(|| format!("cannot read {}", args.file.display()))?;
     summary.warnings.iter().for_each(|warning| eprintln!("weftline: warning: {warning}"));
-    let tables = tables::all(&summary, args.rows);
+    let accounts = summary.waits.accounts(summary.processes.len());
+    let (findings, tables) =
+        (findings::all(&summary, &accounts), tables::all(&summary, &accounts, args.rows));
     let headline =
         format!("{} processes over {}", summary.processes.len(), output::duration(summary.length_ns));
     if let Some(page) = &args.html {
         let (trace, name) = (std::fs::canonicalize(&args.file)?, args.file.file_name().unwrap_or_default());
         let page = page.clone().unwrap_or_else(|| trace.with_added_extension("html"));
         ensure!(std::fs::canonicalize(&page).ok() != Some(trace), "the page would replace the trace");
-        let text = html::page(&name.to_string_lossy(), &headline, &summary, &tables);
+        let text = html::page(&name.to_string_lossy(), (&headline, &findings), &summary, &accounts, &tables);
         std::fs::write(&page, text).with_context(|| format!("cannot write {}", page.display()))?;
         return output::print(page.display());
     }
-    output::print(headline)?;
+    output::print(format_args!(
+        "{}\n{headline}",
+        findings.iter().map(|it| output::wrapped(it)).collect::<String>()
+    ))?;
     for table in tables {
         let figures = Vec::from_iter(table.first_figure..table.headings.len());
         output::print(format_args!(

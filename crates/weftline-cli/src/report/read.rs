@@ -5,6 +5,7 @@ use std::io::{self, BufRead, Read};
 
 use anyhow::{Context, Result};
 use prost::Message;
+use weftline::status::Snapshot;
 use weftline_trace::Op;
 
 use super::summary::{Item, Summary};
@@ -112,6 +113,7 @@ impl Reader {
             depth,
             begin_ns,
             took_ns: at_ns.saturating_sub(begin_ns),
+            count: 1,
             bytes: None,
             link: "",
             peer: None,
@@ -125,6 +127,14 @@ impl Reader {
                     item.link = annotation.word_iid.and_then(|iid| self.words.get(&iid)).map_or("", |it| it)
                 }
                 "error" => item.failed = true,
+                "count" => item.count = annotation.number?,
+                pf::PART_OF if matches!(item.op, Op::Sent | Op::Received) => {
+                    item.name = annotation.text.as_deref()?
+                }
+                pf::SNAPSHOT => {
+                    summary.snapshots.extend(Snapshot::parse(annotation.text.as_ref()?.as_bytes()));
+                    return None;
+                }
                 pf::PROCESS => item.peer = self.by_pid.get(&annotation.number?).copied(),
                 pf::POSTED_NS => item.took_ns = annotation.number?,
                 _ => {}

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use weftline::status::Snapshot;
 use weftline_trace::{Domain, Op, printable};
+
+use super::waiting::Waits;
 
 /// The timeline's columns.
 pub const BINS: usize = 400;
@@ -21,6 +24,8 @@ pub struct Item<'a> {
     pub depth: usize,
     pub begin_ns: u64,
     pub took_ns: u64,
+    /// How many operations it stands for.
+    pub count: u64,
     pub bytes: Option<u64>,
     pub link: &'a str,
     pub peer: Option<usize>,
@@ -92,10 +97,19 @@ pub struct Range {
 
 pub struct Process {
     pub label: String,
+    pub rank: Option<u32>,
     /// For each of the timeline's columns.
     pub calling_ns: Vec<u64>,
     pub bytes_sent: Vec<u64>,
     pub ranges: Vec<Range>,
+}
+
+/// Operations that never ended, or messages that were never received.
+pub struct Unended {
+    pub process: usize,
+    pub words: String,
+    pub count: u64,
+    pub took_ns: u64,
 }
 
 /// A process, or `None` for one that was not traced.
@@ -113,6 +127,10 @@ pub struct Summary {
     /// By where the bytes came from and went, and then by link.
     pub traffic: BTreeMap<(End, End), BTreeMap<String, Traffic>>,
     pub lateness: BTreeMap<(usize, usize), Lateness>,
+    pub waits: Waits,
+    pub unended: Vec<Unended>,
+    /// The last two of each endpoint.
+    pub snapshots: Vec<Snapshot>,
     /// The process, begin and end of each send or receive whose other half has not come.
     halves: HashMap<u64, (usize, u64, u64)>,
 }
@@ -134,6 +152,7 @@ impl Summary {
         let (label, bins) = (format!("{} [{pid}]", printable(name.as_bytes())), vec![0; BINS]);
         self.processes.push(Process {
             label,
+            rank: name.strip_prefix("rank ").and_then(|rest| rest.split_once(':')?.0.parse().ok()),
             calling_ns: bins.clone(),
             bytes_sent: bins,
             ranges: Vec::new(),
@@ -149,7 +168,35 @@ impl Summary {
         self.length_ns / BINS as u64 + 1
     }
 
+    fn add_wait(&mut self, item: &Item<'_>) {
+        let times = [item.begin_ns, item.begin_ns.saturating_add(item.took_ns)];
+        let waits = self.waits.sized(self.processes.len(), self.length_ns);
+        match item.op {
+            Op::Away => waits.add_absence(item.process, times),
+            Op::Status if item.name.starts_with("holds") => {}
+            Op::Status
+            | Op::Rendezvous
+            | Op::Rpc
+            | Op::Read
+            | Op::Write
+            | Op::Get
+            | Op::Atomic
+            | Op::Flush => waits.add(item.process, item.peer, times),
+            _ => {}
+        }
+    }
+
     pub fn add(&mut self, item: &Item<'_>) {
+        self.add_wait(item);
+        if item.op == Op::Status {
+            let &Item { process, count, took_ns, .. } = item;
+            return self.unended.push(Unended {
+                process,
+                words: printable(item.name.as_bytes()),
+                count,
+                took_ns,
+            });
+        }
         let names = self.operations.entry(item.op).or_default();
         // A path's text is a sentence, and would give each a row of its own.
         let name = if item.op == Op::Path { "" } else { item.name };
@@ -208,6 +255,7 @@ impl Summary {
         let ((from, sent_ns, _), (to, posted_ns, received_ns)) =
             if op == Op::Sent { (half, other) } else { (other, half) };
         self.flights_ns.add(received_ns.saturating_sub(sent_ns));
+        self.waits.add(to, Some(from), [posted_ns, sent_ns]);
         let late = self.lateness.entry((from, to)).or_default();
         if sent_ns > posted_ns { &mut late.sender_ns } else { &mut late.receiver_ns }
             .add(sent_ns.abs_diff(posted_ns));

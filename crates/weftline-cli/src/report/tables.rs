@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 
 use weftline_trace::{Domain, Op, printable};
 
-use super::summary::{Histogram, Lateness, Summary, Tally};
+use super::summary::{Histogram, Lateness, Summary, Tally, Unended};
+use super::waiting::Account;
 use crate::output::{duration, size};
 
 pub struct Table {
@@ -17,8 +18,17 @@ pub struct Table {
     pub more: usize,
 }
 
+const UNENDED: &str = "Never ended";
+const WAITING: &str = "Waiting";
+
+impl Table {
+    pub fn explains_findings(&self) -> bool {
+        [UNENDED, WAITING].contains(&self.title)
+    }
+}
+
 /// Each table that has rows, with at most `limit` of them.
-pub fn all(summary: &Summary, limit: usize) -> Vec<Table> {
+pub fn all(summary: &Summary, accounts: &[Account], limit: usize) -> Vec<Table> {
     let table = |title, headings, first_figure, mut rows: Vec<(u64, Vec<String>)>| {
         rows.sort_by_key(|row| Reverse(row.0));
         let more = rows.len().saturating_sub(limit);
@@ -34,6 +44,13 @@ pub fn all(summary: &Summary, limit: usize) -> Vec<Table> {
     let late = &["sender", "receiver", "messages", "total", "mean", "longest"];
     let traffic_headings = &["from", "to", "link", "messages", "accesses", "bytes"];
     let tables = [
+        table(UNENDED, &["process", "what", "count", "for"], 2, unended(summary)),
+        table(
+            WAITING,
+            &["process", "waited", "share", "made others wait", "passed on"],
+            1,
+            waiting(summary, accounts),
+        ),
         table("Calls", timed, 1, operations(summary, Domain::Api)),
         table("Activity", timed, 1, operations(summary, Domain::Activity)),
         table("Ranges and marks", &timed[..5], 1, operations(summary, Domain::Marker)),
@@ -55,6 +72,30 @@ pub fn all(summary: &Summary, limit: usize) -> Vec<Table> {
     tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
 }
 
+fn unended(summary: &Summary) -> Vec<(u64, Vec<String>)> {
+    let row = |it: &Unended| {
+        (
+            it.took_ns,
+            vec![
+                summary.label(Some(it.process)).into(),
+                it.words.clone(),
+                it.count.to_string(),
+                duration(it.took_ns),
+            ],
+        )
+    };
+    summary.unended.iter().map(row).collect()
+}
+
+fn waiting(summary: &Summary, accounts: &[Account]) -> Vec<(u64, Vec<String>)> {
+    let row = |(process, it): (usize, &Account)| {
+        let share = format!("{:.0}%", 100.0 * it.waited_ns as f64 / summary.length_ns.max(1) as f64);
+        let [waited, caused, passed_on] = [it.waited_ns, it.caused_ns, it.passed_on_ns].map(duration);
+        (it.caused_ns, vec![summary.label(Some(process)).into(), waited, share, caused, passed_on])
+    };
+    accounts.iter().enumerate().filter(|(_, it)| it.waited_ns > 0 || it.caused_ns > 0).map(row).collect()
+}
+
 fn times(Tally { count, sum, most }: Tally) -> [String; 4] {
     [count.to_string(), duration(sum), duration(sum / count.max(1)), duration(most)]
 }
@@ -64,7 +105,7 @@ fn operations(summary: &Summary, domain: Domain) -> Vec<(u64, Vec<String>)> {
     for (&op, names) in summary.operations.iter().filter(|(op, _)| op.domain() == domain) {
         for (name, operation) in names {
             let name = match (op, printable(name.as_bytes())) {
-                (Op::Push | Op::Start | Op::Mark | Op::Span, name) => name,
+                (Op::Push | Op::Start | Op::Mark | Op::Span | Op::Collective, name) => name,
                 (op, name) if name.is_empty() => op.name().into(),
                 (op, name) => format!("{}: {name}", op.name()),
             };

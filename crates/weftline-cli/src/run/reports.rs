@@ -1,7 +1,7 @@
 //! Adds up the files in which the endpoints under an MPI or NCCL record what they carried.
 //!
-//! A file is named after its interface, up to a dot. It is empty until its endpoint closes. Then it has the line `weftline-report 1`, and a line
-//! `LINK MESSAGES BYTES` for what was sent over each link.
+//! A file is named after its interface, up to a dot. Its first line is `weftline-report 2`, and `open` or `shut`. Then
+//! comes `LINK MESSAGES BYTES` for what was sent over each link. An open endpoint writes it twice a second.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -62,8 +62,8 @@ impl Totals {
         self.endpoints += 1;
         let mut lines = report.lines();
         match lines.next() {
-            None => self.unfinished += 1,
-            Some("weftline-report 1") => {}
+            None | Some("weftline-report 2 open") => self.unfinished += 1,
+            Some("weftline-report 2 shut") => {}
             Some(other) => {
                 bail!("it starts with `{other}`; is the library from another version of Weftline?")
             }
@@ -87,7 +87,11 @@ impl fmt::Display for Totals {
             write!(f, " via {}", Vec::from_iter(self.interfaces.iter().map(String::as_str)).join(" and "))?;
         }
         if self.unfinished > 0 {
-            write!(f, ", of which {} did not close and are not counted", self.unfinished)?;
+            write!(
+                f,
+                ", of which {} did not close, so their last half second is not counted",
+                self.unfinished
+            )?;
         }
         writeln!(f)?;
         for (link, (messages, bytes)) in &self.sent {
@@ -100,14 +104,14 @@ impl fmt::Display for Totals {
 #[test]
 fn reports_add_up_by_link() {
     let mut totals = Totals::default();
-    for report in ["weftline-report 1\nshm 2 30\ntcp 1 5\n", "", "weftline-report 1\nshm 1 12\n"] {
+    for report in ["weftline-report 2 shut\nshm 2 30\ntcp 1 5\n", "", "weftline-report 2 open\nshm 1 12\n"] {
         totals.add(report).unwrap();
     }
     assert_eq!(
         totals.to_string(),
-        "weftline: 3 endpoints, of which 1 did not close and are not counted\n\
+        "weftline: 3 endpoints, of which 2 did not close, so their last half second is not counted\n\
          weftline: shm carried 42 bytes in 3 messages\n\
          weftline: tcp carried 5 bytes in 1 messages\n"
     );
-    assert!(totals.add("weftline-report 2\n").unwrap_err().to_string().contains("another version"));
+    assert!(totals.add("weftline-report 1\n").unwrap_err().to_string().contains("another version"));
 }

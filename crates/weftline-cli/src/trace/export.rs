@@ -3,27 +3,25 @@
 //! A thread's track has its calls, its nested ranges, and a moment for each message, where an arrow
 //! starts or ends. All that may overlap goes on lanes of its process.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::{self, Write};
 
 use prost::Message;
+use weftline::status::Snapshot;
 use weftline_trace::file::{Recording, Thread};
-use weftline_trace::{Arg, Domain, Op, Record, Value, printable};
+use weftline_trace::{Domain, Op, Record, Value, printable};
 
+use super::describe::{
+    self, COUNT, Describer, POSTED_NS, RECEIVE_POSTED, SEND_QUEUED, SNAPSHOT, annotation, interned, named,
+};
 use super::lanes::Lanes;
-use super::perfetto::{self as pf, Annotation, BEGIN, COUNTER, END, Event, INSTANT, Packet, Track};
+use super::perfetto::{self as pf, BEGIN, COUNTER, END, Event, INSTANT, Packet, Track};
 use super::survey::{Survey, message_id};
 
 /// No kernel gives out a pid this high, so from here on they can stand in for those that clash.
 const SPARE_IDS: u32 = 1 << 22;
-/// An annotation's name is its argument's number plus 1, or one of these.
-const CORRELATION: u64 = 100;
-const PROCESS: u64 = 101;
-const POSTED_NS: u64 = 102;
-const COUNT: u64 = 103;
-/// An event's name is its operation's number, or one of these.
-const SEND_QUEUED: u64 = 100;
-const RECEIVE_POSTED: u64 = 101;
+/// An endpoint that was killed took its last snapshot a moment before. Younger waits may have ended after all.
+const LEAST_UNENDED_S: f64 = 0.4;
 
 /// Writes the trace. Returns how many records and processes it has.
 pub fn export(mut recordings: Vec<Recording>, out: &mut dyn Write) -> io::Result<(u64, usize)> {
@@ -35,16 +33,15 @@ pub fn export(mut recordings: Vec<Recording>, out: &mut dyn Write) -> io::Result
     let mut trace = Trace { out, buffer: Vec::new(), error: None, last_uuid: 0, ids: Ids::default() };
     trace.track(Track { name: format!("{} {}", pf::FIRST_TRACK, survey.length_ns), ..Track::default() });
 
-    let many_hosts = survey.hosts.iter().any(|&host| host > 0);
     let (mut processes, mut pids) = (HashMap::new(), Vec::new());
-    for (recording, &host) in recordings.iter().zip(&survey.hosts) {
+    for ((recording, &host), rank) in recordings.iter().zip(&survey.hosts).zip(&survey.ranks) {
         let (about, namespace) = (&recording.process, (host, recording.process.pid_namespace));
         let pid = trace.ids.unique(namespace, about.pid);
         pids.push(pid);
         processes.entry(pid).or_insert_with(|| {
-            let rank = about.rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
-            let place = if many_hosts { format!(" on {}", about.host) } else { String::new() };
-            let process = Some(pf::Process { pid, name: format!("{rank}{}{place}", about.program) });
+            let rank = rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
+            let process =
+                Some(pf::Process { pid, name: format!("{rank}{} on {}", about.program, about.host) });
             let uuid = trace.track(Track { process, ..Track::default() });
             Process { pid, uuid, namespace, ..Process::default() }
         });
@@ -52,10 +49,20 @@ pub fn export(mut recordings: Vec<Recording>, out: &mut dyn Write) -> io::Result
     let mut records = 0;
     for (index, recording) in recordings.iter().enumerate() {
         let process = processes.get_mut(&pids[index]).expect("each has been added");
-        let (trace, survey, pids) = (&mut trace, &survey, &pids[..]);
-        let (open, latest) = Default::default();
-        let mut file =
-            FileExport { trace, process, survey, pids, index, open, latest, sequence: 0, last_ns: 0 };
+        let (trace, describer, shift_ns) =
+            (&mut trace, Describer::new(&survey, &pids), survey.shifts_ns[index]);
+        let (open, snapshots, latest) = Default::default();
+        let mut file = FileExport {
+            trace,
+            process,
+            describer,
+            shift_ns,
+            open,
+            snapshots,
+            latest,
+            sequence: 0,
+            last_ns: 0,
+        };
         let is_whole = recording.for_each(|thread, record| {
             file.record(thread, record);
             records += 1;
@@ -136,56 +143,16 @@ struct OpenRanges {
 struct FileExport<'a, 'b> {
     trace: &'a mut Trace<'b>,
     process: &'a mut Process,
-    survey: &'a Survey,
-    /// Of every recording, and this one's place among them.
-    pids: &'a [u32],
-    index: usize,
+    describer: Describer<'a>,
+    /// What to add to its times.
+    shift_ns: i64,
     open: OpenRanges,
+    /// By endpoint, its last two and their times.
+    snapshots: BTreeMap<u64, Vec<(u64, Vec<u8>)>>,
     /// The thread of the last record, and its sequence.
     latest: Option<u32>,
     sequence: u64,
     last_ns: u64,
-}
-
-fn words() -> impl Iterator<Item = &'static str> {
-    Arg::LINKS.iter().chain(&["any"]).chain(Arg::ERRORS).copied()
-}
-
-fn interned() -> pf::Interned {
-    fn names(all: impl Iterator<Item = (u64, &'static str)>) -> Vec<pf::Name> {
-        let unique: std::collections::BTreeMap<_, _> = all.collect();
-        unique.into_iter().map(|(iid, text)| pf::Name { iid, text: text.into() }).collect()
-    }
-    let ops = || Op::ALL.iter().map(|&op| (op as u64, op.name()));
-    let args = Op::ALL.iter().flat_map(|op| op.args()).map(|&arg| (arg as u64 + 1, arg.name()));
-    let extras = [
-        (CORRELATION, pf::CORRELATION),
-        (PROCESS, pf::PROCESS),
-        (POSTED_NS, pf::POSTED_NS),
-        (COUNT, "count"),
-    ];
-    pf::Interned {
-        categories: names(ops()),
-        event_names: names(ops().chain([(SEND_QUEUED, "send queued"), (RECEIVE_POSTED, "receive posted")])),
-        annotation_names: names(args.chain(extras)),
-        words: names((1..).zip(words())),
-    }
-}
-
-fn annotation(name_iid: u64, value: Value) -> Annotation {
-    let named = Annotation { name_iid, ..Annotation::default() };
-    match value {
-        Value::Number(number) => Annotation { number: Some(number), ..named },
-        Value::Bits(bits) => Annotation { bits: Some(bits), ..named },
-        Value::Word(word) => {
-            Annotation { word_iid: words().position(|it| it == word).map(|at| at as u64 + 1), ..named }
-        }
-    }
-}
-
-/// An event that the program named, in its operation's category.
-fn named(op: Op, name: String) -> Event {
-    Event { category_iid: Some(op as u64), name: Some(name), ..Event::default() }
 }
 
 impl FileExport<'_, '_> {
@@ -238,36 +205,12 @@ impl FileExport<'_, '_> {
         })
     }
 
-    /// The record's name and values, less those that say nothing or that its place shows.
-    fn describe(&self, record: &Record<'_>, name: &[u8]) -> Event {
-        let mut annotations = Vec::with_capacity(10);
-        for (arg, value) in record.args() {
-            match (arg, value) {
-                (Arg::Remote, _) => annotations.extend(
-                    (self.survey.owners.get(&value))
-                        .map(|&owner| annotation(PROCESS, Value::Number(self.pids[owner].into()))),
-                ),
-                (Arg::Endpoint, _) if !matches!(record.op, Op::Open | Op::Close) => {}
-                (Arg::Error | Arg::Space, 0) | (Arg::Mask, u64::MAX) => {}
-                (Arg::Number | Arg::Stack | Arg::TrackLen | Arg::Thread | Arg::Chain, _) => {}
-                _ => annotations.push(annotation(arg as u64 + 1, arg.value(value))),
-            }
-        }
-        annotations.extend(
-            (record.correlation != 0).then(|| annotation(CORRELATION, Value::Number(record.correlation))),
-        );
-        match name.is_empty() && record.op.domain() != Domain::Marker {
-            true => Event { annotations, name_iid: Some(record.op as u64), ..Event::default() },
-            false => Event { annotations, ..named(record.op, printable(name)) },
-        }
-    }
-
     fn record(&mut self, thread: &Thread, record: Record<'_>) {
         if self.latest.replace(thread.id) != Some(thread.id) {
             self.sequence = self.thread_track(thread.id, &thread.name);
         }
-        let shift = self.survey.shifts_ns[self.index];
-        let times = [record.begin_ns, record.end_ns].map(|ns| shift.wrapping_add(ns as i64).max(0) as u64);
+        let times =
+            [record.begin_ns, record.end_ns].map(|ns| self.shift_ns.wrapping_add(ns as i64).max(0) as u64);
         self.last_ns = self.last_ns.max(times[1]);
         match record.op {
             Op::Sent | Op::Received => self.message(&record, times),
@@ -275,16 +218,48 @@ impl FileExport<'_, '_> {
             Op::Span => self.span(&record, times),
             Op::Push | Op::Pop => self.nested_range(thread, &record, times[0]),
             Op::Start | Op::Stop => self.free_range(&record, times[0]),
-            Op::Mark | Op::External => {
-                self.emit(INSTANT, times[0], None, self.describe(&record, record.text))
+            Op::Status => self.keep_snapshot(&record, times[0]),
+            op => {
+                let event =
+                    self.describer.event(&record, if op.domain() == Domain::Api { &[] } else { record.text });
+                match op {
+                    Op::Mark | Op::External => self.emit(INSTANT, times[0], None, event),
+                    _ if op.domain() == Domain::Api => self.slice(times, None, event),
+                    _ => self.on_lane(op.name(), times, event),
+                }
             }
-            op if op.domain() == Domain::Api => self.slice(times, None, self.describe(&record, &[])),
-            op => self.on_lane(op.name(), times, self.describe(&record, record.text)),
+        }
+    }
+
+    /// Any thread may have taken it, so they come in no order.
+    fn keep_snapshot(&mut self, record: &Record<'_>, at_ns: u64) {
+        let kept = self.snapshots.entry(record.values[0]).or_default();
+        kept.push((at_ns, record.text.into()));
+        kept.sort_unstable();
+        kept.drain(..kept.len().saturating_sub(2));
+    }
+
+    /// Writes an endpoint's last snapshots, and a slice for each thing that the very last finds waiting.
+    fn last_snapshots(&mut self, kept: &[(u64, Vec<u8>)]) {
+        for (at_ns, json) in kept {
+            let annotations = vec![describe::text(SNAPSHOT, String::from_utf8_lossy(json).into())];
+            let event = Event { name_iid: Some(Op::Status as u64), annotations, ..Event::default() };
+            self.on_lane(Op::Status.name(), [*at_ns; 2], event);
+        }
+        let Some((at_ns, last)) =
+            kept.last().and_then(|(at_ns, json)| Some((*at_ns, Snapshot::parse(json).next()?)))
+        else {
+            return;
+        };
+        for wait in last.waits.iter().filter(|wait| last.is_last || wait.age_s >= LEAST_UNENDED_S) {
+            let began_ns = at_ns.saturating_sub((wait.age_s * 1e9) as u64);
+            self.on_lane("never ended", [began_ns, at_ns], self.describer.unended(wait));
         }
     }
 
     fn message(&mut self, record: &Record<'_>, times @ [begin_ns, end_ns]: [u64; 2]) {
-        let (mut event, id) = (self.describe(record, &[]), Some(message_id(record)));
+        let (mut event, id) = (self.describer.event(record, &[]), Some(message_id(record)));
+        let name = describe::part_of(&event);
         event
             .annotations
             .extend((begin_ns < end_ns).then(|| annotation(POSTED_NS, Value::Number(end_ns - begin_ns))));
@@ -297,7 +272,16 @@ impl FileExport<'_, '_> {
             ("receives", RECEIVE_POSTED)
         };
         if begin_ns < end_ns {
-            self.on_lane(lane, times, Event { name_iid: Some(name_iid), ..Event::default() });
+            self.on_lane(
+                lane,
+                times,
+                Event {
+                    name_iid: name.is_none().then_some(name_iid),
+                    name,
+                    category_iid: Some(name_iid),
+                    ..Event::default()
+                },
+            );
         }
     }
 
@@ -320,7 +304,7 @@ impl FileExport<'_, '_> {
         let [_, track_len, thread, chain, ..] = record.values;
         let (track, name) = record.text.split_at(record.text.len().min(track_len as usize));
         let flow = (chain != 0).then_some(chain ^ u64::from(self.process.pid) << 40);
-        let event = Event { flow, ..self.describe(record, name) };
+        let event = Event { flow, ..self.describer.event(record, name) };
         if thread == 0 {
             return self.on_lane(&printable(track), times, event);
         }
@@ -339,7 +323,8 @@ impl FileExport<'_, '_> {
         let depth = self.open.depths.entry(track).or_default();
         if record.op == Op::Push {
             *depth += 1;
-            self.emit(BEGIN, at_ns, Some(track), self.describe(record, record.text));
+            let event = self.describer.event(record, record.text);
+            self.emit(BEGIN, at_ns, Some(track), event);
         } else if *depth > 0 {
             *depth -= 1;
             self.emit(END, at_ns, Some(track), Event::default());
@@ -364,6 +349,7 @@ impl FileExport<'_, '_> {
 
     /// Ends the ranges that are still open at the file's last record, and tells what the file lacks.
     fn finish(mut self, recording: &Recording, is_whole: bool) {
+        std::mem::take(&mut self.snapshots).values().for_each(|kept| self.last_snapshots(kept));
         let OpenRanges { depths, starts, .. } = std::mem::take(&mut self.open);
         for (track, depth) in depths {
             (0..depth).for_each(|_| self.emit(END, self.last_ns, Some(track), Event::default()));

@@ -1,5 +1,6 @@
 //! `weftline trace`: records a process tree, and turns its processes' files into one Perfetto trace.
 
+mod describe;
 mod export;
 mod lanes;
 pub mod perfetto;

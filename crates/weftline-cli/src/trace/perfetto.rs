@@ -22,6 +22,14 @@ pub const LAST_TRACK: &str = "weftline trace end";
 pub const CORRELATION: &str = "correlation";
 /// The pid, in the trace, of a peer's process.
 pub const PROCESS: &str = "process";
+/// That process's rank.
+pub const RANK: &str = "rank";
+/// What a message is part of, such as `MPI_Allreduce`, if its tag is not the program's own.
+pub const PART_OF: &str = "part_of";
+/// The communicator or other set of tags, if it is not the usual one.
+pub const SCOPE: &str = "scope";
+/// An endpoint's snapshot, as JSON. A trace has the last two of each.
+pub const SNAPSHOT: &str = "snapshot";
 /// For how long a message's send or receive had been posted.
 pub const POSTED_NS: &str = "posted_ns";
 /// The names of the moments that say what a process's records lack. The first has their `count`.
@@ -68,12 +76,14 @@ pub struct Event {
     pub ended_flow: Option<u64>,
 }
 
-#[derive(Clone, Copy, PartialEq, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub struct Annotation {
     #[prost(uint64, tag = "1")]
     pub name_iid: u64,
     #[prost(uint64, optional, tag = "3")]
     pub number: Option<u64>,
+    #[prost(string, optional, tag = "6")]
+    pub text: Option<String>,
     #[prost(uint64, optional, tag = "7")]
     pub bits: Option<u64>,
     #[prost(uint64, optional, tag = "17")]

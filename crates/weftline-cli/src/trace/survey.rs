@@ -3,12 +3,17 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 
+use weftline::status::{Dialect, Snapshot};
 use weftline_trace::file::Recording;
 use weftline_trace::{Op, Record};
 
 pub struct Survey {
     /// The index of each endpoint's recording.
     pub owners: HashMap<u64, usize>,
+    /// Who makes each endpoint's tags.
+    pub dialects: HashMap<u64, Dialect>,
+    /// Each recording's rank, from its launcher or from a group.
+    pub ranks: Vec<Option<u64>>,
     /// For each recording, the index of its host, and what to add to its times.
     pub hosts: Vec<usize>,
     pub shifts_ns: Vec<i64>,
@@ -26,6 +31,10 @@ pub fn message_id(record: &Record<'_>) -> u64 {
     from.wrapping_mul(3).wrapping_add(to).wrapping_add(number)
 }
 
+pub fn snapshot_in(record: &Record<'_>) -> Option<Snapshot> {
+    (record.op == Op::Status).then(|| Snapshot::parse(record.text).next())?
+}
+
 impl Survey {
     pub fn new(recordings: &[Recording]) -> io::Result<Self> {
         let (mut boots, mut epochs_ns) = (HashMap::new(), Vec::new());
@@ -37,11 +46,16 @@ impl Survey {
                 })
             })
             .collect();
-        let (mut owners, mut extents) = (HashMap::new(), Vec::new());
+        let (mut owners, mut dialects, mut extents) = (HashMap::new(), HashMap::new(), Vec::new());
+        let mut ranks = Vec::from_iter(recordings.iter().map(|recording| recording.process.rank));
         for (index, recording) in recordings.iter().enumerate() {
             let (mut first, mut last, mut latest_endpoint) = (u64::MAX, 0, None);
             recording.for_each(|_, record| {
                 (first, last) = (first.min(record.begin_ns), last.max(record.end_ns));
+                if let Some(snapshot) = snapshot_in(&record) {
+                    dialects.insert(record.values[0], snapshot.dialect);
+                    ranks[index] = ranks[index].or(snapshot.who.rank.map(Into::into));
+                }
                 let endpoint = record.get(weftline_trace::Arg::Endpoint);
                 if endpoint.is_some() && std::mem::replace(&mut latest_endpoint, endpoint) != endpoint {
                     owners.extend(endpoint.map(|endpoint| (endpoint, index)));
@@ -49,7 +63,7 @@ impl Survey {
             })?;
             extents.extend((first <= last).then_some((hosts[index], first as i64, last as i64)));
         }
-        let mut survey = Self { owners, hosts, shifts_ns: Vec::new(), length_ns: 0 };
+        let mut survey = Self { owners, dialects, ranks, hosts, shifts_ns: Vec::new(), length_ns: 0 };
         let flights =
             if epochs_ns.len() > 1 { survey.flights(recordings, &epochs_ns)? } else { Flights::new() };
         let by_host: Vec<_> = align(epochs_ns.len(), &flights)

@@ -37,7 +37,7 @@ pub struct Datagrams {
 impl Drop for Datagrams {
     fn drop(&mut self) {
         if let Some(report) = &self.report {
-            report.update(&[("datagram", self.sent)]);
+            report.update(&[("datagram", self.sent)], true);
         }
     }
 }

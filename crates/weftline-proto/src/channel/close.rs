@@ -151,9 +151,9 @@ impl Channel {
         } else if is_overdue && !std::mem::replace(&mut self.closing.has_warned, true) {
             weftline_trace::log_later!(
                 WARN,
-                "closing waits for {:?}, which lives but has not taken all that was sent to it; \
+                "closing waits for {}, which lives but has not taken all that was sent to it; \
                  WEFTLINE_CLOSE_TIMEOUT would give that up",
-                self.peer
+                self.title()
             );
         }
         self.phase != before
@@ -166,7 +166,7 @@ impl Channel {
         links: &mut impl Transport,
         address: &Address,
     ) -> Option<Past> {
-        let (mut ending, peer, received) = (self.closing.ending.take()?, self.peer, self.replay.received());
+        let (mut ending, received) = (self.closing.ending.take()?, self.replay.received());
         // A peer that vanishes once it has everything has cost nothing.
         ending.orderly |= !self.is_open() && self.is_settled() && self.is_flushed();
         ending.had_begun = self.credit.is_greeted() || received > 0;
@@ -194,12 +194,18 @@ impl Channel {
         common.inbox.budget.remove_peer(self.credit.share);
 
         if ending.orderly {
-            weftline_trace::log_later!(DEBUG, "{peer:?}: channel ended: {}", ending.reason);
+            weftline_trace::log_later!(DEBUG, "{}: channel ended: {}", self.title(), ending.reason);
         } else {
-            weftline_trace::log_later!(WARN, "peer failed: {} ({peer:?}, {address:?})", ending.reason);
+            weftline_trace::log_later!(
+                WARN,
+                "peer failed: {}: {} ({address:?})",
+                self.title(),
+                ending.reason
+            );
         }
         Some(Past {
             ending,
+            identity: self.identity.take(),
             counters: self.paths.counters(),
             traffic: self.traffic_by_link().collect(),
             protections: self.paths.protections().into(),

@@ -56,12 +56,17 @@ impl Channel {
         common: &mut Common,
         path: PathId,
         frame: Frame,
+        payload: Span<'_>,
     ) -> Result<(), Violation> {
         match frame {
             Frame::Ack { received, eager_limit, notifications } => {
                 self.on_ack(common, received, eager_limit, notifications)?
             }
-            Frame::Name { name } => self.paths.on_name(path, name),
+            Frame::Name { name } => {
+                self.paths.on_name(path, name);
+                self.on_identity(payload);
+            }
+            Frame::Aside => common.keep_aside(self.peer, payload),
             Frame::Resume { next: u64::MAX } => {
                 self.close(common, "it has given this endpoint up, or is closing".into(), false)
             }

@@ -39,10 +39,13 @@ use self::rendezvous::Rendezvous;
 use self::replay::Replay;
 use self::unreceived::Unreceived;
 use crate::common::Common;
-use crate::frame::Label;
+use crate::completion::Step;
+use crate::frame::{Frame, Label};
+use crate::identity::{Identity, title};
 use crate::matching::ReceiveQueue;
 use crate::peer::Peer;
 use crate::peers::Traffic;
+use crate::request::RequestId;
 
 /// The peer did what the protocol forbids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +88,8 @@ pub(crate) struct Channel {
 
     /// The public name of the peer's endpoint, once it has a path.
     name: u64,
+    /// Who the peer says it is.
+    identity: Option<Box<Identity>>,
     /// It is on the engine's list of channels to pump.
     marked: bool,
     /// It is on the list of those whose timers the next tick runs.
@@ -125,6 +130,7 @@ impl Channel {
             rdma: RdmaTable::default(),
             accesses: Accesses::default(),
             name: 0,
+            identity: None,
             marked: false,
             is_timed: false,
             deadline: None,
@@ -159,6 +165,29 @@ impl Channel {
     /// A path has said who is at the other end.
     pub fn meet(&mut self, name: EndpointId, epoch: u64) {
         (self.name, self.epoch) = (name.to_bits(), epoch);
+    }
+
+    pub fn identity(&self) -> Option<&Identity> {
+        self.identity.as_deref()
+    }
+
+    fn title(&self) -> String {
+        title(self.peer, self.identity())
+    }
+
+    fn on_identity(&mut self, payload: Span<'_>) {
+        if self.identity.is_none()
+            && let Some(identity) = Identity::decode(payload)
+        {
+            weftline_trace::log_later!(INFO, "{:?} is {identity}", self.peer);
+            self.identity = Some(identity.into());
+        }
+    }
+
+    /// Sends an aside ahead of all that waits. Returns whether a path had room for it.
+    pub fn send_aside(&self, links: &mut impl Link, bytes: &[u8]) -> bool {
+        let head = Frame::Aside.encode();
+        self.paths.active().is_some_and(|active| links.send(active, head.head(), bytes.into(), false))
     }
 
     /// It, and those that are to follow it.
@@ -311,21 +340,48 @@ impl Channel {
         self.outbound.queued_count() + self.ops.sends()
     }
 
-    /// Visits each operation that waits: what it is, a message's context and tag, and its length.
-    pub fn for_each_pending(&self, mut visit: impl FnMut(&'static str, Option<(u16, u64)>, usize)) {
-        for send in self.outbound.queued() {
-            let Label { context, tag, .. } = send.options.label;
-            visit("queued-send", Some((context, tag)), send.source.len());
-        }
-        for (_, op) in self.ops.ours().filter(|&(id, op)| !op.is_abandoned() && [0, id].contains(&op.series))
-        {
-            visit(op.kind.name(), op.tag, op.len);
-        }
-        for (kind, len) in self.accesses.queued() {
-            visit(kind.name(), None, len);
-        }
-        for (Label { context, tag, .. }, len) in self.rendezvous.arriving_messages() {
-            visit("arriving", Some((context, tag)), len);
-        }
+    /// Each operation that waits.
+    pub fn pending(&self) -> impl Iterator<Item = Unfinished> {
+        let label = |Label { context, tag, .. }| Some((context, tag));
+        let sends = self.outbound.queued().map(move |send| Unfinished {
+            step: Step::QueuedSend,
+            tag: label(send.options.label),
+            len: send.source.len(),
+            serial: send.id,
+            request: send.request,
+        });
+        let ops = self.ops.ours().filter(|&(id, op)| !op.is_abandoned() && [0, id].contains(&op.series));
+        let ops = ops.map(|(serial, op)| Unfinished {
+            step: Step::Unanswered(op.kind),
+            tag: op.tag,
+            len: op.len,
+            serial,
+            request: op.request,
+        });
+        let accesses = self.accesses.queued().map(|access| Unfinished {
+            step: Step::Unanswered(access.request.kind()),
+            tag: None,
+            len: access.request.len(),
+            serial: access.id,
+            request: access.record,
+        });
+        let arrivals = self.rendezvous.arriving_messages().map(move |(incoming, request)| Unfinished {
+            step: Step::Arriving,
+            tag: label(incoming.label),
+            len: incoming.len,
+            serial: incoming.arrival,
+            request: Some(request),
+        });
+        sends.chain(ops).chain(accesses).chain(arrivals)
     }
+}
+
+/// An operation that waits in a channel.
+pub(crate) struct Unfinished {
+    pub step: Step,
+    /// A message's context and tag.
+    pub tag: Option<(u16, u64)>,
+    pub len: usize,
+    pub serial: u64,
+    pub request: Option<RequestId>,
 }

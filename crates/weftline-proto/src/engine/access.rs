@@ -41,7 +41,12 @@ impl Engine {
             }
             place => (request, place),
         };
-        channel.post_access(common, links, request, place, options)
+        let kind = request.kind();
+        let posted = channel.post_access(common, links, request, place, options)?;
+        if posted != Posted::Busy {
+            common.count_started(kind);
+        }
+        Ok(posted)
     }
 
     /// Readies a series of a plan for [`Engine::access`].
@@ -64,7 +69,13 @@ impl Engine {
         at: (u64, u64),
         copy: Plain<'_>,
     ) -> bool {
-        self.channels.get_mut(peer).is_some_and(|channel| channel.copy_in_place(links, at, copy))
+        let kind = if matches!(copy, Plain::Put(_)) { Kind::Put } else { Kind::Get };
+        let is_done =
+            self.channels.get_mut(peer).is_some_and(|channel| channel.copy_in_place(links, at, copy));
+        if is_done {
+            self.common.count_started(kind);
+        }
+        is_done
     }
 
     /// A peer's region, if it is mapped here. That happens some time after the first access to it.

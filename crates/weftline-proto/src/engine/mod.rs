@@ -21,7 +21,7 @@ use weftline_trace::{Op, hook, is_on};
 
 use self::channels::Channels;
 pub use self::dispatch::{Intercept, Standing};
-pub use self::pending::Pending;
+pub use self::pending::{Pending, Totals};
 pub use self::receive::{Ahead, Borrowed};
 pub use self::send::Packet;
 use crate::channel::Channel;
@@ -33,6 +33,15 @@ use crate::peer::Peer;
 use crate::peers::{Peers, Traffic};
 use crate::request::Requests;
 
+/// The counts of the channels that have ended.
+#[derive(Default)]
+struct Ended {
+    traffic: [Traffic; LinkId::COUNT],
+    failed: u64,
+    failovers: u64,
+    rejected: u64,
+}
+
 /// The protocol state of one endpoint.
 pub struct Engine {
     channels: Channels,
@@ -41,8 +50,7 @@ pub struct Engine {
     /// Paths from peers that have ended, to be told so and closed.
     unwelcome: Vec<(PathId, Destination)>,
     pumping: Vec<Peer>,
-    /// By link, that of the channels that have ended.
-    past_traffic: [Traffic; LinkId::COUNT],
+    past: Ended,
     trusts_paths: bool,
     /// Where receives from peers that have closed wait to be cancelled, if they are not to fail.
     unanswerable: Option<ReceiveQueue>,
@@ -57,7 +65,7 @@ impl Engine {
             peers: Peers::default(),
             unwelcome: Vec::new(),
             pumping: Vec::new(),
-            past_traffic: Default::default(),
+            past: Ended::default(),
             trusts_paths: false,
             unanswerable: None,
         }

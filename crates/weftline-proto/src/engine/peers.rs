@@ -1,10 +1,11 @@
 //! Naming peers, and what the engine can say of each.
 
-use weftline_link::{Address, LinkId, PathInfo, Protection};
+use weftline_link::{Address, Link, LinkId, PathInfo, Protection};
 
 use super::Engine;
 use crate::changes::{PathChange, PathCounters};
 use crate::completion::Fault;
+use crate::identity::{Identity, title};
 use crate::peer::Peer;
 use crate::peers::{Ending, PeerEvent, Traffic};
 
@@ -73,6 +74,33 @@ impl Engine {
         Some(&self.peers.get(peer)?.address)
     }
 
+    /// Has the paths that come up from now on tell their peers who this is.
+    pub fn set_identity(&mut self, identity: &Identity) {
+        self.common.identity = identity.encode();
+    }
+
+    /// Who a peer has said that it is.
+    pub fn identity(&self, peer: Peer) -> Option<&Identity> {
+        let past = || self.peers.past(peer)?.identity.as_deref();
+        self.channel(peer).and_then(|channel| channel.identity()).or_else(past)
+    }
+
+    /// What messages call a peer: its rank and host where those are known, and its number.
+    pub fn title(&self, peer: Peer) -> String {
+        title(peer, self.identity(peer))
+    }
+
+    /// Sends up to [`MAX_INJECT`](crate::limits::MAX_INJECT) bytes to the owner of a peer's engine, ahead of all that
+    /// waits and with no credit. Returns whether a path had room. If that path then fails, they are lost.
+    pub fn send_aside(&self, links: &mut impl Link, to: Peer, bytes: &[u8]) -> bool {
+        self.channel(to).is_some_and(|channel| !channel.is_closed() && channel.send_aside(links, bytes))
+    }
+
+    /// The oldest of those that peers have sent.
+    pub fn next_aside(&mut self) -> Option<(Peer, Vec<u8>)> {
+        self.common.asides.pop_front()
+    }
+
     /// How the peer's last channel ended, if one has.
     pub fn ending(&self, peer: Peer) -> Option<&Ending> {
         Some(&self.peers.past(peer)?.ending)
@@ -109,7 +137,7 @@ impl Engine {
 
     /// The traffic with every peer that there has been, for each link that has carried some.
     pub fn total_traffic(&self) -> Vec<(LinkId, Traffic)> {
-        let all = || self.channels.iter().map(|channel| channel.traffic()).chain([&self.past_traffic]);
+        let all = || self.channels.iter().map(|channel| channel.traffic()).chain([&self.past.traffic]);
         let links = (0..LinkId::COUNT).filter_map(LinkId::from_index);
         let totals = links.map(|link| (link, all().map(|by_link| by_link[link.index()]).sum::<Traffic>()));
         totals.filter(|(_, total)| *total != Traffic::default()).collect()

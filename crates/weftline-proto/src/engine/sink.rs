@@ -93,7 +93,7 @@ impl Engine {
             });
         }
         self.on_path(path, |channel, common| {
-            channel.on_unnumbered(common, path, frame.ok_or(Violation("sent an unknown frame"))?)
+            channel.on_unnumbered(common, path, frame.ok_or(Violation("sent an unknown frame"))?, payload)
         });
         Flow::Continue
     }

@@ -127,9 +127,12 @@ impl Engine {
         let Some(mut channel) = self.channels.slot(peer).take() else { return };
         let Some(address) = self.peers.get(peer).map(|record| record.address) else { return };
         let Some(past) = channel.end(&mut self.common, links, &address) else { return };
-        for (total, more) in self.past_traffic.iter_mut().zip(channel.traffic()) {
+        for (total, more) in self.past.traffic.iter_mut().zip(channel.traffic()) {
             *total = [*total, *more].into_iter().sum();
         }
+        self.past.failed += u64::from(!past.ending.orderly);
+        self.past.failovers += past.counters.failovers;
+        self.past.rejected = self.past.rejected.saturating_add(past.counters.rejected);
         let has_begun = !past.ending.retryable;
         self.peers.end(peer, past);
         self.common.announce(PeerEvent::Ended(peer));

@@ -49,6 +49,10 @@ impl Budget {
         self.size
     }
 
+    pub fn used(&self) -> usize {
+        self.waiting + self.reserved
+    }
+
     fn free(&self) -> usize {
         self.size.saturating_sub(self.waiting)
     }

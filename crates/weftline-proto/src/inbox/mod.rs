@@ -380,7 +380,9 @@ impl Inbox {
             Mode::Part => requests.open(requests[receive.request].report(), Kind::Receive, None),
             _ => receive.request,
         };
-        incoming.describe(&mut requests[request].completion, address, stored, outcome.err().or(truncated));
+        let fault = outcome.err().or(truncated);
+        requests.count_fault(fault);
+        incoming.describe(&mut requests[request].completion, address, stored, fault);
         requests.complete(request);
         if receive.mode == Mode::Part {
             receive.end_filling(requests, incoming);

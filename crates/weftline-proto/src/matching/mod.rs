@@ -56,7 +56,8 @@ impl Pattern {
     }
 
     #[inline(always)]
-    pub(crate) fn tag_and_mask(self) -> (u64, u64) {
+    /// Its tag, and the bits of that which count.
+    pub fn tag_and_mask(self) -> (u64, u64) {
         (self.tag, !self.ignore)
     }
 

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::task::Waker;
 
 use super::{Record, RequestId, Stage};
-use crate::completion::{Completion, Fault, Kind, Lane, OpId, Report};
+use crate::completion::{Completion, FAULTS, Fault, Kind, Lane, OpId, Report};
 use crate::limits::CONTEXTS;
 use crate::peer::Peer;
 
@@ -36,6 +36,8 @@ pub struct Requests {
     /// There is more to do than to take completions: see [`Engine::take_alert`](crate::Engine::take_alert).
     pub(crate) alert: bool,
     wakers: usize,
+    /// How many operations have ended in each fault, by its number.
+    pub(crate) faults: [u64; FAULTS],
     /// By slot.
     records: Vec<RequestId>,
     extras: Vec<Extra>,
@@ -88,6 +90,7 @@ impl Requests {
             lanes: [List(RequestId(NonNull::dangling())); 4],
             alert: false,
             wakers: 0,
+            faults: [0; FAULTS],
             records: Vec::new(),
             extras: Vec::new(),
             blocks: Vec::new(),
@@ -103,8 +106,9 @@ impl Requests {
         self.serial = self.serial.max(serial);
     }
 
+    /// A number later than all before it.
     #[inline(always)]
-    pub(crate) fn next_serial(&mut self) -> u64 {
+    pub fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial
     }
@@ -259,6 +263,7 @@ impl Requests {
         outcome: Result<usize, Fault>,
     ) -> RequestId {
         let plain = Completion::new(report, kind, peer, outcome.unwrap_or(0));
+        self.count_fault(outcome.err());
         let request = self.open_with(Completion { fault: outcome.err(), ..plain }, report.lane);
         self.file(request, report.lane);
         request
@@ -266,12 +271,24 @@ impl Requests {
 
     /// Ends a request, if there is one, that has nothing to say but this.
     pub(crate) fn end(&mut self, request: Option<RequestId>, outcome: Result<usize, Fault>) {
+        self.count_fault(outcome.err());
         let Some(request) = request else { return };
         let record = &mut self[request];
         let Completion { kind, peer, .. } = record.completion;
         let plain = Completion::new(record.report(), kind, peer, outcome.unwrap_or(0));
         (record.completion, record.other_room) = (Completion { fault: outcome.err(), ..plain }, None);
         self.complete(request);
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_fault(&mut self, fault: Option<Fault>) {
+        if let Some(fault) = fault {
+            self.faults[fault as usize] += 1;
+        }
+    }
+
+    pub(crate) fn last_serial(&self) -> u64 {
+        self.serial
     }
 
     /// Passes on a request, which is on no list, and whose completion has been written.

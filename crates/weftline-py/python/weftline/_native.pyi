@@ -156,6 +156,9 @@ class Endpoint:
     def links(self, peer: Peer) -> list[str]:
         """The links that now reach a peer, best first."""
 
+    def metrics(self) -> str:
+        """Its counters and the depths of its queues, in the text format that Prometheus scrapes."""
+
     def disconnect(self, peer: Peer) -> None:
         """Closes the channel to one peer, once what is pending has been delivered.
 

@@ -10,6 +10,12 @@ pub(super) unsafe fn load(path: &Path) -> Result<libloading::Library, libloading
     unsafe { Library::open(Some(path.as_os_str()), RTLD_NOW | RTLD_LOCAL) }.map(Into::into)
 }
 
+/// Whether this process has loaded the library of this name.
+pub fn is_loaded(name: &str) -> bool {
+    // SAFETY: `RTLD_NOLOAD` loads nothing new.
+    unsafe { Library::open(Some(name), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok()
+}
+
 /// Keeps the library that holds this code from being unloaded, for the sake of a thread that never ends.
 pub fn keep_this_code_loaded() {
     let mut info = MaybeUninit::<libc::Dl_info>::uninit();

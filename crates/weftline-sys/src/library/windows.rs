@@ -16,6 +16,11 @@ pub(super) unsafe fn load(path: &Path) -> Result<libloading::Library, libloading
     unsafe { Library::load_with_flags(whole.as_deref().unwrap_or(path).as_os_str(), flags) }.map(Into::into)
 }
 
+/// Whether this process has loaded the library of this name.
+pub fn is_loaded(name: &str) -> bool {
+    Library::open_already_loaded(name).is_ok()
+}
+
 /// Keeps the library that holds this code from being unloaded, for the sake of a thread that never ends.
 pub fn keep_this_code_loaded() {
     let flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN;

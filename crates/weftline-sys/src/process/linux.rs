@@ -47,6 +47,12 @@ pub fn program_name_of(pid: u32) -> String {
     crate::host::read_line(&format!("/proc/{pid}/comm"))
 }
 
+/// Whether a signal or a debugger has stopped a process.
+pub fn is_stopped(pid: u32) -> bool {
+    let stat = crate::host::read_line(&format!("/proc/{pid}/stat"));
+    stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with(['T', 't']))
+}
+
 /// A process, then its parent, and so on.
 fn lineage(pid: u32) -> impl Iterator<Item = u32> {
     std::iter::successors(Some(pid), |pid| {

@@ -110,3 +110,8 @@ pub fn read_memory(pid: i32, into: &mut [IoVecMut<'_>], from: &[RemoteBytes]) ->
     }
     Ok(done)
 }
+
+/// Whether a process is known to be stopped. Windows suspends threads, and keeps no such state for a process.
+pub fn is_stopped(_pid: u32) -> bool {
+    false
+}

@@ -22,7 +22,7 @@ use std::rc::Weak;
 use std::sync::Arc;
 
 use weftline::raw::{Ahead, Completion, Glance, Location, Raw, ReentrantLock, Waiting};
-use weftline::report::Report;
+use weftline::status::Dialect;
 use weftline::{Envelope, Fault, Filter, Peer, RawEndpoint, SharedEndpoint};
 
 pub use self::access::{Atomic, Place, Told};
@@ -100,7 +100,6 @@ pub struct Worker {
     inbox: Inbox,
     wakeup: Option<Wakeup>,
     _sibling: Option<Sibling>,
-    report: Option<Report>,
     alignment: usize,
     client_id: u64,
     pub name: Name,
@@ -138,7 +137,6 @@ impl Worker {
             wakeup: (context.features & UCP_FEATURE_WAKEUP != 0).then(|| Wakeup::new(&shared)).transpose()?,
             _sibling: (context.features & UCP_FEATURE_RMA != 0)
                 .then(|| Sibling::new(RawEndpoint::new(shared.clone()))),
-            report: Report::start("ucx"),
             endpoint: RawEndpoint::new(shared.clone()),
             alignment,
             client_id,
@@ -146,6 +144,7 @@ impl Worker {
             thread_mode,
             context,
         });
+        worker.raw().serve_interface("ucx", Dialect::of_ucx(worker.context.sender_mask));
         worker.raw().follow_mpi();
         worker.raw().let_thread_doze();
         worker.context.join(RawEndpoint::new(shared))?;
@@ -405,8 +404,5 @@ impl Drop for Worker {
         drop(self.connections.take());
         // The endpoint has logged which peer failed, and why.
         let _ = self.shared().close();
-        if let Some(report) = &self.report {
-            report.update(&self.shared().total_traffic());
-        }
     }
 }

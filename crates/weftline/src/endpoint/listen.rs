@@ -62,7 +62,10 @@ impl Endpoint {
     /// It reports running out of descriptors, once each time. Call it again: service resumes.
     pub fn accept(&mut self, listener: &Listener) -> Result<Peer> {
         let call = self.worker().enter_call(Op::Accept, MEETING);
-        end(call, self.accept_within(listener, self.timeout).and_then(|peer| peer.ok_or(Error::TimedOut)))
+        end(
+            call,
+            self.accept_within(listener, self.timeout).and_then(|peer| peer.ok_or_else(Error::timed_out)),
+        )
     }
 
     /// As [`Endpoint::accept`], without waiting.
@@ -82,7 +85,7 @@ impl Endpoint {
     pub fn connect(&mut self, to: impl ToSocketAddrs, key: Option<&[u8]>) -> Result<Peer> {
         let call = self.worker().enter_call(Op::Connect, MEETING);
         let connected = self.start_connect_within(to, key, self.timeout).and_then(|mut connecting| {
-            self.wait_for_news(None, |core| connecting.advance(core))?.ok_or(Error::TimedOut)
+            self.wait_for_news(None, |core| connecting.advance(core))?.ok_or_else(Error::timed_out)
         });
         end(call, connected)
     }

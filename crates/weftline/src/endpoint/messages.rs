@@ -154,7 +154,7 @@ impl Endpoint {
 
     fn await_message<T: Outcome>(&mut self, filter: Filter, find: Finder<T>) -> Result<T> {
         let call = self.worker().enter_call(Op::Probe, filter.values(0));
-        end(call, self.find(filter, self.timeout, find).and_then(|found| found.ok_or(Error::TimedOut)))
+        end(call, self.find(filter, self.timeout, find).and_then(|found| found.ok_or_else(Error::timed_out)))
     }
 
     fn find<T: Outcome>(

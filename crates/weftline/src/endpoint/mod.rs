@@ -173,6 +173,13 @@ impl Endpoint {
         by_name(self.ask(|engine| engine.total_traffic()))
     }
 
+    /// Its counters and the depths of its queues, in the text format that Prometheus scrapes. In a forked child there
+    /// are none.
+    pub fn metrics(&mut self) -> String {
+        let snapshot = self.caller().try_lock().map(|mut guard| guard.state().totals());
+        crate::status::metrics::encode(snapshot.as_slice())
+    }
+
     /// The oldest event that has not been taken. The latest 65,536 are kept, for as long as their
     /// peers [are](crate::limits::PAST_PEERS).
     pub fn next_event(&mut self) -> Option<Event> {

@@ -233,7 +233,7 @@ impl Endpoint {
                 Some(request) => state.core.take(request),
                 None => take_any(&mut state.core),
             });
-            finished.ok_or(Error::TimedOut)
+            finished.ok_or_else(Error::timed_out)
         });
         end(call, finished)
     }

@@ -87,7 +87,7 @@ impl Endpoint {
     pub fn notification_from(&mut self, source: Option<Peer>, data: Option<u64>) -> Result<Notification> {
         let call = self.worker().enter_call(Op::Wait, [0; 2]);
         let found = self.wait_for_news(self.timeout, |core| core.look_for_notification(source, data));
-        end(call, found.and_then(|found| found.ok_or(Error::TimedOut)))
+        end(call, found.and_then(|found| found.ok_or_else(Error::timed_out)))
     }
 
     /// As [`Endpoint::notification`], without waiting.

@@ -15,6 +15,7 @@ use crate::error::{Error, GroupFault, Result};
 use crate::header::{Filter, Header};
 use crate::services::groups::{Failure, list};
 use crate::shared::{Pending, SharedEndpoint, Wait, Watch};
+use crate::worker::State;
 
 /// The gap between looks at a store doubles from the first to the second.
 const FIRST_GAP: Duration = Duration::from_millis(1);
@@ -71,6 +72,7 @@ impl Meeting {
         if self.rank > 0 {
             return self.rejoin(endpoint);
         }
+        self.name_endpoint(endpoint)?;
         let (ticket, deadline) = (Ticket::new(endpoint)?, Instant::now().checked_add(self.timeout));
         let gathered = self.gather(endpoint, deadline);
         let (missing, guests) = (self.missing(), self.close());
@@ -85,6 +87,13 @@ impl Meeting {
             let _ = { welcome }.wait_for(self.timeout);
         }
         ticket.form(records, None)
+    }
+
+    fn name_endpoint(&self, endpoint: &SharedEndpoint) -> Result<()> {
+        let mut guard = endpoint.lock()?;
+        let State { core, monitor, .. } = guard.state();
+        monitor.take_rank(core, self.rank, self.size);
+        Ok(())
     }
 
     fn check_interrupt(&mut self) -> Result<()> {
@@ -196,6 +205,7 @@ impl Meeting {
 
     /// Joins a group that is running, in place of a rank that it has lost. It waits until that calls [`Group::admit`].
     pub fn rejoin(&mut self, endpoint: &SharedEndpoint) -> Result<Group> {
+        self.name_endpoint(endpoint)?;
         let (ticket, key, answer_tag) = (Ticket::new(endpoint)?, self.prepare(endpoint)?, random_tag()?);
         let (record, size) = (ticket.record(self.rank), (self.size as u32).into());
         let mut hello = Hello { record, size, is_leaving: 0.into(), answer_tag: answer_tag.into() };

@@ -8,12 +8,12 @@ use std::time::Duration;
 use weftline_proto::Peer;
 
 use super::card::{Card, random_tag};
-use super::launcher::{Launched, launched};
 use super::roster::{MAX_RANKS, Record, hear};
 use crate::config::Rendezvous;
 use crate::error::{Error, Result};
 use crate::header::Filter;
 use crate::key_file;
+use crate::launcher::{Launched, launched};
 use crate::listen::Listener;
 use crate::shared::{Pending, SharedEndpoint};
 

@@ -16,7 +16,6 @@ mod card;
 mod collective;
 mod handle;
 mod join;
-mod launcher;
 mod meeting;
 mod regroup;
 mod roster;

@@ -15,7 +15,8 @@ use super::staging::Pool;
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::header::{Filter, Header};
-use crate::services::groups::{FORMING, MESSAGES, Member};
+use crate::limits::contexts::{FORMING, GROUP_MESSAGES};
+use crate::services::groups::Member;
 use crate::shared::{OnDrop, Pending, SharedEndpoint};
 
 /// The most ranks in a group.
@@ -69,7 +70,13 @@ impl Ticket {
         let rank = rank.ok_or_else(|| Error::Invalid("a list of ranks came that lacks this one".into()))?;
         let member = |(rank, record): (usize, &Record)| {
             let peer = self.endpoint.peer(&Address::from_bytes(&record.address)?);
-            Ok(Member { peer, id: record.id.get(), name: record.name(rank).into() })
+            Ok(Member {
+                peer,
+                id: record.id.get(),
+                name: record.name(rank).into(),
+                origin: record.origin.get(),
+                host: record.host().into(),
+            })
         };
         let members: Arc<[_]> = records.iter().enumerate().map(member).collect::<Result<_>>()?;
         let topology = Topology::new(rank, records.iter().map(|record| record.place));
@@ -92,7 +99,7 @@ impl Drop for Ticket {
 
 impl Record {
     fn host(&self) -> String {
-        String::from_utf8_lossy(&self.host).trim_end_matches('\0').into()
+        weftline_trace::printable(self.host.split(|&byte| byte == 0).next().unwrap_or_default())
     }
 
     pub fn name(&self, rank: usize) -> String {
@@ -229,7 +236,7 @@ impl Group {
         match self.member(to) {
             Ok(member) => {
                 let header = Header::tag(u64::from(member.id) << 32 | u64::from(tag));
-                send(self.endpoint(), member.peer, header.in_context(MESSAGES), buffer.into())
+                send(self.endpoint(), member.peer, header.in_context(GROUP_MESSAGES), buffer.into())
             }
             Err(error) => Pending::over(buffer.into(), Err(error)),
         }
@@ -237,7 +244,7 @@ impl Group {
 
     /// As [`SharedEndpoint::recv`], from a rank or from any. [`Group::rank_of`] tells which sent it.
     pub fn recv(&self, from: Option<usize>, tag: u32, buffer: impl Into<Buffer>) -> Pending {
-        let any = Filter::tag(u64::from(self.0.ticket.id) << 32 | u64::from(tag)).in_context(MESSAGES);
+        let any = Filter::tag(u64::from(self.0.ticket.id) << 32 | u64::from(tag)).in_context(GROUP_MESSAGES);
         match from.map_or(Ok(any), |rank| self.peer(rank).map(|peer| any.peer(peer))) {
             Ok(filter) => receive(self.endpoint(), filter, buffer.into(), None),
             Err(error) => Pending::over(buffer.into(), Err(error)),

@@ -189,6 +189,25 @@ impl<'a> Raw<'a> {
         self.0.try_lock().into_iter().for_each(|mut guard| guard.engine.follow_mpi());
     }
 
+    /// Says which of our interfaces this endpoint serves, for `weftline run`; and whose tags it carries, for `weftline why`.
+    #[doc(hidden)]
+    pub fn serve_interface(&mut self, name: &str, dialect: crate::status::Dialect) {
+        if let Some(mut guard) = self.0.try_lock() {
+            let monitor = &mut guard.state().monitor;
+            monitor.start_report(name);
+            monitor.set_dialect(dialect);
+        }
+    }
+
+    /// Tells `weftline run` now what has been carried, for a program that may end without `exit`.
+    #[doc(hidden)]
+    pub fn finish_report(&mut self) {
+        if let Some(mut guard) = self.0.try_lock() {
+            let state = guard.state();
+            state.monitor.update_report(&state.core, true);
+        }
+    }
+
     /// Shows `take` the completions that are ready, with no copy, until it returns `false`. That one
     /// stays next. It makes no progress itself.
     #[inline(always)]

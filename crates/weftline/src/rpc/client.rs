@@ -61,7 +61,7 @@ impl Client {
     /// [`Error::TimedOut`] and [`Error::PeerFailed`] it may have. It never sees one twice.
     #[inline(always)]
     pub fn call(&self, header: &[u8], body: &[u8]) -> Result<Message> {
-        if header.len() + body.len() > MAX_HEADER {
+        if header.len() + body.len() > MAX_HEADER || weftline_trace::is_on() {
             return aside(self.lending(Kind::Call, header, body));
         }
         let (mut guard, peer) = (self.endpoint.lock()?, self.peer);
@@ -88,9 +88,9 @@ impl Client {
     #[inline(never)]
     fn await_reply(&self, mut guard: Guard<'_>, id: u64) -> Result<Message> {
         guard.services().add_call((self.peer, Kind::Call, id), self.shape, self.deadline());
-        let over = guard.wait(topics::call(id), None, |state| state.services().take_call(id));
+        let over = guard.wait(topics::call(id), None, |state| state.take_call(id));
         drop(guard);
-        Ok(Message::new(over.ok_or(Error::TimedOut)?.0?, &self.endpoint, self.timeout))
+        Ok(Message::new(over.ok_or_else(Error::timed_out)?.0?, &self.endpoint, self.timeout))
     }
 
     #[inline(never)]
@@ -168,11 +168,10 @@ impl Call {
     fn give_up(&mut self) {
         let Some(Ok(id)) = self.stage.take() else { return };
         let Some(mut guard) = self.endpoint.try_lock() else { return };
-        let mut services = guard.services();
-        services.fail_call(id, Error::Cancelled);
-        if let Some((outcome, body)) = services.take_call(id) {
+        guard.services().fail_call(id, Error::Cancelled);
+        if let Some((outcome, body)) = guard.state().take_call(id) {
             if let Ok(reply) = outcome {
-                reply.discard(services.core);
+                reply.discard(&mut guard.state().core);
             }
             self.body = Some(body);
         }
@@ -195,18 +194,15 @@ impl Future for Call {
     type Output = Result<Message>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<Message>> {
-        let polled = self.finish(|guard, id| {
-            guard.poll(topics::call(id), context, |state| state.services().take_call(id))
-        });
+        let polled =
+            self.finish(|guard, id| guard.poll(topics::call(id), context, |state| state.take_call(id)));
         polled.map_or(Poll::Pending, Poll::Ready)
     }
 }
 
 impl Wait for Call {
     fn wait_for(&mut self, timeout: Duration) -> Option<Result<Message>> {
-        self.finish(|guard, id| {
-            guard.wait(topics::call(id), limit(timeout), |state| state.services().take_call(id))
-        })
+        self.finish(|guard, id| guard.wait(topics::call(id), limit(timeout), |state| state.take_call(id)))
     }
 }
 

@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 
 use weftline_link::{Answer, Span};
 use weftline_proto::{Envelope, Peer};
+use weftline_trace::hook::{self, Origin};
+use weftline_trace::{Op, is_on};
 
 use super::message::Message;
 use crate::buffer::{Buffer, aside};
@@ -61,7 +63,7 @@ impl Server {
         let mut guard = self.endpoint.lock()?;
         let (_, tables) = guard.state().with_service::<Tables>();
         tables.calls.file_awaited();
-        if !self.closed.load(Relaxed) && tables.calls.is_idle(port) && tables.lines.is_empty() {
+        if !(self.closed.load(Relaxed) || is_on()) && tables.calls.is_idle(port) && tables.lines.is_empty() {
             let taken = guard.intercept(
                 (timeout != Some(Duration::ZERO)).then_some(Answer::PLAIN),
                 #[inline(always)]
@@ -84,6 +86,7 @@ impl Server {
                     one_way: false,
                     answered: false,
                     deadline,
+                    serving: None,
                     endpoint,
                 });
             }
@@ -96,7 +99,7 @@ impl Server {
         let arrived =
             guard.wait(topics::requests(self.port), timeout, |state| next(state, self.port, &self.closed));
         drop(guard);
-        Ok(Request::new(arrived.ok_or(Error::TimedOut)??, &self.endpoint))
+        Ok(Request::new(arrived.ok_or_else(Error::timed_out)??, &self.endpoint))
     }
 
     /// The next request, as a future.
@@ -149,16 +152,28 @@ pub struct Request {
     one_way: bool,
     answered: bool,
     deadline: Option<Instant>,
+    serving: Option<Box<Serving>>,
     endpoint: SharedEndpoint,
+}
+
+/// The work on a request, for a trace. It lasts until this is dropped.
+struct Serving(Origin, [u64; 3]);
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        hook::record(Op::Serve, self.0, hook::now(), self.1);
+    }
 }
 
 impl Request {
     fn new(
-        Arrived { peer, id, one_way, shape, deadline, contents }: Arrived,
+        Arrived { peer, id, one_way, shape, deadline, contents, .. }: Arrived,
         endpoint: &SharedEndpoint,
     ) -> Self {
         let message = Message::new(contents, endpoint, shape.timeout());
-        Self { message, peer, id, one_way, answered: one_way, deadline, endpoint: endpoint.clone() }
+        let values = [endpoint.worker().name, peer.index().into(), shape.port.into()];
+        let serving = is_on().then(|| Serving(Origin::now(), values).into());
+        Self { message, peer, id, one_way, answered: one_way, deadline, serving, endpoint: endpoint.clone() }
     }
 
     /// Who called.
@@ -203,7 +218,9 @@ impl Request {
             return check_header(header);
         }
         // SAFETY: the request is not dropped, so these are the only copies.
-        let (endpoint, _heap) = unsafe { (ptr::read(&this.endpoint), ptr::read(&this.message).into_heap()) };
+        let (endpoint, _heap, _serving) = unsafe {
+            (ptr::read(&this.endpoint), ptr::read(&this.message).into_heap(), ptr::read(&this.serving))
+        };
         answer(&endpoint, this.peer, Kind::Reply.header(this.id), header)
     }
 

@@ -5,16 +5,20 @@ use std::time::Instant;
 
 use weftline_link::Span;
 use weftline_proto::{Fault, Peer, RequestId};
+use weftline_trace::hook::{self, Origin};
+use weftline_trace::{Op, is_on};
 
 use super::contents::{Contents, Outgoing, Shape};
 use super::messages::Kind;
 use super::requests::{NOT_LISTENING, OVERLOADED};
 use super::slots::MAX_SLOTS;
-use super::{BODY, Services, topics};
+use super::{BODY, Calls, Services, topics};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::finished::Finished;
-use crate::worker::{Errand, Timer};
+use crate::status::What;
+use crate::traced::Outcome;
+use crate::worker::{Detail, Errand, Sighting, State, Timer};
 
 /// How many of one endpoint's one-way calls may wait at one server. Further ones wait at the caller.
 pub const ONE_WAY_WINDOW: usize = 1024;
@@ -33,6 +37,41 @@ pub(super) struct Entry {
     sending: Option<RequestId>,
     body: Buffer,
     outcome: Option<Result<Contents>>,
+    /// When it began, as the engine's serial and by a trace's clock.
+    serial: u64,
+    traced: Option<Origin>,
+}
+
+impl Entry {
+    fn sighting(&self, id: u64) -> Sighting {
+        let wanted = (What::Call, Some(self.peer), Detail::Port(self.shape.port));
+        Sighting::new(wanted, self.serial, Some(topics::call(id)))
+    }
+}
+
+impl Calls {
+    pub(super) fn unanswered(&self) -> impl Iterator<Item = Sighting> {
+        self.outgoing
+            .iter()
+            .filter(|(_, entry)| entry.outcome.is_none())
+            .map(|(id, entry)| entry.sighting(id))
+    }
+}
+
+impl State {
+    /// A call's outcome and its body, once it is over. It is then forgotten.
+    #[inline]
+    pub(crate) fn take_call(&mut self, id: u64) -> Option<(Result<Contents>, Buffer)> {
+        let outgoing = &mut self.services().calls.outgoing;
+        outgoing.get(id).filter(|entry| entry.outcome.is_some() && entry.sending.is_none())?;
+        let entry = outgoing.remove(id)?;
+        if let Some(Err(Error::TimedOut)) = entry.outcome {
+            // Another thread may have run its timer, and the words are this one's.
+            self.explain_expiry(Ok(entry.sighting(id)));
+            crate::expiry::report();
+        }
+        Some((entry.outcome?, entry.body))
+    }
 }
 
 /// The one-way calls to one server.
@@ -68,6 +107,8 @@ impl Services<'_> {
             sending: None,
             body: Buffer::NONE,
             outcome: None,
+            serial: self.core.engine.requests().next_serial(),
+            traced: is_on().then(Origin::now),
         };
         self.calls.outgoing.insert(id, peer, entry);
         if let Some(deadline) = deadline {
@@ -125,8 +166,16 @@ impl Services<'_> {
 
     /// Tells of a call that has its outcome, and needs its body no more.
     fn conclude(&mut self, id: u64) {
-        if let Some(deadline) = self.calls.outgoing.get(id).and_then(|entry| entry.deadline.take()) {
-            self.core.cancel_timer(deadline, Timer::Service(id));
+        if let Some(entry) = self.calls.outgoing.get(id) {
+            if let Some(deadline) = entry.deadline.take() {
+                self.core.cancel_timer(deadline, Timer::Service(id));
+            }
+            if let Some(origin) = entry.traced.take() {
+                let error = entry.outcome.iter().find_map(|outcome| outcome.as_ref().err()?.amend(&mut []));
+                let values =
+                    [self.core.name, entry.peer.index().into(), entry.shape.port.into(), error.unwrap_or(0)];
+                hook::record(Op::Rpc, origin, hook::now(), values);
+            }
         }
         self.core.wake(topics::call(id));
     }
@@ -159,9 +208,13 @@ impl Services<'_> {
             (Kind::Reply, _) => {
                 self.unpack(peer, tag, shape, bytes).ok_or_else(|| self.core.explain(peer, Fault::Withdrawn))
             }
-            (_, NOT_LISTENING) => Err(Error::NotListening { peer, port }),
-            (_, OVERLOADED) => Err(Error::Overloaded { peer, port }),
-            _ => Err(Error::CallFailed { peer, reason: String::from_utf8_lossy(&bytes.to_vec()).into() }),
+            (_, NOT_LISTENING) => Err(Error::NotListening { peer, name: self.core.title(peer), port }),
+            (_, OVERLOADED) => Err(Error::Overloaded { peer, name: self.core.title(peer), port }),
+            _ => Err(Error::CallFailed {
+                peer,
+                name: self.core.title(peer),
+                reason: String::from_utf8_lossy(&bytes.to_vec()).into(),
+            }),
         };
         let Some(entry) = self.calls.outgoing.get(id) else { return };
         entry.outcome = Some(outcome);
@@ -191,14 +244,6 @@ impl Services<'_> {
             self.tell(peer, Kind::Cancel, id, 0);
         }
         self.conclude(id);
-    }
-
-    /// A call's outcome and its body, once it is over. It is then forgotten.
-    #[inline]
-    pub fn take_call(&mut self, id: u64) -> Option<(Result<Contents>, Buffer)> {
-        self.calls.outgoing.get(id).filter(|entry| entry.outcome.is_some() && entry.sending.is_none())?;
-        let entry = self.calls.outgoing.remove(id)?;
-        Some((entry.outcome?, entry.body))
     }
 
     fn is_unanswered(&mut self, id: u64) -> bool {

@@ -29,7 +29,8 @@ use self::slots::Slots;
 use self::streams::Streams;
 use crate::finished::Finished;
 use crate::limits::SERVICE_SPACE;
-use crate::worker::{Core, Guard, Purpose, Service, State};
+use crate::status::{Dialect, Standing, Who};
+use crate::worker::{Core, Guard, Purpose, Service, Sighting, State, Witness};
 
 /// The kinds of operation that services detach: the send of a stream's bytes or of a call's body, and the
 /// receive of a long message for a stream or for the calls.
@@ -72,6 +73,7 @@ impl Tables {
     pub fn install(state: &mut State) {
         state.core.engine.drain_context(SERVICE_SPACE.into());
         state.install(Self::default());
+        state.monitor.set_dialect(Dialect::Services);
     }
 
     #[inline(always)]
@@ -124,6 +126,27 @@ impl Services<'_> {
             Kind::Board => self.on_board(peer, id, data),
             Kind::Wake => self.advance_group(id as u32),
         }
+    }
+}
+
+impl Witness for Tables {
+    fn list_waits(&self, core: &Core, most: usize, found: &mut Vec<Sighting>) {
+        found.extend(self.calls.unanswered().take(most));
+        found.extend(self.calls.untaken().take(most));
+        found.extend(self.streams.stalled().take(most));
+        self.groups.list_waits(core, most, found);
+    }
+
+    fn standings(&self, core: &Core) -> Vec<Standing> {
+        self.groups.standings(core)
+    }
+
+    fn group_name(&self, core: &Core, id: u32) -> Option<String> {
+        self.groups.name_of(core, id)
+    }
+
+    fn fellow(&self, peer: Peer) -> Option<Who> {
+        self.groups.fellow(peer)
     }
 }
 

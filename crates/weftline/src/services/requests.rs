@@ -11,6 +11,8 @@ use super::messages::Kind;
 use super::slots::slot_of;
 use super::{Calls, Services, topics};
 use crate::error::{Error, Result};
+use crate::status::What;
+use crate::worker::{Detail, Sighting};
 
 /// How many requests may wait at one server. Further calls fail as
 /// [`Overloaded`](crate::Error::Overloaded).
@@ -31,6 +33,8 @@ pub(crate) struct Arrived {
     pub shape: Shape,
     pub deadline: Option<Instant>,
     pub contents: Contents,
+    /// The engine's, when it came.
+    pub serial: u64,
 }
 
 impl Calls {
@@ -55,6 +59,14 @@ impl Calls {
         let slots = self.awaited.entry(peer).or_default();
         slots.resize(slot_of(id), 0);
         slots.push(id);
+    }
+
+    pub(super) fn untaken(&self) -> impl Iterator<Item = Sighting> {
+        let wanted = |it: &Arrived| (What::Request, Some(it.peer), Detail::Port(it.shape.port));
+        self.servers
+            .values()
+            .flatten()
+            .map(move |request| Sighting::new(wanted(request), request.serial, None))
     }
 
     /// Whether a port has a server, for which no request waits.
@@ -100,7 +112,8 @@ impl Services<'_> {
             return self.give_receipt(peer, shape);
         };
         let deadline = shape.timeout().map(|timeout| Instant::now() + timeout);
-        let request = Arrived { peer, id, one_way, shape, deadline, contents };
+        let serial = self.core.engine.requests().next_serial();
+        let request = Arrived { peer, id, one_way, shape, deadline, contents, serial };
         let most = if one_way { ONE_WAY_BACKLOG } else { BACKLOG };
         match self.calls.servers.get_mut(&shape.port) {
             None => self.refuse(request, NOT_LISTENING),
@@ -124,7 +137,8 @@ impl Services<'_> {
             let why = if why == OVERLOADED { "its server is overloaded" } else { "it has no server" };
             weftline_trace::log_later!(
                 WARN,
-                "{peer:?}: a one-way call to port {} was dropped: {why}",
+                "{}: a one-way call to port {} was dropped: {why}",
+                self.core.title(peer),
                 shape.port
             );
         } else {

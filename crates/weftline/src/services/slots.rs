@@ -71,6 +71,10 @@ impl<T> Slots<T> {
         Some(item)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {
+        self.slab.iter().map(|(_, slot)| (slot.id, &slot.item))
+    }
+
     pub fn ids(&self) -> Vec<u64> {
         self.slab.iter().map(|(_, slot)| slot.id).collect()
     }

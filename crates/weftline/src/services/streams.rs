@@ -17,6 +17,8 @@ use super::{Services, topics};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::finished::Finished;
+use crate::status::What;
+use crate::worker::{Core, Detail, Sighting};
 
 /// How many bytes may have been written to a stream and not read.
 pub const WINDOW_BYTES: usize = 2 << 20;
@@ -58,6 +60,9 @@ pub(crate) struct Entry {
     shut: u64,
     peer_shut: u64,
     failure: Option<Failure>,
+    /// The engine's serial when a read first found nothing, and when a write first found no room. Otherwise zero.
+    read_waits_since: u64,
+    write_waits_since: u64,
 }
 
 #[derive(Default)]
@@ -84,6 +89,8 @@ impl Entry {
             shut: 0,
             peer_shut: 0,
             failure: None,
+            read_waits_since: 0,
+            write_waits_since: 0,
         }
     }
 
@@ -114,7 +121,27 @@ impl Entry {
     }
 }
 
+fn begin_waiting(core: &mut Core, since: &mut u64) {
+    if *since == 0 {
+        *since = core.engine.requests().next_serial();
+    }
+}
+
 impl Streams {
+    /// The reads that have found nothing and the writes that have found no room, as long as that is still so.
+    pub(super) fn stalled(&self) -> impl Iterator<Item = Sighting> {
+        self.entries.iter().flat_map(|(id, entry)| {
+            let is_full = entry.is_writable() && (entry.credit == 0 || entry.chunks.in_flight > 0);
+            let sides = [
+                (entry.reads_direct(), What::Read, entry.read_waits_since, topics::readable(id)),
+                (is_full, What::Write, entry.write_waits_since, topics::writable(id)),
+            ];
+            let wanted = |what| (what, Some(entry.peer), Detail::Port(entry.port));
+            let waiting = sides.into_iter().filter(|&(is_so, _, since, _)| is_so && since != 0);
+            waiting.map(move |(_, what, since, topic)| Sighting::new(wanted(what), since, Some(topic)))
+        })
+    }
+
     #[inline(always)]
     pub fn entry(&mut self, id: u64) -> &mut Entry {
         self.entries.get(id).expect("a stream's entry lasts as long as it does")
@@ -206,7 +233,9 @@ impl Services<'_> {
             (Kind::Accept, 0) => entry.theirs = theirs,
             (Kind::Refuse, 0) if data == FULL => entry.failure = Some(Failure::Overloaded(entry.port)),
             (Kind::Refuse, 0) => entry.failure = Some(Failure::NotListening(entry.port)),
-            (Kind::Credit, _) => entry.credit = entry.credit.saturating_add(data as usize),
+            (Kind::Credit, _) => {
+                (entry.credit, entry.write_waits_since) = (entry.credit.saturating_add(data as usize), 0)
+            }
             (Kind::Shut, _) => {
                 entry.peer_shut |= data & (WRITING | READING);
                 entry.failure = entry.failure.or((data & BROKEN != 0).then_some(Failure::Broken));
@@ -260,8 +289,12 @@ impl Services<'_> {
         let &mut Entry { peer, failure, shut, .. } = self.stream(id);
         let reason = match failure {
             _ if self.core.is_closed() => return Error::Closed,
-            Some(Failure::NotListening(port)) => return Error::NotListening { peer, port },
-            Some(Failure::Overloaded(port)) => return Error::Overloaded { peer, port },
+            Some(Failure::NotListening(port)) => {
+                return Error::NotListening { peer, name: self.core.title(peer), port };
+            }
+            Some(Failure::Overloaded(port)) => {
+                return Error::Overloaded { peer, name: self.core.title(peer), port };
+            }
             Some(_) if self.core.has_lost(peer) => return self.core.explain(peer, Fault::PeerFailed),
             Some(Failure::PeerLost | Failure::Broken) => "some of its bytes could not be delivered",
             None if shut & WRITING != 0 => "this side has shut it down for writing",
@@ -280,7 +313,10 @@ impl Services<'_> {
             let at_end = (entry.shut & READING | entry.peer_shut & WRITING) != 0;
             return match (self.core.is_closed(), entry.failure) {
                 (false, None | Some(Failure::PeerLost)) if at_end => Some(Ok(0)),
-                (false, None) => None,
+                (false, None) => {
+                    begin_waiting(self.core, &mut entry.read_waits_since);
+                    None
+                }
                 _ => Some(Err(self.stream_error(id))),
             };
         }
@@ -294,6 +330,9 @@ impl Services<'_> {
     pub fn note_read(&mut self, id: u64, len: usize) {
         let entry = self.stream(id);
         entry.owed += len;
+        if len > 0 {
+            entry.read_waits_since = 0;
+        }
         if entry.owed >= WINDOW_BYTES / 4 {
             let (peer, theirs, owed) = (entry.peer, entry.theirs, std::mem::take(&mut entry.owed));
             entry.allowance += owed;
@@ -315,6 +354,7 @@ impl Services<'_> {
         let mut len = sent.map(<[u8]>::len).sum();
         if len == 0 && !bytes.is_empty() {
             if allowed.is_empty() || self.stream(id).chunks.in_flight >= MOST_CHUNKS {
+                begin_waiting(self.core, &mut self.streams.entry(id).write_waits_since);
                 return Ok(Written::Blocked);
             } else if picky && has_ring {
                 return Ok(Written::RingFull);
@@ -331,6 +371,9 @@ impl Services<'_> {
         }
         if let Some(entry) = self.streams.entries.get(id) {
             entry.chunks.in_flight -= 1;
+            if entry.credit > 0 {
+                entry.write_waits_since = 0;
+            }
             entry.failure = entry.failure.or(finished.result.err().map(|_| Failure::PeerLost));
             self.core.wake(topics::writable(id));
         }
@@ -344,7 +387,10 @@ impl Services<'_> {
         match (entry.chunks.in_flight, entry.failure) {
             (0, None) => Some(Ok(())),
             (0, Some(Failure::PeerLost)) if entry.peer_shut & READING != 0 => Some(Ok(())),
-            (_, None) => None,
+            (_, None) => {
+                begin_waiting(self.core, &mut self.streams.entry(id).write_waits_since);
+                None
+            }
             _ => Some(Err(self.stream_error(id))),
         }
     }

@@ -115,7 +115,7 @@ mod tests {
     #[test]
     fn any_pushes_and_takes_give_the_bytes_in_order() {
         const LENS: [usize; 7] = [0, 1, 7, 4096, SMALL_BYTES - 1, SMALL_BYTES, 70_000];
-        let (mut unread, mut pool, mut model) = (Unread::default(), Pool::default(), VecDeque::new());
+        let (mut unread, mut pool, mut model) = (Unread::default(), Pool::default(), VecDeque::<u8>::new());
         let mut seed = 1u32;
         for step in 0..600 {
             seed = seed.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);

@@ -164,6 +164,11 @@ impl SharedEndpoint {
         self.view().total_traffic()
     }
 
+    /// See [`Endpoint::metrics`].
+    pub fn metrics(&self) -> String {
+        self.view().metrics()
+    }
+
     /// See [`Endpoint::disconnect`].
     pub fn disconnect(&self, peer: Peer) {
         self.view().disconnect(peer);

@@ -81,7 +81,11 @@ impl Stream {
     fn wait_for_gpu(&self, stage: &Stage, timeout: Option<Duration>) -> Result<Option<Duration>> {
         let Some(mark) = stage.busy_until() else { return Ok(timeout) };
         let start = Instant::now();
-        self.0.endpoint.lock()?.wait(Topic::News, timeout, look_at(Some(mark))).ok_or(Error::TimedOut)??;
+        self.0
+            .endpoint
+            .lock()?
+            .wait(Topic::News, timeout, look_at(Some(mark)))
+            .ok_or_else(Error::timed_out)??;
         Ok(timeout.map(|timeout| timeout.saturating_sub(start.elapsed())))
     }
 

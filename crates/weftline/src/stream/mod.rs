@@ -35,6 +35,8 @@ use std::time::Duration;
 pub use listener::Listener;
 use weftline_link::{Answer, Span, SpanMut};
 use weftline_proto::{Envelope, Peer};
+use weftline_trace::Op;
+use weftline_trace::hook::Call;
 
 use crate::error::{Error, Result};
 use crate::finished::spent;
@@ -43,6 +45,7 @@ pub use crate::services::streams::{BACKLOG, WINDOW_BYTES};
 use crate::services::streams::{BRIEF_BYTES, READING, WRITING, Written};
 use crate::services::{Tables, topics};
 use crate::shared::{SharedEndpoint, Wait, Watch};
+use crate::traced::{Moved, end};
 use crate::worker::{Guard, State};
 
 /// A write waits this many times as long for room in a ring as a read does for a message in one. It
@@ -168,11 +171,22 @@ impl Stream {
     /// Reads at least one byte, or none at the end, waiting for at most `timeout`, which may be zero.
     #[inline]
     pub fn read_for(&self, room: &mut [u8], timeout: Option<Duration>) -> Result<usize> {
+        let call = self.enter_call(Op::Read, room.len());
+        end(call, self.read_untraced(room, timeout).map(Moved)).map(|moved| moved.0)
+    }
+
+    #[inline(always)]
+    fn enter_call(&self, op: Op, len: usize) -> Option<Call<4>> {
+        self.0.endpoint.worker().enter_call(op, [0, self.0.peer.index().into(), len as u64, 0])
+    }
+
+    #[inline(always)]
+    fn read_untraced(&self, room: &mut [u8], timeout: Option<Duration>) -> Result<usize> {
         let (mut guard, id) = (self.0.endpoint.lock()?, self.0.id);
         match self.read_from_link(&mut guard, room, timeout != Some(Duration::ZERO)) {
             0 => guard
                 .wait(topics::readable(id), timeout, |state| state.services().read_stream(id, room))
-                .ok_or(Error::TimedOut)?,
+                .ok_or_else(Error::timed_out)?,
             len => Ok(len),
         }
     }
@@ -206,6 +220,12 @@ impl Stream {
     /// Writes at least one byte, waiting for at most `timeout`, which may be zero, for the peer to read.
     #[inline]
     pub fn write_for(&self, bytes: &[u8], timeout: Option<Duration>) -> Result<usize> {
+        let call = self.enter_call(Op::Write, bytes.len());
+        end(call, self.write_untraced(bytes, timeout).map(Moved)).map(|moved| moved.0)
+    }
+
+    #[inline(always)]
+    fn write_untraced(&self, bytes: &[u8], timeout: Option<Duration>) -> Result<usize> {
         let mut guard = self.0.endpoint.lock()?;
         if let len @ 1.. = guard.lend_to_stream(self.0.id, bytes) {
             return Ok(len);
@@ -239,7 +259,7 @@ impl Stream {
         }
         guard
             .wait(topics::writable(id), timeout, |state| try_write(state, id, bytes))
-            .ok_or(Error::TimedOut)?
+            .ok_or_else(Error::timed_out)?
     }
 
     /// Waits for at most `timeout` until what was written would arrive even if this process called
@@ -251,29 +271,31 @@ impl Stream {
             .endpoint
             .lock()?
             .wait(topics::writable(id), timeout, |state| state.services().flush_stream(id));
-        flushed.ok_or(Error::TimedOut)?
+        flushed.ok_or_else(Error::timed_out)?
     }
 
     /// As [`Stream::read_for`], for any executor.
     pub fn poll_read(&self, context: &mut Context<'_>, room: &mut [u8]) -> Poll<Result<usize>> {
+        let call = self.enter_call(Op::Read, room.len());
         let (mut guard, id) = (self.0.endpoint.lock()?, self.0.id);
-        match self.read_from_link(&mut guard, room, false) {
-            0 => guard
-                .poll(topics::readable(id), context, |state| state.services().read_stream(id, room))
-                .map_or(Poll::Pending, Poll::Ready),
-            len => Poll::Ready(Ok(len)),
-        }
+        let read = match self.read_from_link(&mut guard, room, false) {
+            0 => guard.poll(topics::readable(id), context, |state| state.services().read_stream(id, room)),
+            len => Some(Ok(len)),
+        };
+        drop(guard);
+        end_poll(call, read)
     }
 
     /// As [`Stream::write_for`], for any executor.
     pub fn poll_write(&self, context: &mut Context<'_>, bytes: &[u8]) -> Poll<Result<usize>> {
+        let call = self.enter_call(Op::Write, bytes.len());
         let (mut guard, id) = (self.0.endpoint.lock()?, self.0.id);
-        if let len @ 1.. = guard.lend_to_stream(id, bytes) {
-            return Poll::Ready(Ok(len));
-        }
-        guard
-            .poll(topics::writable(id), context, |state| try_write(state, id, bytes))
-            .map_or(Poll::Pending, Poll::Ready)
+        let written = match guard.lend_to_stream(id, bytes) {
+            0 => guard.poll(topics::writable(id), context, |state| try_write(state, id, bytes)),
+            len => Some(Ok(len)),
+        };
+        drop(guard);
+        end_poll(call, written)
     }
 
     /// As [`Stream::flush_for`], for any executor.
@@ -285,6 +307,12 @@ impl Stream {
             .poll(topics::writable(id), context, |state| state.services().flush_stream(id))
             .map_or(Poll::Pending, Poll::Ready)
     }
+}
+
+#[inline(always)]
+fn end_poll(call: Option<Call<4>>, outcome: Option<Result<usize>>) -> Poll<Result<usize>> {
+    let outcome = end(call, outcome.map(|len| len.map(Moved)));
+    outcome.map_or(Poll::Pending, |moved| Poll::Ready(moved.map(|moved| moved.0)))
 }
 
 fn try_write(state: &mut State, id: u64, bytes: &[u8]) -> Option<Result<usize>> {

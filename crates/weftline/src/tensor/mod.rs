@@ -31,12 +31,8 @@ pub use self::receive::{Received, Receiving};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::header::Header;
+use crate::limits::contexts::{MANIFESTS, TENSORS};
 use crate::shared::{OnDrop, Pending, SharedEndpoint};
-
-/// The contexts of the two messages. The bytes go first, tagged with a number that the manifest has as its data. So a
-/// manifest whose bytes are not waiting has been cancelled.
-const MANIFESTS: u16 = 11;
-const BODIES: u16 = 12;
 
 fn check_len(manifest: &Manifest, buffer: &Buffer) -> Result<()> {
     match (manifest.len()?, buffer.len()) {
@@ -63,7 +59,7 @@ impl SharedEndpoint {
             Err(error) => return Pending::over(buffer, Err(error)),
         };
         self.start(buffer, OnDrop::Cancel, |core, buffer| {
-            let body = core.start_send(Lane::Caller, to, Header::tag(number).in_context(BODIES), buffer);
+            let body = core.start_send(Lane::Caller, to, Header::tag(number).in_context(TENSORS), buffer);
             let header = Header::tag(tag).data(number).in_context(MANIFESTS);
             let announcement = core.start_send(Lane::Caller, to, header, encoded.into());
             core.detach(announcement, None);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use weftline_proto::{Engine, Envelope, Lane, Standing};
 
-use super::{BODIES, MANIFESTS, MAX_MANIFEST_BYTES, Manifest, Spec, check_len};
+use super::{MANIFESTS, MAX_MANIFEST_BYTES, Manifest, Spec, TENSORS, check_len};
 use crate::buffer::Buffer;
 use crate::error::{Error, Result};
 use crate::finished::{Finished, spent};
@@ -102,7 +102,7 @@ impl Receiving {
     fn take_body(&mut self, finished: Finished, standing: Option<Standing>) -> Result<Option<Stage>> {
         let (Some(envelope), Some(standing)) = (finished.result?, standing) else { return Err(spent()) };
         let encoded = finished.buffer.into_vec();
-        let body = Filter::tag(envelope.data.unwrap_or_default()).peer(envelope.peer).in_context(BODIES);
+        let body = Filter::tag(envelope.data.unwrap_or_default()).peer(envelope.peer).in_context(TENSORS);
         let Ok(Some(waiting)) = self.endpoint.lock()?.find_message(body, Engine::probe) else {
             return Ok(None);
         };

@@ -14,10 +14,12 @@ use weftline_proto::{
 use weftline_trace::{Op, is_on};
 
 use super::core::Core;
+use super::sighting::Detail;
 use super::waiters::Topic;
 use super::{Caller, Guard};
 use crate::error::{Error, Result};
 use crate::header::{Filter, Header};
+use crate::status::What;
 
 /// How long a call that has timed out waits to hear whether the peer could still cancel it.
 pub(crate) const CANCEL_GRACE: Duration = Duration::from_millis(20);
@@ -110,7 +112,11 @@ impl Core {
 
     /// The same, as a waiter looks for it.
     pub fn look_for_message<T>(&mut self, filter: Filter, find: Finder<T>) -> Option<Result<T>> {
-        let found = self.find_message(filter, find);
+        let (found, (tag, mask)) = (self.find_message(filter, find), filter.pattern().tag_and_mask());
+        self.note_look(
+            (What::Probe, filter.source, Detail::Tag(filter.context, tag, mask)),
+            !matches!(found, Ok(None)),
+        );
         found.map_err(|fault| Error::of_fault(&self.engine, filter.source, fault)).transpose()
     }
 
@@ -125,6 +131,7 @@ impl Core {
             self.disturb();
         }
         let found = self.engine.find_notification(&mut self.links, source, data);
+        self.note_look((What::Notification, source, Detail::Data(data)), !matches!(found, Ok(None)));
         found.map_err(|fault| Error::of_fault(&self.engine, source, fault)).transpose()
     }
 
@@ -482,7 +489,7 @@ impl<'a> Loan<'a> {
         requests.release(request);
         match completion.fault {
             None => Ok(completion),
-            Some(Fault::Cancelled) if timed_out => Err(Error::TimedOut),
+            Some(Fault::Cancelled) if timed_out => Err(Error::timed_out()),
             Some(_) => Error::check(&guard.engine, completion),
         }
     }

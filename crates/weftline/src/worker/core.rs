@@ -1,8 +1,9 @@
 //! The engine joined to the links: their housekeeping, and getting ready to sleep.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::sync::atomic::AtomicU8;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -10,10 +11,12 @@ use weftline_link::{Address, Links, Notice};
 use weftline_proto::{Engine, Fault, OpId, Peer};
 use weftline_trace::is_on;
 
+use super::ages::{Ages, Presence};
 use super::buffers::Buffers;
+use super::sighting::{Detail, Sighting};
 use super::waiters::{Errand, Topic, Waiters};
 use crate::error::{Error, Result};
-use crate::status::Responder;
+use crate::status::What;
 
 /// Housekeeping that is merely welcome is done no more often than this.
 const HOUSEKEEPING_GAP: Duration = Duration::from_micros(100);
@@ -86,13 +89,17 @@ pub(crate) struct Core {
     pub introductions: HashMap<u64, Option<Result<Address, String>>>,
     /// The last number given to a listener or an introduction.
     last_number: u64,
-    /// `WEFTLINE_STATS` has yet to be heeded.
-    owes_stats: bool,
-    responder: Option<Responder>,
+    /// The endpoint's public name.
+    pub name: u64,
+    pub(super) ages: Ages,
+    pub(super) presence: Presence,
+    /// The last probe or search for a notification, if it found nothing; and how many leads had begun when it last looked.
+    look: Option<(Sighting, u64)>,
+    pub timeouts: Arc<AtomicU64>,
     notices: u64,
     /// The news that has been passed on, or that concerned only the service.
     pub(super) seen_news: u64,
-    last_housekeeping: Instant,
+    pub(super) last_housekeeping: Instant,
     is_armed: bool,
 }
 
@@ -103,10 +110,10 @@ impl Drop for Core {
 }
 
 impl Core {
-    pub(super) fn new(engine: Engine, links: Links, owes_stats: bool) -> Self {
+    pub(super) fn new(engine: Engine, links: Links) -> Self {
         Self {
             flags: 0,
-            responder: Responder::open(&links),
+            name: links.address().id().to_bits(),
             engine,
             links,
             buffers: Buffers::default(),
@@ -120,7 +127,10 @@ impl Core {
             cannot_accept: None,
             introductions: HashMap::new(),
             last_number: 0,
-            owes_stats,
+            ages: Ages::new(),
+            presence: Presence::new(Instant::now()),
+            look: None,
+            timeouts: Arc::default(),
             notices: 0,
             seen_news: 0,
             last_housekeeping: Instant::now(),
@@ -250,10 +260,11 @@ impl Core {
         moved |= self.engine.pump(&mut self.links);
         let next = self.engine.tick(self.last_housekeeping).into_iter().chain(next).min();
         moved |= self.engine.pump(&mut self.links) | self.sort_notices();
-        if self.links.take_knock()
-            && let Some(responder) = &self.responder
-        {
-            responder.answer(&self.engine);
+        self.ages.note(self.engine.last_serial(), self.last_housekeeping);
+        if self.waiters.is_unattended() && !self.engine.requests().has_wakers() {
+            self.presence.is_away = true;
+        } else {
+            self.presence.see(self.last_housekeeping, self.name);
         }
         // The links may have logged.
         self.flags |= UNSETTLED;
@@ -264,17 +275,31 @@ impl Core {
         self.last_housekeeping.elapsed() >= HOUSEKEEPING_GAP
     }
 
-    /// As the endpoint closes, or the process exits with it open.
-    pub(super) fn print_stats(&mut self) {
-        if std::mem::take(&mut self.owes_stats) {
-            crate::status::print(&self.engine, self.links.address().id().to_bits());
+    /// Notes what a search that leaves nothing in the engine is for, for as long as it finds nothing.
+    #[inline(always)]
+    pub(super) fn note_look(&mut self, wanted: (What, Option<Peer>, Detail), has_found: bool) {
+        let (mut sighting, leads) = (Sighting::new(wanted, 0, Some(Topic::News)), self.waiters.leads());
+        match &mut self.look {
+            _ if has_found => self.look = None,
+            Some(last) if last.0.wanted == sighting.wanted => last.1 = leads,
+            _ => {
+                sighting.serial = self.engine.requests().next_serial();
+                self.look = Some((sighting, leads));
+            }
         }
     }
 
-    /// Frees the ports and sockets of an endpoint that has closed, however long its handles live.
-    pub(super) fn shut_down(&mut self) {
-        self.responder = None;
-        self.links.shut_down();
+    /// That search, if whoever waits for news has been making it.
+    pub(super) fn last_look(&self) -> Option<Sighting> {
+        let is_current =
+            |leads| leads == self.waiters.leads() || self.waiters.is_awaited_by_others(Topic::News);
+        self.look.filter(|look| is_current(look.1)).map(|look| look.0)
+    }
+
+    /// What errors call a peer.
+    #[cold]
+    pub fn title(&self, peer: Peer) -> Box<str> {
+        self.engine.title(peer).into()
     }
 
     pub fn sort_notices(&mut self) -> bool {
@@ -345,9 +370,19 @@ impl Core {
     /// Counts a call that came by the mutex. A run of them sends the progress thread back to keeping time.
     #[inline(always)]
     pub(super) fn note_call(&mut self) {
+        if self.presence.is_away {
+            self.note_return();
+        }
         if self.waiters.note_call() && !self.engine.requests().has_wakers() {
             self.dismiss_progress_thread();
         }
+    }
+
+    #[cold]
+    fn note_return(&mut self) {
+        self.presence.see(Instant::now(), self.name);
+        // The progress thread may sleep on, and the next call must be noticed too.
+        self.presence.is_away = self.waiters.is_unattended() && !self.engine.requests().has_wakers();
     }
 
     pub(super) fn dismiss_progress_thread(&mut self) {

@@ -32,6 +32,7 @@ extern "C" fn flush_all() {
             };
             // The lease is never ended, so that no other thread frees the worker while this one waits.
             let _lease = guard.lease();
+            guard.state().trace_last_waits();
             guard.state().flush_service();
             let Core { engine, links, .. } = &mut *guard;
             engine.hand_over_copies(links);
@@ -52,7 +53,8 @@ extern "C" fn flush_all() {
                 );
             }
             weftline_link::Link::flush(&mut guard.links);
-            guard.print_stats();
+            let State { core, monitor, .. } = guard.state();
+            monitor.finish(core);
         }
     });
 }

@@ -4,6 +4,7 @@
 //! worker to itself the lock is biased to it, and leaving costs a test and a store. Otherwise, leaving
 //! [settles](Guard::leave_slowly): it passes on what the call did to those who wait.
 
+mod ages;
 mod blocking;
 mod buffers;
 mod callbacks;
@@ -11,6 +12,7 @@ mod core;
 mod event_loop;
 mod exit;
 mod lock;
+mod monitor;
 mod operations;
 mod owner;
 mod pace;
@@ -18,6 +20,7 @@ mod paired;
 mod plans;
 mod progress;
 mod reentrant;
+mod sighting;
 mod state;
 mod thread;
 mod wait;
@@ -46,11 +49,13 @@ use self::core::{DISTURBED, HELD_SLOWLY, Signals};
 use self::event_loop::Alarms;
 pub(crate) use self::lock::Token;
 use self::lock::{BiasedLock, Held};
+pub(crate) use self::monitor::Witness;
 pub(crate) use self::operations::{Access, Receiving};
 pub use self::owner::{INTERRUPT_GAP, link_options};
 pub(crate) use self::owner::{Lease, Owner};
 pub(crate) use self::pace::Company;
 pub use self::reentrant::ReentrantLock;
+pub(crate) use self::sighting::{Detail, Sighting};
 pub(crate) use self::state::{Purpose, Service, State};
 use self::thread::ProgressThread;
 pub(crate) use self::waiters::{Errand, Topic};

@@ -106,7 +106,7 @@ impl Owner {
             rouse,
             lock: BiasedLock::new(),
             signals: Signals::new(if is_manual { Signals::MANUAL } else { 0 }),
-            state: UnsafeCell::new(ManuallyDrop::new(State::new(Core::new(engine, links, config.stats)))),
+            state: UnsafeCell::new(ManuallyDrop::new(State::new(Core::new(engine, links), &config))),
             hold: Default::default(),
             leases: Default::default(),
             is_destroyed: false.into(),
@@ -176,8 +176,10 @@ impl Guard<'_> {
             );
         }
         engine.revoke(links, engine.region_keys());
-        self.print_stats();
-        self.shut_down();
+        let State { core, monitor, .. } = self.state();
+        monitor.finish(core);
+        // Its handles may live on, and must not keep its ports.
+        core.links.shut_down();
         self.state().dispatch();
         self.waiters.wake_everyone();
         let engine = &self.engine;

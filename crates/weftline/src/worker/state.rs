@@ -6,8 +6,12 @@ use std::time::Instant;
 use weftline_proto::{Lane, OpId, Peer};
 
 use super::core::{Core, Timer, UNSETTLED};
+use super::monitor::{Monitor, Witness};
+use super::sighting::Sighting;
 use super::waiters::{Errand, Topic};
+use crate::config::Config;
 use crate::finished::Finished;
+use crate::status::Snapshot;
 
 /// Why the service started an operation, in its own terms.
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +22,7 @@ pub(crate) struct Purpose {
 }
 
 /// A layer above the worker that runs under its lock, whichever thread makes progress.
-pub(crate) trait Service: Any + Send {
+pub(crate) trait Service: Any + Send + Witness {
     /// Takes the messages that have come for it. Returns whether there were any.
     fn take_messages(&mut self, core: &mut Core) -> bool;
 
@@ -48,11 +52,36 @@ pub(crate) struct State {
     service_type: TypeId,
     /// The newest requests of the polled lanes, when last passed on.
     seen_newest: [Option<OpId>; 2],
+    pub monitor: Box<Monitor>,
+}
+
+fn witness(service: &Option<Box<dyn Service>>) -> Option<&dyn Witness> {
+    service.as_deref().map(|service| service as _)
 }
 
 impl State {
-    pub(super) fn new(core: Core) -> Self {
-        Self { core, service: None, service_type: TypeId::of::<()>(), seen_newest: [None; 2] }
+    pub(super) fn new(mut core: Core, config: &Config) -> Self {
+        let monitor = Monitor::new(&mut core, config).into();
+        Self { core, service: None, service_type: TypeId::of::<()>(), seen_newest: [None; 2], monitor }
+    }
+
+    /// What the endpoint has counted, and what it waits for.
+    pub fn totals(&self) -> Snapshot {
+        self.monitor.totals(&self.core, witness(&self.service))
+    }
+
+    /// Keeps the words for a wait that has run out: on this, or else on whatever has this topic.
+    pub fn explain_expiry(&self, this: Result<Sighting, Topic>) {
+        self.monitor.explain_expiry(&self.core, witness(&self.service), this);
+    }
+
+    /// Has a trace show what has never ended.
+    pub(super) fn trace_last_waits(&self) {
+        self.monitor.begin_closing(&self.core, witness(&self.service));
+    }
+
+    fn serve_monitor(&mut self) -> (bool, Option<Instant>) {
+        self.monitor.serve(&mut self.core, witness(&self.service))
     }
 
     pub fn install<S: Service>(&mut self, service: S) {
@@ -164,7 +193,8 @@ impl State {
 
     /// Serves timers and, with `descriptors`, quiet paths and callers. Returns whether anything moved.
     pub(super) fn keep_house(&mut self, descriptors: bool) -> bool {
-        self.flush_service() | self.core.keep_house(descriptors).0 | self.run_timers().0 | self.dispatch()
+        let moved = self.flush_service() | self.core.keep_house(descriptors).0;
+        moved | self.serve_monitor().0 | self.run_timers().0 | self.dispatch()
     }
 
     /// Arms the links. Unless something moved meanwhile, returns until when a sleep may last.
@@ -172,12 +202,14 @@ impl State {
         let flushed = self.flush_service();
         let (ran, timer) = self.run_timers();
         let next = self.core.arm_links();
-        let moved = self.dispatch() | ran | flushed;
-        next.filter(|_| !moved).map(|next| next.into_iter().chain(timer).min())
+        let (told, monitor) = self.serve_monitor();
+        let moved = self.dispatch() | ran | flushed | told;
+        next.filter(|_| !moved).map(|next| [next, timer, monitor].into_iter().flatten().min())
     }
 
     /// Refuses all that follows, and has the channels close once what is pending has been delivered.
     pub(super) fn begin_closing(&mut self) {
+        self.trace_last_waits();
         if let Some(service) = &mut self.service {
             service.on_close(&mut self.core);
         }

@@ -19,6 +19,7 @@ use super::progress::POLLS_PER_CLOCK;
 use super::state::State;
 use super::waiters::{Errand, Topic};
 use super::{Guard, Worker};
+use crate::expiry::LEAST_EXPLAINED;
 
 /// After this many absences in a row that were shorter than `PATIENCE`, the lead is kept for a thread.
 const QUICK_RETURNS: u8 = 4;
@@ -295,6 +296,10 @@ impl Guard<'_> {
             } else {
                 self.follow(&mut stay);
             }
+        }
+        if !done && timeout >= Some(LEAST_EXPLAINED) {
+            std::hint::cold_path();
+            self.state().explain_expiry(Err(topic));
         }
         if stay.polls_left > Some(0) {
             self.state().core.waiters.odds.find_partner();

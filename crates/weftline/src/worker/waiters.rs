@@ -262,6 +262,21 @@ impl Waiters {
         self.leader.is_some_and(|leader| leader.topic == topic)
     }
 
+    /// Whether a task, or a thread that does not lead, waits for `topic`.
+    pub(super) fn is_awaited_by_others(&self, topic: Topic) -> bool {
+        self.tasks.contains_key(&topic) || self.followers.iter().any(|follower| follower.0 == topic)
+    }
+
+    /// Whether a thread waits for `topic`.
+    pub(super) fn blocks_on(&self, topic: Topic) -> bool {
+        self.leader_awaits(topic) || self.followers.iter().any(|follower| follower.0 == topic)
+    }
+
+    /// Whether the progress thread leads, and nobody waits for any topic.
+    pub(super) fn is_unattended(&self) -> bool {
+        self.leader_awaits(Topic::Nothing) && self.followers.is_empty() && self.tasks.is_empty()
+    }
+
     /// Whether the progress thread leads, and no task depends on that.
     #[inline(always)]
     pub(super) fn may_dismiss_leader(&self) -> bool {

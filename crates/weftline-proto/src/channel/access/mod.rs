@@ -59,8 +59,8 @@ impl Accesses {
     }
 
     /// The kind and length of each that has not started.
-    pub fn queued(&self) -> impl Iterator<Item = (Kind, usize)> {
-        self.queue.iter().map(|access| (access.request.kind(), access.request.len()))
+    pub fn queued(&self) -> impl Iterator<Item = &QueuedAccess> {
+        self.queue.iter()
     }
 
     pub fn on_shared(&mut self, key: u64, path: PathId) {

@@ -154,8 +154,6 @@ impl Channel {
         match (event, index) {
             (PathEvent::Up(mut info), None) => {
                 let (rank, name) = (common.paths[path.index()].rank, common.next_serial());
-                // No verdict is ever passed on a path that needs no replay.
-                let named = info.durable;
                 match self.paths.latencies.iter().find(|(rail, _)| *rail == (path.link(), rank)) {
                     Some(&(_, first_ns)) => info.latency_ns = first_ns,
                     None => self.paths.latencies.push(((path.link(), rank), info.latency_ns)),
@@ -168,7 +166,7 @@ impl Channel {
                     info,
                     rank,
                     name,
-                    named,
+                    named: false,
                     peer_name: None,
                     stalled: false,
                     doubted: false,
@@ -196,16 +194,16 @@ impl Channel {
     }
 
     fn count_rejected(&mut self, index: usize, count: u64) {
-        let Paths { counters, rails, .. } = &mut self.paths;
-        let before = counters.rejected;
-        counters.rejected = before.saturating_add(count);
+        let before = self.paths.counters.rejected;
+        self.paths.counters.rejected = before.saturating_add(count);
+        let Paths { counters, rails, .. } = &self.paths;
         // Whoever sends them must not be able to fill the log.
         if counters.rejected.leading_zeros() != before.leading_zeros() {
             let (link, route) = (rails[index].path.link().name(), &rails[index].info.route);
             weftline_trace::log_later!(
                 WARN,
-                "{:?}: {link} {route}: {}",
-                self.peer,
+                "{}: {link} {route}: {}",
+                self.title(),
                 tampering(counters.rejected)
             );
         }
@@ -255,7 +253,7 @@ impl Channel {
     fn record(&mut self, common: &mut Common, index: usize, change: Change, reason: &str) {
         let rail = &self.paths.rails[index];
         self.paths.counters.count(change);
-        let change = PathChange::new(self.peer, rail.path.link(), &rail.info, change, reason);
+        let change = PathChange::new((self.peer, self.title()), rail.path.link(), &rail.info, change, reason);
         self.trace_path(common, rail.path.link(), &change);
         common.announce_path(change);
         self.review_soon(common);
@@ -301,8 +299,8 @@ impl Channel {
         }
         // A new path has room. Were the name refused, the peer would only be slower to move.
         for rail in self.paths.rails.iter_mut().filter(|rail| !rail.named) {
-            rail.named =
-                links.send(rail.path, Frame::Name { name: rail.name }.encode().head(), Span::EMPTY, true);
+            let name = Frame::Name { name: rail.name }.encode();
+            rail.named = links.send(rail.path, name.head(), common.identity[..].into(), true);
         }
         if !self.replay.needs_no_replay() {
             self.choose_active_path(common);
@@ -338,8 +336,8 @@ impl Channel {
             let (link, route) = (best.path.link().name(), &best.info.route);
             weftline_trace::log_later!(
                 WARN,
-                "{:?}: a path failed, and traffic has moved to {link} {route}",
-                self.peer
+                "{}: a path failed, and traffic has moved to {link} {route}",
+                self.title()
             );
         }
         self.paths.active = Some(best.path);

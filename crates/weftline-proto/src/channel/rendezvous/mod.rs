@@ -22,10 +22,11 @@ use self::store::Store;
 use super::{Channel, Violation};
 use crate::common::Common;
 use crate::completion::{Fault, Kind};
-use crate::frame::{Extent, Label, SERVED};
+use crate::frame::{Extent, SERVED};
 use crate::memory::Target;
 use crate::message::{Incoming, Receive};
 use crate::ranges::Ranges;
+use crate::request::RequestId;
 use crate::tracer;
 
 /// The most that one pump fetches or stages for a channel, so that short messages get their turn.
@@ -182,11 +183,12 @@ impl Rendezvous {
         self.pushing.take_if(|push| push.0 == id).map_or(0, |(_, len)| len)
     }
 
-    /// The label and length of each message that is being received.
-    pub fn arriving_messages(&self) -> impl Iterator<Item = (Label, usize)> {
+    /// Each message that is being received, and its receive.
+    pub fn arriving_messages(&self) -> impl Iterator<Item = (&Incoming, RequestId)> {
         self.receives.values().filter_map(|receive| match &receive.purpose {
-            Purpose::Receive(_, incoming) | Purpose::Store(Store { incoming, receive: Some(_), .. }) => {
-                Some((incoming.label, receive.len))
+            Purpose::Receive(receive, incoming)
+            | Purpose::Store(Store { incoming, receive: Some(receive), .. }) => {
+                Some((incoming, receive.request))
             }
             _ => None,
         })

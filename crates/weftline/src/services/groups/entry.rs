@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use weftline_collective::{Call, Datatype, Job, Kind, Plan, Reduction, Sizes, Topology};
 use weftline_proto::{Peer, RequestId};
+use weftline_trace::hook::{self, OTHER_ERROR, Origin};
+use weftline_trace::{Op, is_on};
 
 use super::adoption::Adoption;
 use super::board::{Board, Late};
@@ -28,12 +30,29 @@ pub struct Member {
     pub id: u32,
     /// For people.
     pub name: Box<str>,
+    /// Its rank in the job, and its host.
+    pub origin: u32,
+    pub host: Box<str>,
 }
 
 pub(super) struct Queued {
     pub job: Job,
     /// With the timeout that it came of.
     pub deadline: Option<(Instant, Duration)>,
+    /// When it was submitted, as the engine's serial and by a trace's clock.
+    pub serial: u64,
+    pub traced: Option<Origin>,
+}
+
+impl Queued {
+    /// It has ended.
+    #[inline(always)]
+    pub fn trace(&self, core: &Core, number: u64, error: u64) {
+        if let Some(origin) = self.traced {
+            let name = self.job.call.kind.name().as_bytes();
+            hook::record_text(Op::Collective, origin, hook::now(), [core.name, number, error], name);
+        }
+    }
 }
 
 /// How far the first of the queue has come.
@@ -158,11 +177,14 @@ impl Entry {
         fill: impl FnOnce(&mut Job) -> Result<()>,
     ) -> Result<u64> {
         let blank = || Job::new(Call::new(Kind::Barrier, Datatype::U8, Reduction::Sum, 0));
-        let mut queued =
-            self.spare.pop().unwrap_or_else(|| Box::new(Queued { job: blank(), deadline: None }));
+        let mut queued = self
+            .spare
+            .pop()
+            .unwrap_or_else(|| Box::new(Queued { job: blank(), deadline: None, serial: 0, traced: None }));
         fill(&mut queued.job)?;
         let deadline = timeout.and_then(|timeout| Some((Instant::now().checked_add(timeout)?, timeout)));
         queued.deadline = deadline;
+        (queued.serial, queued.traced) = (core.engine.requests().next_serial(), is_on().then(Origin::now));
         self.queue.push_back(queued);
         if self.alarm.is_none_or(|alarm| deadline.is_some_and(|deadline| deadline.0 < alarm)) {
             self.set_alarm(core);
@@ -239,13 +261,15 @@ impl Entry {
             core.stop(request);
             core.engine.requests().release(request);
         }
-        self.queue.clear();
+        for (ahead, queued) in self.queue.drain(..).enumerate() {
+            queued.trace(core, self.done + ahead as u64 + 1, OTHER_ERROR);
+        }
         self.cancel_alarm(core);
         if !std::mem::replace(&mut self.has_told, true) {
             // It follows the last of our data, which they can then drop.
             self.tell(core, |core, peer| !core.has_lost(peer));
         }
-        super::drain(core, super::DATA, self.id);
+        super::drain(core, crate::limits::contexts::COLLECTIVES, self.id);
         core.wake(topics::group(self.id));
     }
 

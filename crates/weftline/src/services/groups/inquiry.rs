@@ -157,7 +157,7 @@ impl Entry {
     }
 
     /// The steps that are under way, by their ranks.
-    fn awaited(&self) -> impl Iterator<Item = (usize, weftline_proto::RequestId)> {
+    pub(super) fn awaited(&self) -> impl Iterator<Item = (usize, weftline_proto::RequestId)> {
         self.progress.flying.iter().filter_map(|&(step, request)| match self.plan.steps()[step].action {
             Action::Send(rank, _) | Action::Receive(rank, _) => Some((rank, request)),
             Action::Local(_) => None,
@@ -220,6 +220,7 @@ impl Entry {
         } else {
             format!("since {} did not arrive", list(&ranks, name).replace(",,", ","))
         };
+        core.timeouts.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         let timeout = first.deadline.map_or(Duration::ZERO, |deadline| deadline.1);
         let reason =
             format!("{} reached its timeout of {timeout:?} on {}, {who}", first.job.call, self.name(own));

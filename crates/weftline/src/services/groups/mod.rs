@@ -12,6 +12,7 @@ mod exchange;
 mod failure;
 mod inquiry;
 mod run;
+mod standing;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,12 +28,8 @@ pub(crate) use self::failure::{Failure, list};
 use self::run::{Blocker, Patience};
 use super::Services;
 use crate::error::{Error, Result};
+use crate::limits::contexts::{COLLECTIVES, GROUP_MESSAGES};
 use crate::worker::{Company, Core, Guard, Topic};
-
-/// The contexts of collectives' data, of messages between two ranks, and of forming groups. No user's tag is in them.
-pub const DATA: u16 = 8;
-pub const MESSAGES: u16 = 9;
-pub const FORMING: u16 = 10;
 
 #[derive(Default)]
 pub(crate) struct Groups {
@@ -78,7 +75,7 @@ impl Services<'_> {
         if let Some(mut entry) = self.groups.formed.remove(&id) {
             entry.close(self.core);
         }
-        [DATA, MESSAGES].into_iter().for_each(|context| drain(self.core, context, id));
+        [COLLECTIVES, GROUP_MESSAGES].into_iter().for_each(|context| drain(self.core, context, id));
     }
 
     #[inline(always)]
@@ -156,7 +153,7 @@ impl Services<'_> {
             (None, Some(known)) if known.as_ref().is_none_or(|known| failure.from < known.from) => {
                 *known = Some(failure)
             }
-            (None, None) => drain(self.core, DATA, id),
+            (None, None) => drain(self.core, COLLECTIVES, id),
             _ => {}
         }
     }

@@ -5,9 +5,9 @@ use weftline_link::{Answer, InPlace, Link, Reach, SpanMut};
 use weftline_proto::{Completion, Envelope, Fault, Peer, RequestId};
 use weftline_trace::is_on;
 
-use super::DATA;
 use super::entry::Entry;
 use crate::header::{Filter, Header};
+use crate::limits::contexts::COLLECTIVES;
 use crate::services::topics;
 use crate::worker::{BLOCKING, Core};
 
@@ -73,7 +73,7 @@ fn send(
 #[inline(always)]
 fn take(core: &mut Core, from: Filter, room: Block, spins: Option<u32>) -> Option<Envelope> {
     let spins = spins.filter(|_| room.len <= Reach::Frame as usize)?;
-    let wanted = (DATA, from.pattern(), span(room));
+    let wanted = (COLLECTIVES, from.pattern(), span(room));
     let taken = core.engine.take_next(
         Reach::Frame,
         &mut core.links,
@@ -144,6 +144,7 @@ impl Entry {
     fn finish_first(&mut self, core: &mut Core) {
         if let Some(first) = self.queue.pop_front() {
             self.count(first.job.call);
+            first.trace(core, self.done, 0);
             self.spare.push(first);
         }
         (self.progress.digest, self.progress.next_step, self.progress.roll_call) = (None, 0, None);
@@ -179,14 +180,16 @@ impl Entry {
             let (rank, started) = match action {
                 Action::Send(to, bytes) => {
                     let member = &self.members[to];
-                    let header = Header::tag(u64::from(member.id) << 32 | u64::from(digest)).in_context(DATA);
+                    let header =
+                        Header::tag(u64::from(member.id) << 32 | u64::from(digest)).in_context(COLLECTIVES);
                     // With more ranks, such a frame often comes before its receive, and is copied twice.
                     let most_whole = if self.members.len() == 2 { self.sizes.piece } else { 0 };
                     let header = self.crowd.sign(header, self.adoption.proposes());
                     (to, send(core, member.peer, header, bytes, most_whole))
                 }
                 Action::Receive(from, room) => {
-                    let any = Filter::tag(u64::from(self.id) << 32).mask(u64::MAX << 32).in_context(DATA);
+                    let any =
+                        Filter::tag(u64::from(self.id) << 32).mask(u64::MAX << 32).in_context(COLLECTIVES);
                     let filter = any.peer(self.members[from].peer);
                     if self.combine_in_place(core, (from, filter, room), digest, spins)? {
                         (from, Ok(None))
@@ -236,7 +239,7 @@ impl Entry {
         let spins = spins * (1 + (room.len / LEAST_LENT).min(16) as u32);
         let wait = |frames: &mut InPlace<'_>| _ = frames.wait(spins, Answer::CROSSING, || ());
         let Some((Envelope { tag, len, data, .. }, bytes)) =
-            core.engine.borrow_wanted(&mut core.links, (DATA, filter.pattern(), room.len), wait)
+            core.engine.borrow_wanted(&mut core.links, (COLLECTIVES, filter.pattern(), room.len), wait)
         else {
             return Ok(false);
         };

@@ -4,7 +4,7 @@ use crate::error::{Error, Result};
 
 /// This process's place in a job.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Launched {
+pub(crate) struct Launched {
     pub rank: usize,
     pub size: usize,
     /// The same for every rank, and another for any other job or attempt.
@@ -48,7 +48,7 @@ fn hydras_address() -> Option<String> {
 }
 
 /// `None` if no launcher has started it.
-pub(super) fn launched() -> Result<Option<Launched>> {
+pub(crate) fn launched() -> Result<Option<Launched>> {
     read(|name| std::env::var(name).ok(), hydras_address)
 }
 
