@@ -1039,6 +1039,12 @@ weftline_status weftline_peer_links(struct weftline_endpoint *endpoint,
                                     size_t size);
 
 /**
+ * Writes the endpoint's counters and the depths of its queues, in the text format that Prometheus
+ * scrapes. 32 KiB is always enough.
+ */
+weftline_status weftline_metrics(struct weftline_endpoint *endpoint, char *text, size_t size);
+
+/**
  * Closes the channel to one peer, once what is pending has been delivered. Operations on the peer
  * then fail, until either side asks for the other again.
  */

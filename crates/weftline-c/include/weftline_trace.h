@@ -96,6 +96,12 @@
 /** Closing it.
  * Values: endpoint, error. */
 #define WEFTLINE_TRACE_OP_REVOKE 24
+/** Reading from a stream.
+ * Values: endpoint, peer, bytes, error. */
+#define WEFTLINE_TRACE_OP_READ 25
+/** Writing to one.
+ * Values: endpoint, peer, bytes, error. */
+#define WEFTLINE_TRACE_OP_WRITE 26
 /** A message, from its posting until a link has it or its header.
  * Values: endpoint, remote, peer, link, space, tag, bytes, number. */
 #define WEFTLINE_TRACE_OP_SENT 32
@@ -141,6 +147,21 @@
 /** A copy to, from or between GPUs, until it is seen to end. Its text says how.
  * Values: bytes. */
 #define WEFTLINE_TRACE_OP_DEVICE_COPY 46
+/** A group's collective, which its text names, from its start to its end.
+ * Values: endpoint, sequence, error. */
+#define WEFTLINE_TRACE_OP_COLLECTIVE 47
+/** A call to a server, from its start to its answer.
+ * Values: endpoint, peer, port, error. */
+#define WEFTLINE_TRACE_OP_RPC 48
+/** A server's work on a request, from taking it to answering it.
+ * Values: endpoint, peer, port. */
+#define WEFTLINE_TRACE_OP_SERVE 49
+/** A time in which the program made no call, and the progress thread stood in.
+ * Values: endpoint. */
+#define WEFTLINE_TRACE_OP_AWAY 50
+/** What an endpoint waits for, twice a second and as it closes. Its text is JSON.
+ * Values: endpoint. */
+#define WEFTLINE_TRACE_OP_STATUS 51
 /** A moment. */
 #define WEFTLINE_TRACE_OP_MARK 56
 /** The start of a nested range.

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
-use weftline::{Endpoint, Filter, trace};
+use weftline::group::{Collective, Meeting};
+use weftline::{Endpoint, Filter, Rendezvous, SharedEndpoint, Wait, rpc, stream, trace};
 use weftline_testkit::{Actor, PATIENCE, hear, role, tell, this_test};
 
 const SCRIPT: &str = "WEFTLINE_TEST_SCRIPT";
@@ -24,9 +25,34 @@ fn run(command: &mut Command, code: i32) -> (String, String) {
     (stdout.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ") + "\n").collect(), stderr)
 }
 
+fn services() {
+    let [alice, bob] = [(); 2].map(|()| SharedEndpoint::open().unwrap());
+    let (server, listener) = (rpc::Server::new(&bob, 1).unwrap(), stream::Listener::new(&bob, 1).unwrap());
+    let (to_bob, folder) = (alice.peer(&bob.address()), tempfile::tempdir().unwrap());
+    let meet = |endpoint, rank| {
+        let meeting = Meeting::new(rank, 2).unwrap().at(Rendezvous::Folder(folder.path().into()));
+        let group = meeting.key(b"job").join(endpoint).unwrap();
+        (0..20).for_each(|_| group.run::<u8>(Collective::barrier(), &[], &mut []).unwrap());
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            (0..3).for_each(|_| server.recv().unwrap().reply(b"").unwrap());
+            listener.accept().unwrap().read_for(&mut [0; 9], None).unwrap();
+            meet(&bob, 1);
+        });
+        (0..3).for_each(|_| _ = rpc::Client::new(&alice, to_bob, 1).call(b"", b"").unwrap());
+        stream::Stream::open(&alice, to_bob, 1).unwrap().write_for(b"bytes", None).unwrap();
+        alice.send(to_bob, 41, vec![0]).wait().result.unwrap();
+        meet(&alice, 0);
+    });
+}
+
 #[test]
 fn program() {
     let Ok(script) = std::env::var(SCRIPT) else { return };
+    if script == "services" {
+        return services();
+    }
     let (mut alice, mut bob) = (Endpoint::open().unwrap(), Endpoint::open().unwrap());
     let (to_bob, _range) = (alice.peer(&bob.address()), trace::range(NAME));
     for _ in 0..500 {
@@ -68,6 +94,25 @@ fn the_report_has_every_message_however_the_program_ends() {
 }
 
 #[test]
+fn services_appear_as_themselves_and_a_message_that_nobody_received_is_listed() {
+    let folder = tempfile::tempdir().unwrap();
+    run(&mut traced(folder.path(), "-o trace", "services"), 0);
+    let (report, _) = run(&mut weftline(folder.path(), "report --rows 99 trace"), 0);
+    assert!(report.starts_with("- One operation or message was left unfinished.\n"), "{report}");
+    for row in [
+        "\nbarrier 40 ",
+        "\nrpc 3 ",
+        "\nserve 3 ",
+        "\nread 1 ",
+        "\nwrite 1 ",
+        "\nsent: a call 6 ",
+        "holds a message with tag 41",
+    ] {
+        assert!(report.contains(row), "{row:?}: {report}");
+    }
+}
+
+#[test]
 fn names_stay_text_and_cut_files_give_what_they_hold() {
     let folder = tempfile::tempdir().unwrap();
     let (folder, read) = (folder.path(), |name| std::fs::read(folder.path().join(name)).unwrap());
@@ -101,8 +146,8 @@ fn counters_are_printed_at_close_and_at_exit() {
     ]);
     let (_, stats) = run(&mut command, 3);
     for counters in [
-        "messages_sent=500 bytes_sent=512000 messages_received=0 bytes_received=0\n",
-        "messages_sent=0 bytes_sent=0 messages_received=500 bytes_received=512000\n",
+        "messages_sent=500 bytes_sent=512000 messages_received=0 bytes_received=0 ",
+        "messages_sent=0 bytes_sent=0 messages_received=500 bytes_received=512000 ",
     ] {
         assert!(stats.contains(&format!("peer=0 link=shm {counters}")), "{stats}");
         assert_eq!(stats.matches(counters).count(), 2, "{stats}");
@@ -145,22 +190,23 @@ fn top_shows_rates_and_what_a_hung_process_waits_for() {
     child.tell(endpoint.address().to_string());
     let (pid, own) = (child.hear(), std::process::id());
     await_top("top --interval 100ms", |table| {
-        let row = table
-            .split_once(&format!(" {pid} "))
-            .and_then(|(_, row)| row.split(' ').nth(2).zip(row.split(' ').nth(3)));
-        row.is_some_and(|(links, sent)| links == "shm" && sent.parse::<u32>().unwrap() > 0)
+        let sent = table.split_once(&format!(" {pid} ")).and_then(|(_, row)| row.split(' ').nth(1));
+        sent.is_some_and(|sent| sent.parse::<u32>().is_ok_and(|sent| sent > 0))
             && table.contains(" shm:local ")
     });
     let peer = endpoint.recv(0, &mut [0; 4]).unwrap().peer;
     endpoint.send(peer, 1, b"abc").unwrap();
-    let rows = format!(
-        "receive any - 2 any 1 16 B receive 0 (pid {own}) shm 0 9 1 8 B send 0 (pid {own}) shm 0 7 2 8 MiB \
-         unexpected 0 (pid {own}) shm 0 1 1 3 B "
-    );
-    await_top(&format!("top --pending {pid}"), |table| table.ends_with(&rows));
+    let us = format!("process {own} on host {}", weftline_sys::host::name());
+    let rows = [
+        "receive any sender any tag of space 2 1 16 B ".into(),
+        format!("receive {us} shm tag 9 1 8 B "),
+        format!("send {us} shm tag 7 2 8 MiB "),
+        format!("unexpected {us} shm tag 1 1 3 B "),
+    ];
+    await_top(&format!("top --pending {pid}"), |table| rows.iter().all(|row| table.contains(row)));
 
     child.signal("STOP");
-    await_top(&format!("top --pending {pid}"), |error| error.contains("its process is stopped"));
+    await_top(&format!("top --pending {pid}"), |error| error.contains("is stopped, by a signal"));
     child.signal("CONT");
     drop(endpoint);
     child.finish();

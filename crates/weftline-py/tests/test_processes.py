@@ -152,7 +152,7 @@ def test_full_budget_is_reported_once_with_who_fills_it() -> None:
     """
     with python(code) as process:
         [warning] = process.stdout.readlines()
-    assert "fill the 64 KiB of WEFTLINE_EAGER_BUDGET" in warning and "KiB from peer 0 (endpoint " in warning
+    assert "fill the 64 KiB of WEFTLINE_EAGER_BUDGET" in warning and "KiB from process " in warning
 
 
 def test_exit_delivers_though_a_daemon_thread_still_waits() -> None:

@@ -7,6 +7,7 @@ mod launch;
 mod libraries;
 mod programs;
 mod provider;
+mod stuck;
 mod tracing;
 mod two_hosts;
 mod ucp;
@@ -78,6 +79,7 @@ pub fn run(args: &Args) -> Result<()> {
         programs::cases(),
         faults::cases(),
         tracing::cases(),
+        stuck::cases(),
     ]
     .into_iter()
     .flatten()

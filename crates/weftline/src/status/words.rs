@@ -60,7 +60,7 @@ impl Wait {
         match (&self.peer, self.subject.source) {
             (Some(peer), _) => peer.to_string(),
             (None, Some(rank)) if self.subject.scope.is_empty() => format!("rank {rank}"),
-            (None, Some(rank)) => format!("its communicator's rank {rank}"),
+            (None, Some(rank)) => format!("rank {rank} of the communicator"),
             (None, None) if self.subject.is_collective => "the others".into(),
             (None, None) => "any sender".into(),
         }

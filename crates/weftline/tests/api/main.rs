@@ -7,6 +7,7 @@ mod boards;
 mod calls;
 mod cancel;
 mod closing;
+mod explanations;
 mod failures;
 mod flow;
 mod groups;

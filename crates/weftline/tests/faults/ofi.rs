@@ -5,7 +5,8 @@ use weftline_testkit::{Fault, Rig, libfabric_for};
 use crate::traffic::{Job, Status, unless_child};
 
 fn is_led_by(status: &Status, link: &str) -> bool {
-    let latest = status.story.rsplit("peer 0: ").find(|event| event.ends_with(" leads;"));
+    let latest =
+        status.story.rsplit(';').find_map(|event| Some(event.strip_suffix(" leads")?.split_once(": ")?.1));
     latest.is_some_and(|event| event.starts_with(link))
 }
 

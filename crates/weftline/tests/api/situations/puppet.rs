@@ -135,7 +135,7 @@ impl Puppet {
     /// Checks that a receive from the last peer that it traded with fails.
     #[track_caller]
     pub fn assert_bereaved(&mut self) {
-        assert_starts(&self.order("hear-last"), "error: peer ");
+        assert_starts(&self.order("hear-last"), "error: process ");
     }
 }
 
