@@ -21,6 +21,7 @@ mod links;
 mod loopback;
 mod memmove;
 mod meter;
+mod news;
 pub mod ofi;
 mod options;
 pub mod packet;

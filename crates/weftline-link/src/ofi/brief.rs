@@ -75,7 +75,6 @@ impl Ofi {
     #[inline]
     fn is_quiet(&self) -> bool {
         self.news.is_empty()
-            && self.deaths.is_empty()
             && self.unsettled.is_empty()
             && self.ahead.is_none()
             && self.taken_since_poll < PACKETS_PER_POLL

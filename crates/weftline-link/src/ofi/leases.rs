@@ -287,7 +287,7 @@ impl Ofi {
         if let Some(token) = path.fetches.remove(&number).and_then(|fetch| fetch.token)
             && matches!(path.stage, Stage::Up | Stage::Failed)
         {
-            self.news.push_back((path_id(slot), PathEvent::Finished { token, ok }));
+            self.news.push(path_id(slot), PathEvent::Finished { token, ok });
         }
     }
 }

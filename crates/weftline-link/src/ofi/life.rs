@@ -123,10 +123,10 @@ impl Ofi {
                     return Err(io::Error::other(format!("the peer reports: {reason}")));
                 }
                 ((&message::REJECTION, _), Stage::Up) => {
-                    self.news.push_back((path_id(slot), PathEvent::Rejected(1)));
+                    self.news.push(path_id(slot), PathEvent::Rejected(1));
                     return Err(Rejected::There.into());
                 }
-                ((&message::REST, _), Stage::Up) => self.news.push_back((path_id(slot), PathEvent::Resting)),
+                ((&message::REST, _), Stage::Up) => self.news.push(path_id(slot), PathEvent::Resting),
                 _ => return Err(out_of_turn()),
             }
         }
@@ -149,10 +149,10 @@ impl Ofi {
             Stage::SettingUp | Stage::Up => {
                 (path.stage, path.deadline) = (Stage::Failed, None);
                 let _ = path.tell(message::REFUSAL, &reason.as_bytes()[..reason.floor_char_boundary(600)]);
-                self.deaths.push((slot, format!("{}: {reason}", path.description)));
+                self.news.push_death(path_id(slot), format!("{}: {reason}", path.description));
             }
             Stage::Lingering => path.deadline = Some(Instant::now()),
-            Stage::Failed | Stage::Down => {}
+            Stage::Failed | Stage::Down | Stage::Closed => {}
         }
         hang_up(path);
         self.is_stirred = true;
@@ -161,7 +161,7 @@ impl Ofi {
     pub(super) fn rest_path(&mut self, slot: usize) {
         if let Some(path) = self.paths.get_mut(slot).filter(|path| path.stage == Stage::Up) {
             let _ = path.tell(message::REST, &[]);
-            self.news.push_back((path_id(slot), PathEvent::Resting));
+            self.news.push(path_id(slot), PathEvent::Resting);
             self.fail(slot, crate::RESTING);
         }
     }
@@ -197,8 +197,7 @@ impl Ofi {
         self.list(slot);
         self.reclaim(index, |link| link.paths[slot].lends_memory());
         self.flush_all();
-        self.news.retain(|(about, _)| *about != path_id(slot));
-        self.deaths.retain(|(dead, _)| *dead != slot);
+        self.news.forget(path_id(slot));
         if !was_up || self.paths[slot].outgoing.is_flushed() {
             self.free_path(slot);
         }
@@ -240,7 +239,7 @@ impl Ofi {
                 Stage::Lingering if is_late || path.outgoing.is_flushed() => self.free_path(slot),
                 Stage::Up | Stage::Lingering => is_busy |= self.check_health(slot, is_pulse),
                 Stage::SettingUp => is_busy = true,
-                Stage::Failed | Stage::Down => {}
+                Stage::Failed | Stage::Down | Stage::Closed => {}
             }
         }
         is_busy
@@ -261,13 +260,9 @@ impl Ofi {
         let doubt =
             (was_doubted != (health.silent >= CHECKS_TO_DOUBT)).then_some(PathEvent::Doubted(!was_doubted));
         let idleness = (is_pulse && health.idle_pulses > IDLE_PULSES).then_some(PathEvent::Idle);
-        self.news.extend(
-            doubt
-                .into_iter()
-                .chain(idleness)
-                .filter(|_| *stage == Stage::Up)
-                .map(|event| (path_id(slot), event)),
-        );
+        for event in doubt.into_iter().chain(idleness).filter(|_| *stage == Stage::Up) {
+            self.news.push(path_id(slot), event);
+        }
         incoming.must_answer |= incoming.next != incoming.told;
         let (needs_probe, must_answer) = (outgoing.is_flushed() && !fetches.is_empty(), incoming.must_answer);
         let is_busy = !(outgoing.is_flushed() && fetches.is_empty());

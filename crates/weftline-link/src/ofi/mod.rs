@@ -17,7 +17,6 @@ mod send;
 mod tests;
 mod wire;
 
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -34,9 +33,10 @@ use self::fi::{Completion, Offer};
 use self::life::{CHECK, LINGER};
 use self::path::{Path, Stage};
 use self::rail::Rail;
+use crate::news::News;
 use crate::{
     Chunk, Direct, Driver, Exposure, Fetch, GpuLink, Greeted, Head, IDLE_PULSE, Interest, Limits, Link,
-    LinkId, Nobody, PathEvent, PathId, Poller, Rails, Sink, Span, Watched,
+    LinkId, Nobody, PathId, Poller, Rails, Sink, Span, Watched,
 };
 
 const EAGER_BYTES: usize = 32 << 10;
@@ -100,10 +100,7 @@ pub(crate) struct Ofi {
     leases_asked: u64,
     ahead: Option<leases::Ahead>,
     completions: Vec<Completion>,
-    /// Events that come before a path's arrivals.
-    news: VecDeque<(PathId, PathEvent)>,
-    /// Paths whose end comes after their arrivals, with the reasons.
-    deaths: Vec<(usize, String)>,
+    news: News,
     /// Something has happened that the next check must look at.
     is_stirred: bool,
     /// Since when a software provider has been reading with nothing else to show.
@@ -138,8 +135,7 @@ impl Ofi {
             leases_asked: 0,
             ahead: None,
             completions: Vec::new(),
-            news: VecDeque::new(),
-            deaths: Vec::new(),
+            news: News::default(),
             is_stirred: false,
             has_ended_read: false,
             quiet_since: None,
@@ -156,8 +152,7 @@ impl Ofi {
     /// Delivers what has come. Unless `thorough`, it may leave some when the sink asks for a pause.
     #[inline]
     fn run(&mut self, thorough: bool, sink: &mut dyn Sink) -> bool {
-        // A path's end is reported only after everything that it brought.
-        let (dead, mut any) = (self.deaths.len(), false);
+        let (dead, mut any) = (self.news.deaths(), false);
         let thorough = thorough || dead > 0;
         let has_arrivals = |link: &Self, index: usize| {
             link.rails[index].as_ref().is_some_and(|rail| !rail.arrivals.is_empty())
@@ -168,18 +163,12 @@ impl Ofi {
                 is_moving = (has_arrivals(self, index) && !thorough)
                     || self.gather(index)
                     || has_arrivals(self, index);
-                any |= is_moving | self.report_news(sink);
+                any |= is_moving | self.news.report_events(sink);
                 self.deliver(index, thorough, sink);
                 is_moving &= dead > 0;
             }
         }
-        any |= self.report_news(sink);
-        if dead > 0 {
-            for (slot, reason) in self.deaths.drain(..dead) {
-                self.paths[slot].stage = Stage::Down;
-                sink.event(path_id(slot), PathEvent::Down(reason));
-            }
-        }
+        any |= self.news.finish_poll(dead, sink, |slot| self.paths[slot].stage = Stage::Down);
         if self.ahead.is_some() {
             self.review_ahead(None);
         }
@@ -187,7 +176,7 @@ impl Ofi {
         if thorough || !std::mem::take(&mut self.has_ended_read) {
             self.flush_all();
         }
-        any || dead > 0 || !self.deaths.is_empty()
+        any || self.news.deaths() > 0
     }
 
     /// Whether a poll has worked for a read, given whether it has `moved` anything else.
@@ -204,15 +193,6 @@ impl Ofi {
             std::thread::yield_now();
         }
         quiet < READ_VIGIL
-    }
-
-    #[inline]
-    fn report_news(&mut self, sink: &mut dyn Sink) -> bool {
-        let any = !self.news.is_empty();
-        while let Some((path, event)) = self.news.pop_front() {
-            sink.event(path, event);
-        }
-        any
     }
 
     fn longest_sleep(&self) -> Duration {

@@ -10,25 +10,13 @@ use super::fi::Local;
 use super::rail::Request;
 use super::wire::{Notice, SLOT_BITS, WINDOW};
 use crate::cipher::Sequence;
+pub use crate::news::Stage;
 use crate::records::Control;
 use crate::stream::Decoder;
 use crate::{PathEvent, PathInfo, Protection};
 
 /// More than verbs, and less than any socket.
 const LATENCY_NS: u32 = 2500;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stage {
-    #[default]
-    SettingUp,
-    Up,
-    /// What has arrived is still delivered. `Down` follows.
-    Failed,
-    /// `Down` has been reported.
-    Down,
-    /// The engine has closed it, and its last frames are on their way.
-    Lingering,
-}
 
 /// The other end, once it has said hello.
 pub struct Peer {

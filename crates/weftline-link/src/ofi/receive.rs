@@ -91,7 +91,7 @@ impl Ofi {
         };
         let path = &mut self.paths[slot];
         if path.stage == Stage::SettingUp {
-            self.news.push_back((path_id(slot), path.come_up()));
+            self.news.push(path_id(slot), path.come_up());
         }
         path.outgoing.acknowledge(head.acknowledged.get());
         if head.flags & URGENT != 0 {

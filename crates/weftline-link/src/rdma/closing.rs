@@ -37,7 +37,7 @@ impl Rdma {
         }
         (path.stage, path.deadline) = (Stage::Failed, None);
         let _ = path.tell(message::REFUSAL, &reason.as_bytes()[..reason.floor_char_boundary(600)]);
-        self.deaths.push((slot, format!("{}: {reason}", path.description)));
+        self.news.push_death(path_id(slot), format!("{}: {reason}", path.description));
         self.disconnect(slot, reason);
     }
 
@@ -45,7 +45,7 @@ impl Rdma {
     pub(super) fn rest_path(&mut self, slot: usize) {
         if let Some(path) = self.paths.get_mut(slot).filter(|path| path.stage == Stage::Up) {
             let _ = path.tell(message::REST, &[]);
-            self.news.push_back((path_id(slot), PathEvent::Resting));
+            self.news.push(path_id(slot), PathEvent::Resting);
             self.fail(slot, crate::RESTING);
         }
     }
@@ -134,8 +134,7 @@ impl Rdma {
         } else {
             self.finish_closing(slot);
         }
-        self.news.retain(|(about, _)| *about != path_id(slot));
-        self.deaths.retain(|(dead, _)| *dead != slot);
+        self.news.forget(path_id(slot));
     }
 
     pub(super) fn finish_closing(&mut self, slot: usize) {

@@ -128,7 +128,7 @@ impl Driver for RdmaDriver {
             }
         }
         // No one polls a link whose only paths are closed ones.
-        if !(self.deaths.is_empty() && self.lingering.is_empty()) {
+        if !(self.news.deaths() == 0 && self.lingering.is_empty()) {
             self.run(true, sink);
         }
         self.deadlines.first().map(|first| first.0).into_iter().chain(next_check).min()

@@ -49,7 +49,7 @@ impl Rdma {
             }
             self.run(true, sink);
             (0..self.paths.capacity()).for_each(|slot| self.check_health(slot, is_pulse));
-            self.report_news(sink);
+            self.news.report_events(sink);
         }
         let Schedule { next_check, next_pulse } = self.schedule;
         (!self.rails.is_empty()).then(|| if is_busy(self) { next_check } else { next_pulse.max(next_check) })
@@ -65,7 +65,7 @@ impl Rdma {
             if lane.path.shared.is_empty() { health.idle_pulses.saturating_add(is_pulse.into()) } else { 0 };
         let has_exposures = || lane.rail.exposures.live.values().any(|exposed| exposed.path == slot);
         if is_pulse && health.idle_pulses > IDLE_PULSES && !has_exposures() {
-            self.news.push_back((path_id(slot), PathEvent::Idle));
+            self.news.push(path_id(slot), PathEvent::Idle);
         }
         let health = &mut self.paths[slot].health;
         match &mut health.unanswered {
@@ -73,7 +73,7 @@ impl Rdma {
             Some(checks) => {
                 *checks += 1;
                 if *checks >= CHECKS_TO_STALL && !std::mem::replace(&mut health.stalled, true) {
-                    self.news.push_back((path_id(slot), PathEvent::Stalled));
+                    self.news.push(path_id(slot), PathEvent::Stalled);
                 }
             }
             None if (in_flight > 0 && !has_moved) || (in_flight == 0 && is_pulse) => {
@@ -88,7 +88,7 @@ impl Rdma {
         let health = &mut self.paths[slot].health;
         health.unanswered = None;
         if std::mem::take(&mut health.stalled) {
-            self.news.push_back((path_id(slot), PathEvent::Healed));
+            self.news.push(path_id(slot), PathEvent::Healed);
         }
     }
 }

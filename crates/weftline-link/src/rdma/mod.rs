@@ -41,7 +41,7 @@ mod transmit;
 mod verbs;
 mod wire;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use hashbrown::{HashMap, HashSet};
@@ -62,6 +62,7 @@ pub use self::settings::{GpuDirect, OnDemand, ServiceLevel, Settings, VerbsConne
 use self::system::{Port, System, WatchedDevice};
 #[cfg(unix)]
 use self::verbs as system;
+use crate::news::News;
 use crate::{LinkId, PathEvent, PathId, Poller, Sink};
 
 const MAX_RAILS: usize = 4;
@@ -123,10 +124,7 @@ pub(crate) struct Rdma {
     lingering: HashSet<usize>,
     /// By a region's key, the paths that it has been shared along. Some have closed since.
     shared: HashMap<u64, BTreeSet<usize>>,
-    /// Events that come before a path's arrivals.
-    news: VecDeque<(PathId, PathEvent)>,
-    /// Paths whose end comes after their arrivals, with the reasons.
-    deaths: Vec<(usize, String)>,
+    news: News,
     work: Work,
     devices: Slab<WatchedDevice>,
     devices_at_start: usize,
@@ -158,8 +156,7 @@ impl Rdma {
             deadlines: BTreeSet::new(),
             lingering: HashSet::new(),
             shared: HashMap::new(),
-            news: VecDeque::new(),
-            deaths: Vec::new(),
+            news: News::default(),
             work: Work::default(),
             devices: Slab::new(),
             devices_at_start: devices.len(),
@@ -215,7 +212,7 @@ impl Rdma {
             for (slot, purpose, ok) in finished.drain(..) {
                 match (purpose, self.paths[slot].stage) {
                     (Purpose::Engine(token), Stage::Up | Stage::Failed) => {
-                        self.news.push_back((path_id(slot), PathEvent::Finished { token, ok }));
+                        self.news.push(path_id(slot), PathEvent::Finished { token, ok });
                     }
                     (Purpose::Proof, Stage::SettingUp) => self.proven(slot),
                     (Purpose::Pulse, Stage::Up) => self.take_pulse(slot),
@@ -238,38 +235,22 @@ impl Rdma {
 
     /// Delivers what has come. Unless `thorough`, it may leave some when the sink asks for a pause.
     fn run(&mut self, thorough: bool, sink: &mut dyn Sink) -> bool {
-        // A path's end is reported only after everything that it brought.
-        let (dead, mut any) = (self.deaths.len(), false);
+        let (dead, mut any) = (self.news.deaths(), false);
         let thorough = thorough || dead > 0;
         for index in 0..self.rails.capacity() {
             let Some(rail) = self.rails.get(index) else { continue };
             if thorough || rail.receiver.arrivals.is_empty() {
                 any |= self.gather(index);
             }
-            any |= self.report_news(sink);
+            any |= self.news.report_events(sink);
             if self.rails.get(index).is_some_and(|rail| !rail.receiver.arrivals.is_empty()) {
                 self.deliver(index, thorough, sink);
                 any = true;
             }
         }
-        any |= self.report_news(sink);
-        if dead > 0 {
-            for (slot, reason) in self.deaths.drain(..dead) {
-                self.paths[slot].stage = Stage::Down;
-                sink.event(path_id(slot), PathEvent::Down(reason));
-            }
-        }
+        any |= self.news.finish_poll(dead, sink, |slot| self.paths[slot].stage = Stage::Down);
         self.flush_all();
-        any || dead > 0 || !self.deaths.is_empty()
-    }
-
-    #[inline]
-    fn report_news(&mut self, sink: &mut dyn Sink) -> bool {
-        let any = !self.news.is_empty();
-        while let Some((path, event)) = self.news.pop_front() {
-            sink.event(path, event);
-        }
-        any
+        any || self.news.deaths() > 0
     }
 }
 

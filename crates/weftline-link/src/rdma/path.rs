@@ -10,27 +10,13 @@ use super::search::LOCAL_DISTANCE;
 use super::system::{Connection, Port};
 use super::wire::{Choice, Notice, Terms};
 use crate::cipher::Sequence;
+pub use crate::news::Stage;
 use crate::records::Control;
 use crate::{PathEvent, PathInfo, Protection};
 
 /// The bits of a path's token that hold its slot. The rest tell it from earlier paths.
 pub const SLOT_BITS: u32 = 20;
 const LATENCY_NS: u32 = 1500;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stage {
-    #[default]
-    SettingUp,
-    Up,
-    /// It is disconnected, but what has arrived is still delivered. `Down` follows.
-    Failed,
-    /// `Down` has been reported.
-    Down,
-    /// The engine has closed it, and its last frames are on their way.
-    Lingering,
-    /// It only waits to give back its receive buffers.
-    Closed,
-}
 
 #[derive(Default)]
 pub struct Path {

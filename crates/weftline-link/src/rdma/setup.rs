@@ -141,11 +141,11 @@ impl Rdma {
                 Err(io::Error::other(format!("the peer reports: {reason}")))
             }
             message::REJECTION if path.stage == Stage::Up => {
-                self.news.push_back((path_id(slot), PathEvent::Rejected(1)));
+                self.news.push(path_id(slot), PathEvent::Rejected(1));
                 Err(Rejected::There.into())
             }
             message::REST if path.stage == Stage::Up => {
-                self.news.push_back((path_id(slot), PathEvent::Resting));
+                self.news.push(path_id(slot), PathEvent::Resting);
                 Ok(())
             }
             message::GREETING if dialled && !has_route => self.choose_route(slot, body),
@@ -174,7 +174,7 @@ impl Rdma {
             }
             message::PROVEN if !dialled && path.stage == Stage::Up => Ok(()),
             message::PROVEN if !dialled && path.setup()?.said_ready => {
-                self.news.push_back((path_id(slot), path.come_up()));
+                self.news.push(path_id(slot), path.come_up());
                 Ok(())
             }
             _ if has_terms => self.take_connection_message(slot, kind, body),
@@ -275,7 +275,7 @@ impl Rdma {
 
     pub(super) fn proven(&mut self, slot: usize) {
         let path = &mut self.paths[slot];
-        self.news.push_back((path_id(slot), path.come_up()));
+        self.news.push(path_id(slot), path.come_up());
         let outcome = path.tell(message::PROVEN, &[]);
         self.check(slot, outcome);
     }

@@ -113,7 +113,6 @@ impl Rdma {
     #[inline(always)]
     fn is_quiet(&self) -> bool {
         self.news.is_empty()
-            && self.deaths.is_empty()
             && self.unsettled.is_empty()
             && self.rails.get(self.busy_rail).is_some_and(|rail| rail.is_quiet())
     }
