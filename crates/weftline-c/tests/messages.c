@@ -24,6 +24,9 @@ static void messages_of_every_size_arrive_whole(pair *p) {
     char links[32];
     OK(weftline_peer_links(p->a, p->to_b, links, sizeof links));
     REQUIRE(strstr(links, getenv("WEFTLINE_LINKS")));
+    static char metrics[32 << 10];
+    OK(weftline_metrics(p->a, metrics, sizeof metrics));
+    REQUIRE(strstr(metrics, "\nweftline_messages_total{host="));
 }
 
 static void parts_are_gathered_and_scattered(pair *p) {

@@ -29,7 +29,7 @@ fn the_job_is_given_the_plug_in_and_no_other_network() {
     let folder = folder_with_plugin();
     let (code, text) = run(&folder, &format!("echo $NCCL_NET $NCCL_NET_PLUGIN; {}", report("tcp 2 30\\n")));
     let expected = format!(
-        "Weftline {}/libnccl-net-weftline.so\nweftline: 1 endpoints via nccl\nweftline: tcp carried 30 bytes in 2 messages\n",
+        "Weftline {}/libnccl-net-weftline.so\nweftline: 1 endpoint via nccl\nweftline: tcp carried 30 bytes in 2 messages\n",
         folder.path().display()
     );
     assert_eq!((code, text), (0, expected));

@@ -292,10 +292,7 @@ fn many_ranks_behind_one_fit_a_screen() {
                 scope.spawn(move || {
                     let group = join(&SharedEndpoint::open().unwrap(), rank, size, folder);
                     joined.wait();
-                    while rank == size - 7 {
-                        std::thread::park();
-                    }
-                    sum(&group);
+                    if rank == size - 7 { std::thread::sleep(Duration::MAX) } else { sum(&group) }
                 });
             }
             joined.wait();

@@ -1,4 +1,4 @@
-//! Who is behind an endpoint, for people. A peer says so itself, and nothing is decided by it.
+//! Who is behind an endpoint, for people. A peer says so itself, so it can narrow what the peer may do and never widen it.
 
 use std::fmt;
 

@@ -4,14 +4,18 @@
 //! for ever, so a short-lived thread of its own takes that.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::UNIX_EPOCH;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, UNIX_EPOCH};
 
 use pyo3::prelude::*;
 use weftline::{Log, LogLine};
 
 /// Past this many lines that Python has not taken, new ones go to stderr.
 const MOST_LINES: usize = 4096;
+/// How long an exit waits for handlers.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+static CARRIED: Condvar = Condvar::new();
 
 struct Backlog {
     lines: VecDeque<LogLine>,
@@ -60,7 +64,12 @@ fn take(line: LogLine) {
 
 fn next_line() -> Option<LogLine> {
     let mut backlog = backlog();
-    backlog.lines.pop_front().or_else(|| backlog.carrier.take().and(None))
+    let line = backlog.lines.pop_front();
+    if line.is_none() {
+        backlog.carrier = None;
+        CARRIED.notify_all();
+    }
+    line
 }
 
 fn hand_over(py: Python<'_>) {
@@ -75,15 +84,16 @@ fn hand_over(py: Python<'_>) {
     }
 }
 
-/// The interpreter is about to end. Later lines go to stderr.
+/// The interpreter is about to end, and would stop the thread halfway through a line. Later lines go to stderr.
 pub fn finish(py: Python<'_>) {
     let this = Some(std::process::id());
-    let has_lines = {
+    py.detach(|| {
         let mut backlog = backlog();
         backlog.ending = this;
-        backlog.carrier == this
-    };
-    if has_lines {
-        hand_over(py);
-    }
+        let waited = CARRIED.wait_timeout_while(backlog, PATIENCE, |backlog| backlog.carrier == this);
+        let (mut backlog, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if backlog.carrier == this {
+            backlog.lines.drain(..).for_each(|line| line.print());
+        }
+    });
 }

@@ -140,3 +140,13 @@ pub struct PathChange {
     pub change: String,
     pub reason: String,
 }
+
+#[pymethods]
+impl PathChange {
+    fn __repr__(&self) -> String {
+        format!(
+            "<weftline.PathChange {} of {} {} to {:?}>",
+            self.change, self.link, self.route, self.peer.peer
+        )
+    }
+}

@@ -62,7 +62,7 @@ def run_job(folder, back_end, size, *steps):
 
 def test_the_back_end_serves_each_kind_of_parallelism_and_outlives_a_rank(tmp_path) -> None:
     steps = "collectives_equal_gloos", "ranks_trade_tensors", "parallel_training_equals_training_alone"
-    steps += "failures_name_their_ranks", "survivors_shrink_and_go_on"
+    steps += "failures_name_their_ranks", "why_names_the_rank_that_has_not_come", "survivors_shrink_and_go_on"
     assert run_job(tmp_path, "weftline", 3, *steps) == [0, -signal.SIGKILL, 0]
 
 

@@ -3,7 +3,9 @@
 import copy
 import gc
 import os
+import re
 import signal
+import subprocess
 import sys
 from datetime import timedelta
 
@@ -111,6 +113,15 @@ def failures_name_their_ranks():
         with pytest.raises(dist.DistBackendError, match=r"since rank 1 \(on \S+\) did not arrive"):
             dist.monitored_barrier(group, timedelta(seconds=1))
     dist.barrier()
+
+
+def why_names_the_rank_that_has_not_come():
+    dist.barrier()
+    if rank == 1:
+        command = ["weftline", "why", str(os.getpid())]
+        wanted = r"all_reduce \d+ waits for rank 1 on host \S+, which last called Weftline .* Ranks 0 and 2 have been"
+        assert any(re.search(wanted, subprocess.check_output(command, text=True)) for _ in range(10))
+    dist.all_reduce(torch.ones(1000))
 
 
 def survivors_shrink_and_go_on():

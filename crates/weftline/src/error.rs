@@ -44,8 +44,9 @@ pub enum Error {
     Truncated {
         /// The message, with its true length.
         envelope: Envelope,
-        /// Its sender's rank and host, and number.
-        name: Box<str>,
+        /// Its sender's rank and host. One pointer, since every completion has room for an error.
+        #[doc(hidden)]
+        name: Box<String>,
         /// How many bytes were stored.
         stored: usize,
     },

@@ -185,6 +185,7 @@ fn present(mut results: Results, args: &Args) -> Result<()> {
         results.fill_from(Results::read(&stored)?)?;
     }
     fs::write(&page, report::fill_page(&fs::read_to_string(&page)?, &results)?)?;
-    plot::draw(&results, &page.with_extension("svg"))?;
+    plot::draw_sizes(&results, &page.with_extension("svg"))?;
+    plot::draw_applications(&results, &page.with_file_name("performance-applications.svg"))?;
     results.write(&stored)
 }

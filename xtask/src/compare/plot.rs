@@ -1,4 +1,4 @@
-//! Latency and bandwidth over sizes, as one SVG with a line of panels for each link.
+//! The manual's plots: latency and bandwidth over sizes for each link, and the speed-up of each application's rows.
 
 use std::ops::Range;
 use std::path::Path;
@@ -7,9 +7,8 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use super::cases::size_label;
-use super::cases::{PATTERNS, PERFTEST};
-use super::contenders::WEFTLINE;
+use super::cases::{CLEAR_TCP, COLLECTIVES, KV, KV_TCP, PATTERNS, PERFTEST, TORCH, TORCH_TCP, size_label};
+use super::contenders::{WEFTLINE, family_of};
 use super::report::names;
 use super::results::{Results, Role, Row};
 use super::units::figure;
@@ -34,9 +33,87 @@ struct Line {
     points: Vec<(i32, f64)>,
 }
 
-pub fn draw(results: &Results, file: &Path) -> Result<()> {
-    let links =
-        Vec::from_iter(results.links().into_iter().filter(|&link| ![PATTERNS, PERFTEST].contains(&link)));
+/// A panel's title, and the links whose rows it has.
+const APPLICATIONS: [(&str, &[&str]); 6] = [
+    ("PyTorch on one host, against Gloo", &[TORCH]),
+    ("PyTorch between hosts, against Gloo", &[TORCH_TCP]),
+    ("MPI patterns, against the same MPI", &[PATTERNS]),
+    ("Collectives from C, against the best MPI", &[COLLECTIVES]),
+    ("ucx_perftest, against UCX", &[PERFTEST]),
+    ("KV caches, against NIXL and Mooncake", &[KV, KV_TCP]),
+];
+
+pub fn draw_applications(results: &Results, file: &Path) -> Result<()> {
+    let page = SVGBackend::new(file, (3 * PANEL.0, 1060)).into_drawing_area();
+    page.fill(&WHITE)?;
+    let (upper, lower) = page.split_vertically(660);
+    let areas = [upper, lower].into_iter().flat_map(|half| half.split_evenly((1, 3)));
+    areas.zip(APPLICATIONS).try_for_each(|(area, (title, links))| speed_ups(&area, title, results, links))?;
+    Ok(page.present()?)
+}
+
+/// A line for each row that has a peer, with a dot for each of our contenders.
+fn speed_ups(
+    area: &DrawingArea<SVGBackend, Shift>,
+    title: &str,
+    results: &Results,
+    links: &[&str],
+) -> Result<()> {
+    let speed = |row: &Row, name: &str| Some(row.speed(row.best_peer(row.named(name)?, family_of(name))?.1));
+    let ours = names(results, links[0], |role| role == Role::Ours);
+    let rows = results.rows.iter().filter(|row| links.contains(&&*row.case.link));
+    let rows = Vec::from_iter(rows.filter(|row| ours.iter().any(|name| speed(row, name).is_some())).rev());
+    let dots =
+        |name: &str| Vec::from_iter((1..).zip(&rows).filter_map(|(at, row)| Some((at, speed(row, name)?))));
+    let line = |(name, colour): (&&str, &RGBColor)| Line {
+        name: name.to_string(),
+        style: colour.filled(),
+        points: dots(name),
+    };
+    let mut lines = Vec::from_iter(ours.iter().zip([OURS].iter().chain(&OTHERS)).map(line));
+    lines.retain(|line| !line.points.is_empty());
+    let speeds = || lines.iter().flat_map(|line| &line.points).map(|point| point.1);
+    let (span, top) =
+        (speeds().fold(0.5, f64::min) / 1.2..speeds().fold(2.0, f64::max) * 1.2, rows.len() as i32 + 1);
+    let ticks = [0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0]
+        .into_iter()
+        .filter(|tick| span.contains(tick))
+        .collect();
+    let mut chart = ChartBuilder::on(area)
+        .caption(title, (FONT, 17))
+        .margin(12)
+        .x_label_area_size(24)
+        .y_label_area_size(160)
+        .build_cartesian_2d(
+            span.log_scale().with_key_points(ticks),
+            (0..top).with_key_points((1..top).collect()),
+        )?;
+    let label = |&at: &i32| {
+        let case = &rows[at as usize - 1].case;
+        if links.len() > 1 { format!("{}: {case}", case.link) } else { case.to_string() }
+    };
+    let mut mesh = chart.configure_mesh();
+    mesh.bold_line_style(BLACK.mix(0.08)).label_style((FONT, 13));
+    mesh.x_label_formatter(&|ratio| format!("{ratio}×")).y_label_formatter(&label).draw()?;
+    chart.draw_series(LineSeries::new([(1.0, 0), (1.0, top)], BLACK))?;
+    for Line { name, style, points } in &lines {
+        let series =
+            chart.draw_series(points.iter().map(|&(at, speed)| Circle::new((speed, at), 4, *style)))?;
+        series.label(name).legend(|(x, y)| Circle::new((x + 8, y), 4, *style));
+    }
+    if lines.len() > 1 {
+        let mut legend = chart.configure_series_labels();
+        legend
+            .position(SeriesLabelPosition::LowerRight)
+            .label_font((FONT, 12))
+            .background_style(WHITE.mix(0.8))
+            .draw()?;
+    }
+    Ok(())
+}
+
+pub fn draw_sizes(results: &Results, file: &Path) -> Result<()> {
+    let links = ["shm", "tcp", CLEAR_TCP, "udp"];
     let page = SVGBackend::new(file, (3 * PANEL.0, links.len() as u32 * PANEL.1)).into_drawing_area();
     page.fill(&WHITE)?;
     for (link, panels) in links.iter().zip(page.split_evenly((links.len(), 3)).chunks(3)) {

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use comfy_table::{CellAlignment, Table, presets};
 
-use super::cases::COLLECTIVES;
-use super::contenders::{WEFTLINE, WEFTLINE_FROM_C, family_of};
+use super::cases::{CLEAR_TCP, COLLECTIVES};
+use super::contenders::{MPICH_ON_WEFTLINE, OPEN_MPI_ON_WEFTLINE, WEFTLINE, WEFTLINE_FROM_C, family_of};
 use super::results::{Results, Role, Row, Series};
 use super::targets;
 use super::units::{figure, times};
@@ -93,22 +93,55 @@ pub fn names<'a>(results: &'a Results, link: &'a str, keep: fn(Role) -> bool) ->
     series.iter().map(|series| series.name.as_str()).collect()
 }
 
+/// Some rows of one link, through one of our contenders. With no tests named, they are the headlines.
+type Excerpt = (&'static str, &'static str, &'static [&'static str]);
+
+const MESSAGES: [Excerpt; 3] = [("shm", WEFTLINE, &[]), ("tcp", WEFTLINE, &[]), (CLEAR_TCP, WEFTLINE, &[])];
+const MPI: [Excerpt; 4] = [
+    ("shm", OPEN_MPI_ON_WEFTLINE, &[]),
+    ("shm", MPICH_ON_WEFTLINE, &[]),
+    ("tcp", OPEN_MPI_ON_WEFTLINE, &[]),
+    ("tcp", MPICH_ON_WEFTLINE, &[]),
+];
+const SERVICES: &[&str] = &["stream-latency", "stream-bandwidth", "rpc", "rpc-rate"];
+const OTHERS: [Excerpt; 3] = [
+    ("shm", WEFTLINE, &["threads", "traced-latency", "python-latency", "python-bandwidth"]),
+    ("shm", WEFTLINE, SERVICES),
+    (CLEAR_TCP, WEFTLINE, SERVICES),
+];
+
+/// Our figure beside the best peer's, or with no peer beside the baseline's; and how many times as fast ours is.
+fn excerpt_table(results: &Results, excerpts: &[Excerpt]) -> String {
+    let mut lines = Vec::new();
+    for &(link, name, tests) in excerpts {
+        let is_chosen = |row: &&Row| {
+            if tests.is_empty() { row.case.is_headline() } else { tests.contains(&&*row.case.test) }
+        };
+        lines.extend(results.rows_of(link).filter(is_chosen).filter_map(|row| {
+            let ours = row.named(name)?;
+            let (other, ratio) = row.best_peer(ours, family_of(name)).or_else(|| row.baseline(ours))?;
+            let place = if name == WEFTLINE { link.into() } else { format!("{link}, {}", family_of(name)) };
+            let [own, theirs] = [ours, other].map(|series| median(row, Some(series)));
+            Some(vec![place, row.case.to_string(), own, other.name.clone(), theirs, times(row.speed(ratio))])
+        }));
+    }
+    table(&["link", "test", "Weftline", "compared with", "its figure", "speed-up"], &[2, 4, 5], lines)
+}
+
 /// Puts the results between the page's `<!-- compare:NAME -->` and `<!-- /compare:NAME -->` lines.
 pub fn fill_page(page: &str, results: &Results) -> Result<String> {
     let rounds = results.rows.iter().flat_map(|row| &row.series).map(|series| series.rounds.len()).max();
-    let mut machine = format!(
-        "Measured on {}, in {} rounds. Peers: {}.\n",
+    let machine = format!(
+        "The figures were measured on {}, in up to {} rounds.\nThe other libraries were {}.",
         results.machine,
         rounds.unwrap_or(0),
         results.peers.join(", ")
     );
-    if results.is_of_old_method() {
-        machine += "In this run Weftline used its raw layer, and tcp went over loopback.\n";
-    }
     let sections = [
-        ("headlines", machine + &contender_tables(results, |row| row.case.is_headline())),
-        ("targets", target_table(results)),
-        ("figures", figure_tables(results)),
+        ("machine", machine),
+        ("messages", excerpt_table(results, &MESSAGES)),
+        ("mpi", excerpt_table(results, &MPI)),
+        ("others", excerpt_table(results, &OTHERS)),
     ];
     sections.iter().try_fold(page.to_owned(), |page, (name, text)| replace_section(&page, name, text))
 }
@@ -135,6 +168,6 @@ mod tests {
     fn manual_has_every_section() {
         let page = include_str!("../../../docs/performance.md");
         let filled = fill_page(page, &Results::new("an abacus".into(), Vec::new(), Vec::new())).unwrap();
-        assert!(filled.contains("Measured on an abacus"));
+        assert!(filled.contains("measured on an abacus"));
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cases::{self, Case, LINKS};
 
-/// Version 1 has the same form, but its method differs: see [`Results::is_of_old_method`].
+/// Version 1 has the same form, but measured the raw layer, and tcp on loopback.
 const VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
@@ -78,11 +78,6 @@ impl Results {
         // A line for each row keeps the file short and its diffs readable.
         let json = serde_json::to_string(self)?.replace("{\"link\":", "\n{\"link\":");
         fs::write(file, json + "\n").with_context(|| format!("cannot write {}", file.display()))
-    }
-
-    /// Whether Weftline's figures are of its raw layer, and those of tcp from loopback.
-    pub fn is_of_old_method(&self) -> bool {
-        self.version == 1
     }
 
     /// Adds the rows of an earlier run that this one lacks, if the machine and its peers are unchanged.
@@ -231,7 +226,7 @@ pub mod tests {
         Results::new("here".into(), Vec::new(), vec![row("rate", 8, "", &[])]).write(file.path()).unwrap();
         assert_eq!(Results::read(file.path()).unwrap().rows[0].case.test, "rate");
         fs::write(file.path(), r#"{"version":1,"machine":"here","peers":[],"rows":[]}"#).unwrap();
-        assert!(Results::read(file.path()).unwrap().is_of_old_method());
+        assert_eq!(Results::read(file.path()).unwrap().version, 1);
         fs::write(file.path(), r#"{"version":3}"#).unwrap();
         assert!(format!("{:#}", Results::read(file.path()).err().unwrap()).contains("has version 3"));
     }

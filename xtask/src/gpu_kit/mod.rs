@@ -29,7 +29,8 @@ pub fn run(args: &Args) -> Result<()> {
     let kit =
         args.out.clone().map_or_else(|| shell::target_folder().map(|target| target.join("gpu-kit")), Ok)?;
     let programs = tempfile::tempdir()?;
-    vm::build("test --no-run --workspace --test device --test gpu", "test", programs.path())?;
+    // Unoptimised, the tests alone would fill half of the kit.
+    vm::build("test --no-run --workspace --test device --test gpu", "quick", programs.path())?;
     vm::build(BUILD, &args.profile, programs.path())?;
 
     let package = kit.join("python/weftline");

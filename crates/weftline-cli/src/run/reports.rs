@@ -82,7 +82,7 @@ impl Totals {
 
 impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "weftline: {} endpoints", self.endpoints)?;
+        write!(f, "weftline: {} endpoint{}", self.endpoints, if self.endpoints == 1 { "" } else { "s" })?;
         if !self.interfaces.is_empty() {
             write!(f, " via {}", Vec::from_iter(self.interfaces.iter().map(String::as_str)).join(" and "))?;
         }

@@ -669,7 +669,7 @@ class Watch:
 class Handle(Generic[_T_co]):
     """An operation that is under way.
 
-    If this is dropped, a collective and an endpoint's send or put go on. Anything else is cancelled.
+    If this is dropped, a collective, a send and a put go on. Anything else is cancelled.
     """
 
     def wait(self, timeout: float | None = None) -> _T_co:

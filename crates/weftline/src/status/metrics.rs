@@ -86,7 +86,9 @@ fn one(value: u64) -> Vec<Series> {
 type Family = (&'static str, &'static str, fn(&Process, &Totals) -> Vec<Series>);
 
 const COUNTERS: [Family; 8] = [
-    ("messages", "Messages.", |_, it| by_link(it, |link| [link.messages_sent, link.messages_received])),
+    ("messages", "Messages that have been sent and received.", |_, it| {
+        by_link(it, |link| [link.messages_sent, link.messages_received])
+    }),
     ("traffic_bytes", "Bytes of messages, puts, gets and atomics.", |_, it| {
         by_link(it, |link| [link.bytes_sent, link.bytes_received])
     }),
