@@ -15,6 +15,8 @@ use crate::output::plain;
 const FEW: usize = 3;
 /// A straggler is outside Weftline for this much more of the time than most others.
 const STRAGGLERS_LEAD: f64 = 0.4;
+/// And it has called within the time that the job was watched.
+const LONGEST_LAG_S: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -106,8 +108,8 @@ impl Job {
         writer.cycles();
         writer.waits();
         writer.silences();
-        if !self.is_stuck() {
-            writer.pace();
+        if !writer.straggler() && !self.is_stuck() {
+            writer.all_clear();
         }
         writer.blind_spots();
         writer.findings
@@ -208,6 +210,7 @@ impl<'a> Writer<'a> {
     }
 
     fn collectives(&mut self) {
+        let mut found = Vec::new();
         let edges = self.edges().filter(|edge| edge.1.subject.is_collective);
         for Waiters { set, targets, example, longest_s } in
             grouped(edges, |(_, it, _)| (&it.subject.group, it.subject.to_string()))
@@ -243,8 +246,11 @@ impl<'a> Writer<'a> {
                     format!("{subject} waits for {}. {}.", self.described(&absent), capitalized(&inside))
                 }
             };
-            self.add(Kind::Collective, (&set, &absent), text);
+            found.push((set, absent, text));
         }
+        // An MPI builds some collectives from others, and the one that lacks a rank is the cause of the rest.
+        found.sort_by_key(|(_, absent, _)| absent.iter().all(|&it| !self.job.processes[it].stuck.is_empty()));
+        found.into_iter().for_each(|(set, absent, text)| self.add(Kind::Collective, (&set, &absent), text));
     }
 
     fn cycles(&mut self) {
@@ -361,25 +367,33 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// For a job in which nothing is stuck.
-    fn pace(&mut self) {
-        let (none, moving) = (Set::new(), self.those(|_, it| it.state == State::Moving));
+    /// Returns whether there is one.
+    fn straggler(&mut self) -> bool {
+        let moving = self.those(|_, it| it.state == State::Moving);
         let mut shares = Vec::from_iter(self.job.processes.iter().filter_map(|it| it.share_away));
         shares.sort_by(f64::total_cmp);
         let usual = shares.get(shares.len().saturating_sub(1) / 2).copied().unwrap_or(1.0);
         let slow = self.those(|_, it| it.share_away.is_some_and(|share| share >= usual + STRAGGLERS_LEAD));
-        if let (Some(&first), false) = (slow.first(), moving.is_empty()) {
+        let has_come = |&index: &usize| !matches!(self.job.processes[index].state, State::Away(idle_s) if idle_s > LONGEST_LAG_S);
+        if let (Some(&first), false, true) = (slow.first(), moving.is_empty(), slow.iter().all(has_come)) {
             let who =
                 if slow.len() == 1 { self.job.processes[first].who.to_string() } else { self.names(&slow) };
             let least =
                 slow.iter().filter_map(|&index| self.job.processes[index].share_away).fold(1.0, f64::min);
             let text = format!(
-                "The job moves, at the pace of {who}. In the last second that spent {:.0}% of its time outside Weftline, while most others spent {:.0}% or more waiting in it.",
+                "The job moves, at the pace of {who}. In the last second {} spent {:.0}% of the time outside Weftline, while most others spent {:.0}% or more waiting in it.",
+                agreeing(&slow, "it", "each"),
                 100.0 * least,
                 100.0 * (1.0 - usual)
             );
-            return self.add(Kind::Straggler, (&moving.difference(&slow).copied().collect(), &slow), text);
+            self.add(Kind::Straggler, (&moving.difference(&slow).copied().collect(), &slow), text);
+            return true;
         }
+        false
+    }
+
+    fn all_clear(&mut self) {
+        let (none, moving) = (Set::new(), self.those(|_, it| it.state == State::Moving));
         let idle_s =
             |process: &Process| if let State::Away(idle_s) = process.state { Some(idle_s) } else { None };
         let away = self.those(|_, it| idle_s(it).is_some());

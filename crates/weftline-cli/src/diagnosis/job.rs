@@ -43,12 +43,14 @@ impl Observed {
 
     /// The waits that hold its program up.
     fn stuck(&self, least_age_s: f64) -> Vec<&Wait> {
-        let polls_in_vain = self.now.idle_s < LATELY_S && !self.has_moved();
+        let is_in_call = self.now.idle_s < LATELY_S;
+        let polls_in_vain = is_in_call && !self.has_moved();
         let old = self.now.waits.iter().filter(|wait| !wait.what.is_held() && wait.age_s >= least_age_s);
         let is_certain = |wait: &&Wait| {
             // A thread that serves anyone is only idle, as long as others are at work.
             (wait.blocks && (wait.peer.is_some() || polls_in_vain))
                 || matches!(wait.what, What::Collective | What::Call)
+                || (is_in_call && wait.subject.name.starts_with("MPI_"))
         };
         let (certain, mut others): (Vec<_>, Vec<_>) = old.partition(is_certain);
         if !certain.is_empty() || !polls_in_vain {

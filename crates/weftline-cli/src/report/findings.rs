@@ -49,7 +49,7 @@ fn at_the_end(snapshots: &[Snapshot]) -> Vec<String> {
     let jobs = diagnosis::jobs(observed.collect(), LEAST_STUCK_S);
     let mut findings =
         Vec::from_iter(jobs.iter().filter(|job| job.is_stuck()).flat_map(|job| job.findings()));
-    findings.retain(|finding| finding.kind != Kind::Silent);
+    findings.retain(|finding| ![Kind::Silent, Kind::Straggler].contains(&finding.kind));
     let mut sentences = diagnosis::sentences(findings, None);
     if let Some(first) = sentences.first_mut() {
         *first = format!("The job is stuck as the trace ends. {first}");
@@ -67,8 +67,9 @@ fn names(summary: &Summary, processes: &[usize]) -> String {
 
 fn waiting(summary: &Summary, accounts: &[Account], is_stuck: bool) -> Vec<String> {
     let waited_ns = accounts.iter().map(|it| it.waited_ns).fold(0, u64::saturating_add);
-    let share = waited_ns as f64 / (accounts.len() as f64 * summary.length_ns as f64).max(1.0);
-    let mut text = format!("The processes spent {:.0}% of the time waiting for each other.", 100.0 * share);
+    let share =
+        waited_ns as f64 / summary.processes.iter().map(|it| it.length_ns() as f64).sum::<f64>().max(1.0);
+    let mut text = format!("The processes spent {:.0}% of their time waiting for each other.", 100.0 * share);
     let mut order = Vec::from_iter(0..accounts.len());
     order.sort_by_key(|&index| std::cmp::Reverse(accounts[index].caused_ns));
     let (Some(&median), true) = (order.get(order.len() / 2), share >= NOTABLE) else { return vec![text] };

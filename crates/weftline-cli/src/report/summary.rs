@@ -98,10 +98,18 @@ pub struct Range {
 pub struct Process {
     pub label: String,
     pub rank: Option<u32>,
+    /// The start of its first event, and the end of its last.
+    span_ns: [u64; 2],
     /// For each of the timeline's columns.
     pub calling_ns: Vec<u64>,
     pub bytes_sent: Vec<u64>,
     pub ranges: Vec<Range>,
+}
+
+impl Process {
+    pub fn length_ns(&self) -> u64 {
+        self.span_ns[1].saturating_sub(self.span_ns[0])
+    }
 }
 
 /// Operations that never ended, or messages that were never received.
@@ -153,6 +161,7 @@ impl Summary {
         self.processes.push(Process {
             label,
             rank: name.strip_prefix("rank ").and_then(|rest| rest.split_once(':')?.0.parse().ok()),
+            span_ns: [u64::MAX, 0],
             calling_ns: bins.clone(),
             bytes_sent: bins,
             ranges: Vec::new(),
@@ -170,6 +179,8 @@ impl Summary {
 
     fn add_wait(&mut self, item: &Item<'_>) {
         let times = [item.begin_ns, item.begin_ns.saturating_add(item.took_ns)];
+        let span = &mut self.processes[item.process].span_ns;
+        *span = [span[0].min(times[0]), span[1].max(times[1])];
         let waits = self.waits.sized(self.processes.len(), self.length_ns);
         match item.op {
             Op::Away => waits.add_absence(item.process, times),

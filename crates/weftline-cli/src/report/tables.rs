@@ -89,7 +89,10 @@ fn unended(summary: &Summary) -> Vec<(u64, Vec<String>)> {
 
 fn waiting(summary: &Summary, accounts: &[Account]) -> Vec<(u64, Vec<String>)> {
     let row = |(process, it): (usize, &Account)| {
-        let share = format!("{:.0}%", 100.0 * it.waited_ns as f64 / summary.length_ns.max(1) as f64);
+        let share = format!(
+            "{:.0}%",
+            100.0 * it.waited_ns as f64 / summary.processes[process].length_ns().max(1) as f64
+        );
         let [waited, caused, passed_on] = [it.waited_ns, it.caused_ns, it.passed_on_ns].map(duration);
         (it.caused_ns, vec![summary.label(Some(process)).into(), waited, share, caused, passed_on])
     };

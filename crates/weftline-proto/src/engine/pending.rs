@@ -114,6 +114,12 @@ impl Engine {
         self.common.requests[request].completion().is_some()
     }
 
+    /// The newest serial, and how many receives are posted. It changes when anything much is started or matched.
+    #[inline]
+    pub fn fingerprint(&self) -> (u64, usize) {
+        (self.last_serial(), self.common.inbox.depths()[0])
+    }
+
     /// The newest serial that has been given out.
     pub fn last_serial(&self) -> u64 {
         self.common.requests.last_serial()

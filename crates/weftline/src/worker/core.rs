@@ -264,7 +264,7 @@ impl Core {
         if self.waiters.is_unattended() && !self.engine.requests().has_wakers() {
             self.presence.is_away = true;
         } else {
-            self.presence.see(self.last_housekeeping, self.name);
+            self.presence.see(self.last_housekeeping, self.name, self.engine.fingerprint());
         }
         // The links may have logged.
         self.flags |= UNSETTLED;
@@ -380,7 +380,7 @@ impl Core {
 
     #[cold]
     fn note_return(&mut self) {
-        self.presence.see(Instant::now(), self.name);
+        self.presence.see(Instant::now(), self.name, self.engine.fingerprint());
         // The progress thread may sleep on, and the next call must be noticed too.
         self.presence.is_away = self.waiters.is_unattended() && !self.engine.requests().has_wakers();
     }

@@ -263,6 +263,8 @@ fn pass_period(worker: &Worker, period: Duration, dozes: bool) {
 
 fn lead(guard: &mut Guard<'_>) {
     let stopping = &guard.worker().thread.stopping;
+    let Core { presence, engine, .. } = &mut guard.state().core;
+    presence.take_over(engine.fingerprint());
     loop {
         // An executor needs the cores more than we do.
         let had_tasks = guard.waiters.has_tasks;
