@@ -21,7 +21,7 @@ fn run(folder: &TempDir, script: &str) -> (i32, String) {
 }
 
 fn report(rows: &str) -> String {
-    format!("printf 'weftline-report 1\\n{rows}' >\"$_WEFTLINE_REPORT_DIR/nccl.a\"")
+    format!("printf 'weftline-report 2 shut\\n{rows}' >\"$_WEFTLINE_REPORT_DIR/nccl.a\"")
 }
 
 #[test]

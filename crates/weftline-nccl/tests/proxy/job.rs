@@ -122,7 +122,7 @@ impl Folder {
         let mut links = BTreeSet::new();
         for entry in fs::read_dir(self.0.path().join("reports")).unwrap() {
             let report = fs::read_to_string(entry.unwrap().path()).unwrap();
-            let rows = report.strip_prefix("weftline-report 1\n").expect("a finished report").lines();
+            let rows = report.strip_prefix("weftline-report 2 shut\n").expect("a finished report").lines();
             let used = rows.filter(|row| !row.ends_with(" 0"));
             links.extend(used.map(|row| row.split(' ').next().unwrap().to_owned()));
         }

@@ -5,9 +5,8 @@ use weftline_testkit::{Fault, Rig, libfabric_for};
 use crate::traffic::{Job, Status, unless_child};
 
 fn is_led_by(status: &Status, link: &str) -> bool {
-    let latest =
-        status.story.rsplit(';').find_map(|event| Some(event.strip_suffix(" leads")?.split_once(": ")?.1));
-    latest.is_some_and(|event| event.starts_with(link))
+    let latest = status.story.rsplit_once(" leads;").and_then(|(before, _)| before.rsplit_once(": "));
+    latest.is_some_and(|(_, path)| path.starts_with(link))
 }
 
 fn outlives_faults(provider: &'static str) {
