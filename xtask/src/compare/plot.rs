@@ -73,8 +73,10 @@ fn speed_ups(
     let mut lines = Vec::from_iter(ours.iter().zip([OURS].iter().chain(&OTHERS)).map(line));
     lines.retain(|line| !line.points.is_empty());
     let speeds = || lines.iter().flat_map(|line| &line.points).map(|point| point.1);
-    let (span, top) =
-        (speeds().fold(0.5, f64::min) / 1.2..speeds().fold(2.0, f64::max) * 1.2, rows.len() as i32 + 1);
+    let span = speeds().fold(0.5, f64::min) / 1.2..speeds().fold(2.0, f64::max) * 1.2;
+    // The legend gets empty rows, so that it hides no dot.
+    let (last, legend_rows) = (rows.len() as i32, if lines.len() > 1 { lines.len() as i32 } else { 0 });
+    let top = last + legend_rows + 1;
     let ticks = [0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0]
         .into_iter()
         .filter(|tick| span.contains(tick))
@@ -86,7 +88,7 @@ fn speed_ups(
         .y_label_area_size(160)
         .build_cartesian_2d(
             span.log_scale().with_key_points(ticks),
-            (0..top).with_key_points((1..top).collect()),
+            (0..top).with_key_points((1..=last).collect()),
         )?;
     let label = |&at: &i32| {
         let case = &rows[at as usize - 1].case;
@@ -104,7 +106,7 @@ fn speed_ups(
     if lines.len() > 1 {
         let mut legend = chart.configure_series_labels();
         legend
-            .position(SeriesLabelPosition::LowerRight)
+            .position(SeriesLabelPosition::UpperRight)
             .label_font((FONT, 12))
             .background_style(WHITE.mix(0.8))
             .draw()?;
