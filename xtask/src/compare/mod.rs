@@ -138,15 +138,15 @@ fn measure(cases: Vec<Case>, programs: &Path, cores: [usize; 2], args: &Args) ->
             for row in
                 bar.wrap_iter(rows.iter_mut()).filter(|row| round < ROUNDS_ALONE || !row.case.is_alone())
             {
-                bar.set_message(format!("{}: {}", row.case.link, row.case));
+                let title = format!("{}: {}", row.case.link, row.case);
+                bar.set_message(title.clone());
                 for contender in &mut contenders {
                     match contender.measure(&row.case) {
                         Ok(samples) => samples.into_iter().for_each(|sample| row.record(round, sample)),
                         Err(error) => {
                             failures += 1;
-                            bar.suspend(|| {
-                                eprintln!("{} failed on {}: {error:#}", contender.name(), bar.message())
-                            });
+                            // The bar is locked meanwhile, so it cannot be asked for its message.
+                            bar.suspend(|| eprintln!("{} failed on {title}: {error:#}", contender.name()));
                         }
                     }
                 }
