@@ -219,7 +219,7 @@ impl Endpoint {
             (buffer.py(), filter(&self.site, tag, source, mask)?, Parts::of(buffer, Memory::writable)?);
         if let Parts::One(memory) = &mut memory
             && self.site.may_work_in_place(memory, timeout)
-            && let Some(envelope) = messages::recv_in_place(&self.site, filter, memory)
+            && let Some(envelope) = messages::recv_in_place(py, &self.site, filter, memory)
         {
             return self.site.envelope(envelope).into_py_any(py);
         }

@@ -47,12 +47,19 @@ pub fn send_in_place(site: &Site, to: weftline::Peer, header: Header, memory: &M
     unsafe { site.raw().send_now(Reach::Frame, (to, header), Bytes::new(bytes.as_ptr(), bytes.len()), None) }
 }
 
-/// Receives into host memory, if the message has come and that takes no operation.
+/// Receives into host memory, if the message has come or comes within a moment, and that takes no operation.
 #[inline(always)]
-pub fn recv_in_place(site: &Site, filter: Filter, memory: &mut Memory) -> Option<weftline::Envelope> {
+pub fn recv_in_place(
+    py: Python<'_>,
+    site: &Site,
+    filter: Filter,
+    memory: &mut Memory,
+) -> Option<weftline::Envelope> {
     let room = memory.as_mut_slice();
     // SAFETY: they are a slice's bytes.
-    unsafe { site.raw().recv_now(filter, Bytes::new(room.as_mut_ptr(), room.len()), Some(Duration::ZERO)) }
+    let mut receive =
+        |timeout| unsafe { site.raw().recv_now(filter, Bytes::new(room.as_mut_ptr(), room.len()), timeout) };
+    receive(Some(Duration::ZERO)).or_else(|| py.detach(|| receive(None)))
 }
 
 pub async fn send(
