@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use weftline_link::{Answer, InPlace, InPlaceLink, Links, Reach, Span, SpanMut};
+use weftline_link::{Answer, InPlace, InPlaceLink, Links, Reach, Span, SpanMut, overwrites_blindly};
 use weftline_proto::{
     AccessOptions, Ahead, Completion, Engine, Envelope, Fault, Kind, Lane, Notification, OpId, Packet,
     Pattern, Peer, Place, Posted, Report, Request, RequestId, Room, Source,
@@ -25,6 +25,8 @@ use crate::status::What;
 pub(crate) const CANCEL_GRACE: Duration = Duration::from_millis(20);
 /// The report of an operation whose caller looks at its request.
 pub(crate) const BLOCKING: Report = Report::new(Lane::Caller, 0);
+/// Up to this length, the steps of a pipeline cost more than its overlap gains, where copies are that fast.
+const MOST_UNPIPED: usize = 256 << 10;
 
 /// A way to find a waiting message.
 pub(crate) type Finder<T> = fn(&mut Engine, &mut Links, u16, Pattern) -> Result<Option<T>, Fault>;
@@ -179,7 +181,7 @@ impl<'a> Caller<'a> {
     #[inline(always)]
     pub fn send_now(self, op: Op, to: Peer, header: Header, bytes: Span<'_>, report: Option<Report>) -> bool {
         if !header.suits(Reach::Frame, bytes.len()) {
-            return false;
+            return self.send_long(to, header, bytes, report);
         } else if is_on() {
             return self.send_traced(op, (to, header), bytes, report);
         }
@@ -188,6 +190,18 @@ impl<'a> Caller<'a> {
         let sent = core.send_now(to, header, bytes);
         if let Some(report) = report.filter(|_| sent) {
             core.engine.requests().report(report, Kind::Send, Some(to), Ok(0));
+        }
+        sent
+    }
+
+    /// The same for a longer message, where the link takes that best as one frame.
+    #[inline(never)]
+    fn send_long(self, to: Peer, header: Header, bytes: Span<'_>, report: Option<Report>) -> bool {
+        let may_go = bytes.len() <= MOST_UNPIPED && overwrites_blindly() && !is_on();
+        let Some(mut guard) = may_go.then(|| self.try_lock()).flatten() else { return false };
+        let sent = guard.send_filled((to, header), bytes.len(), |room| room.overwrite(bytes) == bytes.len());
+        if let Some(report) = report.filter(|_| sent) {
+            guard.state().core.engine.requests().report(report, Kind::Send, Some(to), Ok(0));
         }
         sent
     }
@@ -345,6 +359,22 @@ impl<'a> Caller<'a> {
 }
 
 impl Guard<'_> {
+    /// As [`Engine::fill_in_place`].
+    #[inline(always)]
+    pub fn send_filled(
+        &mut self,
+        (to, header): (Peer, Header),
+        len: usize,
+        fill: impl FnOnce(SpanMut<'_>) -> bool,
+    ) -> bool {
+        if self.engine.lacks_credit(to, len) {
+            // The peer's next grant may have come.
+            self.help();
+        }
+        let Core { engine, links, .. } = &mut self.state().core;
+        header.suits(Reach::Frame, 0) && engine.fill_in_place(links, (to, header.label(), len), fill)
+    }
+
     /// Whether a frame may be taken with no poll. Housekeeping that is due is left to the wait loop.
     #[inline(always)]
     pub fn may_take_in_place(&self) -> bool {

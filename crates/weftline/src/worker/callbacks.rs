@@ -1,6 +1,6 @@
 //! The work in place of an API whose users spin on a progress call, and get callbacks from it.
 
-use weftline_link::{Glance, Reach, Span, SpanMut, overwrites_blindly};
+use weftline_link::{Glance, Reach, Span, SpanMut};
 use weftline_proto::{Borrowed, Engine, Envelope, Lane, Peer, Plain};
 use weftline_trace::Op;
 
@@ -11,9 +11,6 @@ use crate::remote::Remote;
 
 /// A send waits for room in a ring for this many times the usual spins, some microseconds in all.
 const SPINS_FOR_ROOM: u32 = 4;
-
-/// Up to this length, the steps of a pipeline cost more than its overlap gains, where copies are that fast.
-const MOST_UNPIPED: usize = 256 << 10;
 
 /// What one who glances is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,23 +68,11 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// As [`Self::send_now`], and for longer messages where the link takes them best as one frame. A ring that is full
-    /// has a moment to drain, since a send that is kept is copied twice.
+    /// As [`Self::send_now`]. A ring that is full has a moment to drain, since a send that is kept is copied twice.
     #[inline(always)]
     pub fn send_soon(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
-        if bytes.len() > Reach::Frame as usize {
-            return self.send_long(to, header, bytes);
-        }
         self.send_now(Op::StartSend, to, header, bytes, None)
-            || (header.suits(Reach::Frame, 0) && self.send_after_wait(to, header, bytes))
-    }
-
-    #[inline(never)]
-    fn send_long(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
-        let copy = |room: SpanMut<'_>| room.overwrite(bytes) == bytes.len();
-        bytes.len() <= MOST_UNPIPED
-            && overwrites_blindly()
-            && self.send_filled((to, header), bytes.len(), copy)
+            || (header.suits(Reach::Frame, bytes.len()) && self.send_after_wait(to, header, bytes))
     }
 
     #[cold]
@@ -107,21 +92,10 @@ impl<'a> Caller<'a> {
         false
     }
 
-    /// As [`Engine::fill_in_place`].
+    /// As [`Guard::send_filled`], if the lock allows.
     #[inline(always)]
-    pub fn send_filled(
-        self,
-        (to, header): (Peer, Header),
-        len: usize,
-        fill: impl FnOnce(SpanMut<'_>) -> bool,
-    ) -> bool {
-        let Some(mut guard) = self.lock_in_place() else { return false };
-        if guard.engine.lacks_credit(to, len) {
-            // The peer's next grant may have come.
-            guard.help();
-        }
-        let Core { engine, links, .. } = &mut guard.state().core;
-        header.suits(Reach::Frame, 0) && engine.fill_in_place(links, (to, header.label(), len), fill)
+    pub fn send_filled(self, to: (Peer, Header), len: usize, fill: impl FnOnce(SpanMut<'_>) -> bool) -> bool {
+        self.lock_in_place().is_some_and(|mut guard| guard.send_filled(to, len, fill))
     }
 
     /// The lock for work in place that may leave something to settle.
