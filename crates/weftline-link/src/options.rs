@@ -23,6 +23,7 @@ pub struct Options {
     pub socket_dir: Option<PathBuf>,
     pub peer_timeout: Option<Duration>,
     pub idle_paths: usize,
+    pub keep_bbr: bool,
     /// `None` measures.
     pub cross_copy: Option<bool>,
 }

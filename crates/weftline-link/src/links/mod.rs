@@ -89,7 +89,7 @@ impl Links {
         }
         if options.tcp {
             rails[LinkId::TCP.index()] = Rails::PerInterface;
-            drivers.push(LinkId::TCP, Box::new(Tcp::new(poller_of(LinkId::TCP), options.peer_timeout)));
+            drivers.push(LinkId::TCP, Box::new(Tcp::new(poller_of(LinkId::TCP), options)));
         }
         if options.udp {
             rails[LinkId::UDP.index()] = Rails::PerInterface;

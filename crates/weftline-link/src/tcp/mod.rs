@@ -20,8 +20,8 @@ use self::{closing::Lingering, inbox::Inbox, outbox::Outbox};
 use crate::meter::Meter;
 use crate::records::{self, Rejected};
 use crate::{
-    Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, Pace, PathEvent, PathId, PathInfo, Poller,
-    Sink, Span, Watched, explain,
+    Chunk, Driver, Greeted, Head, Interest, Limits, Link, LinkId, Options, Pace, PathEvent, PathId, PathInfo,
+    Poller, Sink, Span, Watched, explain,
 };
 
 /// How often connections with unacknowledged bytes are looked at.
@@ -98,12 +98,13 @@ pub(crate) struct Tcp {
     to_check: BTreeSet<usize>,
     armed: bool,
     probe_idle: Duration,
+    keeps_bbr: bool,
     poller: Poller,
 }
 
 impl Tcp {
-    pub fn new(poller: Poller, peer_timeout: Option<Duration>) -> Self {
-        let probe_idle = (peer_timeout.unwrap_or(Duration::MAX) / 10)
+    pub fn new(poller: Poller, options: &Options) -> Self {
+        let probe_idle = (options.peer_timeout.unwrap_or(Duration::MAX) / 10)
             .clamp(Duration::from_secs(1), Duration::from_secs(60));
         Self {
             connections: Slab::new(),
@@ -117,6 +118,7 @@ impl Tcp {
             to_check: BTreeSet::new(),
             armed: false,
             probe_idle,
+            keeps_bbr: options.keep_bbr,
             poller,
         }
     }
@@ -306,6 +308,9 @@ impl Driver for Tcp {
     fn adopt(&mut self, greeted: Greeted) -> io::Result<PathId> {
         socket::configure(&greeted.socket, self.probe_idle)?;
         let on_host = greeted.ends().is_some_and(|(ours, theirs)| ours.ip() == theirs.ip());
+        if !self.keeps_bbr {
+            socket::avoid_bbr(&greeted.socket, greeted.socket.tcp_info().shortest_round_trip_us);
+        }
         if on_host {
             socket::configure_on_host(&greeted.socket)?;
         }

@@ -16,6 +16,8 @@ const _: () = assert!(MAX_PARTS < Socket::MAX_PARTS);
 const UNSENT_BYTES: u32 = 512 << 10;
 /// Within one host they drain at once, and a writer that is never refused is a fifth faster.
 const UNSENT_BYTES_ON_HOST: u32 = 8 << 20;
+/// A shorter round trip is one within a cluster.
+const NEARBY_US: u32 = 1000;
 
 /// `probe_idle` is how long the connection may be silent before the kernel tests it.
 pub(super) fn configure(socket: &Socket, probe_idle: Duration) -> io::Result<()> {
@@ -28,11 +30,17 @@ pub(super) fn configure(socket: &Socket, probe_idle: Duration) -> io::Result<()>
     }))
 }
 
-/// For a connection within one host, where nothing is congested and BBR's timers only cost time.
 pub(super) fn configure_on_host(socket: &Socket) -> io::Result<()> {
-    // A site may forbid the choice.
-    let _ = socket.set_congestion_control("reno");
     socket.set_unsent_limit(UNSENT_BYTES_ON_HOST)
+}
+
+/// BBR paces at the rate that it has seen, and a program that sends in bursts shows it little of a cluster's speed.
+/// Messages then wait for its timers (`weftline bench burst`). Reno is the one other that any user may choose.
+pub(super) fn avoid_bbr(socket: &Socket, round_trip_us: u32) {
+    if round_trip_us < NEARBY_US && socket.congestion_control().is_ok_and(|name| name.starts_with(b"bbr")) {
+        // A site may forbid the choice.
+        let _ = socket.set_congestion_control("reno");
+    }
 }
 
 /// Where a would-block means no bytes. An interruption is treated alike: the next poll tries again.
@@ -70,5 +78,28 @@ pub(super) fn read(socket: &Socket, parts: &[SpanMut<'_>], bytes: &mut [u8]) -> 
     match moved(result)? {
         Some(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the other end closed the connection")),
         read => Ok(read.unwrap_or(0)),
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::net::{Ipv4Addr, TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn only_bbr_is_replaced_and_only_nearby() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        for wanted in ["bbr", "cubic"] {
+            let socket = Socket::from(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+            // A kernel that lacks it, or forbids it, keeps its default.
+            let _ = socket.set_congestion_control(wanted);
+            let before = socket.congestion_control().unwrap();
+            avoid_bbr(&socket, NEARBY_US);
+            assert_eq!(socket.congestion_control().unwrap(), before);
+            avoid_bbr(&socket, NEARBY_US - 1);
+            let expected = if before.starts_with(b"bbr") { b"reno" } else { &before[..4] };
+            assert!(socket.congestion_control().unwrap().starts_with(expected));
+        }
     }
 }

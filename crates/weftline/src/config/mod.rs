@@ -77,6 +77,9 @@ pub struct Config {
     pub eager_budget: usize,
     /// When large messages on one host are copied straight between the processes.
     pub cross_copy: CrossCopy,
+    /// Whether a TCP connection with a round trip under 1 ms keeps BBR, where the system has chosen that. If not, it
+    /// gets Reno.
+    pub keep_bbr: bool,
     /// What is printed to stderr. `None` leaves events to the program's own `tracing` subscriber. A
     /// process has one subscriber, so the first endpoint that prints anything decides for all.
     pub log: Option<crate::Log>,
@@ -195,6 +198,7 @@ impl Default for Config {
             spin: Duration::from_micros(100),
             eager_budget: 256 << 20,
             cross_copy: CrossCopy::default(),
+            keep_bbr: false,
             log: None,
             stats: false,
             verbs_devices: Vec::new(),

@@ -166,6 +166,13 @@ pub const TABLE: &[Entry] = &[
         "When the kernel copies large messages straight between processes: `auto`, `always` (if allowed) or `never`."
     ),
     entry!(
+        "WEFTLINE_KEEP_BBR",
+        keep_bbr,
+        |text| values::SWITCH.parse(text),
+        |on| values::SWITCH.show(on),
+        "`yes` leaves BBR on TCP connections with a round trip under 1 ms, which otherwise get Reno in its place."
+    ),
+    entry!(
         "WEFTLINE_LOG",
         log,
         |text| LOG.parse(text),

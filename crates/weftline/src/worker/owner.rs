@@ -47,6 +47,7 @@ pub fn link_options(config: &Config) -> Options {
         socket_dir: config.socket_dir.clone(),
         peer_timeout: config.peer_timeout,
         idle_paths: config.idle_paths,
+        keep_bbr: config.keep_bbr,
         cross_copy: (config.cross_copy != CrossCopy::Auto).then_some(config.cross_copy == CrossCopy::Always),
     }
 }

@@ -214,7 +214,8 @@ impl Job {
         }
         let accept = |_| {
             let (rank, _) = processes[0].wait_for(|| listener.accept().ok())?;
-            rank.set_read_timeout(Some(PATIENCE))?;
+            // Mooncake takes about a minute over a million pages.
+            rank.set_read_timeout(Some(4 * PATIENCE))?;
             Ok(BufReader::new(rank))
         };
         let ranks = (0..shape.ranks).map(accept).collect::<Result<_>>()?;

@@ -32,6 +32,8 @@ static int connect_ranks(const char *folder) {
     if (rank == 0) require(!connect(end, (struct sockaddr *)&other, len), "cannot connect");
     else end = accept(end, NULL, NULL);
     require(!setsockopt(end, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes), "cannot set TCP_NODELAY");
+    // As Weftline does in place of BBR, so that the row compares the encryption.
+    require(!setsockopt(end, IPPROTO_TCP, TCP_CONGESTION, "reno", 4), "cannot choose Reno");
     return end;
 }
 

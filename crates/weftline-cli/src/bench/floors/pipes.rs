@@ -105,6 +105,8 @@ impl Socket<TcpStream> {
             [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0]
         };
         for end in &ends {
+            // BBR's pacing would slow the floor, and not the link. A site may forbid the choice.
+            let _ = weftline_sys::net::Socket::from(end.try_clone()?).set_congestion_control("reno");
             end.set_nodelay(true)?;
             end.set_nonblocking(true)?;
         }

@@ -62,6 +62,11 @@ impl Socket {
         self.0.set_tcp_notsent_lowat(bytes)
     }
 
+    /// The name of the congestion control, which zeros may follow.
+    pub fn congestion_control(&self) -> io::Result<Vec<u8>> {
+        self.0.tcp_congestion()
+    }
+
     /// Chooses the congestion control by name, such as `reno`. A site may forbid the choice.
     pub fn set_congestion_control(&self, name: &str) -> io::Result<()> {
         self.0.set_tcp_congestion(name.as_bytes())

@@ -192,6 +192,11 @@ impl Socket {
         Ok(())
     }
 
+    /// It fails, since Winsock does not say.
+    pub fn congestion_control(&self) -> io::Result<Vec<u8>> {
+        Err(linux_only())
+    }
+
     /// It fails, since only the administrator chooses.
     pub fn set_congestion_control(&self, _name: &str) -> io::Result<()> {
         Err(linux_only())

@@ -29,7 +29,7 @@ fn udp_beside_another_flow() {
                 for rival in sized(&["reno"][..], &["udp", "bbr", "cubic"]) {
                     let (link, control) = if *rival == "udp" { (UDP, "reno") } else { (TCP, *rival) };
                     rig.left.run(&format!("ip route replace default via 10.77.0.9 congctl {control}"));
-                    let mut jobs = [UDP, link].map(|link| Job::start(&rig, &[link]));
+                    let mut jobs = [UDP, link].map(|link| Job::start(&rig, &[link, ("KEEP_BBR", "yes")]));
                     jobs.iter_mut().for_each(|job| job.client.tell("ping"));
                     jobs.iter_mut().for_each(|job| _ = job.status());
                     jobs.iter_mut().for_each(|job| job.client.tell(sized("stream", "long stream")));
