@@ -48,6 +48,7 @@ mod _native {
         grant::{Grant, Keys},
         group::Ranks,
         handle::{Handle, wait_all, wait_any},
+        log::finish_log,
         markers::{mark, pop_range, push_range, start_range, stop_range},
         meeting::Meeting,
         opened::{close_all, note_fork},

@@ -85,7 +85,8 @@ fn hand_over(py: Python<'_>) {
 }
 
 /// The interpreter is about to end, and would stop the thread halfway through a line. Later lines go to stderr.
-pub fn finish(py: Python<'_>) {
+#[pyfunction]
+pub fn finish_log(py: Python<'_>) {
     let this = Some(std::process::id());
     py.detach(|| {
         let mut backlog = backlog();

@@ -26,7 +26,7 @@ pub fn close_all(py: Python<'_>) -> PyResult<()> {
     let all = std::mem::take(&mut *locked(&OPENED));
     // The engine has logged any peer that failed.
     let closed = all.iter().filter_map(Weak::upgrade).try_for_each(|opened| opened.close(py).1);
-    crate::log::finish(py);
+    crate::log::finish_log(py);
     closed
 }
 

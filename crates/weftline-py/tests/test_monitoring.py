@@ -41,6 +41,11 @@ def test_lines_reach_logging_at_the_level_of_its_logger() -> None:
     assert "weftline INFO 3 " in log_of(setup + "; logging.getLogger('weftline').setLevel('INFO')")
 
 
+def test_an_exit_waits_for_a_slow_handler() -> None:
+    slow = "logging.getLogger('weftline').addFilter(lambda _: __import__('time').sleep(0.3) or True)"
+    assert re.search(FAILURE, log_of("logging.basicConfig(); " + slow))
+
+
 def test_a_timeout_of_many_slices_explains_itself_and_counts_once(pair: Pair) -> None:
     a, b, from_a, to_b = pair
     a.send(to_b, 41, b"")

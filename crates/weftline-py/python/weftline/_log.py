@@ -1,9 +1,15 @@
 """The library's log, as records of the logger `weftline`."""
 
+import atexit
 import logging
+
+from ._native import finish_log
 
 _LOGGER = logging.getLogger("weftline")
 _LEVELS = {"ERROR": logging.ERROR, "WARN": logging.WARNING, "INFO": logging.INFO}
+
+# This runs before logging's own exit handler, which was registered earlier and closes the handlers.
+atexit.register(finish_log)
 
 
 def choose_level(wanted: int | None) -> int:
