@@ -17,6 +17,7 @@ pub enum Stage {
     /// The engine has closed it, and its last frames are on their way.
     Lingering,
     /// It only waits to give back its receive buffers.
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "only RDMA shares receive buffers"))]
     Closed,
 }
 
