@@ -286,8 +286,12 @@ impl Endpoint {
         }
     }
 
+    /// The cause comes before the peer's long name, since a program's buffer for the text may be short.
     fn reason(&mut self, peer: Option<Peer>, fault: Fault) -> String {
-        self.port.inner.raw().explain(peer, fault).to_string()
+        match self.port.inner.raw().explain(peer, fault) {
+            weftline::Error::Refused { name, fault, .. } => format!("{fault}; the peer is {name}"),
+            error => error.to_string(),
+        }
     }
 
     #[inline(never)]
