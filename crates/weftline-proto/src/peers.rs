@@ -177,10 +177,12 @@ impl Peers {
         if self.is_forgotten(peer) { Fault::PeerFailed } else { Fault::Invalid }
     }
 
-    pub fn end(&mut self, peer: Peer, past: Past) {
+    pub fn end(&mut self, peer: Peer, mut past: Past) {
         self.endings += 1;
         let number = self.endings;
         let Some(record) = self.get_mut(peer) else { return };
+        // A channel that never reached the peer has not heard who it is.
+        past.identity = past.identity.or_else(|| record.past.as_mut()?.1.identity.take());
         let (earlier, is_over) = (record.past.replace(Box::new((number, past))), record.is_over());
         if let Some(earlier) = earlier {
             self.over.remove(earlier.0);

@@ -114,7 +114,8 @@ fn parents_death_is_noticed_though_its_forked_child_lives_and_has_an_endpoint_of
         assert_eq!(peer.order(format!("hear {parent}")), "heard");
 
         family.signal("KILL");
-        assert_starts(&peer.order(format!("hear {parent}")), "error: process ");
+        // The second time, it is called anew.
+        (0..2).for_each(|_| assert_starts(&peer.order(format!("hear {parent}")), "error: process "));
         let mut child = Puppet { address: family.hear(), actor: family };
         assert_starts(&peer.call(&mut child), links);
         assert_eq!(child.order("listen 0.0.0.0:7000"), "0.0.0.0:7000");
