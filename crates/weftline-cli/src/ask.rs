@@ -11,6 +11,8 @@ use weftline_sys::process::{self, User};
 
 /// An endpoint answers within milliseconds, unless it is stopped, starved or left with no progress thread.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// A stuck job may be what starves it, so a question about the job waits longer for one that is not stopped.
+const PATIENCE_FOR_JOB: Duration = Duration::from_secs(5);
 /// Each takes a descriptor.
 const ASKED_AT_ONCE: usize = 1024;
 
@@ -57,13 +59,17 @@ pub fn endpoints_of(pid: u32) -> Result<Vec<Endpoint>> {
 
 /// Each endpoint that is still there, with its answer if it gave one.
 pub fn ask(endpoints: &[Endpoint], question: Question) -> Vec<(Endpoint, Option<Vec<Snapshot>>)> {
+    let patience = |it: &Endpoint| match question {
+        Question::Job(_) if !process::is_stopped(it.pid) => PATIENCE_FOR_JOB,
+        _ => PATIENCE,
+    };
     let (mut answers, question) = (Vec::new(), serde_json::to_vec(&question).expect("it has no map"));
     for some in endpoints.chunks(ASKED_AT_ONCE) {
         let asked: Vec<_> =
             some.iter().filter_map(|it| Some((it.clone(), it.ask(&question).ok()?))).collect();
-        let deadline = Instant::now() + PATIENCE;
+        let began = Instant::now();
         for (mut endpoint, socket) in asked {
-            let answer = endpoint.await_answer(&socket, deadline);
+            let answer = endpoint.await_answer(&socket, began + patience(&endpoint));
             answers.push((endpoint, answer));
         }
     }

@@ -18,6 +18,8 @@ const WATCH: Duration = Duration::from_secs(1);
 const FETCH_GAP: Duration = Duration::from_millis(20);
 const QUIET: Duration = Duration::from_millis(1500);
 const LONGEST_SURVEY: Duration = Duration::from_secs(60);
+/// On a host that is slow to answer, it must also have been quiet for this many of the slowest fetches.
+const QUIET_FETCHES: u32 = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -61,9 +63,9 @@ impl Answers {
 fn survey(endpoints: &[Endpoint], is_wide: bool) -> Result<Answers> {
     let question = Question::Job(Survey { id: getrandom::u64()?, is_wide });
     let (mut answers, mut asked, began) = (Answers::default(), endpoints.to_vec(), Instant::now());
-    let mut last_news = began;
+    let (mut last_news, mut quiet) = (began, QUIET);
     loop {
-        let mut has_news = false;
+        let (mut has_news, silent, fetched) = (false, answers.silent.len(), Instant::now());
         for (endpoint, answer) in ask::ask(&std::mem::take(&mut asked), question) {
             let Some(snapshots) = answer else {
                 answers.silent.push(endpoint);
@@ -82,8 +84,11 @@ fn survey(endpoints: &[Endpoint], is_wide: bool) -> Result<Answers> {
                 }
             }
         }
+        if answers.silent.len() == silent {
+            quiet = quiet.max(fetched.elapsed() * QUIET_FETCHES);
+        }
         let is_whole = !(has_news || answers.lack_ranks() || answers.lack_peers());
-        if is_whole || last_news.elapsed() > QUIET || began.elapsed() > LONGEST_SURVEY {
+        if is_whole || last_news.elapsed() > quiet || began.elapsed() > LONGEST_SURVEY {
             return Ok(answers);
         }
         std::thread::sleep(FETCH_GAP);
@@ -95,8 +100,10 @@ fn observe(endpoints: &[Endpoint]) -> Result<Vec<Observed>> {
     weftline::status::make_key_file();
     let mut first = survey(endpoints, false)?;
     std::thread::sleep(WATCH);
-    let second = survey(endpoints, first.lack_ranks())?;
-    let silent = second.silent.iter().filter(|it| !second.snapshots.contains_key(&it.name));
+    let heard = Vec::from_iter(endpoints.iter().filter(|it| !first.silent.contains(it)).cloned());
+    let second = survey(&heard, first.lack_ranks())?;
+    let silent =
+        first.silent.iter().chain(&second.silent).filter(|it| !second.snapshots.contains_key(&it.name));
     let mut all = Vec::from_iter(silent.map(|it| Observed::silent(it.stand_in(), ask::silence(it.pid))));
     all.extend(
         second.snapshots.into_values().map(|now| Observed::new(first.snapshots.remove(&now.endpoint), now)),

@@ -29,6 +29,9 @@ const COURTESY_SPINS: u32 = 64;
 const BUSY_LEADS: u64 = 16;
 /// How often a thread on a crowded core takes the lead back, before it follows.
 const MOST_TURNS: u8 = 32;
+/// Company that lets a rank sleep this long is not about to answer. Spinning for it after each question that the ranks
+/// then ask one another would take a hundredth of a core for each.
+const LONG_SLEEP: Duration = Duration::from_millis(50);
 
 thread_local! {
     /// When this thread last gave up a lead that others depend on, until it is back.
@@ -476,12 +479,16 @@ impl Guard<'_> {
             worker.signal(core);
             core.waiters.asleep = true;
             let until = next.into_iter().chain(stay.deadline()).min();
-            Sleeping(self).0.unlocked(|| {
-                let left = until.map(|until| until.saturating_duration_since(Instant::now()));
+            let began = Sleeping(self).0.unlocked(|| {
+                let now = Instant::now();
+                let left = until.map(|until| until.saturating_duration_since(now));
                 let _ = wait_readable([worker.links.as_fd(), worker.rouse.as_fd()], left);
+                now
             });
             if !self.waiters.is_led_by(ticket) {
                 return Some(false);
+            } else if began.elapsed() >= LONG_SLEEP {
+                self.state().core.set_company(Company::None);
             }
             stay.fresh |= self.state().keep_house(true);
         } else {

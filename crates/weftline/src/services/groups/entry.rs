@@ -70,6 +70,8 @@ pub(super) struct Progress {
     pub suspect: Option<(usize, [usize; 2])>,
     /// Its time has run out, and the ranks have until then to say whether they have arrived.
     pub roll_call: Option<Instant>,
+    /// How often it has been looked into.
+    pub looks: u32,
 }
 
 /// What a rank has said when asked about a collective.
@@ -83,6 +85,8 @@ pub(super) struct Heard {
 pub(crate) struct Entry {
     pub(super) id: u32,
     pub(super) members: Arc<[Member]>,
+    /// The ranks, in the order of their peers.
+    by_peer: Box<[u32]>,
     pub(super) topology: Topology,
     pub(super) sizes: Sizes,
     /// How many collectives have ended well, which is the number of the first in the queue.
@@ -111,7 +115,10 @@ pub(crate) struct Entry {
 impl Entry {
     pub(super) fn new(members: Arc<[Member]>, topology: Topology) -> Self {
         let on_board = if topology.suits_exchanges() { &members[..] } else { &[] };
+        let mut by_peer = Box::from_iter(0..members.len() as u32);
+        by_peer.sort_by_key(|&rank| members[rank as usize].peer);
         Self {
+            by_peer,
             adoption: Adoption::new(topology.rank(), on_board.iter().map(|member| (member.peer, member.id))),
             id: members[topology.rank()].id,
             heard: vec![Heard::default(); members.len()],
@@ -136,7 +143,8 @@ impl Entry {
     }
 
     pub(super) fn rank_of(&self, peer: Peer) -> Option<usize> {
-        self.members.iter().position(|member| member.peer == peer)
+        let place = self.by_peer.binary_search_by_key(&peer, |&rank| self.members[rank as usize].peer);
+        Some(self.by_peer[place.ok()?] as usize)
     }
 
     /// Whom a wait is for.

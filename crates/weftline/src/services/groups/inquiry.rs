@@ -16,6 +16,8 @@ use crate::worker::Core;
 
 /// How long ranks have to say whether they have arrived, once a collective's time has run out.
 const ROLL_CALL: Duration = Duration::from_millis(500);
+/// A rank that has arrived only waits too, and is asked again at one look in this many, in case it has left.
+const LOOKS_TO_ASK_AGAIN: u32 = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u64)]
@@ -194,12 +196,15 @@ impl Entry {
             return self.ask(core, rank);
         }
         Vec::from_iter(self.late_on_board()).into_iter().for_each(|rank| self.ask(core, rank));
+        self.progress.looks += 1;
+        let asks_all = self.progress.looks.is_multiple_of(LOOKS_TO_ASK_AGAIN);
         for (rank, request) in Vec::from_iter(self.awaited()) {
             match core.engine.requests()[request].completion().map(|completion| completion.fault) {
                 Some(Some(fault @ (Fault::PeerFailed | Fault::PeerClosing))) => {
                     self.lose(core, rank, fault, self.done)
                 }
-                _ => self.ask(core, rank),
+                _ if asks_all || self.heard[rank].started <= self.done => self.ask(core, rank),
+                _ => {}
             }
         }
     }
