@@ -41,7 +41,7 @@ mod tcp;
 pub mod udp;
 
 pub use address::{Address, AddressError, EndpointId};
-pub use memmove::overwrites_blindly;
+pub use memmove::{overwrites_blindly, prefetch};
 
 pub use burst::Burst;
 pub use connect::{Notice, Secret, WIRE_VERSION, expected_protection};

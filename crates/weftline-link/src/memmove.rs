@@ -148,8 +148,10 @@ pub(crate) unsafe fn copy_piece(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Asks for the cache line at any address.
 #[inline(always)]
-pub(crate) fn prefetch(_line: *const u8) {
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "it reads nothing")]
+pub fn prefetch(_line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {

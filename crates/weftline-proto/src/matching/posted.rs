@@ -244,6 +244,7 @@ impl PostedReceives {
             if let Some(slot) = self.chains.first(Key(context, class.pattern_for(peer, tag)), keys(requests))
             {
                 let request = requests.in_slot(slot);
+                requests.prefetch(request);
                 if requests[request].serial < oldest_serial {
                     (oldest, oldest_serial) = (Some(request), requests[request].serial);
                 }

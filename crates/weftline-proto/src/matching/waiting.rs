@@ -7,6 +7,7 @@
 use std::collections::BTreeSet;
 
 use slab::Slab;
+use weftline_link::prefetch;
 
 use super::chains::Chains;
 use super::{Class, Pattern};
@@ -72,8 +73,11 @@ impl View {
         }
     }
 
-    fn find(&self, runs: &Slab<Run>, pattern: Pattern) -> Option<usize> {
-        let listed = self.chains.first(pattern, patterns(runs, self.class));
+    fn find(&self, runs: &Slab<Run>, pattern: Pattern, on_candidate: impl Fn(usize)) -> Option<usize> {
+        let listed = self.chains.first(pattern, |run| {
+            on_candidate(run);
+            patterns(runs, self.class)(run)
+        });
         if self.late.is_empty() {
             return listed;
         }
@@ -163,21 +167,24 @@ impl Runs {
         run
     }
 
-    /// The oldest that `pattern` accepts.
+    /// The oldest that `pattern` accepts. `on_candidate` hears of one from the index before that has been read.
     #[inline(always)]
-    fn find(&mut self, pattern: Pattern) -> Option<usize> {
+    fn find(&mut self, pattern: Pattern, on_candidate: impl Fn(usize)) -> Option<usize> {
         let oldest = self.slab.get(self.ends[1] as usize).filter(|_| self.late.is_empty());
         if oldest.is_some_and(|run| pattern.accepts(run.source, run.tag)) {
             return Some(self.ends[1] as usize);
         }
-        self.search(pattern)
+        self.search(pattern, on_candidate)
     }
 
     #[inline(never)]
-    fn search(&mut self, pattern: Pattern) -> Option<usize> {
+    fn search(&mut self, pattern: Pattern, on_candidate: impl Fn(usize)) -> Option<usize> {
         let class = pattern.class();
         if let Some(view) = self.views.iter().find(|view| view.class == class) {
-            return view.find(&self.slab, pattern);
+            return view.find(&self.slab, pattern, |run| {
+                prefetch(self.neighbours.as_ptr().wrapping_add(run).cast());
+                on_candidate(run)
+            });
         }
         let accepted = |&run: &usize| pattern.accepts(self.slab[run].source, self.slab[run].tag);
         let listed = self.listed().take(SCAN).find(accepted);
@@ -196,7 +203,7 @@ impl Runs {
         for run in self.listed().chain(self.late()) {
             view.insert(&self.slab, run);
         }
-        let found = view.find(&self.slab, pattern);
+        let found = view.find(&self.slab, pattern, on_candidate);
         self.views.push(view);
         found
     }
@@ -292,7 +299,13 @@ impl<T> WaitingMessages<T> {
     /// The slot of the oldest message that `pattern` accepts.
     #[inline(always)]
     pub fn find(&mut self, pattern: Pattern) -> Option<usize> {
-        self.runs.find(pattern).map(|run| self.runs.slab[run].ends[1] as usize)
+        // Messages whose tags all differ are runs of one, and both tables then give out the same slots.
+        let nodes = self.nodes.as_ptr();
+        let guess = |run: usize| {
+            let (node, len) = (nodes.wrapping_add(run).cast::<u8>(), size_of::<Node<T>>());
+            (0..len).step_by(64).chain([len - 1]).for_each(|at| prefetch(node.wrapping_add(at)));
+        };
+        self.runs.find(pattern, guess).map(|run| self.runs.slab[run].ends[1] as usize)
     }
 
     /// The same among the senders whose oldest such message `is_ready`. It looks at every run that it passes.

@@ -5,6 +5,8 @@ use std::ops::{Index, IndexMut};
 use std::ptr::NonNull;
 use std::task::Waker;
 
+use weftline_link::prefetch;
+
 use super::{Record, RequestId, Stage};
 use crate::completion::{Completion, FAULTS, Fault, Kind, Lane, OpId, Report};
 use crate::limits::CONTEXTS;
@@ -12,6 +14,8 @@ use crate::peer::Peer;
 
 /// The pool starts with this many records, and doubles up to the second number at a time.
 pub(super) const BLOCK_RECORDS: [usize; 2] = [16, 1024];
+/// Slots that lie together, whichever block they are in.
+const ROW: usize = BLOCK_RECORDS[0];
 
 /// A list of requests: a record of the pool that stands for its two ends, so that no step has a branch.
 #[derive(Clone, Copy, Debug)]
@@ -38,8 +42,9 @@ pub struct Requests {
     wakers: usize,
     /// How many operations have ended in each fault, by its number.
     pub(crate) faults: [u64; FAULTS],
+    /// The first record of each [`ROW`]. One for each slot would not stay in the cache.
+    rows: Vec<RequestId>,
     /// By slot.
-    records: Vec<RequestId>,
     extras: Vec<Extra>,
     blocks: Vec<NonNull<[Record]>>,
     /// How many more requests join `by_context` before it is dropped. Few programs cancel, so it exists
@@ -59,7 +64,7 @@ impl Index<RequestId> for Requests {
     fn index(&self, request: RequestId) -> &Record {
         // SAFETY: the record lies in one of our blocks, and the borrow of the pool stands for its own.
         let record = unsafe { request.0.as_ref() };
-        debug_assert_eq!(self.records.get(record.slot()), Some(&request));
+        debug_assert_eq!(self.get(record.slot()), Some(request));
         record
     }
 }
@@ -67,7 +72,7 @@ impl Index<RequestId> for Requests {
 impl IndexMut<RequestId> for Requests {
     #[inline(always)]
     fn index_mut(&mut self, mut request: RequestId) -> &mut Record {
-        debug_assert_eq!(self.records.get(self[request].slot()), Some(&request));
+        debug_assert_eq!(self.get(self[request].slot()), Some(request));
         // SAFETY: as above.
         unsafe { request.0.as_mut() }
     }
@@ -91,7 +96,7 @@ impl Requests {
             alert: false,
             wakers: 0,
             faults: [0; FAULTS],
-            records: Vec::new(),
+            rows: Vec::new(),
             extras: Vec::new(),
             blocks: Vec::new(),
             index_lifetime: 0,
@@ -122,12 +127,28 @@ impl Requests {
     /// One more than the highest slot.
     #[inline(always)]
     pub fn slots(&self) -> usize {
-        self.records.len()
+        self.rows.len() * ROW
+    }
+
+    #[inline(always)]
+    fn get(&self, slot: usize) -> Option<RequestId> {
+        // SAFETY: a row lies within one block.
+        Some(RequestId(unsafe { self.rows.get(slot / ROW)?.0.add(slot % ROW) }))
     }
 
     #[inline(always)]
     pub(crate) fn in_slot(&self, slot: usize) -> RequestId {
-        self.records[slot]
+        self.get(slot).expect("the slot is one of the pool's")
+    }
+
+    /// Asks at once for all that completing a posted receive touches, which in a deep queue is all out of the cache.
+    #[inline(always)]
+    pub fn prefetch(&self, request: RequestId) {
+        let record = &self[request];
+        prefetch(std::ptr::without_provenance(record.completion.address));
+        for RequestId(neighbour) in [record.next.unwrap_or(request), record.previous] {
+            prefetch(neighbour.as_ptr().wrapping_byte_add(std::mem::offset_of!(Record, next)).cast());
+        }
     }
 
     #[inline(always)]
@@ -140,7 +161,7 @@ impl Requests {
     /// Adds a block of free records, and returns its first.
     #[cold]
     fn grow(&mut self) -> RequestId {
-        let first = self.records.len();
+        let first = self.slots();
         let count = first.clamp(BLOCK_RECORDS[0], BLOCK_RECORDS[1]);
         let blank = |slot: usize| Record {
             completion: Completion::new(Report::new(Lane::Nobody, 0), Kind::Send, None, 0),
@@ -158,12 +179,13 @@ impl Requests {
         self.blocks.push(block);
         self.extras.resize_with(first + count, Extra::default);
         // SAFETY: each index is inside the block.
-        self.records.extend((0..count).map(|index| RequestId(unsafe { block.cast::<Record>().add(index) })));
+        let record = |index| RequestId(unsafe { block.cast::<Record>().add(index) });
+        self.rows.extend((0..count).step_by(ROW).map(record));
         for slot in first..first + count - 1 {
-            let (request, next) = (self.records[slot], self.records[slot + 1]);
+            let (request, next) = (self.in_slot(slot), self.in_slot(slot + 1));
             self[request].next = Some(next);
         }
-        self.records[first]
+        self.in_slot(first)
     }
 
     #[inline(always)]
@@ -363,7 +385,7 @@ impl Requests {
     /// Takes the vectors of all requests, for an owner that must free them later than the engine.
     pub fn take_vectors(&mut self) -> impl Iterator<Item = Vec<u8>> {
         (0..self.slots()).filter_map(|slot| {
-            let request = self.records[slot];
+            let request = self.in_slot(slot);
             self[request].vector.take()
         })
     }
@@ -436,14 +458,14 @@ impl Requests {
     /// The request that `op` names, unless it has been released or is another engine's.
     #[inline(always)]
     pub fn resolve(&self, op: OpId) -> Option<RequestId> {
-        let request = *self.records.get(op.slot as usize)?;
+        let request = self.get(op.slot as usize)?;
         (self[request].serial == op.serial && self[request].stage != Stage::Free).then_some(request)
     }
 
     /// The same, if it is complete.
     #[inline(always)]
     pub fn resolve_complete(&self, op: OpId) -> Option<RequestId> {
-        let request = *self.records.get(op.slot as usize)?;
+        let request = self.get(op.slot as usize)?;
         (self[request].stage == Stage::Complete && self[request].serial == op.serial).then_some(request)
     }
 
@@ -483,10 +505,11 @@ impl Requests {
     /// The oldest request on a raw lane that has this context, and could still be cancelled.
     pub fn find(&mut self, context: u64) -> Option<OpId> {
         if self.index_lifetime == 0 {
-            self.index_lifetime = self.records.len();
-            let open = self.records.iter().filter(|&&request| self.may_be_cancelled(request));
+            self.index_lifetime = self.slots();
+            let open =
+                (0..self.slots()).map(|slot| self.in_slot(slot)).filter(|&it| self.may_be_cancelled(it));
             let key = |record: &Record| (record.completion.context, record.serial, record.slot);
-            self.by_context = open.map(|&request| key(&self[request])).collect();
+            self.by_context = open.map(|request| key(&self[request])).collect();
         }
         loop {
             let &key @ (found, serial, slot) = self.by_context.range((context, 0, 0)..).next()?;

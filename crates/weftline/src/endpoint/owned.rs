@@ -226,6 +226,7 @@ impl Endpoint {
         let finished = self.caller().lock().and_then(|mut guard| {
             let core = &mut guard.state().core;
             let request = operation.map(|operation| resolve(core, operation)).transpose()?;
+            request.inspect(|&request| core.engine.requests().prefetch(request));
             if core.operations() == 0 {
                 return Err(Error::Invalid("no operation has been started, so none can finish".into()));
             }
