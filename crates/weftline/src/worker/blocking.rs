@@ -60,7 +60,7 @@ impl Core {
     pub fn send_now(&mut self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
         let (Self { engine, links, .. }, label) = (&mut *self, header.label());
         if !header.suits(Reach::Frame, bytes.len()) {
-            return false;
+            return self.send_long(to, header, bytes);
         } else if !is_on() && engine.send_in_place(Reach::Frame, links, to, label, bytes) {
             // A sleeper has to watch over a packet.
             if self.flags != 0 && !self.engine.sends_in_place(to) {
@@ -74,6 +74,14 @@ impl Core {
             self.disturb();
         }
         sent
+    }
+
+    /// The same for a longer message, where the link takes that best as one frame.
+    #[inline(never)]
+    fn send_long(&mut self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
+        let (len, Self { engine, links, .. }) = (bytes.len(), self);
+        let may_go = len <= MOST_UNPIPED && overwrites_blindly() && !is_on() && header.suits(Reach::Frame, 0);
+        may_go && engine.fill_in_place(links, (to, header.label(), len), |room| room.overwrite(bytes) == len)
     }
 
     /// Posts a receive.
@@ -180,28 +188,15 @@ impl<'a> Caller<'a> {
     /// As [`Self::send_in_place`] for any message of one frame. In a trace it is the call `op`.
     #[inline(always)]
     pub fn send_now(self, op: Op, to: Peer, header: Header, bytes: Span<'_>, report: Option<Report>) -> bool {
-        if !header.suits(Reach::Frame, bytes.len()) {
-            return self.send_long(to, header, bytes, report);
-        } else if is_on() {
-            return self.send_traced(op, (to, header), bytes, report);
+        if is_on() {
+            return header.suits(Reach::Frame, bytes.len())
+                && self.send_traced(op, (to, header), bytes, report);
         }
         let Some(mut guard) = self.try_lock() else { return false };
         let core = &mut guard.state().core;
         let sent = core.send_now(to, header, bytes);
         if let Some(report) = report.filter(|_| sent) {
             core.engine.requests().report(report, Kind::Send, Some(to), Ok(0));
-        }
-        sent
-    }
-
-    /// The same for a longer message, where the link takes that best as one frame.
-    #[inline(never)]
-    fn send_long(self, to: Peer, header: Header, bytes: Span<'_>, report: Option<Report>) -> bool {
-        let may_go = bytes.len() <= MOST_UNPIPED && overwrites_blindly() && !is_on();
-        let Some(mut guard) = may_go.then(|| self.try_lock()).flatten() else { return false };
-        let sent = guard.send_filled((to, header), bytes.len(), |room| room.overwrite(bytes) == bytes.len());
-        if let Some(report) = report.filter(|_| sent) {
-            guard.state().core.engine.requests().report(report, Kind::Send, Some(to), Ok(0));
         }
         sent
     }

@@ -33,7 +33,10 @@ static int connect_ranks(const char *folder) {
     else end = accept(end, NULL, NULL);
     require(!setsockopt(end, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes), "cannot set TCP_NODELAY");
     // As Weftline does in place of BBR, so that the row compares the encryption.
-    require(!setsockopt(end, IPPROTO_TCP, TCP_CONGESTION, "reno", 4), "cannot choose Reno");
+    char name[16] = "";
+    len = sizeof name;
+    if (!getsockopt(end, IPPROTO_TCP, TCP_CONGESTION, name, &len) && !strncmp(name, "bbr", 3))
+        require(!setsockopt(end, IPPROTO_TCP, TCP_CONGESTION, "reno", 4), "cannot choose Reno");
     return end;
 }
 

@@ -106,7 +106,10 @@ impl Socket<TcpStream> {
         };
         for end in &ends {
             // BBR's pacing would slow the floor, and not the link. A site may forbid the choice.
-            let _ = weftline_sys::net::Socket::from(end.try_clone()?).set_congestion_control("reno");
+            let socket = weftline_sys::net::Socket::from(end.try_clone()?);
+            if socket.congestion_control().is_ok_and(|name| name.starts_with(b"bbr")) {
+                let _ = socket.set_congestion_control("reno");
+            }
             end.set_nodelay(true)?;
             end.set_nonblocking(true)?;
         }
