@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use weftline_link::SpanMut;
+use weftline_link::{Span, SpanMut};
 
 /// Shorter runs of bytes are copied together, and their buffers are not worth keeping.
 const SMALL_BYTES: usize = 16 << 10;
@@ -73,15 +73,22 @@ impl Unread {
     /// Adds the first `len` of `bytes`, taking the vector if they are many.
     #[inline]
     pub fn push(&mut self, bytes: &mut Vec<u8>, len: usize) {
-        self.len += len;
-        match self.runs.back_mut() {
-            _ if len >= SMALL_BYTES => {
-                bytes.truncate(len);
-                self.runs.push_back(std::mem::take(bytes));
-            }
-            Some(last) if last.len() < SMALL_BYTES => last.extend_from_slice(&bytes[..len]),
-            _ => self.runs.push_back(bytes[..len].to_vec()),
+        if len < SMALL_BYTES {
+            return self.append(bytes[..len].into());
         }
+        self.len += len;
+        bytes.truncate(len);
+        self.runs.push_back(std::mem::take(bytes));
+    }
+
+    /// Adds a copy of a few bytes.
+    #[inline]
+    pub fn append(&mut self, bytes: Span<'_>) {
+        self.len += bytes.len();
+        if self.runs.back().is_none_or(|last| last.len() >= SMALL_BYTES) {
+            self.runs.push_back(Vec::new());
+        }
+        self.runs.back_mut().into_iter().for_each(|last| bytes.append_to(last));
     }
 
     /// Moves as much as fits to `room`, and returns how much that was.

@@ -33,7 +33,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 pub use listener::Listener;
-use weftline_link::{Answer, Span, SpanMut};
+use weftline_link::{Answer, Span};
 use weftline_proto::{Envelope, Peer};
 use weftline_trace::Op;
 use weftline_trace::hook::Call;
@@ -191,7 +191,7 @@ impl Stream {
         }
     }
 
-    /// Copies messages straight from the link, for as long as this stream's come next and fit.
+    /// Copies messages straight from the link, for as long as this stream's come next and there is room.
     #[inline(always)]
     fn read_from_link(&self, guard: &mut Guard<'_>, room: &mut [u8], patient: bool) -> usize {
         let End { id, peer, .. } = *self.0;
@@ -203,17 +203,20 @@ impl Stream {
                 (patient && done == 0).then_some(Answer::PLAIN),
                 #[inline(always)]
                 |tables: &mut Tables, envelope: Envelope, bytes: Span<'_>| {
-                    let fits = (envelope.peer, envelope.tag) == (peer, Kind::Data.tag(id))
-                        && bytes.len() <= rest.len()
-                        && tables.lines.is_empty()
-                        && tables.streams.admit_direct(id, bytes.len());
-                    fits.then(|| SpanMut::from(&mut *rest).copy_from(bytes))
+                    let is_next = (envelope.peer, envelope.tag) == (peer, Kind::Data.tag(id))
+                        && tables.lines.is_empty();
+                    is_next.then(|| tables.streams.read_direct(id, bytes, rest))?
                 },
             );
             let Some(len) = taken else { break };
             done += len;
         }
-        guard.services().note_read(id, done);
+        let mut services = guard.services();
+        services.note_read(id, done);
+        if done > 0 && !services.stream(id).unread.is_empty() {
+            // Another reader may wait for what did not fit.
+            services.core.wake(topics::readable(id));
+        }
         done
     }
 
