@@ -457,7 +457,8 @@ pub trait Link {
     }
 
     /// Has the device access a region that the peer shared. It declines what the region does not
-    /// allow, so that the peer can say what is wrong.
+    /// allow, so that the peer can say what is wrong. A write must not begin until the path's earlier gets have
+    /// ended, since those are done again if the path fails.
     ///
     /// # Safety
     /// As for [`Link::fetch`].

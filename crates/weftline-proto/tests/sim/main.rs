@@ -63,6 +63,8 @@ fn seeds_that_once_failed_pass() {
     Run::new(48560, false).play();
     // Narrow paths bring the short tail of a transfer again and again, and never its head.
     Run::new(83335, false).play();
+    // A card is given a put behind a get that a silent cut has spoiled.
+    Run::new(34587, false).play();
 }
 
 #[test]

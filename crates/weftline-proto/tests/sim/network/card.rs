@@ -121,7 +121,10 @@ impl Network {
             return if self.perform(end, &work, usize::MAX) { Direct::Done } else { Direct::Declined };
         }
         let len: usize = work.near.iter().map(|part| part.len()).sum();
-        self.ends[end].work.push_back(work);
+        // A card keeps its order, so nothing passes the work that a cut has spoiled.
+        if !self.ends[end].severed {
+            self.ends[end].work.push_back(work);
+        }
         self.after(2 * rail.delay_ns + len as u64 * 1000 / rail.bytes_per_us, Event::CardWork(end));
         Direct::Started
     }
