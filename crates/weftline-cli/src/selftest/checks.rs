@@ -80,12 +80,14 @@ fn message_wakes_a_sleeper(side: &mut Side) -> Result<()> {
 }
 
 fn cancelled_message_is_never_received(side: &mut Side) -> Result<()> {
-    let send = side.endpoint.start_send(side.peer, DATA, pattern(0, 200_000));
+    // Too long for any frame, so it waits for its receive.
+    let len = weftline_link::MAX_FILLED + 1;
+    let send = side.endpoint.start_send(side.peer, DATA, pattern(0, len));
     side.endpoint.cancel(send);
     let outcome = side.endpoint.wait(send)?.result;
     ensure!(matches!(outcome, Err(Error::Cancelled)), "a cancelled send ended with {outcome:?}");
     side.meet()?;
-    side.cross(1, 200_000)
+    side.cross(1, len)
 }
 
 fn puts_and_gets_reach_a_region_until_it_is_revoked(side: &mut Side) -> Result<()> {
