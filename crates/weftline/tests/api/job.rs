@@ -212,6 +212,10 @@ impl Job {
 
     /// Kills the first follower with SIGKILL, and waits until it has gone.
     pub fn kill(&mut self) {
+        if cfg!(windows) {
+            // At a point from which Wine closes its sockets.
+            self.stop();
+        }
         self.followers[0] = None;
     }
 

@@ -8,9 +8,11 @@ use windows_sys::Win32::System::Diagnostics::Debug::{CONTEXT, CONTEXT_CONTROL_AM
 use windows_sys::Win32::System::Diagnostics::ToolHelp::{
     CreateToolhelp32Snapshot, TH32CS_SNAPTHREAD, THREADENTRY32, Thread32First, Thread32Next,
 };
+use windows_sys::Win32::System::LibraryLoader::{GetModuleHandleA, GetProcAddress};
 use windows_sys::Win32::System::Threading::{
     GetCurrentProcess, GetProcessTimes, OpenThread, ResumeThread, SuspendThread, THREAD_ALL_ACCESS,
 };
+use windows_sys::core::s;
 
 pub const NO_FILE: &str = "File not found";
 
@@ -35,18 +37,36 @@ fn for_each_thread(process: u32, mut each: impl FnMut(u32, HANDLE)) {
     }
 }
 
-pub fn stop(child: u32) {
+/// Stops a thread between two calls on its sockets. Wine never closes a socket whose owner is killed inside one.
+fn suspend(thread: HANDLE) {
     #[repr(align(16))]
     struct Registers(CONTEXT);
+    const STUB_BYTES: u64 = 32;
+    let mut registers = Registers(CONTEXT { ContextFlags: CONTEXT_CONTROL_AMD64, ..Default::default() });
+    // SAFETY: the names end in zeros, the handle is open, and only the registers are filled.
+    unsafe {
+        // It is at the same address in every process.
+        let socket_call = GetProcAddress(GetModuleHandleA(s!("ntdll")), s!("NtDeviceIoControlFile")).unwrap();
+        loop {
+            SuspendThread(thread);
+            // This waits until the thread has stopped, and fails if it has ended.
+            let is_stopped = GetThreadContext(thread, &mut registers.0) != 0;
+            if !is_stopped || registers.0.Rip.wrapping_sub(socket_call as usize as u64) >= STUB_BYTES {
+                return;
+            }
+            ResumeThread(thread);
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+pub fn stop(child: u32) {
     let (mut stopped, mut before) = (std::collections::HashSet::new(), usize::MAX);
     // One may start another before it is stopped.
     while std::mem::replace(&mut before, stopped.len()) != before {
         for_each_thread(child, |id, thread| {
-            let mut registers =
-                Registers(CONTEXT { ContextFlags: CONTEXT_CONTROL_AMD64, ..Default::default() });
             if stopped.insert(id) {
-                // SAFETY: the handle is open. The second call waits until the first has taken hold.
-                unsafe { (SuspendThread(thread), GetThreadContext(thread, &mut registers.0)) };
+                suspend(thread);
             }
         });
     }
