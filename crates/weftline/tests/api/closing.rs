@@ -11,16 +11,17 @@ use crate::support::*;
 /// Injects this many numbers, far past a small budget.
 const INJECTED: u64 = 3000;
 
-fn inject_numbers(endpoint: &mut Endpoint, to: Peer) {
-    for number in 0..INJECTED {
-        let bytes = number.to_le_bytes();
-        let (parts, mut post) = ([Bytes::new(bytes.as_ptr(), 8)], Post::new(0));
-        post.inject = true;
-        // SAFETY: an injected send is done with its bytes when it returns.
-        while unsafe { endpoint.raw().send(to, Header::tag(1), &parts, post) }.unwrap() == Posted::Busy {
-            endpoint.progress();
-        }
+fn inject(endpoint: &mut Endpoint, to: Peer, tag: u64, bytes: &[u8]) {
+    let (parts, mut post) = ([Bytes::new(bytes.as_ptr(), bytes.len())], Post::new(0));
+    post.inject = true;
+    // SAFETY: an injected send is done with its bytes when it returns.
+    while unsafe { endpoint.raw().send(to, Header::tag(tag), &parts, post) }.unwrap() == Posted::Busy {
+        endpoint.progress();
     }
+}
+
+fn inject_numbers(endpoint: &mut Endpoint, to: Peer) {
+    (0..INJECTED).for_each(|number| inject(endpoint, to, 1, &number.to_le_bytes()));
 }
 
 fn receive_numbers(endpoint: &mut Endpoint, from: Peer) {
@@ -88,13 +89,14 @@ fn injected_sends_past_a_full_budget_outlast_an_exit() {
 
 #[test]
 fn close_waits_for_a_stopped_peer_only_if_that_would_lose_a_send_that_has_completed() {
-    // More than a ring holds, and less than a socket.
-    const SENDS: u64 = 900;
+    // More than a ring holds, and less than a socket. On udp the path soon stalls, and a plain send then waits.
+    let later_tags = |link: &str| 1..if link == "udp" { 1 } else { 900 };
     Plan::of(2).set("WEFTLINE_LOG", "off").run(
         |mut a, job| {
             exchange(&mut a, job.peer);
             job.stop();
-            (0..SENDS).for_each(|tag| a.send(job.peer, tag, b"8 bytes!").unwrap());
+            inject(&mut a, job.peer, 0, b"8 bytes!");
+            later_tags(&job.link).for_each(|tag| a.send(job.peer, tag, b"8 bytes!").unwrap());
             let closing = std::thread::spawn(|| a.close());
             if job.link == "tcp" {
                 eventually(|| closing.is_finished().then_some(()));
@@ -109,7 +111,7 @@ fn close_waits_for_a_stopped_peer_only_if_that_would_lose_a_send_that_has_comple
         |mut b, job| {
             exchange(&mut b, job.peer);
             job.meet();
-            (0..SENDS).for_each(|tag| {
+            (0..later_tags(&job.link).end).for_each(|tag| {
                 assert_eq!(b.recv(Filter::ANY.peer(job.peer), &mut [0; 8]).unwrap().tag, tag)
             });
         },
