@@ -37,9 +37,8 @@ pub(super) fn configure_on_host(socket: &Socket) -> io::Result<()> {
 /// BBR paces at the rate that it has seen, and a program that sends in bursts shows it little of a cluster's speed.
 /// Messages then wait for its timers (`weftline bench burst`). Reno is the one other that any user may choose.
 pub(super) fn avoid_bbr(socket: &Socket, round_trip_us: u32) {
-    if round_trip_us < NEARBY_US && socket.congestion_control().is_ok_and(|name| name.starts_with(b"bbr")) {
-        // A site may forbid the choice.
-        let _ = socket.set_congestion_control("reno");
+    if round_trip_us < NEARBY_US {
+        socket.replace_bbr();
     }
 }
 

@@ -60,7 +60,7 @@ impl Core {
     pub fn send_now(&mut self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
         let (Self { engine, links, .. }, label) = (&mut *self, header.label());
         if !header.suits(Reach::Frame, bytes.len()) {
-            return self.send_long(to, header, bytes);
+            return bytes.len() <= MOST_UNPIPED && overwrites_blindly() && self.send_long(to, header, bytes);
         } else if !is_on() && engine.send_in_place(Reach::Frame, links, to, label, bytes) {
             // A sleeper has to watch over a packet.
             if self.flags != 0 && !self.engine.sends_in_place(to) {
@@ -76,11 +76,11 @@ impl Core {
         sent
     }
 
-    /// The same for a longer message, where the link takes that best as one frame.
+    /// The same for a longer message, as one frame. The caller knows up to what length that is best.
     #[inline(never)]
-    fn send_long(&mut self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
+    pub fn send_long(&mut self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
         let (len, Self { engine, links, .. }) = (bytes.len(), self);
-        let may_go = len <= MOST_UNPIPED && overwrites_blindly() && !is_on() && header.suits(Reach::Frame, 0);
+        let may_go = !is_on() && header.suits(Reach::Frame, 0);
         may_go && engine.fill_in_place(links, (to, header.label(), len), |room| room.overwrite(bytes) == len)
     }
 

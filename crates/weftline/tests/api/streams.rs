@@ -82,6 +82,36 @@ fn streams_work_on_the_least_eager_budget() {
 }
 
 #[test]
+fn what_one_reader_leaves_of_a_write_wakes_another() {
+    const ROUNDS: usize = 100;
+    joined(
+        Plan::of(2),
+        |stream, _| {
+            let read_one = || {
+                let mut byte = [0];
+                (&stream).read_exact(&mut byte).unwrap();
+                byte[0]
+            };
+            for _ in 0..ROUNDS {
+                thread::scope(|scope| {
+                    let other = scope.spawn(read_one);
+                    // Long enough for it to fall asleep.
+                    thread::sleep(Duration::from_millis(2));
+                    (&stream).write_all(&[0]).unwrap();
+                    assert_eq!(read_one() + other.join().unwrap(), 3);
+                });
+            }
+        },
+        |stream, _| {
+            for _ in 0..ROUNDS {
+                (&stream).read_exact(&mut [0]).unwrap();
+                (&stream).write_all(&[1, 2]).unwrap();
+            }
+        },
+    );
+}
+
+#[test]
 fn many_streams_share_a_channel() {
     const STREAMS: usize = 8;
     sharing(

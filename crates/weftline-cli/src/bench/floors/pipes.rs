@@ -105,11 +105,8 @@ impl Socket<TcpStream> {
             [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0]
         };
         for end in &ends {
-            // BBR's pacing would slow the floor, and not the link. A site may forbid the choice.
-            let socket = weftline_sys::net::Socket::from(end.try_clone()?);
-            if socket.congestion_control().is_ok_and(|name| name.starts_with(b"bbr")) {
-                let _ = socket.set_congestion_control("reno");
-            }
+            // BBR's pacing would slow the floor, and not the link.
+            weftline_sys::net::Socket::from(end.try_clone()?).replace_bbr();
             end.set_nodelay(true)?;
             end.set_nonblocking(true)?;
         }

@@ -72,6 +72,13 @@ impl Socket {
         self.0.set_tcp_congestion(name.as_bytes())
     }
 
+    /// Chooses Reno if the congestion control is BBR, unless the site forbids that.
+    pub fn replace_bbr(&self) {
+        if self.congestion_control().is_ok_and(|name| name.starts_with(b"bbr")) {
+            let _ = self.set_congestion_control("reno");
+        }
+    }
+
     /// Has the connection fail once bytes or probes have gone unanswered for this long, or by default.
     pub fn set_answer_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         self.0.set_tcp_user_timeout(timeout)

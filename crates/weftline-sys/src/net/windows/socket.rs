@@ -192,15 +192,8 @@ impl Socket {
         Ok(())
     }
 
-    /// It fails, since Winsock does not say.
-    pub fn congestion_control(&self) -> io::Result<Vec<u8>> {
-        Err(linux_only())
-    }
-
-    /// It fails, since only the administrator chooses.
-    pub fn set_congestion_control(&self, _name: &str) -> io::Result<()> {
-        Err(linux_only())
-    }
+    /// It does nothing, since only the administrator chooses the congestion control.
+    pub fn replace_bbr(&self) {}
 
     /// Has the connection fail once bytes have gone unanswered for this long, or by default. A stack that lacks the
     /// option keeps its own limit.

@@ -3,7 +3,6 @@
 use weftline_collective::{Action, Block, Call, Exchange, Step};
 use weftline_link::{Answer, InPlace, Link, Reach, SpanMut};
 use weftline_proto::{Completion, Envelope, Fault, Peer, RequestId};
-use weftline_trace::is_on;
 
 use super::entry::Entry;
 use crate::header::{Filter, Header};
@@ -57,13 +56,8 @@ fn send(
     bytes: Block,
     most_whole: usize,
 ) -> Result<Option<RequestId>, Fault> {
-    let (bytes, Core { engine, links, .. }) = (span(bytes).span(), &mut *core);
-    let fill = |room: SpanMut<'_>| (room.copy_from(bytes), true).1;
-    if bytes.len() > Reach::Frame as usize
-        && bytes.len() <= most_whole
-        && !is_on()
-        && engine.fill_in_place(links, (to, header.label(), bytes.len()), fill)
-    {
+    let bytes = span(bytes).span();
+    if bytes.len() > Reach::Frame as usize && bytes.len() <= most_whole && core.send_long(to, header, bytes) {
         return Ok(None);
     }
     core.send(to, header, bytes.into(), false, BLOCKING).map(|posted| core.request_of(posted))
@@ -182,7 +176,8 @@ impl Entry {
                     let member = &self.members[to];
                     let header =
                         Header::tag(u64::from(member.id) << 32 | u64::from(digest)).in_context(COLLECTIVES);
-                    // With more ranks, such a frame often comes before its receive, and is copied twice.
+                    // With more ranks, such a frame often comes before its receive, and is copied twice. That pays
+                    // only where every send goes so.
                     let most_whole = if self.members.len() == 2 { self.sizes.piece } else { 0 };
                     let header = self.crowd.sign(header, self.adoption.proposes());
                     (to, send(core, member.peer, header, bytes, most_whole))
