@@ -160,9 +160,18 @@ unsafe extern "C" fn send_frame(
 ) -> weftline_status {
     // SAFETY: the contract.
     let sent = attempt(|| unsafe {
-        let context =
-            if options.is_null() { None } else { Some(weftline_options::if_only_async(options)?.context) };
-        send_now(Reach::Frame, endpoint, (peer_or_any(to)?, tag), Bytes::new(buffer.cast(), len), context)
+        let (to, bytes) =
+            (peer_or_any(to)?, Bytes::new(NonNull::new(buffer.cast_mut())?.as_ptr().cast(), len));
+        if options.is_null() {
+            return endpoint.as_ref()?.raw().send_soon(to, Header::tag(tag), bytes).then_some(());
+        }
+        send_now(
+            Reach::Frame,
+            endpoint,
+            (to, tag),
+            bytes,
+            Some(weftline_options::if_only_async(options)?.context),
+        )
     });
     // SAFETY: the contract.
     sent.unwrap_or_else(|| unsafe { send_any(endpoint, to, tag, buffer, len, options) })

@@ -4,6 +4,7 @@
 
 pub struct PageNumbers {
     len: usize,
+    /// The high halves spill into it, since masking them takes a third of the time.
     low: Vec<u64>,
     /// Empty if all would be zero.
     high: Vec<u64>,
@@ -15,7 +16,7 @@ fn quarters(len: usize) -> [std::ops::Range<usize>; 4] {
     [0, 1, 2, 3].map(|index| (index * quarter).min(len - quarter)).map(|start| start..start + quarter)
 }
 
-/// The lowest 16 bits of what `widen` makes of each number, and every bit that any of those has.
+/// What `widen` makes of each number, at steps of 16 bits, and every bit that any of those has.
 #[inline(always)]
 fn pack<N: Copy>(numbers: &[N], widen: impl Fn(N) -> u64) -> (Vec<u64>, u64) {
     let [a, b, c, d] = quarters(numbers.len()).map(|range| &numbers[range]);
@@ -23,7 +24,7 @@ fn pack<N: Copy>(numbers: &[N], widen: impl Fn(N) -> u64) -> (Vec<u64>, u64) {
     let words = Vec::from_iter(a.iter().zip(b).zip(c).zip(d).map(|(((&a, &b), &c), &d)| {
         let (a, b, c, d) = (widen(a), widen(b), widen(c), widen(d));
         seen |= a | b | c | d;
-        a & 0xffff | (b & 0xffff) << 16 | (c & 0xffff) << 32 | d << 48
+        a ^ b << 16 ^ c << 32 ^ d << 48
     }));
     (words, seen)
 }
@@ -42,7 +43,8 @@ impl PageNumbers {
 }
 
 impl From<PageNumbers> for Vec<u32> {
-    fn from(PageNumbers { len, low, high }: PageNumbers) -> Self {
+    fn from(PageNumbers { len, mut low, high }: PageNumbers) -> Self {
+        low.iter_mut().zip(&high).for_each(|(low, high)| *low ^= high << 16);
         let mut pages = vec![0; len];
         for (words, shift) in [(low, 0), (high, 16)] {
             for (index, range) in quarters(len).into_iter().enumerate() {

@@ -152,6 +152,10 @@ impl InPlaceLink for Links {
         self.shm.fill_in_place(path, frame, fill)
     }
 
+    fn unread_in_place(&mut self, path: PathId) -> Option<u64> {
+        self.shm.unread_in_place(path)
+    }
+
     #[inline(always)]
     fn in_place(&mut self) -> Option<InPlace<'_>> {
         let is_due;

@@ -197,7 +197,7 @@ impl Pair {
         true
     }
 
-    fn bulk_unread(&mut self) -> u64 {
+    pub fn bulk_unread(&mut self) -> u64 {
         // Pairs with the Release in `publish`.
         self.bulk_consumed = self.segment.parts().outgoing.consumed.bulk_bytes.load(Acquire);
         self.bulk_written.total.wrapping_sub(self.bulk_consumed)

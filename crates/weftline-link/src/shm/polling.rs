@@ -5,7 +5,7 @@
 
 use weftline_sys::thread::delay;
 
-use super::bulk::CHUNK_BYTES;
+use super::bulk::{AREA_BYTES, CHUNK_BYTES};
 use super::pair::{Found, Pair};
 use super::ring::{CELL_BYTES, traffic_between};
 use super::segment::MappedDoorbell;
@@ -77,6 +77,9 @@ pub trait InPlaceLink: Link {
         fill: impl FnOnce(SpanMut<'_>) -> bool,
     ) -> bool;
 
+    /// How many bytes of the payloads that were too long for the ring have yet to be read.
+    fn unread_in_place(&mut self, path: PathId) -> Option<u64>;
+
     /// The frames that the next poll would deliver first, if that poll would have nothing else to do.
     fn in_place(&mut self) -> Option<InPlace<'_>>;
 
@@ -141,6 +144,11 @@ impl InPlaceLink for Shm {
             self.widen_bulk_area(path);
         }
         self.paths.get(path).is_some_and(|path| path.pair.send_filled(head, len, fill))
+    }
+
+    fn unread_in_place(&mut self, path: PathId) -> Option<u64> {
+        // The peer writes the count.
+        Some(self.paths.get(path)?.pair.bulk_unread().min(AREA_BYTES as u64))
     }
 
     #[inline(always)]

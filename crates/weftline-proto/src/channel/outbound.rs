@@ -124,6 +124,10 @@ impl Channel {
         self.replay.needs_no_replay() && self.inline_limit > 0 && self.inline_path.link() == LinkId::IN_PLACE
     }
 
+    pub fn path_in_place(&self) -> Option<PathId> {
+        self.sends_in_place().then_some(self.inline_path)
+    }
+
     /// Whether an expected message of this length would now be handed to the link whole, within its post.
     pub fn pushes_at_once(&self, links: &mut impl Link, len: usize) -> bool {
         let is_idle = self.outbound.queue.is_empty() && !self.rendezvous.has_bulk_to_send();

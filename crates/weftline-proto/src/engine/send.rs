@@ -174,6 +174,11 @@ impl Engine {
         self.channel(peer).is_some_and(|channel| channel.sends_in_place())
     }
 
+    /// If so, how many bytes of longer payloads the peer has yet to read.
+    pub fn unread_in_place(&self, links: &mut impl InPlaceLink, peer: Peer) -> Option<u64> {
+        links.unread_in_place(self.channel(peer)?.path_in_place()?)
+    }
+
     /// Whether the same holds, but the credit that we have heard of is too little for a message of this length.
     #[inline(always)]
     pub fn lacks_credit(&self, peer: Peer, len: usize) -> bool {

@@ -27,7 +27,7 @@ impl Endpoint {
     #[inline(always)]
     pub fn send(&mut self, to: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<()> {
         let header = header.into();
-        if self.caller().send_line(to, header, bytes.into()) || self.send_now(to, header, bytes) {
+        if self.caller().send_line(to, header, bytes.into()) || self.send_soon(to, header, bytes) {
             return Ok(());
         }
         // SAFETY: `block` ends the loan before it returns.
@@ -35,8 +35,8 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn send_now(&mut self, to: Peer, header: Header, bytes: &[u8]) -> bool {
-        self.caller().send_now(Op::Send, to, header, bytes.into(), None)
+    fn send_soon(&mut self, to: Peer, header: Header, bytes: &[u8]) -> bool {
+        self.caller().send_soon(Op::Send, to, header, bytes.into())
     }
 
     /// Sends the parts, end to end, as one message.

@@ -73,7 +73,7 @@ impl Raw<'_> {
     #[inline(always)]
     pub unsafe fn send_soon(&mut self, to: Peer, header: Header, bytes: Bytes) -> bool {
         // SAFETY: as the caller says.
-        self.0.send_soon(to, header, unsafe { bytes.span() })
+        self.0.send_soon(weftline_trace::Op::StartSend, to, header, unsafe { bytes.span() })
     }
 
     /// Sends `len` bytes that `fill` writes straight into the link, if that has room for them now and `fill` succeeds.

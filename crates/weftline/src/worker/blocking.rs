@@ -27,6 +27,14 @@ pub(crate) const CANCEL_GRACE: Duration = Duration::from_millis(20);
 pub(crate) const BLOCKING: Report = Report::new(Lane::Caller, 0);
 /// Up to this length, the steps of a pipeline cost more than its overlap gains, where copies are that fast.
 const MOST_UNPIPED: usize = 256 << 10;
+/// A send waits for its reader to move for this many times the usual spins, some microseconds, for each frame's worth.
+const SPINS_FOR_ROOM: u32 = 4;
+
+/// Whether a message that is too long for a plain frame is best sent as one long frame.
+#[inline(always)]
+fn goes_whole(len: usize) -> bool {
+    len <= MOST_UNPIPED && overwrites_blindly()
+}
 
 /// A way to find a waiting message.
 pub(crate) type Finder<T> = fn(&mut Engine, &mut Links, u16, Pattern) -> Result<Option<T>, Fault>;
@@ -60,7 +68,7 @@ impl Core {
     pub fn send_now(&mut self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
         let (Self { engine, links, .. }, label) = (&mut *self, header.label());
         if !header.suits(Reach::Frame, bytes.len()) {
-            return bytes.len() <= MOST_UNPIPED && overwrites_blindly() && self.send_long(to, header, bytes);
+            return goes_whole(bytes.len()) && self.send_long(to, header, bytes);
         } else if !is_on() && engine.send_in_place(Reach::Frame, links, to, label, bytes) {
             // A sleeper has to watch over a packet.
             if self.flags != 0 && !self.engine.sends_in_place(to) {
@@ -199,6 +207,39 @@ impl<'a> Caller<'a> {
             core.engine.requests().report(report, Kind::Send, Some(to), Ok(0));
         }
         sent
+    }
+
+    /// As [`Self::send_now`]. A ring that is full has a moment to drain, since a send that is kept is copied twice.
+    #[inline(always)]
+    pub fn send_soon(self, op: Op, to: Peer, header: Header, bytes: Span<'_>) -> bool {
+        self.send_now(op, to, header, bytes, None) || self.send_after_wait(to, header, bytes)
+    }
+
+    /// The moment starts again whenever the reader has read a frame. A long frame that went in pieces would slow a reader
+    /// that is behind already, and so would all that follow (`weftline bench rewrite`).
+    #[inline(never)]
+    fn send_after_wait(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
+        let frames = bytes.len().div_ceil(Reach::Frame as usize).max(1);
+        let is_one_frame = header.suits(Reach::Frame, 0) && (frames == 1 || goes_whole(bytes.len()));
+        let Some(mut guard) = is_one_frame.then(|| self.lock_in_place()).flatten() else { return false };
+        let mut least_unread = u64::MAX;
+        loop {
+            let Core { engine, links, .. } = &mut guard.state().core;
+            match engine.unread_in_place(links, to) {
+                Some(unread) if unread + Reach::Frame as u64 <= least_unread => least_unread = unread,
+                _ => return false,
+            }
+            for _ in 0..SPINS_FOR_ROOM * guard.spins() * frames as u32 {
+                // It may be credit that is short.
+                guard.help();
+                if guard.state().core.send_now(to, header, bytes) {
+                    return true;
+                } else if !guard.engine.sends_in_place(to) || guard.is_wanted() {
+                    return false;
+                }
+                std::hint::spin_loop();
+            }
+        }
     }
 
     /// Posts a receive on a raw lane in place, if it can. What `wanted` loads takes no register until the lock is

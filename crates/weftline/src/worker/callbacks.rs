@@ -2,15 +2,11 @@
 
 use weftline_link::{Glance, Reach, Span, SpanMut};
 use weftline_proto::{Borrowed, Engine, Envelope, Lane, Peer, Plain};
-use weftline_trace::Op;
 
 use super::core::Core;
 use super::{Caller, Entered, Guard};
 use crate::header::{Filter, Header};
 use crate::remote::Remote;
-
-/// A send waits for room in a ring for this many times the usual spins, some microseconds in all.
-const SPINS_FOR_ROOM: u32 = 4;
 
 /// What one who glances is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,30 +64,6 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// As [`Self::send_now`]. A ring that is full has a moment to drain, since a send that is kept is copied twice.
-    #[inline(always)]
-    pub fn send_soon(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
-        self.send_now(Op::StartSend, to, header, bytes, None)
-            || (header.suits(Reach::Frame, bytes.len()) && self.send_after_wait(to, header, bytes))
-    }
-
-    #[cold]
-    fn send_after_wait(self, to: Peer, header: Header, bytes: Span<'_>) -> bool {
-        let Some(mut guard) = self.lock_in_place() else { return false };
-        for _ in 0..SPINS_FOR_ROOM * guard.spins() {
-            if !guard.engine.sends_in_place(to) {
-                break;
-            }
-            // It may be credit that is short.
-            guard.help();
-            if guard.state().core.send_now(to, header, bytes) {
-                return true;
-            }
-            std::hint::spin_loop();
-        }
-        false
-    }
-
     /// As [`Guard::send_filled`], if the lock allows.
     #[inline(always)]
     pub fn send_filled(self, to: (Peer, Header), len: usize, fill: impl FnOnce(SpanMut<'_>) -> bool) -> bool {
@@ -100,7 +72,7 @@ impl<'a> Caller<'a> {
 
     /// The lock for work in place that may leave something to settle.
     #[inline(always)]
-    fn lock_in_place(self) -> Option<Guard<'a>> {
+    pub(super) fn lock_in_place(self) -> Option<Guard<'a>> {
         self.enter_untraced().map(Entered::into_guard)
     }
 
