@@ -106,6 +106,21 @@ static void wildcards_report_source_and_tag(void) {
     free(next);
 }
 
+// A receive that names its sender may end within its call, and in MPICH one from anyone must not.
+static void messages_that_have_come_reach_named_and_wildcard_receives(void) {
+    for (int i = 0; i < 40; i++) {
+        int value = -1;
+        MPI_Status status;
+        MPI_Request request;
+        MPI_Isend(&i, 1, MPI_INT, partner, 77, WORLD, &request);
+        if (i & 2) MPI_Probe(partner, 77, WORLD, MPI_STATUS_IGNORE);
+        MPI_Recv(&value, 1, MPI_INT, i & 1 ? MPI_ANY_SOURCE : partner, i & 4 ? MPI_ANY_TAG : 77, WORLD, &status);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        CHECK(value == i && status.MPI_SOURCE == partner && status.MPI_TAG == 77);
+        CHECK(count_of(&status, MPI_INT) == 1);
+    }
+}
+
 static void a_synchronous_send_waits_for_its_receive(void) {
     int value = 0, done;
     MPI_Request request;
@@ -357,6 +372,7 @@ static void run_every_test(int threaded) {
     RUN(every_size_goes_round_the_ring);
     RUN(unexpected_messages_keep_their_order);
     RUN(wildcards_report_source_and_tag);
+    RUN(messages_that_have_come_reach_named_and_wildcard_receives);
     RUN(a_synchronous_send_waits_for_its_receive);
     RUN(a_matched_probe_reserves_its_message);
     RUN(a_receive_can_be_cancelled);

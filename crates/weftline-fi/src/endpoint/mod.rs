@@ -10,15 +10,13 @@ mod datagram;
 mod messages;
 mod peers;
 mod plain;
-mod reply_wait;
 
 pub use access::{Access, Atomic, Elements, Family, operation};
 pub use active::Active;
 pub use bindings::Bindings;
 pub use datagram::Datagrams;
 pub use messages::Message;
-use reply_wait::ReplyWait;
-use weftline::raw::{Bytes, Completion, Kind, Location, Post, Posted};
+use weftline::raw::{Bytes, Completion, Kind, Location, Post, Posted, ReplyWait};
 use weftline::{Event, Fault, Level, Peer};
 
 use crate::abi::*;

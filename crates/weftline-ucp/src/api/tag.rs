@@ -98,7 +98,9 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
 ) -> Outcome {
     if let (true, Some(room)) =
         // SAFETY: these are the call's own.
-        (worker.is_plain(), unsafe { Buffer::plain(start, count, param, EAGER_TO_END) })
+        (worker.is_plain() && !worker.may_end_in_call(mask), unsafe {
+            Buffer::plain(start, count, param, EAGER_TO_END)
+        })
         && let Some(outcome) = guard(None, || worker.post_in_place(Filter::tag(tag).mask(mask), room, param))
     {
         return outcome;
@@ -122,7 +124,9 @@ unsafe extern "C" fn receive(
         let filter = Filter::tag(tag).mask(mask);
         if let Some(room) = buffer.on_host() {
             let post = || worker.post_in_place(filter, room, param);
-            let ended = if !worker.is_plain() && !param.has(EAGER_TO_END) { post() } else { None };
+            let ended =
+                if worker.may_end_in_call(mask) { worker.receive_reply(filter, room, param) } else { None };
+            let ended = ended.or_else(|| (!worker.is_plain() && !param.has(EAGER_TO_END)).then(post)?);
             let ended = ended.or_else(|| worker.receive_now(filter, room, param));
             if let Some(outcome) =
                 ended.or_else(|| (!param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)).then(post)?)

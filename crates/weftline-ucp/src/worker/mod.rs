@@ -21,7 +21,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Weak;
 use std::sync::Arc;
 
-use weftline::raw::{Ahead, Completion, Glance, Location, Raw, ReentrantLock, Waiting};
+use weftline::raw::{Ahead, Completion, Glance, Location, Raw, ReentrantLock, ReplyWait, Waiting};
 use weftline::status::Dialect;
 use weftline::{Envelope, Fault, Filter, Peer, RawEndpoint, SharedEndpoint};
 
@@ -85,6 +85,11 @@ pub struct Worker {
     has_probed: Cell<bool>,
     /// The caller takes active messages or streams, so the next frame may well be a note.
     expects_notes: Cell<bool>,
+    /// MPICH has posted a receive since a progress last found nothing.
+    expects_reply: Cell<bool>,
+    /// That of a progress, and that of a receive that [may end in its call](Self::may_end_in_call).
+    reply_waits: [Cell<ReplyWait>; 2],
+    is_under_mpich: bool,
     /// The next progress must do more than poll.
     has_chores: Cell<bool>,
     is_dialling: Cell<bool>,
@@ -114,6 +119,7 @@ impl Worker {
     ) -> Result<Box<Self>> {
         let shared = SharedEndpoint::with_config(context.config.clone()).map_err(explain)?;
         let lock = (thread_mode == UCS_THREAD_MODE_MULTI).then(Box::default);
+        let dialect = Dialect::of_ucx(context.sender_mask);
         let worker = Box::new(Self {
             is_plain: lock.is_none() && context.gpus.is_empty(),
             own_peer: shared.peer(&shared.address()),
@@ -124,6 +130,9 @@ impl Worker {
             probing: None.into(),
             has_probed: false.into(),
             expects_notes: false.into(),
+            expects_reply: false.into(),
+            reply_waits: Default::default(),
+            is_under_mpich: dialect == Dialect::MpichUcx,
             has_chores: false.into(),
             is_dialling: false.into(),
             seen_news: 0.into(),
@@ -144,7 +153,7 @@ impl Worker {
             thread_mode,
             context,
         });
-        worker.raw().serve_interface("ucx", Dialect::of_ucx(worker.context.sender_mask));
+        worker.raw().serve_interface("ucx", dialect);
         worker.raw().follow_mpi();
         worker.raw().let_thread_doze();
         worker.context.join(RawEndpoint::new(shared))?;
@@ -223,12 +232,34 @@ impl Worker {
     #[inline(always)]
     fn follow(&self, glance: Glance) -> u32 {
         match glance {
-            Glance::Still if !(self.has_chores.get() | self.is_dialling.get()) => 0,
+            Glance::Still if !(self.has_chores.get() | self.is_dialling.get()) => {
+                if self.expects_reply.get() { self.await_reply() } else { 0 }
+            }
             Glance::Frame => self.take_frame::<false>(),
             Glance::LongFrame => self.take_frame::<true>(),
             Glance::MaybePacket => self.take_packet(),
             _ => self.step(),
         }
+    }
+
+    #[inline(never)]
+    fn await_reply(&self) -> u32 {
+        self.expects_reply.set(false);
+        if self.waiting() != Waiting::Polled || self.open_requests.get() > FEW_REQUESTS {
+            return 0;
+        }
+        self.glance_soon(&self.reply_waits[0]).map_or(0, |glance| self.follow(glance))
+    }
+
+    /// What has come within the moment that `reply_wait` allows, if anything.
+    fn glance_soon(&self, reply_wait: &Cell<ReplyWait>) -> Option<Glance> {
+        let (mut wait, mut glance) = (reply_wait.get(), None);
+        wait.run(|| {
+            glance = self.raw().glance(self.seen_news.get(), Waiting::No).filter(|&it| it != Glance::Still);
+            glance.is_some()
+        });
+        reply_wait.set(wait);
+        glance
     }
 
     #[inline(never)]

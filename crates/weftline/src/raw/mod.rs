@@ -10,6 +10,7 @@ mod callbacks;
 mod foreign;
 mod messages;
 mod remote;
+mod reply_wait;
 
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ use weftline_trace::Op;
 #[doc(hidden)]
 pub use self::callbacks::{Found, Glance, Mapped, Waiting};
 pub use self::remote::{Prepared, Registration};
+pub use self::reply_wait::ReplyWait;
 use crate::device::Stream;
 use crate::error::{Error, inherited};
 pub use crate::foreign::{Foreign, Keeper, List};

@@ -27,8 +27,9 @@ pub(crate) const CANCEL_GRACE: Duration = Duration::from_millis(20);
 pub(crate) const BLOCKING: Report = Report::new(Lane::Caller, 0);
 /// Up to this length, the steps of a pipeline cost more than its overlap gains, where copies are that fast.
 const MOST_UNPIPED: usize = 256 << 10;
-/// A send waits for its reader to move for this many times the usual spins, some microseconds, for each frame's worth.
-const SPINS_FOR_ROOM: u32 = 4;
+/// A send waits for its reader to move for this many times the usual spins, and once more for each frame's worth of
+/// its bytes. That is some microseconds, and a few times what its copy takes.
+const SPINS_FOR_ROOM: u32 = 3;
 
 /// Whether a message that is too long for a plain frame is best sent as one long frame.
 #[inline(always)]
@@ -229,7 +230,7 @@ impl<'a> Caller<'a> {
                 Some(unread) if unread + Reach::Frame as u64 <= least_unread => least_unread = unread,
                 _ => return false,
             }
-            for _ in 0..SPINS_FOR_ROOM * guard.spins() * frames as u32 {
+            for _ in 0..(SPINS_FOR_ROOM + frames as u32) * guard.spins() {
                 // It may be credit that is short.
                 guard.help();
                 if guard.state().core.send_now(to, header, bytes) {

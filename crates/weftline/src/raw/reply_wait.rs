@@ -1,7 +1,4 @@
-//! A short wait for a reply, in the first read after a send.
-//!
-//! MPICH may yield its core after every read, which takes longer than a round trip through shared
-//! memory. A program whose replies do not come that soon is made to wait ever more seldom.
+//! A short wait for a reply, for an interface whose caller polls.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +6,9 @@ const LONGEST: Duration = Duration::from_micros(2);
 const POLLS_PER_CLOCK: usize = 8;
 const MOST_SKIPS: u16 = 1023;
 
-#[derive(Default)]
+/// MPICH may yield its core after every poll, which takes longer than a round trip through shared memory. So the first
+/// poll for a reply waits a moment. A program whose replies do not come that soon is made to wait ever more seldom.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct ReplyWait {
     /// How many chances were to be passed over after the last wait, and how many still are.
     skips: u16,
