@@ -50,21 +50,23 @@ fn flooded_receiver_holds_its_budget_and_the_sender_waits() {
 fn late_receiver_is_not_sent_everything_twice() {
     const LEN: usize = 100_000;
     const COUNT: u64 = 6;
+    // Enough for it to learn even if the link has room to push only the first of each.
+    const ROUNDS: u32 = 12;
     pair(
         |mut a, job| {
             let bytes = Arc::<[u8]>::from(pattern(LEN, 0));
-            for round in 0..3 {
+            for round in 1..=ROUNDS {
                 let before = traffic(&mut a, job.peer).bytes_sent;
                 let sends: Vec<_> =
                     (0..COUNT).map(|tag| a.start_send(job.peer, tag, bytes.clone())).collect();
                 exchange(&mut a, job.peer);
                 sends.into_iter().for_each(|send| _ = succeed(&mut a, send));
                 let sent = traffic(&mut a, job.peer).bytes_sent - before;
-                assert!(round < 2 || sent <= (COUNT + 1) * LEN as u64, "{sent} bytes went");
+                assert!(round < ROUNDS || sent <= (COUNT + 1) * LEN as u64, "{sent} bytes went");
             }
         },
         |mut b, job| {
-            for _ in 0..3 {
+            for _ in 0..ROUNDS {
                 exchange(&mut b, job.peer);
                 (0..COUNT).for_each(|tag| assert_same(&b.recv_vec(tag, LEN).unwrap().1, &pattern(LEN, 0)));
             }
