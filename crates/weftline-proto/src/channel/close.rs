@@ -168,7 +168,8 @@ impl Channel {
     ) -> Option<Past> {
         let (mut ending, received) = (self.closing.ending.take()?, self.replay.received());
         // A peer that vanishes once it has everything has cost nothing.
-        ending.orderly |= !self.is_open() && self.is_settled() && self.is_flushed();
+        let has_everything = self.is_flushed() || (self.has_confirmed_owed() && !self.holds_copies());
+        ending.orderly |= !self.is_open() && self.is_settled() && has_everything;
         ending.had_begun = self.credit.is_greeted() || received > 0;
         ending.retryable = !ending.had_begun && !self.holds_copies() && self.is_open();
         if self.closing.has_given_up {

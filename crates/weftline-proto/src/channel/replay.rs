@@ -366,6 +366,11 @@ impl Channel {
                 && (*needs_no_replay || self.paths.active().is_some_and(&mut has_left_host)))
     }
 
+    /// Whether the peer has confirmed every frame of the operations that have completed. Our answers to it may be left.
+    pub(super) fn has_confirmed_owed(&self) -> bool {
+        self.replay.owed <= self.replay.acknowledged
+    }
+
     /// Whether every frame so far will reach the peer even if this process ends now.
     pub fn is_flushed(&self) -> bool {
         self.replay.log.kept_bytes() == 0

@@ -127,3 +127,18 @@ fn channel_that_ends_moves_no_other_timer_and_leaves_none_behind() {
     assert_eq!(Vec::from_iter(&engine.common.deadlines), [&(due, peers[1])]);
     assert_eq!([engine.tick(now), engine.tick(due)], [Some(due), None]);
 }
+
+#[test]
+fn peer_that_vanishes_during_a_close_fails_it_only_if_a_message_is_unconfirmed() {
+    for has_sent in [false, true] {
+        let mut engine = engine();
+        let (peer, path) = meet(&mut engine, 0);
+        // It never confirms our answer.
+        deliver(&mut engine, path, Frame::AskCredit { cost: 1000 }, &[]);
+        assert!(!has_sent || engine.send_now(&mut Links, peer, LABEL, Span::EMPTY));
+        engine.begin_closing(&mut Links);
+        engine.lost(&Address::new([0; 16], [0; 6], 0, &[]), "its process ended".into());
+        engine.pump(&mut Links);
+        assert_eq!(engine.ending(peer).unwrap().orderly, !has_sent);
+    }
+}
