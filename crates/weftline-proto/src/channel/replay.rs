@@ -358,10 +358,10 @@ impl Channel {
     /// Whether the peer, or at least its host, has every frame of the operations that have completed. A process that
     /// is stopped acknowledges nothing, but reads what its kernel holds when it goes on.
     pub(super) fn has_delivered_owed(&self, links: &mut impl Link) -> bool {
-        let Replay { log, owed, acknowledged, bulk_behind, needs_no_replay, .. } = &self.replay;
+        let Replay { log, owed, bulk_behind, needs_no_replay, .. } = &self.replay;
         let mut has_left_host =
             |path| links.pace(path).is_some_and(|pace| pace.backlog_bytes <= *bulk_behind);
-        *owed <= *acknowledged
+        self.has_confirmed_owed()
             || (*owed <= log.first_unsent()
                 && (*needs_no_replay || self.paths.active().is_some_and(&mut has_left_host)))
     }

@@ -87,8 +87,9 @@ pub struct Worker {
     expects_notes: Cell<bool>,
     /// MPICH has posted a receive since a progress last found nothing.
     expects_reply: Cell<bool>,
-    /// That of a progress, and that of a receive that [may end in its call](Self::may_end_in_call).
-    reply_waits: [Cell<ReplyWait>; 2],
+    progress_wait: Cell<ReplyWait>,
+    /// That of a receive that [may end in its call](Self::may_end_in_call).
+    receive_wait: Cell<ReplyWait>,
     is_under_mpich: bool,
     /// The next progress must do more than poll.
     has_chores: Cell<bool>,
@@ -131,7 +132,8 @@ impl Worker {
             has_probed: false.into(),
             expects_notes: false.into(),
             expects_reply: false.into(),
-            reply_waits: Default::default(),
+            progress_wait: Default::default(),
+            receive_wait: Default::default(),
             is_under_mpich: dialect == Dialect::MpichUcx,
             has_chores: false.into(),
             is_dialling: false.into(),
@@ -248,7 +250,7 @@ impl Worker {
         if self.waiting() != Waiting::Polled || self.open_requests.get() > FEW_REQUESTS {
             return 0;
         }
-        self.glance_soon(&self.reply_waits[0]).map_or(0, |glance| self.follow(glance))
+        self.glance_soon(&self.progress_wait).map_or(0, |glance| self.follow(glance))
     }
 
     /// What has come within the moment that `reply_wait` allows, if anything.

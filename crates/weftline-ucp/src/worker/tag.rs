@@ -134,7 +134,7 @@ impl Worker {
         // SAFETY: the caller vouches for the room.
         let take = || unsafe { self.raw().recv_now(filter, room, Some(Duration::ZERO)) };
         let Envelope { tag, len, .. } =
-            take().or_else(|| self.glance_soon(&self.reply_waits[1]).and_then(|_| take()))?;
+            take().or_else(|| self.glance_soon(&self.receive_wait).and_then(|_| take()))?;
         Some(self.finish_now(self.request(Kind::Tag, param), param, Ending::received(tag, len)))
     }
 

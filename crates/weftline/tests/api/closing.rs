@@ -90,13 +90,13 @@ fn injected_sends_past_a_full_budget_outlast_an_exit() {
 #[test]
 fn close_waits_for_a_stopped_peer_only_if_that_would_lose_a_send_that_has_completed() {
     // More than a ring holds, and less than a socket. On udp the path soon stalls, and a plain send then waits.
-    let later_tags = |link: &str| 1..if link == "udp" { 1 } else { 900 };
+    let sends = |link: &str| if link == "udp" { 1 } else { 900 };
     Plan::of(2).set("WEFTLINE_LOG", "off").run(
         |mut a, job| {
             exchange(&mut a, job.peer);
             job.stop();
             inject(&mut a, job.peer, 0, b"8 bytes!");
-            later_tags(&job.link).for_each(|tag| a.send(job.peer, tag, b"8 bytes!").unwrap());
+            (1..sends(&job.link)).for_each(|tag| a.send(job.peer, tag, b"8 bytes!").unwrap());
             let closing = std::thread::spawn(|| a.close());
             if job.link == "tcp" {
                 eventually(|| closing.is_finished().then_some(()));
@@ -111,7 +111,7 @@ fn close_waits_for_a_stopped_peer_only_if_that_would_lose_a_send_that_has_comple
         |mut b, job| {
             exchange(&mut b, job.peer);
             job.meet();
-            (0..later_tags(&job.link).end).for_each(|tag| {
+            (0..sends(&job.link)).for_each(|tag| {
                 assert_eq!(b.recv(Filter::ANY.peer(job.peer), &mut [0; 8]).unwrap().tag, tag)
             });
         },
