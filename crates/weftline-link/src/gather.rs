@@ -1,9 +1,10 @@
 //! Copying a list of spans into one.
 //!
 //! A copy that comes to a new page waits for it to be looked up, and then for the processor's prefetching to start.
-//! So four places in the list are copied abreast, and their waits overlap (`weftline bench list`).
+//! So four places in the list are copied abreast, and their waits overlap (`weftline bench list`). That takes plain stores,
+//! so where a long copy [overwrites blindly](overwrites_blindly) the parts go in turn, each after a request for the next.
 
-use crate::memmove::{self, prefetch};
+use crate::memmove::{self, overwrites_blindly, prefetch};
 use crate::{Span, SpanMut};
 
 const LANES: usize = 4;
@@ -12,6 +13,8 @@ const LINE_BYTES: usize = 64;
 const AHEAD_BYTES: usize = 512;
 /// Parts that are shorter on average are over before any prefetching starts.
 const LEAST_ABREAST: usize = 1 << 10;
+/// How much of the next part is asked for, when they go in turn.
+const HEAD_START_BYTES: usize = 1 << 10;
 
 /// Asks for the first line of each of several parts, so that their pages are all looked up at once.
 #[inline(always)]
@@ -31,10 +34,24 @@ pub(crate) fn gather(room: SpanMut<'_>, parts: &[Span<'_>]) {
 #[inline(never)]
 fn gather_many(room: SpanMut<'_>, parts: &[Span<'_>]) {
     prefetch_starts(parts);
-    if room.len() < LEAST_ABREAST * parts.len() {
-        parts.iter().fold(room, |room, &part| room.skip(room.overwrite(part)));
-        return;
+    if room.len() < LEAST_ABREAST * parts.len() || overwrites_blindly() {
+        gather_in_turn(room, parts)
+    } else {
+        gather_abreast(room, parts)
     }
+}
+
+fn gather_in_turn(mut room: SpanMut<'_>, mut parts: &[Span<'_>]) {
+    while let Some(&part) = parts.split_off_first() {
+        if let Some(next) = parts.first() {
+            let lines = (LINE_BYTES..next.len().min(HEAD_START_BYTES)).step_by(LINE_BYTES);
+            lines.for_each(|at| prefetch(next.as_ptr().wrapping_add(at)));
+        }
+        room = room.skip(room.overwrite(part));
+    }
+}
+
+fn gather_abreast(room: SpanMut<'_>, parts: &[Span<'_>]) {
     let share = room.len().div_ceil(LANES).next_multiple_of(LINE_BYTES);
     let mut lanes =
         std::array::from_fn(|lane| Lane::new(room.skip(lane * share).take(share), parts, lane * share));
@@ -131,10 +148,12 @@ mod tests {
             let pieces: Vec<_> = places.iter().take(12).map(piece).collect();
             let (whole, start) = (pieces.concat(), usize::from(*start));
             let room = whole.len().saturating_add_signed((spare / 64).into());
-            let mut out = vec![0; start + room + 100];
             let parts: Vec<_> = pieces.into_iter().map(Span::from).collect();
-            gather(SpanMut::from(&mut out[start..][..room]), &parts);
-            assert_holds_only(&out, start, &whole[..whole.len().min(room)]);
+            for way in [gather, gather_in_turn, gather_abreast] {
+                let mut out = vec![0; start + room + 100];
+                way(SpanMut::from(&mut out[start..][..room]), &parts);
+                assert_holds_only(&out, start, &whole[..whole.len().min(room)]);
+            }
         });
     }
 }

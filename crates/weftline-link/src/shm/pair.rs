@@ -340,11 +340,6 @@ impl Pair {
     }
 
     #[inline(always)]
-    pub fn prefetch_slot(&self) {
-        self.segment.duplex.prefetch_slot();
-    }
-
-    #[inline(always)]
     pub fn awaits_slot(&self) -> bool {
         self.segment.duplex.awaits_slot()
     }

@@ -209,7 +209,6 @@ impl InPlace<'_> {
             delay(answer.first);
         }
         for _ in 0..spins {
-            self.pair.prefetch_slot();
             if self.pair.has_news_with(&mut on_look) {
                 return true;
             } else if self.doorbell.has_rung() {

@@ -28,6 +28,9 @@ pub(super) const CELLS: u32 = if cfg!(loom) { 4 } else { 512 };
 pub(super) const CELL_BYTES: u32 = 32;
 pub(super) const RING_BYTES: u32 = CELLS * CELL_BYTES;
 pub(super) const SLOT_WORDS: usize = 16;
+/// Only a frame of one line is put in the slot. Between cores that share no cache, the two sides take a second line from
+/// each other while it is being written, and it arrives later than in the ring (`weftline bench latency --size 64`).
+const MOST_SLOTTED: usize = 64;
 const MAX_INLINE: usize = if cfg!(loom) { 0 } else { MAX_PAYLOAD };
 /// With a head of one word, a payload of this length fills the reply slot.
 const MAX_BRIEF: u64 = if cfg!(loom) { 0 } else { Reach::Line as u64 };
@@ -198,7 +201,7 @@ impl Duplex {
         assert!(count <= MAX_HEAD_WORDS && inline.len() <= MAX_INLINE);
         let position = self.written;
         let (frame, next_position);
-        if self.holds_slot && 8 + 8 * count + inline.len() <= 8 * SLOT_WORDS && self.slot_use.is_due() {
+        if self.holds_slot && 8 + 8 * count + inline.len() <= MOST_SLOTTED && self.slot_use.is_due() {
             (frame, next_position, self.holds_slot) =
                 (self.reply_slot, position.wrapping_add(SLOT_STRIDE), false);
             self.limit = self.limit.wrapping_add(SLOT_STRIDE);
@@ -214,7 +217,7 @@ impl Duplex {
             // SAFETY: it is a ring of the layout.
             frame = unsafe { cell(self.outgoing, position) };
             next_position = position.wrapping_add(stride);
-            // A frame that fits the reply slot's lines asks for as many.
+            // A brief frame asks for two lines, and a longer one for as many as it fills.
             let more = if inline.len() <= MAX_BRIEF as usize { 1 } else { stride as usize / 64 };
             let start = frame.as_ptr().cast::<u8>();
             prefetch_for_writing::<PREFETCH_BYTES>(start);
@@ -302,16 +305,6 @@ impl Duplex {
     pub fn begin_wait(&mut self) -> bool {
         self.written_at_wait = self.written;
         self.written == self.after_slot && self.awaits_slot()
-    }
-
-    /// Asks for the reply slot's second line, so that it comes together with the first. It costs nothing unless
-    /// the peer has written that line.
-    #[inline(always)]
-    pub fn prefetch_slot(&self) {
-        if !self.holds_slot {
-            // SAFETY: it is a word of the slot.
-            std::hint::black_box(unsafe { word(self.reply_slot, SLOT_WORDS / 2) }.load(Relaxed));
-        }
     }
 
     /// As [`Self::has_frame`]. It runs `meanwhile` once it has asked for the lines, and before it needs them.

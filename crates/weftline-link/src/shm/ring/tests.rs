@@ -81,6 +81,16 @@ fn old_payload_is_never_taken_for_a_frame() {
 
 #[cfg(not(loom))]
 #[test]
+fn only_a_frame_of_one_line_takes_the_reply_slot() {
+    for (len, keeps_slot) in [(48, false), (49, true)] {
+        let [mut holder, _] = ends(0);
+        assert!(holder.push(Head { code: 1, words: &[7] }, Payload::Inline(vec![1; len][..].into())));
+        assert_eq!(holder.holds_slot, keeps_slot);
+    }
+}
+
+#[cfg(not(loom))]
+#[test]
 fn reply_slot_rests_while_both_sides_send_and_serves_a_ping_pong_again() {
     let mut ends = ends(0);
     let mut in_slot = |both_at_once: bool| {
