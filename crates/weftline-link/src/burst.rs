@@ -12,7 +12,7 @@ const GAP: Duration = Duration::from_micros(50);
 const PROMPT: Duration = Duration::from_micros(20);
 /// A burst that begins within the time of this many writes follows on from the last, as one that waited for an answer does.
 const WRITES_TO_ANSWER: u32 = 8;
-/// How long a prompt poll is remembered. Rarer bursts gain little from being held.
+/// The longest that a prompt poll is remembered. Rarer bursts gain little from being held.
 const TRUST: Duration = Duration::from_millis(1);
 /// After a burst this long another is likely, so its first message waits for the rest. While messages are
 /// held, the clock is read only this often.
@@ -22,6 +22,12 @@ const ENDLESS: u32 = 64;
 /// The most prompt polls in a row that a program must show, having computed with messages held.
 const MOST_PROOF: u32 = 64;
 
+/// How often bursts of this length must come to be worth holding. That spares all but two of their writes, and has the
+/// progress thread wake often for a while, which takes a quarter of a core that it shares with the caller.
+fn trust_in(messages: u32) -> Duration {
+    GAP.saturating_mul(messages.saturating_sub(2)).min(TRUST)
+}
+
 /// The bursts on one path or stream.
 #[derive(Debug, Default)]
 pub struct Burst {
@@ -29,8 +35,8 @@ pub struct Burst {
     /// When the latest came, or had been written.
     latest: Option<Instant>,
     is_holding: bool,
-    /// When the last burst ended, if that was promptly, and whether it was long.
-    prompt_end: Option<(Instant, bool)>,
+    /// When the last burst ended, if that was promptly, and how many messages it had.
+    prompt_end: Option<(Instant, u32)>,
     /// How long it took to write what was then held.
     flush_time: Duration,
     /// How many bursts in a row have ended promptly, and how many more than one must. A long one counts as
@@ -46,7 +52,7 @@ impl Burst {
         self.messages = self.messages.wrapping_add(1).max(1);
         if self.is_holding && self.messages > LONG && !self.messages.is_multiple_of(LONG) {
             return true;
-        } else if self.messages == 1 && !matches!(self.prompt_end, Some((_, true))) {
+        } else if self.messages == 1 && !matches!(self.prompt_end, Some((_, LONG..))) {
             return false;
         }
         let now = clock();
@@ -60,7 +66,10 @@ impl Burst {
             1 => trusted.is_some_and(|(ended, _)| {
                 now - ended < (WRITES_TO_ANSWER * self.flush_time).clamp(GAP, TRUST)
             }),
-            count => count > ENDLESS || trusted.is_some_and(|(ended, _)| now - ended < TRUST),
+            count => {
+                count > ENDLESS
+                    || trusted.is_some_and(|(ended, last)| now - ended < trust_in(count.max(last)))
+            }
         };
         self.is_holding
     }
@@ -89,11 +98,11 @@ impl Burst {
             self.flush_time = now - polled;
             self.prompt_ends = self.prompt_ends.saturating_add((messages / 4).clamp(1, 16));
             self.proof = if self.prompt_ends > 2 * MOST_PROOF { 0 } else { self.proof };
-            (self.prompt_end, self.is_holding) = (Some((now, messages >= LONG)), false);
+            (self.prompt_end, self.is_holding) = (Some((now, messages)), false);
         } else if is_burst {
             self.note_lapse();
-        } else if let (1, Some((_, was_long))) = (messages, &mut self.prompt_end) {
-            *was_long = false;
+        } else if let (1, Some((_, last))) = (messages, &mut self.prompt_end) {
+            *last = (*last).min(LONG - 1);
         }
         flushed
     }
@@ -148,6 +157,16 @@ mod tests {
         assert_eq!([4, 4, 16, 16, 1, 1].map(|messages| program.step(messages, 1)), [0, 3, 15, 16, 1, 0]);
         program.1 += TRUST;
         assert_eq!(program.step(16, 1), 0);
+    }
+
+    #[test]
+    fn short_bursts_are_held_only_if_they_spare_writes_often() {
+        for (messages, gap_us, held) in [(2, 0, 0), (4, 50, 3), (4, 500, 0), (16, 500, 15)] {
+            let mut program = program();
+            program.step(messages, 1);
+            program.1 += Duration::from_micros(gap_us);
+            assert_eq!(program.step(messages, 1), held, "{messages} after {gap_us} µs");
+        }
     }
 
     #[test]
