@@ -1,8 +1,7 @@
 //! Where payloads go in a bulk area. The writer goes round it in laps, and the reader follows.
 //!
 //! A line that is still in the reader's private cache is slow to write again. So a busy pair takes
-//! laps that outrun that cache, which made the pipeline four times as fast on Zen 4. A copy that
-//! [overwrites blindly](crate::memmove::overwrites_blindly) gains nothing by that, and keeps to short laps.
+//! laps that outrun that cache, which made the pipeline four times as fast on Zen 4, and a third faster on Zen 5.
 
 /// The pipeline's step (`weftline bench bandwidth`).
 pub(super) const CHUNK_BYTES: usize = 32 << 10;

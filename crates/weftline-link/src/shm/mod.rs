@@ -180,7 +180,7 @@ impl Shm {
     #[inline(always)]
     fn pair_for_bulk(&mut self, id: PathId) -> Option<&mut Pair> {
         let pair = &self.paths.get(id)?.pair;
-        if !pair.has_bulk || (pair.wants_long_laps && !pair.has_whole_area) {
+        if !pair.has_whole_area {
             self.review_bulk_area(id);
         }
         Some(&mut self.paths.get(id)?.pair)

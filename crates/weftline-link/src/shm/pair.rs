@@ -61,8 +61,6 @@ pub(super) struct Pair {
     pub has_bulk: bool,
     /// It may use the whole of that area. Few may at once.
     pub has_whole_area: bool,
-    /// It [gains](super::bulk) by going round the whole.
-    pub wants_long_laps: bool,
     /// A send found no room since the last sleep.
     pub starved: bool,
     /// The bytes of the payloads that would have gone through the bulk area, if it had one.
@@ -103,7 +101,6 @@ impl Pair {
             fence_mask: if heavy_fences { u64::MAX } else { 0 },
             has_bulk: false,
             has_whole_area: false,
-            wants_long_laps: !overwrites_blindly(),
             starved: false,
             bulk_missed: 0,
             bulk_written: BulkCursor::default(),
@@ -205,7 +202,7 @@ impl Pair {
 
     #[inline(always)]
     fn mark(&self, len: usize) -> usize {
-        self.bulk_written.mark(len, self.has_whole_area & self.wants_long_laps)
+        self.bulk_written.mark(len, self.has_whole_area)
     }
 
     pub fn bulk_room(&mut self) -> usize {
