@@ -98,7 +98,7 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
 ) -> Outcome {
     if let (true, Some(room)) =
         // SAFETY: these are the call's own.
-        (worker.is_plain() && !worker.may_end_in_call(mask), unsafe {
+        (worker.is_plain() && !worker.is_for_reply(mask), unsafe {
             Buffer::plain(start, count, param, EAGER_TO_END)
         })
         && let Some(outcome) = guard(None, || worker.post_in_place(Filter::tag(tag).mask(mask), room, param))
@@ -123,14 +123,15 @@ unsafe extern "C" fn receive(
         let (_entered, buffer) = (worker.enter(), worker.locate(unsafe { Buffer::new(start, count, param) }));
         let filter = Filter::tag(tag).mask(mask);
         if let Some(room) = buffer.on_host() {
-            let post = || worker.post_in_place(filter, room, param);
-            let ended =
-                if worker.may_end_in_call(mask) { worker.receive_reply(filter, room, param) } else { None };
-            let ended = ended.or_else(|| (!worker.is_plain() && !param.has(EAGER_TO_END)).then(post)?);
-            let ended = ended.or_else(|| worker.receive_now(filter, room, param));
-            if let Some(outcome) =
-                ended.or_else(|| (!param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)).then(post)?)
-            {
+            let is_reply = worker.is_for_reply(mask);
+            let take = || worker.receive_now(filter, room, param, is_reply);
+            let post = || {
+                (!param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))
+                    .then(|| worker.post_in_place(filter, room, param))?
+            };
+            // A plain worker has tried to post any other kind already.
+            let takes_first = is_reply || param.has(EAGER_TO_END) || worker.is_plain();
+            if let Some(outcome) = if takes_first { take().or_else(post) } else { post().or_else(take) } {
                 return Ok(outcome);
             }
         }

@@ -88,7 +88,7 @@ pub struct Worker {
     /// MPICH has posted a receive since a progress last found nothing.
     expects_reply: Cell<bool>,
     progress_wait: Cell<ReplyWait>,
-    /// That of a receive that [may end in its call](Self::may_end_in_call).
+    /// That of a receive that [is for a reply](Self::is_for_reply).
     receive_wait: Cell<ReplyWait>,
     is_under_mpich: bool,
     /// The next progress must do more than poll.

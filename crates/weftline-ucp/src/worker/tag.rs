@@ -1,8 +1,10 @@
 //! Tagged messages. A receive names no peer: callers put the sender in the tag.
 
+use std::mem::take;
 use std::time::Duration;
 
 use weftline::raw::{Bytes, ClaimId, OpId, Post, Raw, Reach, Waiting};
+use weftline::status::Dialect;
 use weftline::{Envelope, Fault, Filter, Header, Level, Peer};
 
 use super::endpoint::{AtClose, Endpoint, send};
@@ -14,8 +16,6 @@ use crate::status::{Outcome, Result};
 
 /// A longer message may wait at its sender for an answer, which the progress thread gives if the caller is away.
 const MOST_UNAIDED: usize = 64 << 10;
-/// The bits of MPICH's tags that hold the communicator and the sender.
-const MPICH_SENDER: u64 = !0 << 32;
 
 /// `ucp_tag_message_h`, for a message that has been set aside.
 pub struct Message(pub ClaimId);
@@ -103,21 +103,31 @@ impl Worker {
         Some(request.outcome())
     }
 
-    /// Takes a message of one frame that is here. A caller that brings its own request is about to wait for it, so
-    /// the message may also come within a moment.
-    ///
-    /// One that is to end in a callback does only through [`Self::receive_reply`].
+    /// Takes a message of one frame that is here. It may also come within a moment, if it `is_reply`, or if the caller
+    /// brings its own request and so is about to wait for it. Only a reply ends here if it is to end in a callback.
     #[inline(always)]
-    pub fn receive_now(&self, filter: Filter, room: Bytes, param: Param<'_>) -> Option<Outcome> {
-        if param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && param.has(UCP_OP_ATTR_FIELD_CALLBACK) {
+    pub fn receive_now(
+        &self,
+        filter: Filter,
+        room: Bytes,
+        param: Param<'_>,
+        is_reply: bool,
+    ) -> Option<Outcome> {
+        if !is_reply && param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && param.has(UCP_OP_ATTR_FIELD_CALLBACK) {
             return None;
         }
-        let timeout =
-            (self.has_probed.take() || !param.has(UCP_OP_ATTR_FIELD_REQUEST)).then_some(Duration::ZERO);
-        // SAFETY: the caller vouches for the room.
-        let received = unsafe { self.raw().recv_now(filter, room, timeout) };
-        self.blocked
-            .set((received.is_none() && param.has(UCP_OP_ATTR_FIELD_REQUEST)).then_some(Waiting::Blocked));
+        let has_request = param.has(UCP_OP_ATTR_FIELD_REQUEST);
+        let timeout = (self.has_probed.take() || !has_request).then_some(Duration::ZERO);
+        let mut may_glance = is_reply;
+        let received = loop {
+            // SAFETY: the caller vouches for the room.
+            let received = unsafe { self.raw().recv_now(filter, room, timeout) };
+            if received.is_some() || !take(&mut may_glance) || self.glance_soon(&self.receive_wait).is_none()
+            {
+                break received;
+            }
+        };
+        self.blocked.set((received.is_none() && has_request).then_some(Waiting::Blocked));
         let Envelope { tag, len, .. } = received?;
         Some(self.finish_now(self.request(Kind::Tag, param), param, Ending::received(tag, len)))
     }
@@ -125,17 +135,9 @@ impl Worker {
     /// Whether a receive is MPICH's only one, and names its sender. MPICH may yield its core after every progress, even
     /// one that ends its wait. But it hangs if the callback of a receive from anyone runs before that call returns.
     #[inline(always)]
-    pub fn may_end_in_call(&self, mask: u64) -> bool {
-        self.open_requests.get() == 0 && self.is_under_mpich && mask & MPICH_SENDER == MPICH_SENDER
-    }
-
-    /// Ends such a receive, if its message is of one frame and comes within a moment.
-    pub fn receive_reply(&self, filter: Filter, room: Bytes, param: Param<'_>) -> Option<Outcome> {
-        // SAFETY: the caller vouches for the room.
-        let take = || unsafe { self.raw().recv_now(filter, room, Some(Duration::ZERO)) };
-        let Envelope { tag, len, .. } =
-            take().or_else(|| self.glance_soon(&self.receive_wait).and_then(|_| take()))?;
-        Some(self.finish_now(self.request(Kind::Tag, param), param, Ending::received(tag, len)))
+    pub fn is_for_reply(&self, mask: u64) -> bool {
+        const SENDER: u64 = Dialect::MpichUcx.sender_bits();
+        self.open_requests.get() == 0 && self.is_under_mpich && mask & SENDER == SENDER
     }
 
     pub fn receive(&self, filter: Filter, buffer: Buffer, param: Param<'_>) -> Result<Outcome> {

@@ -385,6 +385,40 @@ static void top_shows_a_receive_that_waits(void) {
     CHECK(await(receiving) == UCS_ERR_CANCELED);
 }
 
+static void note_receipt(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *ended) {
+    OK(status);
+    *(int *)ended = 1;
+}
+
+// Returns whether a receive as MPICH makes it, of a message that has come, ends before its call does.
+static int ends_in_its_call(ucp_ep_h ep, ucp_tag_t mask) {
+    void *sending = ucp_tag_send_nbx(ep, sent, 8, 5, &plain);
+    ucp_tag_recv_info_t info;
+    UNTIL((ucp_worker_progress(third), ucp_tag_probe_nb(third, 5, -1, 0, &info)));
+    int ended = 0;
+    ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                                                 UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+                                 .cb.recv = note_receipt, .user_data = &ended};
+    void *receiving = ucp_tag_recv_nbx(third, got, 8, 5, mask, &param);
+    int has_ended = ended;
+    UNTIL((ucp_worker_progress(third), ended));
+    OK(await(sending));
+    OK(await(receiving));
+    expect_bytes(8);
+    return has_ended;
+}
+
+static void under_mpich_only_a_receive_that_names_its_sender_ends_in_its_call(void) {
+    const ucp_tag_t sender = 0xffffull << 32;
+    CHECK(dlopen("libmpich.so.12", RTLD_LAZY));
+    OK(ucp_worker_create(context, &(ucp_worker_params_t){0}, &third));
+    ucp_address_t *address = address_of(third);
+    ucp_ep_h ep = open_ep_to(left, address);
+    ucp_worker_release_address(third, address);
+    CHECK(ends_in_its_call(ep, -1) && !ends_in_its_call(ep, ~sender));
+    ucp_worker_destroy(third);
+}
+
 // As for UCXX, this program is not linked to libucs.
 static void the_libraries_that_libucp_brings_are_there(void) { CHECK(dlsym(RTLD_DEFAULT, "ucs_status_string")); }
 
@@ -404,7 +438,8 @@ int main(int argc, char **argv) {
                              a_handlers_data_outlives_its_sender,
                              a_worker_that_had_gone_is_unreachable,
                              top_shows_a_receive_that_waits,
-                             the_libraries_that_libucp_brings_are_there};
+                             the_libraries_that_libucp_brings_are_there,
+                             under_mpich_only_a_receive_that_names_its_sender_ends_in_its_call};
     size_t count = sizeof tests / sizeof *tests;
     for (size_t at = 0; at < BIG; at++) sent[at] = at % 251 + 1;
     ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,

@@ -73,6 +73,10 @@ impl std::fmt::Display for Reading {
 /// The low bit and the width of a field.
 type Field = (u32, u32);
 
+const fn bits_of((low, width): Field) -> u64 {
+    ((1 << width) - 1) << low
+}
+
 /// Where an MPI puts things in our 64 bits.
 struct Layout {
     tag: Field,
@@ -160,7 +164,16 @@ impl Dialect {
         matches!(self, Self::MpichUcx | Self::MpichLibfabric)
     }
 
-    fn layout(self) -> Option<Layout> {
+    /// The bits of an MPI's tag that hold the communicator and, if it is there, the sender.
+    pub const fn sender_bits(self) -> u64 {
+        match self.layout() {
+            Some(Layout { source: Some(source), context, .. }) => bits_of(source) | bits_of(context),
+            Some(Layout { context, .. }) => bits_of(context),
+            None => 0,
+        }
+    }
+
+    const fn layout(self) -> Option<Layout> {
         Some(match self {
             Self::OpenMpiUcx => Layout { tag: (40, 24), source: Some((20, 20)), context: (0, 20) },
             Self::OpenMpiLibfabric => Layout { tag: (0, 32), source: None, context: (34, 30) },
@@ -204,7 +217,7 @@ impl Dialect {
     }
 
     fn read_mpi(self, layout: &Layout, tag: u64, mask: u64) -> Reading {
-        let field = |(low, bits): Field| (mask >> low & 1 != 0).then_some(tag >> low & ((1 << bits) - 1));
+        let field = |field @ (low, _): Field| (mask >> low & 1 != 0).then_some((tag & bits_of(field)) >> low);
         let (number, context) = (field(layout.tag), field(layout.context).unwrap_or(0));
         let mut source = layout.source.and_then(field).map(|rank| rank as u32);
         let (communicator, collective) = if self.is_mpich() {
