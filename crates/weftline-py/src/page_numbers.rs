@@ -19,13 +19,32 @@ fn quarters(len: usize) -> [std::ops::Range<usize>; 4] {
 /// What `widen` makes of each number, at steps of 16 bits, and every bit that any of those has.
 #[inline(always)]
 fn pack<N: Copy>(numbers: &[N], widen: impl Fn(N) -> u64) -> (Vec<u64>, u64) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<N: Copy>(numbers: &[N], widen: impl Fn(N) -> u64) -> (Vec<u64>, u64) {
+            pack_inline(numbers, widen)
+        }
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the processor has AVX2.
+            return unsafe { with_avx2(numbers, widen) };
+        }
+    }
+    pack_inline(numbers, widen)
+}
+
+/// Its vectors are as wide as its caller's features allow.
+#[inline(always)]
+fn pack_inline<N: Copy>(numbers: &[N], widen: impl Fn(N) -> u64) -> (Vec<u64>, u64) {
     let [a, b, c, d] = quarters(numbers.len()).map(|range| &numbers[range]);
-    let mut seen = 0;
-    let words = Vec::from_iter(a.iter().zip(b).zip(c).zip(d).map(|(((&a, &b), &c), &d)| {
+    let (mut words, mut seen) = (Vec::with_capacity(a.len()), 0);
+    for ((((word, &a), &b), &c), &d) in words.spare_capacity_mut().iter_mut().zip(a).zip(b).zip(c).zip(d) {
         let (a, b, c, d) = (widen(a), widen(b), widen(c), widen(d));
         seen |= a | b | c | d;
-        a ^ b << 16 ^ c << 32 ^ d << 48
-    }));
+        word.write(a ^ b << 16 ^ c << 32 ^ d << 48);
+    }
+    // SAFETY: the quarters have one length, and a word was written for each of their places.
+    unsafe { words.set_len(a.len()) };
     (words, seen)
 }
 
