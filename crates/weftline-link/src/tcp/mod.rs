@@ -280,7 +280,7 @@ impl Link for Tcp {
                 Limits { eager_bytes: 32 << 10, push_bytes: 1 << 20, ..Limits::default() }
             }
             true => Limits { push_bytes: 1 << 20, push_waits: true, ..Limits::default() },
-            false => Limits { push_bytes: 512 << 10, ..Limits::default() },
+            false => Limits { push_bytes: outbox::CLEAR_BULK_BYTES, ..Limits::default() },
         }
     }
 

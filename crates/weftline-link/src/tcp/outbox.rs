@@ -12,9 +12,10 @@ use crate::{Chunk, Head, PathEvent, Span, stream};
 
 /// A burst is written when it reaches this size: just under two of the kernel's largest packets.
 const WRITE_BYTES: usize = 120 << 10;
-/// Bulk goes in pieces of just under five of those, so that 256 KiB takes one call. Longer ones gain nothing, and
-/// what the kernel refuses of one must be copied.
+/// Bulk that is copied goes in pieces of just under five of those.
 pub const BULK_BYTES: usize = 310 << 10;
+/// Clear bulk is not, and all that a sender pushes to another host takes one call. What the kernel refuses must be copied.
+pub(super) const CLEAR_BULK_BYTES: usize = 512 << 10;
 /// Sealed bulk is written whenever it fills two of those packets. Writes are then spread evenly between the sealing,
 /// which spares a kernel that paces most of its timers, and the receiver opens one while the next is sealed.
 const SEALED_BYTES: usize = 125 << 10;
@@ -95,10 +96,11 @@ impl Outbox {
     }
 
     pub fn bulk_room(&self) -> usize {
-        match (self.blocked, self.on_host && self.records.is_none()) {
-            (true, _) => 0,
-            (false, true) => BULK_BYTES_ON_HOST,
-            (false, false) => BULK_BYTES,
+        match self.records {
+            _ if self.blocked => 0,
+            Some(_) => BULK_BYTES,
+            None if self.on_host => BULK_BYTES_ON_HOST,
+            None => CLEAR_BULK_BYTES,
         }
     }
 

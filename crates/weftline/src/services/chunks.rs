@@ -13,7 +13,7 @@ use super::{CHUNK, Services};
 use crate::error::Result;
 use crate::worker::Guard;
 
-/// The most in one message.
+/// The most in one message that is copied from the start.
 pub(super) const CHUNK_BYTES: usize = weftline_link::TCP_BULK_BYTES;
 /// With this many in flight, a writer looks for the answers that give their buffers back.
 const CHUNKS_BEFORE_POLL: usize = 4;

@@ -14,6 +14,17 @@ use crate::buffer::Buffer;
 use crate::lend;
 use crate::worker::Guard;
 
+/// Each chunk costs a call and an answer, so they are long: just under eight of the kernel's largest packets.
+const LENT_BYTES: usize = 508 << 10;
+/// The last is always copied, so it lasts only until the answer to the one before has come.
+const TAIL_BYTES: usize = 120 << 10;
+
+/// The chunks in which `bytes` are lent.
+fn chunks_of(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let (body, tail) = bytes.split_at(bytes.len() - TAIL_BYTES);
+    body.chunks(LENT_BYTES).chain([tail])
+}
+
 /// The sends of a stream that borrow its writer's bytes, oldest first. Dropping it ends their loans.
 struct Loans<'a, 'g> {
     guard: &'a mut Guard<'g>,
@@ -40,8 +51,7 @@ impl<'a> Loans<'a, '_> {
         if len <= CHUNK_BYTES {
             return 0;
         }
-        let written =
-            bytes[..len].chunks(CHUNK_BYTES).take_while(|chunk| self.send(chunk)).map(<[u8]>::len).sum();
+        let written = chunks_of(&bytes[..len]).take_while(|chunk| self.send(chunk)).map(<[u8]>::len).sum();
         // Answers go on coming while the newest are copied.
         while !self.open.is_empty() {
             self.guard.help();
@@ -55,7 +65,7 @@ impl<'a> Loans<'a, '_> {
         let others_wait = !self.open.is_empty() && self.guard.is_wanted();
         let services = self.guard.services();
         let (entry, core) = (services.streams.entry(self.stream), &mut *services.core);
-        if others_wait || !core.engine.pushes_at_once(&mut core.links, entry.peer, CHUNK_BYTES) {
+        if others_wait || !core.engine.pushes_at_once(&mut core.links, entry.peer, LENT_BYTES) {
             return false;
         }
         entry.count_chunk(chunk.len());
