@@ -197,6 +197,11 @@ impl Links {
         self.drivers.ofi.as_ref().unwrap()
     }
 
+    #[cfg(all(test, not(loom)))]
+    pub(crate) fn shm(&mut self) -> &mut Shm {
+        &mut self.shm
+    }
+
     /// The next news of listeners and introductions.
     pub fn next_notice(&mut self) -> Option<Notice> {
         self.connector.notices.pop_front()

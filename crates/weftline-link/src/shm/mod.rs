@@ -7,6 +7,7 @@ mod chooser;
 mod cross_copy;
 mod direct;
 mod doorbell;
+mod fences;
 mod grant;
 mod line;
 mod notice;
@@ -26,7 +27,7 @@ use slab::Slab;
 
 pub use self::polling::{Answer, Glance, InPlace, InPlaceLink};
 use self::region::{MappedRegion, MappedRegions};
-use self::{direct::DirectAccess, notice::Notice, pair::Found, pair::Pair};
+use self::{direct::DirectAccess, fences::Fences, notice::Notice, pair::Found, pair::Pair};
 use self::{polling::Loan, segment::MappedDoorbell, setup::Own, setup::Setup, setup::Step};
 use crate::{
     Chunk, Direct, Driver, Exposure, Fetch, Greeted, Head, Interest, Limits, Link, LinkId, PathEvent, PathId,
@@ -128,6 +129,7 @@ pub(crate) struct Shm {
     whole_areas: usize,
     sleeps: u64,
     armed: bool,
+    fences: Fences,
     last_sweep: Instant,
     direct: DirectAccess,
     poller: Poller,
@@ -155,6 +157,7 @@ impl Shm {
             whole_areas: 0,
             sleeps: 0,
             armed: false,
+            fences: Fences::default(),
             last_sweep: Instant::now(),
             direct: DirectAccess::new(cross_copy)?,
             poller,
@@ -474,9 +477,13 @@ impl Driver for Shm {
             self.stop_polling_idle_paths();
             self.sweep_bulk_areas();
         }
+        let has_missed = self.fences.tick(now) && self.find_missed_frames();
         self.retry_setups(now, sink);
         self.call_roll(now, sink);
-        self.retry_at.into_iter().chain(self.roll_call_at).min()
+        [self.retry_at, self.roll_call_at, self.fences.look_at, has_missed.then_some(now)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn arm(&mut self) {
@@ -485,12 +492,11 @@ impl Driver for Shm {
             if let Some(Path { pair, .. }) = self.paths.get(path_in(slot))
                 && std::mem::take(&mut pair.starved)
             {
-                pair.ask_for_room();
-                needs_fence = true;
+                needs_fence |= pair.ask_for_room();
             }
         }
         if needs_fence {
-            sync::heavy_fence();
+            self.fences.run();
         }
         (self.armed, self.sleeps) = (true, self.sleeps + 1);
         self.doorbell.fall_asleep(self.sleeps);

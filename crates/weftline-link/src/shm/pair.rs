@@ -501,9 +501,10 @@ impl Pair {
         }
     }
 
-    /// Has the reader wake us when it frees room. Run a heavy fence, and try again, before sleeping.
-    pub fn ask_for_room(&mut self) {
-        self.segment.parts().outgoing.writer.wants_room.store(1, Relaxed);
+    /// Has the reader wake us when it frees room. If that is news to it, which this returns, run a heavy fence and try
+    /// again before sleeping.
+    pub fn ask_for_room(&mut self) -> bool {
+        self.segment.parts().outgoing.writer.wants_room.swap(1, Relaxed) == 0
     }
 
     /// After `false`, run a heavy fence and look at the ring once more.

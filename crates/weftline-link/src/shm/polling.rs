@@ -11,7 +11,7 @@ use super::ring::{CELL_BYTES, traffic_between};
 use super::segment::MappedDoorbell;
 use super::{NO_PATH, Path, Shm, doorbell, path_in};
 use crate::stream::BULK_CODE;
-use crate::{Flow, Head, Link, LinkId, PathId, Reach, Sink, Span, SpanMut, sync};
+use crate::{Flow, Head, Link, LinkId, PathId, Reach, Sink, Span, SpanMut};
 
 /// How many busy rings one poll reads, beside the first. Each costs a few nanoseconds.
 const RINGS_PER_POLL: usize = 8;
@@ -474,6 +474,19 @@ impl Shm {
         self.polled.len() != before
     }
 
+    /// Rings the doorbell for the frames that have come without it. Returns whether there are any.
+    pub(super) fn find_missed_frames(&mut self) -> bool {
+        let mut any = false;
+        for (slot, _) in &self.slots {
+            if self.paths.get(path_in(slot)).is_some_and(|path| path.place.is_none() && path.pair.has_news())
+            {
+                self.doorbell.ring(slot);
+                any = true;
+            }
+        }
+        any
+    }
+
     pub(super) fn stop_polling_idle_paths(&mut self) {
         // A lone ring costs nothing to poll, and something to stop polling.
         let others = self.polled.len() > 1;
@@ -482,7 +495,7 @@ impl Shm {
             std::mem::replace(&mut path.swept_position, position) == position && others
         };
         if self.stop_polling(is_idle) {
-            sync::heavy_fence();
+            self.fences.run();
         }
     }
 }
