@@ -172,17 +172,18 @@ suite_ucx() {
 
 # Runs a program that checks its own bytes, and removes the device that leads while it does.
 pulled() {
-    local device=
-    WEFTLINE_LINKS=verbs WEFTLINE_LOG=info "$@" >/tmp/pulled 2>&1 &
-    until [[ $device ]]; do
-        kill -0 $!
-        sleep 0.2
-        device=$(sed -nE 's/.* verbs ([a-z]+[01]):1 .* leads$/\1/p' /tmp/pulled | tail -n 1)
+    local device='' earlier='' log
+    log=$(mktemp)
+    WEFTLINE_LINKS=verbs WEFTLINE_LOG=info "$@" >"$log" 2>&1 &
+    # The first path to come up leads only until a better one has.
+    until [[ $device && $device == "$earlier" ]]; do
+        kill -0 $! || { cat "$log" && false; }
+        if [[ $device ]]; then sleep 1; else sleep 0.2; fi
+        earlier=$device
+        device=$(sed -nE 's/.* verbs ([a-z]+[01]):1 .* leads$/\1/p' "$log" | tail -n 1)
     done
-    sleep 1
     rdma link delete "$device"
-    wait $! || { cat /tmp/pulled && false; }
-    grep -m 1 'traffic has moved' /tmp/pulled
+    { wait $! && grep -m 1 'traffic has moved' "$log"; } || { cat "$log" && false; }
     rdma link add "$device" type "$DRIVER" netdev "net${device: -1}"
 }
 
