@@ -34,6 +34,7 @@ const SUITES: &[(&str, &[&str])] = &[
     ("nccl", &["test", "--workspace", "--profile=quick", "--test=proxy", "--", "bandwidth::", LOUD]),
     ("simulator", &["test", "--workspace", "--profile=quick", "--test=sim", "--", LOUD]),
     ("mpi", &["xtask", "mpi"]),
+    ("roce", &["xtask", "vm-test"]),
     ("iwarp", &["xtask", "vm-test", "--driver=siw"]),
     ("packages", &["xtask", "package", "--check"]),
     ("wine", &["xtask", "wine"]),
