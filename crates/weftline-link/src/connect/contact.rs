@@ -123,6 +123,8 @@ pub(super) struct Contact {
     /// Where a listener was found, which may be the only way through a mapped port.
     pub found_at: Option<SocketAddr>,
     routes: Vec<Route>,
+    /// A target of each rail on which a link has failed to start a path, until one comes up there.
+    unstarted: Vec<Target>,
     pub paths: Vec<Live>,
     pub local: Local,
     /// The engine knows this peer. Until then nothing is dialled.
@@ -153,6 +155,7 @@ impl Contact {
             card: None,
             found_at: None,
             routes: Vec::new(),
+            unstarted: Vec::new(),
             paths: Vec::new(),
             local: Local::Unknown,
             wanted: false,
@@ -399,8 +402,16 @@ impl Contact {
         }
     }
 
+    /// A link could not start a path on `target`'s rail. Returns whether that is news.
+    pub fn failed_to_start(&mut self, target: Target) -> bool {
+        let is_news = !self.unstarted.iter().any(|known| known.same_rail(target));
+        self.unstarted.extend(is_news.then_some(target));
+        is_news
+    }
+
     /// A path on `target`'s rail came up.
     pub fn worked(&mut self, target: Target) {
+        self.unstarted.retain(|known| !known.same_rail(target));
         for route in self.routes.iter_mut().filter(|route| route.target.same_rail(target)) {
             (route.failures, route.has_worked, route.failure, route.refused) = (0, true, None, None);
             route.rebuffs = 0;

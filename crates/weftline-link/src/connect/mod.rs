@@ -399,7 +399,12 @@ impl Connector {
 
     fn start_failed(&mut self, peer: EndpointId, target: Target, reason: String, now: Instant) {
         let Some(contact) = self.contacts.get_mut(&peer) else { return };
-        weftline_trace::log_later!(WARN, "{peer}: {target} could not be set up: {reason}");
+        // A rail that has worked is tried for ever.
+        if contact.failed_to_start(target) {
+            weftline_trace::log_later!(WARN, "{peer}: {target} could not be set up: {reason}");
+        } else {
+            weftline_trace::log_later!(DEBUG, "{peer}: {target} still cannot be set up: {reason}");
+        }
         if target == Target::LOCAL {
             contact.local = Local::Present;
         }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::contact::{Contact, Target};
 use super::fuzz::{Outcome, own, shake};
 use super::handshake::{Purpose, Refusal};
 use super::noise::Secret;
@@ -121,4 +122,14 @@ fn caller_with_another_key_gets_only_a_refusal() {
         vec![message.to_vec()]
     });
     assert_eq!((outcomes, lengths), ([(); 2].map(|()| refused(Refusal::WrongKey)), vec![88, 40]));
+}
+
+#[test]
+fn rail_that_cannot_start_is_news_once_until_it_has_worked() {
+    let mut contact = Contact::new(*Two::new(false).links[0].address(), 1);
+    let target = |rail, port| Target { way: Some(([127, 0, 0, 1], port).into()), link: LinkId::TCP, rail };
+    let failures = [target(0, 1), target(0, 2), target(1, 1)];
+    assert_eq!(failures.map(|target| contact.failed_to_start(target)), [true, false, true]);
+    contact.worked(target(0, 3));
+    assert_eq!(failures.map(|target| contact.failed_to_start(target)), [true, false, false]);
 }
