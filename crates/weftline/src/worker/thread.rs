@@ -35,9 +35,11 @@ const DOZE_PERIODS: u32 = 16;
 const PERIODS_TO_DOZE: u32 = 2;
 /// A peer that has used a region may do so again with no word to its owner, so that is a need for this many periods.
 const PERIODS_AFTER_ACCESS: u32 = 16;
-/// The end of a burst, which a link holds back in the hope of more, is sent after one or two of these.
+/// The end of a burst, which a link holds back in the hope of more, is sent once it has stood for this long.
 const SHORT_PERIOD: Duration = Duration::from_micros(25);
-/// After this many short periods with nothing held, the thread goes back to long ones.
+/// Between bursts the thread looks less often. On some virtual machines a wake-up takes most of a short period.
+const CALM_PERIOD: Duration = Duration::from_micros(60);
+/// After this many of those in a row, the thread goes back to long periods.
 const CALM_PERIODS: u32 = 8;
 
 #[derive(Default)]
@@ -75,6 +77,12 @@ impl ProgressThread {
 
     pub fn is_absent(&self) -> bool {
         self.thread.get().is_none()
+    }
+
+    /// Whether it would come to send frames that a call has left held.
+    #[inline(always)]
+    pub fn watches_held_frames(&self) -> bool {
+        self.holding_calls.load(Relaxed) != 0
     }
 
     fn unpark(&self, core: &mut Core) {
@@ -176,7 +184,7 @@ impl Worker {
 
     /// Sends what the service and the links hold back.
     pub(super) fn send_held_frames_now(&self, state: &mut State) {
-        if state.flush_service() | (self.thread.holding_calls.load(Relaxed) != 0) {
+        if state.flush_service() | self.thread.watches_held_frames() {
             self.thread.holding_calls.store(0, Relaxed);
             state.core.links.flush();
         }
@@ -257,7 +265,7 @@ fn pass_period(worker: &Worker, period: Duration, dozes: bool) {
         {
             worker.send_held_frames_now(guard.state());
         }
-        std::thread::park_timeout(SHORT_PERIOD);
+        std::thread::park_timeout(if calls == 0 { CALM_PERIOD } else { SHORT_PERIOD });
     }
 }
 

@@ -356,7 +356,7 @@ impl Guard<'_> {
         }
         let (worker, core) = (self.worker(), &mut self.state().core);
         let ticket = core.waiters.lead(stay.topic);
-        if core.flags != 0 || core.service_holds {
+        if core.flags != 0 || core.service_holds || worker.thread.watches_held_frames() {
             self.prepare_to_lead();
         }
         let Leading(this, _) = &mut Leading(self, ticket);
